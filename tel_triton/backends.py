@@ -1,0 +1,72 @@
+"""From a backend's name to its code, and the work that all backends share.
+
+A backend is a module with
+    forward(problem, name) -> (y, memo)
+    backward(problem, name, memo, grad_y, gradients)
+The memo is a tensor that spares backward some work, or None; backward must also do without it.
+"""
+
+import importlib
+import importlib.util
+from collections.abc import Sequence
+from functools import cache
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from .checks import check_choice
+from .problem import HARD, Gradients, Problem
+
+BACKENDS = ("auto", "triton", "triton_dense", "triton_sparse", "cpu", "reference")
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+def resolve(name: str, x: Tensor) -> str:
+    """Check that the backend can run on x. "auto" stays "auto" only on the CPU."""
+    check_choice("backend", name, BACKENDS)
+    if name == "auto" and not x.is_cpu:
+        return "triton" if x.is_cuda and HAS_TRITON else "reference"
+    if name == "cpu" and not (x.is_cpu or x.is_meta):
+        raise ValueError(f"backend 'cpu' needs tensors on the CPU, got x on {x.device}")
+    if name.startswith("triton") and not HAS_TRITON:
+        raise ValueError(f"backend {name!r} needs Triton, which is not installed; use backend='auto'")
+    if name == "triton_dense" and x.dtype == torch.float64:
+        raise TypeError("backend 'triton_dense' takes float16, bfloat16 or float32, got x in torch.float64")
+    return name
+
+
+@cache
+def _module(name: str) -> ModuleType:
+    # Imported on first use, so that a GPU run does not wait for Numba and a laptop needs no Triton.
+    return importlib.import_module(
+        ".kernels.backend" if name.startswith("triton") else ".cpu.backend", __package__
+    )
+
+
+def _contiguous(problem: Problem) -> Problem:
+    x, split_weight, leaf_weight, split_bias = problem[:4]
+    split_bias = None if split_bias is None else split_bias.contiguous()
+    return Problem(
+        x.contiguous(), split_weight.contiguous(), leaf_weight.contiguous(), split_bias, *problem[4:]
+    )
+
+
+def forward(problem: Problem, name: str) -> tuple[Tensor, Tensor | None]:
+    if problem.x.shape[0] == 0:
+        return problem.gamma.new_zeros(problem.output_shape), None
+    return _module(name).forward(_contiguous(problem), name)
+
+
+def backward(
+    problem: Problem, name: str, memo: Tensor | None, grad_y: Tensor, wanted: Sequence[bool]
+) -> list[Tensor]:
+    """The wanted ones of the gradients of x, split_weight, leaf_weight and split_bias."""
+    zeros = [
+        problem.gamma.new_zeros(tensor.shape) if want and tensor is not None else None
+        for tensor, want in zip(problem[:4], wanted, strict=True)
+    ]
+    gradients = Gradients(None, None, zeros[2], None) if problem.routing == HARD else Gradients(*zeros)
+    if problem.x.shape[0] and (gradients.through_splits or gradients.leaf_weight is not None):
+        _module(name).backward(_contiguous(problem), name, memo, grad_y.contiguous(), gradients)
+    return [gradient for gradient in zeros if gradient is not None]

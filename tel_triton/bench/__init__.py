@@ -1,0 +1,1 @@
+"""Measurement: the dense baseline, the timing code, and `tel-triton speed`."""

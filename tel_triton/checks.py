@@ -1,0 +1,94 @@
+"""Argument checks, made once at the public functions. None reads a tensor's values."""
+
+from collections.abc import Collection
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+MAX_DEPTH = 24
+MIN_GAMMA, MAX_GAMMA = 1e-12, 1e12
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}")
+
+
+def check_count(name: str, value: int, most: int | None = None) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < 1 or (most is not None and value > most):
+        raise ValueError(
+            f"{name} must be {'at least 1' if most is None else f'from 1 to {most}'}, got {value}"
+        )
+
+
+def check_gamma(gamma: float | Tensor, device: torch.device) -> None:
+    if isinstance(gamma, Tensor):
+        if gamma.dim() != 0:
+            raise ValueError(f"gamma must be a float or a 0-d tensor, got shape {list(gamma.shape)}")
+        if gamma.dtype not in FLOATS:
+            raise TypeError(f"gamma must have a floating-point dtype, got {gamma.dtype}")
+        if not gamma.is_cpu and gamma.device != device:
+            raise ValueError(f"gamma must be on {device} or the CPU, got {gamma.device}")
+    elif isinstance(gamma, bool) or not isinstance(gamma, (float, int, Real)):
+        raise TypeError(f"gamma must be a float or a 0-d tensor, got {type(gamma).__name__}")
+    elif not MIN_GAMMA <= gamma <= MAX_GAMMA:
+        raise ValueError(f"gamma must be from {MIN_GAMMA:g} to {MAX_GAMMA:g}, got {gamma}")
+
+
+def check_splits(x: Tensor, split_weight: Tensor, split_bias: Tensor | None, gamma: float | Tensor) -> None:
+    _check_tensor("x", x, x)
+    _check_tensor("split_weight", split_weight, x)
+    shape = split_weight.shape
+    if len(shape) != 3 or shape[0] < 1 or shape[2] < 1:
+        raise ValueError(
+            f"split_weight must have shape [trees >= 1, 2**depth - 1, features >= 1], got {list(shape)}"
+        )
+    trees, splits, features = shape
+    if not 1 <= splits < 2**MAX_DEPTH or splits & (splits + 1):
+        raise ValueError(
+            f"split_weight must hold 2**depth - 1 splits a tree, for a depth from 1 to {MAX_DEPTH}, "
+            f"got {splits} in shape {list(shape)}"
+        )
+    if x.dim() == 0 or x.shape[-1] != features:
+        raise ValueError(f"x must have shape [..., {features}] to match split_weight, got {list(x.shape)}")
+    if split_bias is not None:
+        _check_tensor("split_bias", split_bias, x)
+        if split_bias.shape != (trees, splits):
+            raise ValueError(
+                f"split_bias must have shape [{trees}, {splits}] to match split_weight, "
+                f"got {list(split_bias.shape)}"
+            )
+    check_gamma(gamma, x.device)
+
+
+def check_leaves(x: Tensor, split_weight: Tensor, leaf_weight: Tensor) -> None:
+    _check_tensor("leaf_weight", leaf_weight, x)
+    trees, splits, _ = split_weight.shape
+    shape = leaf_weight.shape
+    if len(shape) != 3 or shape[0] != trees or shape[1] != splits + 1 or shape[2] < 1:
+        raise ValueError(
+            f"leaf_weight must have shape [{trees}, {splits + 1}, outputs >= 1] to match split_weight, "
+            f"got {list(shape)}"
+        )
+
+
+def is_autocast(x: Tensor) -> bool:
+    """Whether autocast applies to x. As in PyTorch's own operators, it leaves float64 alone."""
+    return x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def _check_tensor(name: str, tensor: Tensor, x: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}")
+    if tensor.dtype not in FLOATS:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
+    if tensor.device != x.device:
+        raise ValueError(f"{name} must be on the device of x, {x.device}, got {tensor.device}")
+    if tensor.dtype != x.dtype and not (is_autocast(x) and is_autocast(tensor)):
+        raise TypeError(f"{name} must have the dtype of x, {x.dtype}, got {tensor.dtype}")

@@ -1,0 +1,76 @@
+"""What every backend is given, and the names of its dimensions."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+WORKSPACE_BYTES = 256 * 10**6
+
+# A routing maps a split's logit to the factors on its left and right branch.
+SMOOTH_STEP, LOGISTIC, HARD = 0, 1, 2
+# Two more turn the same kernels into sparsity measures, over leaves that all hold 1.
+REACHED = 3  # 1 on each branch that smooth-step takes: the output counts leaves
+SQUARED = 4  # smooth-step's factors squared: the output is the sum of P(leaf)²
+
+ROUTINGS = {"smooth_step": SMOOTH_STEP, "logistic": LOGISTIC, "hard": HARD}
+
+
+class Shape(NamedTuple):
+    rows: int  # B
+    features: int  # p
+    outputs: int  # k
+    trees: int  # T
+    depth: int  # d
+
+
+class Problem(NamedTuple):
+    """Checked, contiguous inputs with at least one row."""
+
+    x: Tensor  # [rows, features]
+    split_weight: Tensor  # [trees, leaves - 1, features]
+    leaf_weight: Tensor  # [trees, leaves, outputs]
+    split_bias: Tensor | None  # [trees, leaves - 1]
+    gamma: Tensor  # 0-d, on x's device, in the dtype of sums
+    routing: int
+    sum_trees: bool
+
+    @property
+    def shape(self) -> Shape:
+        rows, features = self.x.shape
+        trees, leaves, outputs = self.leaf_weight.shape
+        return Shape(rows, features, outputs, trees, leaves.bit_length() - 1)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        trees, _, outputs = self.leaf_weight.shape
+        return (self.x.shape[0], outputs) if self.sum_trees else (self.x.shape[0], trees, outputs)
+
+    def upcast(self) -> "Problem":
+        """The same problem with every tensor in the dtype of sums."""
+        dtype = self.gamma.dtype
+        if self.x.dtype == self.split_weight.dtype == self.leaf_weight.dtype == dtype and (
+            self.split_bias is None or self.split_bias.dtype == dtype
+        ):
+            return self
+        bias = None if self.split_bias is None else self.split_bias.to(dtype)
+        return Problem(
+            self.x.to(dtype), self.split_weight.to(dtype), self.leaf_weight.to(dtype), bias, *self[4:]
+        )
+
+
+class Gradients(NamedTuple):
+    """Zeroed tensors in the dtype of sums for a backend to add to; None where no gradient is wanted."""
+
+    x: Tensor | None
+    split_weight: Tensor | None
+    leaf_weight: Tensor | None
+    split_bias: Tensor | None
+
+    @property
+    def through_splits(self) -> bool:
+        return self.x is not None or self.split_weight is not None or self.split_bias is not None
+
+
+def sum_dtype(x: Tensor) -> torch.dtype:
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
