@@ -1,9 +1,9 @@
 """From a backend's name to its code, and the work that all backends share.
 
 A backend is a module with
-    forward(problem, name) -> (y, memo)
+    forward(problem, name, keep) -> (y, memo)
     backward(problem, name, memo, grad_y, gradients)
-The memo is a tensor that spares backward some work, or None; backward must also do without it.
+`keep` says whether backward will be given the memo. Backward must also do with an empty one.
 """
 
 import importlib
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_choice
-from .problem import HARD, Gradients, Problem
+from .problem import HARD, Gradients, Memo, Problem
 
 BACKENDS = ("auto", "triton", "triton_dense", "triton_sparse", "cpu", "reference")
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -52,18 +52,19 @@ def _contiguous(problem: Problem) -> Problem:
     )
 
 
-def forward(problem: Problem, name: str) -> tuple[Tensor, Tensor | None]:
+def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
     if problem.x.shape[0] == 0:
-        return problem.gamma.new_zeros(problem.output_shape), None
-    return _module(name).forward(_contiguous(problem), name)
+        return problem.gamma.new_zeros(problem.output_shape), ()
+    return _module(name).forward(_contiguous(problem), name, keep)
 
 
-def backward(
-    problem: Problem, name: str, memo: Tensor | None, grad_y: Tensor, wanted: Sequence[bool]
-) -> list[Tensor]:
+def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Sequence[bool]) -> list[Tensor]:
     """The wanted ones of the gradients of x, split_weight, leaf_weight and split_bias."""
+    dtype = problem.gamma.dtype
     zeros = [
-        problem.gamma.new_zeros(tensor.shape) if want and tensor is not None else None
+        torch.zeros_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+        if want and tensor is not None
+        else None
         for tensor, want in zip(problem[:4], wanted, strict=True)
     ]
     gradients = Gradients(None, None, zeros[2], None) if problem.routing == HARD else Gradients(*zeros)

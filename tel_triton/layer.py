@@ -148,6 +148,13 @@ class TreeEnsemble(nn.Module):
             layer.leaf_weight.copy_(torch.from_numpy(np.stack(arrays[1:-1:2])).mT)
         return layer
 
+    @classmethod
+    def from_sklearn(cls, fitted: Any, max_depth: int | None = None) -> Self:
+        """A hard-routed layer that predicts as a fitted scikit-learn decision tree or forest does."""
+        from .greedy import convert  # importing scikit-learn takes a second
+
+        return convert(cls, fitted, max_depth)
+
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, num_trees={self.num_trees}, "

@@ -1,8 +1,9 @@
 """The backends as a differentiable operator.
 
-There are two ways in, sharing their derivative formulas. Tracers (torch.compile, torch.export, dispatch
-modes) see the registered operators. Eager code and torch.func call autograd Functions, which skip the
-dispatcher's Python cost and can pass the backend's memo on to backward.
+There are three ways in, sharing their derivative formulas:
+  * tracers (torch.compile, torch.export, dispatch modes) see the registered operators;
+  * torch.func needs autograd Functions with vmap rules;
+  * eager code takes a plain Function, which costs far less Python time and hands backward the memo.
 
 The first derivative is itself an operator, so it stays sparse with grad mode on. Only differentiating
 it again goes through the dense reference.
@@ -17,7 +18,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from . import backends, reference
-from .problem import Problem, sum_dtype
+from .problem import Memo, Problem, sum_dtype
 
 
 def tree_ensemble(problem: Problem, backend: str) -> Tensor:
@@ -35,49 +36,55 @@ def tree_ensemble(problem: Problem, backend: str) -> Tensor:
         resolved = "reference"
     if resolved == "reference":
         return reference.tree_ensemble(*problem)
-    if compiling or (is_in_torch_dispatch_mode() and not transformed):
+    if transformed:
+        return _TransformableForward.apply(*problem, resolved)[0]
+    if compiling or is_in_torch_dispatch_mode() or problem.x.is_meta:
         return forward_op(*problem, resolved)[0]
-    return _Forward.apply(*problem, resolved)[0]
+    return _EagerForward.apply(*problem, resolved, torch.is_grad_enabled())
 
 
-def _forward(*inputs: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+# Forward's inputs are a Problem's seven fields and the backend's name.
+# Backward's are those eight, grad_y, and whether each of the four gradients is wanted.
+
+
+def _forward(inputs: Sequence[Any], keep: bool) -> tuple[Tensor, Tensor, Memo]:
     x, split_weight, leaf_weight, split_bias, gamma, routing, sum_trees, backend = inputs
     # Backward gets this copy, so it uses forward's gamma even if a schedule has stepped in between.
     gamma = gamma.to(x.device, sum_dtype(x), non_blocking=True, copy=True)
     problem = Problem(x, split_weight, leaf_weight, split_bias, gamma, routing, sum_trees)
-    y, memo = backends.forward(problem, backend)
+    y, memo = backends.forward(problem, backend, keep)
     return y, gamma, memo
 
 
-def _save_forward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    _, gamma, memo = (*output, None)[:3]
-    ctx.save_for_backward(*inputs[:4], gamma, memo)
-    ctx.mark_non_differentiable(*([gamma] if memo is None else [gamma, memo]))
-    ctx.set_materialize_grads(False)
-    ctx.settings = inputs[5:]
+def _backward(inputs: Sequence[Any], memo: Memo = ()) -> list[Tensor]:
+    return backends.backward(Problem(*inputs[:7]), inputs[7], memo, inputs[8], inputs[9:])
+
+
+def _save_forward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:4], *output[1:])
+    ctx.settings = inputs[5:8]
+
+
+def _save_traced_forward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    _save_forward(ctx, inputs, output)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _save_backward(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    ctx.save_for_backward(*inputs[:5], inputs[8])
+    ctx.settings, ctx.wanted = inputs[5:7], inputs[9:]
 
 
 def _first_derivative(
-    ctx: Any, grad_y: Tensor | None, backward: Callable[..., Sequence[Tensor]]
+    ctx: Any, grad_y: Tensor, operator: Callable[..., Sequence[Tensor]] | None
 ) -> tuple[Any, ...]:
-    if ctx.needs_input_grad[4]:
+    needs, saved = ctx.needs_input_grad, ctx.saved_tensors
+    if needs[4]:
         raise NotImplementedError("this derivative with respect to gamma needs backend='reference'")
-    if grad_y is None:
-        return (None,) * 8
-    *tensors, memo = ctx.saved_tensors
-    wanted = ctx.needs_input_grad[:4]
-    found = iter(backward(*tensors, *ctx.settings, grad_y, memo, *wanted))
-    return *(next(found) if want else None for want in wanted), None, None, None, None
-
-
-def _backward(*inputs: Any) -> tuple[Tensor, ...]:
-    backend, grad_y, memo, *wanted = inputs[7:]
-    return tuple(backends.backward(Problem(*inputs[:7]), backend, memo, grad_y, wanted))
-
-
-def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.save_for_backward(*inputs[:5], inputs[8])
-    ctx.settings, ctx.wanted = inputs[5:7], inputs[10:]
+    wanted = [want and tensor is not None for want, tensor in zip(needs[:4], saved[:4], strict=True)]
+    inputs = (*saved[:5], *ctx.settings, grad_y, *wanted)
+    found = iter(_backward(inputs, saved[5:]) if operator is None else operator(*inputs))
+    return *[next(found) if want else None for want in wanted], *[None] * (len(needs) - 4)
 
 
 def _second_derivative(ctx: Any, cotangents: Sequence[Tensor]) -> tuple[Any, ...]:
@@ -94,43 +101,49 @@ def _second_derivative(ctx: Any, cotangents: Sequence[Tensor]) -> tuple[Any, ...
     gradients, grad_grad_y = torch.func.vjp(first_derivative, primals, grad_y)[1](list(cotangents))
     if split_bias is None:
         gradients[3] = None
-    return *gradients, None, None, None, None, grad_grad_y, None, None, None, None, None
+    return *gradients, *[None] * 4, grad_grad_y, *[None] * 4
 
 
-def _each_sample(
-    function: Callable[..., Any], size: int, in_dims: Sequence[int | None], inputs: Any
-) -> list[Any]:
-    """The outputs of one call per sample of a vmap, grouped by output."""
-    pairs = list(zip(inputs, in_dims, strict=True))
-    calls = (
-        function(*(value if dim is None else value.select(dim, i) for value, dim in pairs))
-        for i in range(size)
-    )
-    return list(zip(*calls, strict=True))
-
-
-class _Forward(torch.autograd.Function):
-    forward = staticmethod(_forward)
-    setup_context = staticmethod(_save_forward)
+class _EagerForward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        y, gamma, memo = _forward(inputs[:8], keep=inputs[8] and any(ctx.needs_input_grad))
+        _save_forward(ctx, inputs, (y, gamma, *memo))
+        return y
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
-        is_plain = not (torch.is_grad_enabled() or torch._C._are_functorch_transforms_active())
-        return _first_derivative(ctx, grads[0], _backward if is_plain else _Backward.apply)
+        if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+            return _first_derivative(ctx, grads[0], _TransformableBackward.apply)
+        return _first_derivative(ctx, grads[0], None)
+
+
+class _TransformableForward(torch.autograd.Function):
+    setup_context = staticmethod(_save_traced_forward)
+
+    @staticmethod
+    def forward(*inputs: Any) -> tuple[Tensor, Tensor]:
+        return _forward(inputs, keep=False)[:2]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        return _first_derivative(ctx, grads[0], _TransformableBackward.apply)
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[int | None], *inputs: Any) -> tuple[Any, ...]:
-        if in_dims[0] is not None and all(dim is None for dim in in_dims[1:]):
-            x = inputs[0].movedim(in_dims[0], 0)
-            y, gamma, _ = _Forward.apply(x.flatten(0, 1), *inputs[1:])
-            return (y.unflatten(0, x.shape[:2]), gamma, None), (0, None, None)
-        ys, gammas, _ = _each_sample(_Forward.apply, info.batch_size, in_dims, inputs)
-        return (torch.stack(ys), torch.stack(gammas), None), (0, 0, None)
+        if in_dims[0] is None or any(dim is not None for dim in in_dims[1:]):
+            return _each_sample(_TransformableForward.apply, info.batch_size, in_dims, inputs)
+        x = inputs[0].movedim(in_dims[0], 0)
+        y, gamma = _TransformableForward.apply(x.flatten(0, 1), *inputs[1:])
+        return (y.unflatten(0, x.shape[:2]), gamma), (0, None)
 
 
-class _Backward(torch.autograd.Function):
-    forward = staticmethod(_backward)
+class _TransformableBackward(torch.autograd.Function):
     setup_context = staticmethod(_save_backward)
+
+    @staticmethod
+    def forward(*inputs: Any) -> tuple[Tensor, ...]:
+        return tuple(_backward(inputs))
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
@@ -138,30 +151,42 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[int | None], *inputs: Any) -> tuple[Any, ...]:
-        gradients = tuple(map(torch.stack, _each_sample(_Backward.apply, info.batch_size, in_dims, inputs)))
-        return gradients, (0,) * len(gradients)
+        return _each_sample(_TransformableBackward.apply, info.batch_size, in_dims, inputs)
+
+
+def _each_sample(
+    function: Callable[..., Any], size: int, in_dims: Sequence[int | None], inputs: Any
+) -> tuple[Any, ...]:
+    """The vmap rule that makes one call per sample."""
+    pairs = list(zip(inputs, in_dims, strict=True))
+    calls = (
+        function(*(value if dim is None else value.select(dim, i) for value, dim in pairs))
+        for i in range(size)
+    )
+    outputs = tuple(map(torch.stack, zip(*calls, strict=True)))
+    return outputs, (0,) * len(outputs)
 
 
 _INPUTS = (
     "Tensor x, Tensor split_weight, Tensor leaf_weight, Tensor? split_bias, Tensor gamma, "
     "int routing, bool sum_trees, str backend"
 )
-# The memo is dropped: whether there is one depends on the batch size, which a traced graph leaves open.
+# These drop the memo: its size depends on the data, which a traced graph leaves open.
 forward_op = torch.library.custom_op(
     "tel_triton::forward",
-    lambda *inputs: _forward(*inputs)[:2],
+    _TransformableForward.forward,
     mutates_args=(),
     schema=f"({_INPUTS}) -> (Tensor, Tensor)",
 )
 backward_op = torch.library.custom_op(
     "tel_triton::backward",
-    lambda *inputs: list(_backward(*inputs)),
+    lambda *inputs: _backward(inputs),
     mutates_args=(),
-    schema=f"({_INPUTS}, Tensor grad_y, Tensor? memo, bool want_x, bool want_split_weight, "
-    "bool want_leaf_weight, bool want_split_bias) -> Tensor[]",
+    schema=f"({_INPUTS}, Tensor grad_y, bool want_x, bool want_split_weight, bool want_leaf_weight, "
+    "bool want_split_bias) -> Tensor[]",
 )
 forward_op.register_autograd(
-    lambda ctx, grad_y, _: _first_derivative(ctx, grad_y, backward_op), setup_context=_save_forward
+    lambda ctx, grad_y, _: _first_derivative(ctx, grad_y, backward_op), setup_context=_save_traced_forward
 )
 backward_op.register_autograd(_second_derivative, setup_context=_save_backward)
 
@@ -174,5 +199,5 @@ def _forward_shapes(x: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
 
 @backward_op.register_fake
 def _backward_shapes(*inputs: Any) -> list[Tensor]:
-    gamma, wanted = inputs[4], inputs[10:]
+    gamma, wanted = inputs[4], inputs[9:]
     return [gamma.new_empty(tensor.shape) for tensor, want in zip(inputs[:4], wanted, strict=True) if want]

@@ -15,6 +15,8 @@ SQUARED = 4  # smooth-step's factors squared: the output is the sum of P(leaf)²
 
 ROUTINGS = {"smooth_step": SMOOTH_STEP, "logistic": LOGISTIC, "hard": HARD}
 
+Memo = tuple[Tensor, ...]  # what a backend's forward keeps to spare its backward some work
+
 
 class Shape(NamedTuple):
     rows: int  # B

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .problem import Gradients, Problem
+from .problem import Gradients, Memo, Problem
 
 
 class Router(NamedTuple):
@@ -22,7 +22,7 @@ class Router(NamedTuple):
     chunk_leaves: int  # the most (row, leaf) pairs at a time
 
 
-def forward(problem: Problem, router: Router) -> tuple[Tensor, Tensor | None]:
+def forward(problem: Problem, router: Router) -> tuple[Tensor, Memo]:
     """The output, and the logits if they are a single chunk."""
     y = problem.x.new_zeros(problem.output_shape)
     chunks = list(_chunks(problem, router))
@@ -34,14 +34,12 @@ def forward(problem: Problem, router: Router) -> tuple[Tensor, Tensor | None]:
             y[rows].addmm_(probability.flatten(0, 1).T, leaf_weight.flatten(0, 1))
         else:
             y[rows, trees].transpose(0, 1).baddbmm_(probability.mT, leaf_weight)
-    return y, logits if len(chunks) == 1 else None
+    return y, (logits,) if len(chunks) == 1 else ()
 
 
-def backward(
-    problem: Problem, router: Router, kept: Tensor | None, grad_y: Tensor, gradients: Gradients
-) -> None:
+def backward(problem: Problem, router: Router, memo: Memo, grad_y: Tensor, gradients: Gradients) -> None:
     for rows, trees in _chunks(problem, router):
-        logits = _logits(problem, rows, trees) if kept is None else kept
+        logits = memo[0] if memo else _logits(problem, rows, trees)
         leaf_weight = problem.leaf_weight[trees]
         leaves = logits.new_empty(*leaf_weight.shape[:2], logits.shape[2])
         grad_out = grad_y[rows] if problem.sum_trees else grad_y[rows, trees].transpose(0, 1)

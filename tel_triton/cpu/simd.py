@@ -12,11 +12,13 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+INT32 = ir.IntType(32)
 BLOCKS = (32, 8, 4, 1)
 FLAGS = ("reassoc", "contract")  # not all of fastmath, which assumes that there is no NaN
 
-# nogil lets the thread pool run kernels side by side; the "numpy" model spares a check on each division.
-kernel = numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract"})
+# Kernels allocate nothing, so they do without Numba's runtime, whose atomic reference counts would make
+# threads fight over each array that they share. The "numpy" error model spares a check on each division.
+kernel = numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract"}, _nrt=False)
 
 
 def _for_each_block(context: Any, builder: Any, rows: list[Any], visit: Callable[..., None]) -> None:
@@ -35,8 +37,7 @@ def _for_each_block(context: Any, builder: Any, rows: list[Any], visit: Callable
             body = builder.block
         # Unrolled or vectorised again, these short loops would spend their time on set-up.
         module = builder.module
-        hints = [module.add_metadata([hint]) for hint in ("llvm.loop.unroll.disable",)]
-        hints.append(module.add_metadata(["llvm.loop.isvectorized", ir.IntType(32)(1)]))
+        hints = map(module.add_metadata, [["llvm.loop.unroll.disable"], ["llvm.loop.isvectorized", INT32(1)]])
         loop = module.add_metadata([f"{builder.function.name}.{body.name}"])
         loop.operands = (loop, *hints)
         body.terminator.set_metadata("llvm.loop", loop)
@@ -71,8 +72,8 @@ def add_scaled(_: Any, a: Any, i: Any, scale: Any, b: Any, j: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         def visit(lanes: int, target: Any, source: Any) -> None:
             addend = builder.load(source, align=1)
-            first = builder.insert_element(addend.type(ir.Undefined), values[2], ir.IntType(32)(0))
-            factor = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), lanes)(None))
+            first = builder.insert_element(addend.type(ir.Undefined), values[2], INT32(0))
+            factor = builder.shuffle_vector(first, first, ir.VectorType(INT32, lanes)(None))
             addend = builder.fmul(factor, addend, flags=FLAGS)
             builder.store(builder.fadd(builder.load(target, align=1), addend, flags=FLAGS), target, align=1)
 

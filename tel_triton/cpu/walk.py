@@ -1,168 +1,242 @@
 """The sparse algorithm in Numba: reached nodes forward, fractional nodes backward.
 
-A tile of rows goes down a tree level by level, as a list of (row, node, probability) entries. Each step is
-a long loop with no data-dependent branch, so dot products overlap and nothing is mispredicted. A level is
-expanded at most TILE entries at a time, depth first, so the lists stay small when every leaf is reached.
+A tile of rows goes down a tree level by level, as a list of paths. Each path moves to its first reached
+child in place, and a path at a fractional node also appends a path for the right child. Every step is a
+long loop with no data-dependent branch, so dot products overlap and nothing is mispredicted.
 
-Weights come as matrices with one row per split or leaf of every tree. An absent tensor is an empty array,
-which spares a compilation for each combination.
+The finished list is the paper's fractional tree: one entry per leaf reached, and all but the rows' first
+paths name the fork that made them. Backward needs nothing else. Forward leaves the lists on a tape if they
+fit; otherwise backward makes them again.
+
+An absent tensor is an empty array, which spares a compilation for each combination.
 """
+
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
 from .routing import ONE, ZERO, branches, logit_gradients
 from .simd import add_scaled, dot, kernel
+from .threads import fork_join
 
-TILE = 256
-PROBE_PATHS = 128
-u32 = np.uint32  # unsigned indices skip Numba's test for negative ones
+Model = tuple[
+    ndarray, ndarray, ndarray, ndarray, Any, int
+]  # x, split_weight, leaf_weight, split_bias, gamma, routing
+Gradients = tuple[
+    ndarray, ndarray, ndarray, ndarray
+]  # of x (one for each part), split_weight, leaf_weight, split_bias
+
+# A tape is links [parts, 5, entries] and values [parts, 5, entries], with these rows.
+ROW, NODE, PARENT, FORK_NODE, INDEX = range(5)
+PROBABILITY, FORK_LOGIT, LOGIT, LEFT, RIGHT = range(5)
+# Each list follows a header entry. One of size 0 ends the tape.
+TREE, ROOTS, SIZE = range(3)
+
+MAX_PATHS = 2**15  # in a list; a tile that needs more is halved, and a single row is walked in pieces
+PIECE_DEPTH = 14
+TILE_PATHS = 2048  # what tiles aim at, so that a list stays in the cache
+PROBE_PATHS = 64
 
 
 @kernel
-def estimate_visits(x: ndarray, weight: ndarray, bias: ndarray, gamma: float, depth: int) -> float:
-    """The mean number of splits that a row reaches in a tree under smooth-step routing.
+def estimate(model: Model) -> tuple[float, float]:
+    """The mean numbers of splits and of leaves that a row reaches in a tree under smooth-step routing.
 
     This is Knuth's estimate of a tree's size: follow one random path, and double its weight at each fork.
     """
-    splits, visits, random = 2**depth - 1, 0.0, 1
+    x, weight, _, bias, gamma, _ = model
+    splits, leaves, random = 0.0, 0.0, 1
     for path in range(PROBE_PATHS):
-        row, root = path * len(x) // PROBE_PATHS, path * 7919 % (len(weight) // splits) * splits
-        node, paths = 0, 1.0
-        for _ in range(depth):
-            visits += paths
-            logit = dot(x, row, weight, root + node) + (bias[root + node] if len(bias) else ZERO)
-            forks = abs(logit) < gamma / 2
-            random = random * 48271 & 0xFFFFFFFF
-            paths *= 1 + forks
+        row, tree, node, paths = path * len(x) // PROBE_PATHS, path * 7919 % len(weight), 0, 1.0
+        while node < weight.shape[1]:
+            logit = dot(x, row, weight[tree], node) + (bias[tree, node] if len(bias) else ZERO)
+            forks, random = abs(logit) < gamma / 2, random * 48271 & 0xFFFFFFFF
+            splits, paths = splits + paths, paths * (1 + forks)
             node = 2 * node + 1 + (random >> 31 if forks else int(logit < 0))
-    return visits / PROBE_PATHS
+        leaves += paths
+    return splits / PROBE_PATHS, leaves / PROBE_PATHS
 
 
 @kernel
-def _expand(
-    x: ndarray, weight: ndarray, bias: ndarray, gamma: float, routing: int,
-    parents: tuple[ndarray, ...], children: tuple[ndarray, ...], scratch: ndarray,
-) -> int:  # fmt: skip
-    """List the children that the parents reach, and return their number. The logits stay in scratch[0]."""
-    row, node, probability = parents
-    child_row, child_node, child_probability = children
-    logit, left, right = scratch[0, : len(row)], scratch[1], scratch[2]
-    for i in range(len(row)):
-        logit[i] = dot(x, row[i], weight, node[i])
-    if len(bias):
+def _trace(
+    model: Model, tree: int, first_row: int, roots: int, piece: int, links: ndarray, values: ndarray, at: int
+) -> int:
+    """Make these rows' list at entry `at`, and return its size, or 0 if that would pass MAX_PATHS.
+
+    Given a piece, only that subtree of depth PIECE_DEPTH keeps its probability. Outputs and gradients are
+    linear in the leaves' probabilities, so the pieces add up to the whole.
+    """
+    x, weight, _, bias, gamma, routing = model
+    row, node, parent, fork_node = (
+        links[ROW][at:],
+        links[NODE][at:],
+        links[PARENT][at:],
+        links[FORK_NODE][at:],
+    )
+    probability, fork_logit = values[PROBABILITY][at:], values[FORK_LOGIT][at:]
+    logit, left, right, index = values[LOGIT], values[LEFT], values[RIGHT], links[INDEX]
+    for i in range(roots):
+        row[i], node[i], probability[i] = first_row + i, 0, ONE
+    size, width, splits = roots, 1, weight[tree]
+    while width <= len(splits):
+        if piece >= 0 and width << PIECE_DEPTH == len(splits) + 1:
+            for i in range(size):
+                probability[i] = probability[i] if node[i] == width - 1 + piece else ZERO
+        if len(bias):
+            for i in range(size):
+                logit[i] = dot(x, row[i], splits, node[i]) + bias[tree][node[i]]
+        else:
+            for i in range(size):
+                logit[i] = dot(x, row[i], splits, node[i])
+        branches(logit[:size], gamma, routing, left, right)
+        forks = np.uintp(0)  # unsigned indices skip Numba's test for negative ones
+        for i in range(size):  # a NaN logit forks too, so that backward meets it, but its NaN paths never do
+            index[forks] = i
+            forks += np.uintp((left[i] != ZERO) & (right[i] != ZERO) & (probability[i] > ZERO))
+        if size + np.intp(forks) > MAX_PATHS:
+            return 0
+        for fork in range(forks):
+            i, j = index[fork], np.uintp(size) + fork
+            row[j], node[j], probability[j] = row[i], 2 * node[i] + 2, probability[i] * right[i]
+            parent[j], fork_node[j], fork_logit[j] = i, node[i], logit[i]
+        for i in range(size):
+            goes_left = left[i] != ZERO
+            node[i] = 2 * node[i] + 2 - goes_left
+            probability[i] *= left[i] if goes_left else ONE
+        size, width = size + np.intp(forks), 2 * width
+    for i in range(size):
+        node[i] -= len(splits)
+    return size
+
+
+@kernel
+def _backpropagate(
+    model: Model,
+    grad_y: ndarray,
+    gradients: Gradients,
+    part: int,
+    links: ndarray,
+    values: ndarray,
+    at: int,
+    scratch: ndarray,
+) -> None:
+    """Add the gradients of the list whose header is at entry `at`."""
+    x, weight, leaf_weight, _, gamma, routing = model
+    grad_x, grad_weight, grad_leaf, grad_bias = gradients
+    tree, roots, size = links[TREE, at], links[ROOTS, at], links[SIZE, at]
+    paths, forks = slice(at + 1, at + 1 + size), slice(at + 1 + roots, at + 1 + size)
+    row, leaf, probability = links[ROW][paths], links[NODE][paths], values[PROBABILITY][paths]
+    step, own = _output_rows(grad_y, x, tree)
+    if len(grad_leaf):
         for i in range(len(row)):
-            logit[i] += bias[node[i]]
-    branches(logit, gamma, routing, left, right)
-    count = np.uintp(0)
-    for i in range(len(row)):  # a child that is not reached is written too, and then overwritten
-        r, n, p, to_left, to_right = row[i], node[i], probability[i], left[i], right[i]
-        child_row[count], child_node[count], child_probability[count] = r, 2 * n + 1, p * to_left
-        count += np.uintp(to_left != ZERO)
-        child_row[count], child_node[count], child_probability[count] = r, 2 * n + 2, p * to_right
-        count += np.uintp(to_right > ZERO)
-    return np.intp(count)
+            add_scaled(grad_leaf[tree], leaf[i], probability[i], grad_y, row[i] * step + own)
+    if not (len(grad_x) or len(grad_weight) or len(grad_bias)):
+        return
+    mass, left, gradient = scratch[LOGIT], scratch[LEFT], scratch[RIGHT]
+    for i in range(len(row)):
+        mass[i] = probability[i] * dot(grad_y, row[i] * step + own, leaf_weight[tree], leaf[i])
+    row, node, parent, right = links[ROW][forks], links[FORK_NODE][forks], links[PARENT][forks], mass[roots:]
+    for later in range(len(row)):  # backwards, so that both subtrees of a fork are complete
+        fork = np.uintp(len(row) - 1 - later)
+        left[fork] = mass[parent[fork]]
+        mass[parent[fork]] += right[fork]
+    logit_gradients(values[FORK_LOGIT][forks], gamma, routing, left, right, gradient)
+    if len(grad_x):
+        for i in range(len(row)):
+            add_scaled(grad_x[part], row[i], gradient[i], weight[tree], node[i])
+    if len(grad_weight):
+        for i in range(len(row)):
+            add_scaled(grad_weight[tree], node[i], gradient[i], x, row[i])
+    if len(grad_bias):
+        for i in range(len(row)):
+            grad_bias[tree][node[i]] += gradient[i]
 
 
 @kernel
-def _close(
-    x: ndarray, weight: ndarray, gamma: float, routing: int,
-    row: ndarray, node: ndarray, mass: ndarray, child_mass: ndarray, scratch: ndarray, fractional: ndarray,
-    grad_x: ndarray, grad_weight: ndarray, grad_bias: ndarray,
-) -> None:  # fmt: skip
-    """Pass the children's masses up to their parents, and add the gradients of the fractional ones."""
-    logit, left, right, gradient = scratch[0, : len(row)], scratch[1], scratch[2], scratch[3]
-    child = np.uintp(0)
-    for i in range(len(row)):
-        goes_left, goes_right = left[i] != ZERO, right[i] > ZERO
-        first, second = child_mass[child], child_mass[child + np.uintp(goes_left)]
-        left[i], right[i] = first if goes_left else ZERO, second if goes_right else ZERO
-        mass[i] = left[i] + right[i]
-        child += np.uintp(goes_left) + np.uintp(goes_right)
-    logit_gradients(logit, gamma, routing, left, right, gradient)
-    count = np.uintp(0)
-    for i in range(len(row)):
-        fractional[count] = i
-        count += np.uintp(gradient[i] != ZERO)
-    if len(grad_x):
-        for i in fractional[:count]:
-            add_scaled(grad_x, row[i], gradient[i], weight, node[i])
-    if len(grad_weight):
-        for i in fractional[:count]:
-            add_scaled(grad_weight, node[i], gradient[i], x, row[i])
-    if len(grad_bias):
-        for i in fractional[:count]:
-            grad_bias[node[i]] += gradient[i]
+def _output_rows(y: ndarray, x: ndarray, tree: int) -> tuple[int, int]:
+    """y is [rows, outputs] or [rows * trees, outputs]. Row r of x has row r * first + second of it."""
+    step = len(y) // len(x)
+    return step, tree % step
 
 
 @kernel
 def walk(
-    x: ndarray, weight: ndarray, leaf: ndarray, bias: ndarray, gamma: float, routing: int, depth: int,
-    y: ndarray, grad_x: ndarray, grad_weight: ndarray, grad_leaf: ndarray, grad_bias: ndarray,
-    first_row: int, stop_row: int, first_tree: int, stop_tree: int,
-) -> None:  # fmt: skip
-    """With no gradient to fill, add these rows' and trees' outputs to y. Otherwise y is grad_y.
+    part: int, parts: int, model: Model, y: ndarray, gradients: Gradients, links: ndarray, values: ndarray
+) -> None:
+    """With no gradient to fill, add a share of the rows' outputs to y, and keep the lists if they fit.
 
-    y is [rows, outputs], or [rows * trees, outputs] for per-tree outputs.
+    Otherwise y is grad_y, and the share is of the trees, so that each part owns its weights' gradients.
     """
-    splits, ys_per_row = 2**depth - 1, len(y) // len(x)
-    through_splits = len(grad_x) + len(grad_weight) + len(grad_bias) > 0
-    lists = (depth + 1, 2 * TILE + 1)
-    row, node, probability = np.empty(lists, u32), np.empty(lists, u32), np.empty(lists, x.dtype)
-    mass, scratch, fractional = (
-        np.empty(lists, x.dtype),
-        np.empty((depth, 4, TILE), x.dtype),
-        np.empty(TILE, u32),
-    )
-    # Of a level's `size` entries, [start, stop) are those whose subtrees are being walked.
-    size, start, stop = (
-        np.empty(depth + 1, np.intp),
-        np.empty(depth + 1, np.intp),
-        np.empty(depth + 1, np.intp),
-    )
-
+    x, weight, leaf_weight = model[:3]
+    links, values = links[part], values[part]
+    is_forward = len(gradients[0]) + len(gradients[1]) + len(gradients[2]) + len(gradients[3]) == 0
+    first_row, stop_row, first_tree, stop_tree = 0, len(x), 0, len(weight)
+    if is_forward:
+        first_row, stop_row = stop_row * part // parts, stop_row * (part + 1) // parts
+    else:
+        first_tree, stop_tree = stop_tree * part // parts, stop_tree * (part + 1) // parts
+    at, keeps, tile = 0, is_forward, 128
     for tree in range(first_tree, stop_tree):
-        own = slice(tree * splits, (tree + 1) * splits)
-        for tile in range(first_row, stop_row, TILE):
-            xs, grad_xs = x[tile:], grad_x[tile:]
-            level, size[0], stop[0] = 0, min(TILE, stop_row - tile), 0
-            for i in range(size[0]):
-                row[0, i], node[0, i], probability[0, i] = i, 0, ONE
-            while level >= 0:
-                if level < depth and stop[level] < size[level]:
-                    start[level], stop[level] = stop[level], min(stop[level] + TILE, size[level])
-                    now = slice(start[level], stop[level])
-                    parents = row[level, now], node[level, now], probability[level, now]
-                    children = row[level + 1], node[level + 1], probability[level + 1]
-                    size[level + 1] = _expand(
-                        xs, weight[own], bias[own], gamma, routing, parents, children, scratch[level]
-                    )
-                    level += 1
-                    stop[level] = 0
-                    continue
-                if level == depth:
-                    first_y, first_leaf = tile * ys_per_row + tree % ys_per_row, tree * (splits + 1) - splits
-                    rows, leaves, share, masses = row[depth], node[depth], probability[depth], mass[depth]
-                    if through_splits:
-                        for i in range(size[depth]):
-                            masses[i] = share[i] * dot(
-                                y, first_y + rows[i] * ys_per_row, leaf, first_leaf + leaves[i]
-                            )
-                    if len(grad_leaf):
-                        for i in range(size[depth]):
-                            add_scaled(
-                                grad_leaf, first_leaf + leaves[i], share[i], y, first_y + rows[i] * ys_per_row
-                            )
-                    elif not through_splits:
-                        for i in range(size[depth]):
-                            add_scaled(
-                                y, first_y + rows[i] * ys_per_row, share[i], leaf, first_leaf + leaves[i]
-                            )
-                level -= 1
-                if through_splits and level >= 0:
-                    now = slice(start[level], stop[level])
-                    _close(
-                        xs, weight[own], gamma, routing,
-                        row[level, now], node[level, now], mass[level, now], mass[level + 1], scratch[level], fractional,
-                        grad_xs, grad_weight[own], grad_bias[own],
-                    )  # fmt: skip
+        step, own = _output_rows(y, x, tree)
+        row, piece = first_row, -1
+        while row < stop_row:
+            roots = min(tile, stop_row - row)
+            size = _trace(model, tree, row, roots, piece, links, values, at + 1)
+            if size == 0:
+                tile, piece = max(1, roots // 2), -1 if roots > 1 else 0
+                continue
+            links[TREE, at], links[ROOTS, at], links[SIZE, at] = tree, roots, size
+            if is_forward:
+                rows, leaves, probability = (
+                    links[ROW][at + 1 :],
+                    links[NODE][at + 1 :],
+                    values[PROBABILITY][at + 1 :],
+                )
+                for i in range(size):
+                    add_scaled(y, rows[i] * step + own, probability[i], leaf_weight[tree], leaves[i])
+            else:
+                _backpropagate(model, y, gradients, part, links, values, at, values)
+            keeps = keeps and at + size + 2 + min(MAX_PATHS, len(x) * leaf_weight.shape[1]) <= links.shape[1]
+            at = at + 1 + size if keeps else 0
+            if piece >= 0 and piece + 1 < leaf_weight.shape[1] >> PIECE_DEPTH:
+                piece += 1
+            else:
+                row, piece, tile = row + roots, -1, max(1, TILE_PATHS * roots // size)
+    links[SIZE, at] = 0
+
+
+@kernel
+def replay(
+    part: int,
+    parts: int,
+    model: Model,
+    grad_y: ndarray,
+    gradients: Gradients,
+    links: ndarray,
+    values: ndarray,
+    scratch: ndarray,
+) -> None:
+    """Add the gradients of a share of the trees, from the tape that forward kept."""
+    trees = len(model[1])
+    for writer in range(len(links)):
+        at = 0
+        while links[writer, SIZE, at]:
+            if trees * part // parts <= links[writer, TREE, at] < trees * (part + 1) // parts:
+                _backpropagate(
+                    model, grad_y, gradients, part, links[writer], values[writer], at, scratch[part]
+                )
+            at += 1 + links[writer, SIZE, at]
+
+
+_fork_walk, _fork_replay = fork_join(walk), fork_join(replay)
+
+
+@kernel
+def walk_team(threads: int, arguments: tuple) -> None:
+    _fork_walk(threads, arguments)
+
+
+@kernel
+def replay_team(threads: int, arguments: tuple) -> None:
+    _fork_replay(threads, arguments)
