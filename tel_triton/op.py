@@ -38,7 +38,7 @@ def tree_ensemble(problem: Problem, backend: str) -> Tensor:
         return reference.tree_ensemble(*problem)
     if transformed:
         return _TransformableForward.apply(*problem, resolved)[0]
-    if compiling or is_in_torch_dispatch_mode() or problem.x.is_meta:
+    if compiling or is_in_torch_dispatch_mode():
         return forward_op(*problem, resolved)[0]
     return _EagerForward.apply(*problem, resolved, torch.is_grad_enabled())
 

@@ -1,0 +1,90 @@
+"""The Triton backends' launches, and the part of the choice between them that shapes alone settle."""
+
+from contextlib import AbstractContextManager, nullcontext
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+from triton.runtime import JITFunction
+
+from .. import products
+from ..problem import HARD, LOGISTIC, Gradients, Memo, Problem, Shape
+from . import choice, dense, sparse, tiles, wide
+from .block import HEIGHT
+from .program import cdiv
+
+INTERPRETED = not isinstance(sparse.sparse_forward, JITFunction)
+MIN_WIDE = 256  # features + outputs, past which the fused dense kernels add most of their sums to memory
+
+
+class Method(Enum):
+    SPARSE = auto()
+    DENSE = auto()
+    WIDE = auto()  # dense, by library products
+    PROBE = auto()  # sparse or dense, chosen on the device
+
+
+def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
+    shape, method, plan, break_even = _prepare(problem, name)
+    with _on_device(problem.x, name):
+        if method is Method.WIDE:
+            return products.forward(problem.upcast(), wide.ROUTER)
+        votes = choice.probe(problem, plan.walk, break_even) if method is Method.PROBE else None
+        groups = cdiv(shape.trees, plan.tree_step) if problem.sum_trees else 1
+        held = min(plan.walk.y_held * plan.walk.chunk, plan.dense_forward.y_held * plan.dense_forward.y_chunk)
+        allocate = problem.gamma.new_empty if shape.outputs <= held else problem.gamma.new_zeros
+        y = allocate(problem.output_shape if groups == 1 else (groups, *problem.output_shape))
+        if method is not Method.DENSE:
+            sparse.forward(problem, plan.walk, votes, y, plan.tree_step)
+        if method is not Method.SPARSE:
+            dense.forward(problem, plan.dense_forward, votes, y, plan.tree_step)
+        # Partial sums and not atomics, so that the output is the same on every run.
+        return y if groups == 1 else y.sum(0), () if votes is None else (votes,)
+
+
+def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients: Gradients) -> None:
+    _, method, plan, break_even = _prepare(problem, name)
+    with _on_device(problem.x, name):
+        if method is Method.WIDE:
+            return products.backward(problem.upcast(), wide.ROUTER, memo, grad_y, gradients)
+        votes = None
+        if method is Method.PROBE:
+            votes = memo[0] if memo else choice.probe(problem, plan.walk, break_even)
+        if method is not Method.DENSE:
+            sparse.backward(problem, plan.walk, votes, grad_y, gradients, plan.tree_step)
+        if method is not Method.SPARSE:
+            dense.backward(problem, plan.dense_backward, votes, grad_y, gradients, plan.row_step)
+
+
+def _prepare(problem: Problem, name: str) -> tuple[Shape, Method, tiles.Plan, float]:
+    shape, settings = problem.shape, tiles.settings_for(problem.x.device)
+    is_double = problem.x.dtype == torch.float64
+    break_even = settings.dense_share * (2**shape.depth - 1)  # splits reached by a row in a tree
+    # Only a single chunk, so that the number of launches is fixed; only float32, which is all that it multiplies.
+    is_wide = (
+        shape.features + shape.outputs >= MIN_WIDE
+        and shape.depth <= HEIGHT.value
+        and shape.rows * shape.trees << shape.depth <= wide.ROUTER.chunk_leaves
+        and problem.split_weight.dtype == problem.x.dtype == torch.float32
+    )
+    if name == "triton_sparse" or is_double:
+        method = Method.SPARSE
+    elif name == "triton_dense" or problem.routing == LOGISTIC or shape.depth > break_even:
+        method = Method.WIDE if is_wide else Method.DENSE
+    elif problem.routing == HARD:
+        method = Method.SPARSE
+    else:
+        method = Method.WIDE if is_wide else Method.PROBE
+    return shape, method, tiles.plan(shape, problem.sum_trees, is_double, settings), break_even
+
+
+def _on_device(x: Tensor, name: str) -> AbstractContextManager:
+    """Triton launches on the current device, wherever the tensors are."""
+    if x.is_cuda:
+        return torch.cuda.device(x.device)
+    if not (INTERPRETED or x.is_meta):
+        raise ValueError(
+            f"backend {name!r} needs tensors on a GPU, or TRITON_INTERPRET=1 before Triton is imported; "
+            f"got x on {x.device}"
+        )
+    return nullcontext()
