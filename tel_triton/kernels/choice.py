@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..problem import Problem
 from . import chunks, lanes
-from .program import launchable
+from .program import COMPILER_OPTIONS, launchable
 from .routing import load_band
 from .tiles import WalkTile
 
@@ -25,6 +25,7 @@ def probe(problem: Problem, tile: WalkTile, break_even: float) -> Tensor:
     probe_kernel[(PROBES.value,)](
         problem.x, problem.split_weight, problem.split_bias, problem.gamma, votes, rows, trees, break_even,
         FEATURES=features, DEPTH=depth, ROWS=tile.rows, CHUNK=tile.chunk, X_HELD=tile.x_held, num_warps=tile.warps,
+        **COMPILER_OPTIONS,
     )  # fmt: skip
     return votes
 

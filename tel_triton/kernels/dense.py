@@ -44,8 +44,7 @@ def backward(problem: Problem, tile: DenseTile, votes: Tensor | None, grad_y: Te
             launch(own, rows, count_blocks(1, depth), False)
 
 
-def _options(problem: Problem, tile: DenseTile) -> dict[str, int | str]:
-    # Three TF32 products make up one in float32. With fewer, 1 / gamma would magnify the logits' error.
+def _options(problem: Problem, tile: DenseTile) -> dict[str, int]:
     is_exact = torch.float32 in (problem.x.dtype, problem.split_weight.dtype)
     is_exact = is_exact and torch.backends.cuda.matmul.fp32_precision != "tf32"
     return constants(problem) | {
@@ -54,46 +53,65 @@ def _options(problem: Problem, tile: DenseTile) -> dict[str, int | str]:
         "Y_CHUNK": tile.y_chunk,
         "X_HELD": tile.x_held,
         "Y_HELD": tile.y_held,
-        "PRECISION": "tf32x3" if is_exact else "tf32",
+        "EXACT": is_exact,
         "num_warps": tile.warps,
-        "num_stages": 1,
     }
 
 
 @triton.jit
+def _round_to_tf32(value: tl.tensor) -> tl.tensor:
+    return ((value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
+    """a @ b + total. EXACT makes it as accurate as float32, since 1 / gamma magnifies a logit's error.
+
+    That is three TF32 products. Triton's "tf32x3" does the same, with care for infinities that costs a fifth
+    more instructions in the forward kernel.
+    """
+    if EXACT:
+        a_high, b_high = _round_to_tf32(a), _round_to_tf32(b)
+        low = tl.dot(a_high, b - b_high, tl.dot(a - a_high, b_high, input_precision="tf32"), input_precision="tf32")
+        return total + tl.dot(a_high, b_high, low, input_precision="tf32")  # tensor cores truncate a long sum
+    else:
+        return tl.dot(a, b, total, input_precision="tf32")
+
+
+@triton.jit
 def _inner_products(
-    a: tl.tensor, is_a: tl.tensor, b: tl.tensor, is_b: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr
+    a: tl.tensor, is_a: tl.tensor, b: tl.tensor, is_b: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr
 ) -> tl.tensor:
     """Of each row in a with each row in b."""
     total = tl.zeros([a.shape[0], b.shape[0]], tl.float32)
     for start in range(0, WIDTH, CHUNK):
         left, right = chunks.load(a, is_a, start, WIDTH, CHUNK), chunks.load(b, is_b, start, WIDTH, CHUNK)
-        total = tl.dot(left, tl.trans(right), total, input_precision=PRECISION)
+        total = _multiply_add(left, tl.trans(right), total, EXACT)
     return total
 
 
 @triton.jit
 def _add_product(
     held: tl.tuple, target: tl.tensor, is_target: tl.tensor, weights: tl.tensor, source: tl.tensor, is_source: tl.tensor,
-    WIDTH: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr, ATOMIC: tl.constexpr,
+    WIDTH: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr, ATOMIC: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """target += weights @ source. Returns the new held chunks."""
     sums = ()
     for i in tl.static_range(len(held)):
         chunk = chunks.load(source, is_source, i * CHUNK, WIDTH, CHUNK)
-        sums = sums + (tl.dot(weights, chunk, held[i], input_precision=PRECISION),)
+        sums = sums + (_multiply_add(weights, chunk, held[i], EXACT),)
     for start in range(len(held) * CHUNK, WIDTH, CHUNK):
-        values = tl.dot(weights, chunks.load(source, is_source, start, WIDTH, CHUNK), input_precision=PRECISION)
-        chunks.add(target, is_target, start, values, WIDTH, ATOMIC)
+        chunk, zeros = chunks.load(source, is_source, start, WIDTH, CHUNK), tl.zeros([target.shape[0], CHUNK], tl.float32)
+        chunks.add(target, is_target, start, _multiply_add(weights, chunk, zeros, EXACT), WIDTH, ATOMIC)
     return sums
 
 
 @triton.jit
 def _logits(
     x_row: tl.tensor, is_row: tl.tensor, split_ptr: tl.tensor, bias_ptr: tl.tensor, split: tl.tensor, is_split: tl.tensor,
-    FEATURES: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr,
+    FEATURES: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    logits = _inner_products(x_row, is_row, split_ptr + split * FEATURES, is_split, FEATURES, CHUNK, PRECISION)
+    logits = _inner_products(x_row, is_row, split_ptr + split * FEATURES, is_split, FEATURES, CHUNK, EXACT)
     if bias_ptr is not None:
         logits += tl.load(bias_ptr + split, is_split, 0).to(tl.float32)[None, :]
     return logits
@@ -102,12 +120,12 @@ def _logits(
 @triton.jit
 def _reach_roots(
     x_row: tl.tensor, is_row: tl.tensor, split_ptr: tl.tensor, bias_ptr: tl.tensor, block: tl.tensor, band: tl.tuple,
-    FEATURES: tl.constexpr, DEPTH: tl.constexpr, ROUTING: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr,
+    FEATURES: tl.constexpr, DEPTH: tl.constexpr, ROUTING: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The probabilities [rows, trees] of the block's roots, and the logits of its ancestors if it has any."""
     if DEPTH > HEIGHT:
         split, is_split, is_right = locate_ancestors(block, DEPTH)
-        logits = _logits(x_row, is_row, split_ptr, bias_ptr, split, is_split, FEATURES, CHUNK, PRECISION)
+        logits = _logits(x_row, is_row, split_ptr, bias_ptr, split, is_split, FEATURES, CHUNK, EXACT)
         left, right = branches(logits, band, ROUTING)
         roots = product(tl.where(is_split[None, :], tl.where(is_right[None, :], right, left), 1))
     else:
@@ -139,7 +157,7 @@ def dense_forward(
     votes_ptr: tl.tensor, y_ptr: tl.tensor, rows: tl.tensor, trees: tl.tensor, step: tl.tensor,
     FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, ROUTING: tl.constexpr, SUM_TREES: tl.constexpr,
     ROWS: tl.constexpr, X_CHUNK: tl.constexpr, Y_CHUNK: tl.constexpr, X_HELD: tl.constexpr, Y_HELD: tl.constexpr,
-    PRECISION: tl.constexpr,
+    EXACT: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns ROWS rows in a group of `step` blocks, which make up whole trees.
 
@@ -155,13 +173,13 @@ def dense_forward(
     y = chunks.repeat(tl.zeros([ROWS, Y_CHUNK], tl.float32), Y_HELD)
     while block < stop_block:
         split, is_split, leaf, is_leaf = locate(block, trees, DEPTH)
-        roots, _ = _reach_roots(x_row, is_row, split_ptr, bias_ptr, block, band, FEATURES, DEPTH, ROUTING, X_CHUNK, PRECISION)
-        logits = _logits(x_row, is_row, split_ptr, bias_ptr, split, is_split, FEATURES, X_CHUNK, PRECISION)
+        roots, _ = _reach_roots(x_row, is_row, split_ptr, bias_ptr, block, band, FEATURES, DEPTH, ROUTING, X_CHUNK, EXACT)
+        logits = _logits(x_row, is_row, split_ptr, bias_ptr, split, is_split, FEATURES, X_CHUNK, EXACT)
         probability = descend(logits, roots, band, ROUTING)
         for part in range(1 if SUM_TREES else trees_in_block(DEPTH)):
             out, is_out, feeds = _output_rows(row, is_row, is_leaf, block, part, trees, DEPTH, SUM_TREES)
             y_row = y_ptr + (group * rows + out if SUM_TREES else out) * OUTPUTS
-            y = _add_product(y, y_row, is_out, probability, leaf_ptr + leaf * OUTPUTS, feeds, OUTPUTS, Y_CHUNK, PRECISION, False)
+            y = _add_product(y, y_row, is_out, probability, leaf_ptr + leaf * OUTPUTS, feeds, OUTPUTS, Y_CHUNK, EXACT, False)
         block += 1
     chunks.flush(y, y_ptr + (group * rows + row) * OUTPUTS, is_row, OUTPUTS, False)
 
@@ -175,15 +193,15 @@ def _blocks(trees: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
 def _spread(
     gradients: tl.tensor, held: tl.tuple, x_ptr: tl.tensor, split_ptr: tl.tensor, grad_x_ptr: tl.tensor, grad_split_ptr: tl.tensor,
     row: tl.tensor, is_row: tl.tensor, split: tl.tensor, is_split: tl.tensor,
-    FEATURES: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr, ATOMIC: tl.constexpr,
+    FEATURES: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr, ATOMIC: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Pass the logits' gradients on to x and to the splits. Returns the splits' new held chunks."""
     row, split = row * FEATURES, split * FEATURES
     if grad_x_ptr is not None:
-        _add_product((), grad_x_ptr + row, is_row, gradients, split_ptr + split, is_split, FEATURES, CHUNK, PRECISION, ATOMIC)
+        _add_product((), grad_x_ptr + row, is_row, gradients, split_ptr + split, is_split, FEATURES, CHUNK, EXACT, ATOMIC)
     if grad_split_ptr is not None:
         held = _add_product(
-            held, grad_split_ptr + split, is_split, tl.trans(gradients), x_ptr + row, is_row, FEATURES, CHUNK, PRECISION, ATOMIC
+            held, grad_split_ptr + split, is_split, tl.trans(gradients), x_ptr + row, is_row, FEATURES, CHUNK, EXACT, ATOMIC
         )
     return held
 
@@ -196,7 +214,7 @@ def dense_backward(
     rows: tl.tensor, row_step: tl.tensor, trees: tl.tensor, step: tl.tensor,
     FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, ROUTING: tl.constexpr, SUM_TREES: tl.constexpr,
     ROWS: tl.constexpr, X_CHUNK: tl.constexpr, Y_CHUNK: tl.constexpr, X_HELD: tl.constexpr, Y_HELD: tl.constexpr,
-    PRECISION: tl.constexpr, ATOMIC: tl.constexpr,
+    EXACT: tl.constexpr, ATOMIC: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes `row_step` rows through `step` blocks, and adds to the zeroed gradients that are not None.
 
@@ -217,8 +235,8 @@ def dense_backward(
         while start < stop_row:
             row = start + tl.arange(0, ROWS)
             is_row, x_row = row < stop_row, x_ptr + row * FEATURES
-            roots, above = _reach_roots(x_row, is_row, split_ptr, bias_ptr, block, band, FEATURES, DEPTH, ROUTING, X_CHUNK, PRECISION)
-            logits = _logits(x_row, is_row, split_ptr, bias_ptr, split, is_split, FEATURES, X_CHUNK, PRECISION)
+            roots, above = _reach_roots(x_row, is_row, split_ptr, bias_ptr, block, band, FEATURES, DEPTH, ROUTING, X_CHUNK, EXACT)
+            logits = _logits(x_row, is_row, split_ptr, bias_ptr, split, is_split, FEATURES, X_CHUNK, EXACT)
             probability, values = descend(logits, roots, band, ROUTING), tl.zeros([ROWS, COLUMNS], tl.float32)
             for part in range(1 if SUM_TREES else trees_in_block(DEPTH)):
                 out, is_out, feeds = _output_rows(row, is_row, is_leaf, block, part, trees, DEPTH, SUM_TREES)
@@ -226,16 +244,16 @@ def dense_backward(
                 if grad_leaf_ptr is not None:
                     grad_leaf = _add_product(
                         grad_leaf, grad_leaf_ptr + leaf * OUTPUTS, feeds, tl.trans(probability), grad_y_row, is_out,
-                        OUTPUTS, Y_CHUNK, PRECISION, ATOMIC,
+                        OUTPUTS, Y_CHUNK, EXACT, ATOMIC,
                     )  # fmt: skip
                 if THROUGH_SPLITS:
-                    values += _inner_products(grad_y_row, is_out, leaf_ptr + leaf * OUTPUTS, feeds, OUTPUTS, Y_CHUNK, PRECISION)
+                    values += _inner_products(grad_y_row, is_out, leaf_ptr + leaf * OUTPUTS, feeds, OUTPUTS, Y_CHUNK, EXACT)
             if THROUGH_SPLITS:
                 gradients, mass = ascend(logits, probability * values, band, ROUTING, trees_in_block(DEPTH))
                 grad_bias += tl.sum(gradients, 0)
                 grad_split = _spread(
                     gradients, grad_split, x_ptr, split_ptr, grad_x_ptr, grad_split_ptr, row, is_row, split, is_split,
-                    FEATURES, X_CHUNK, PRECISION, ATOMIC,
+                    FEATURES, X_CHUNK, EXACT, ATOMIC,
                 )  # fmt: skip
                 if DEPTH > HEIGHT:
                     ancestor, is_ancestor, is_right = locate_ancestors(block, DEPTH)
@@ -243,7 +261,7 @@ def dense_backward(
                     shares = tl.where(is_ancestor[None, :], logit_gradient(above, left, right, band, ROUTING), 0)
                     _spread(
                         shares, (), x_ptr, split_ptr, grad_x_ptr, grad_split_ptr, row, is_row, ancestor, is_ancestor,
-                        FEATURES, X_CHUNK, PRECISION, ATOMIC,
+                        FEATURES, X_CHUNK, EXACT, ATOMIC,
                     )  # fmt: skip
                     if grad_bias_ptr is not None:
                         chunks.add_at(grad_bias_ptr + ancestor, tl.sum(shares, 0), is_ancestor, ATOMIC)

@@ -10,11 +10,14 @@ from ..problem import Gradients, Problem
 
 # Sizes vary from call to call. Specialising on them would compile again for 1 and for multiples of 16.
 launchable = triton.jit(do_not_specialize=["rows", "trees", "row_step", "step"])
+# Triton 3.10 will stop fusing multiplies and adds unless asked. Nothing here has a loop worth pipelining.
+COMPILER_OPTIONS = {"enable_fp_fusion": True, "num_stages": 1}
 
 
 def constants(problem: Problem) -> dict[str, int]:
     _, features, outputs, _, depth = problem.shape
-    return {"FEATURES": features, "OUTPUTS": outputs, "DEPTH": depth, "ROUTING": problem.routing, "SUM_TREES": problem.sum_trees}
+    sizes = {"FEATURES": features, "OUTPUTS": outputs, "DEPTH": depth}
+    return sizes | {"ROUTING": problem.routing, "SUM_TREES": problem.sum_trees} | COMPILER_OPTIONS
 
 
 def cdiv(size: int, step: int) -> int:

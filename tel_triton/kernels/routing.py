@@ -1,7 +1,4 @@
-"""The routings and their derivatives in Triton, elementwise on tiles of any shape.
-
-All clamping is by tl.where, because tl.clamp, tl.minimum and tl.maximum drop NaN on a GPU.
-"""
+"""The routings and their derivatives in Triton, elementwise on tiles of any shape."""
 
 import triton
 import triton.language as tl
@@ -23,20 +20,19 @@ def load_band(gamma_ptr: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _smooth_step(logit: tl.tensor, band: tl.tuple) -> tl.tuple:
-    """S, 1 - S, and gamma · S' / (S (1 - S)), which is 0 outside the band."""
-    u, v = (band[0] + logit) * band[1], (band[0] - logit) * band[1]
-    rise, fall = u * (3 - 2 * u), v * (3 - 2 * v)
-    left = tl.where(u <= 0, 0, tl.where(v <= 0, 1, u * rise))
-    right = tl.where(v <= 0, 0, tl.where(u <= 0, 1, v * fall))
-    return left, right, tl.where((u <= 0) | (v <= 0), 0, 6 / (rise * fall))
+def _soft(logit: tl.tensor, band: tl.tuple, ROUTING: tl.constexpr) -> tl.tuple:
+    """S, 1 - S, and gamma · S' / (S (1 - S)), which is 0 outside the band.
 
-
-@triton.jit
-def _logistic(logit: tl.tensor, band: tl.tuple) -> tl.tuple:
-    odds = tl.exp(-tl.abs(logit) * (6 * band[1]))
-    likely = 1 / (1 + odds)
-    return tl.where(logit >= 0, likely, odds * likely), tl.where(logit >= 0, odds * likely, likely)
+    S(-t) is 1 - S(t), so only the smaller of the two is computed: it keeps its precision as it nears 0.
+    """
+    if ROUTING == LOGISTIC:
+        odds = tl.exp(-tl.abs(logit) * (6 * band[1]))
+        minor, gain = odds / (1 + odds), 6
+    else:
+        u = tl.maximum(band[0] - tl.abs(logit), 0, propagate_nan=tl.PropagateNan.ALL) * band[1]
+        rise = u * (3 - 2 * u)
+        minor, gain = u * rise, tl.where(u == 0, 0, 6 / (rise * (rise + (1 - 2 * u))))
+    return tl.where(logit >= 0, 1 - minor, minor), tl.where(logit >= 0, minor, 1 - minor), gain
 
 
 @triton.jit
@@ -45,12 +41,10 @@ def branches(logit: tl.tensor, band: tl.tuple, ROUTING: tl.constexpr) -> tl.tupl
     if ROUTING == HARD:
         left = tl.where(logit >= 0, 1, tl.where(logit < 0, 0, logit))
         right = 1 - left
-    elif ROUTING == LOGISTIC:
-        left, right = _logistic(logit, band)
     else:
-        left, right, _ = _smooth_step(logit, band)
+        left, right, _ = _soft(logit, band, ROUTING)
         if ROUTING == REACHED:
-            left, right = tl.where(left == 0, 0, 1).to(logit.dtype), (right > 0).to(logit.dtype)
+            left, right = is_nonzero(left).to(logit.dtype), (right > 0).to(logit.dtype)
         elif ROUTING == SQUARED:
             left, right = left * left, right * right
     return left, right
@@ -64,11 +58,7 @@ def logit_gradient(
 
     A subtree's mass is the sum over its leaves of P(leaf) · (grad_y · leaf_weight[leaf]).
     """
-    if ROUTING == LOGISTIC:
-        left, right = _logistic(logit, band)
-        gain = 6
-    else:
-        left, right, gain = _smooth_step(logit, band)
+    left, right, gain = _soft(logit, band, ROUTING)
     return (right * left_mass - left * right_mass) * gain * (band[1] * (2 if ROUTING == SQUARED else 1))
 
 

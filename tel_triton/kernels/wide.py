@@ -9,7 +9,7 @@ from torch import Tensor
 from ..problem import WORKSPACE_BYTES, Problem
 from ..products import Router
 from .block import COLUMNS, ascend, count_blocks, descend, locate, trees_in_block
-from .program import cdiv, launchable, own_part
+from .program import COMPILER_OPTIONS, cdiv, launchable, own_part
 from .routing import load_band
 
 ROWS = 32  # a row to each thread of one warp
@@ -19,7 +19,8 @@ def _launch(problem: Problem, logits: Tensor, leaves: Tensor, grad_logits: Tenso
     trees, splits, rows = logits.shape
     depth = splits.bit_length()
     route[(cdiv(rows, ROWS) * count_blocks(trees, depth),)](
-        logits, leaves, grad_logits, problem.gamma, rows, trees, DEPTH=depth, ROUTING=problem.routing, ROWS=ROWS, num_warps=1
+        logits, leaves, grad_logits, problem.gamma, rows, trees, DEPTH=depth, ROUTING=problem.routing, ROWS=ROWS, num_warps=1,
+        **COMPILER_OPTIONS,
     )
 
 
