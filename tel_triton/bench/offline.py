@@ -56,9 +56,10 @@ def _disassemble(kernel: Any) -> Binary:
     usage = {name: int(amount) for name, amount in re.findall(r"\b(REG|STACK):(\d+)", listing)}
     lines = re.findall(r"^\s+/\*[0-9a-f]+\*/\s+(?:@\w*!?\w+ )?\s*([\w.]+)([^;]*);", listing, re.MULTILINE)
     opcodes = [opcode for opcode, _ in lines]
-    # Instructions are 16 bytes long, and a loop ends in a branch backwards.
+    # Instructions are 16 bytes long, and a loop ends in a branch backwards. So do the handlers for
+    # divergent shuffles, which follow the last exit.
     jumps = [(i, re.search(r"0x([0-9a-f]+)\s*$", rest)) for i, (opcode, rest) in enumerate(lines) if opcode.startswith("BRA")]
-    loops = [range(int(target[1], 16) // 16, i + 1) for i, target in jumps if target]
+    loops = [range(int(target[1], 16) // 16, i + 1) for i, target in jumps if target and "EXIT" in opcodes[i:]]
     loop = range(0)
     for candidate in sorted(loops, key=len):
         if not (loop.start in candidate and len(loop) > len(candidate) / 2):

@@ -1,5 +1,7 @@
 """The routings and their derivatives in Numba, on whole vectors of logits so that the loops vectorise."""
 
+import math
+
 import numpy as np
 from numpy import ndarray
 
@@ -8,23 +10,42 @@ from .simd import kernel
 
 # Python numbers would widen float32 arithmetic to float64.
 ZERO, HALF, ONE, TWO, THREE, SIX = np.array([0, 0.5, 1, 2, 3, 6], np.float32)
+LN_2, LOG2_E, UNDERFLOW = np.array([math.log(2), 1 / math.log(2), 87], np.float32)
+TAYLOR = tuple(np.float32(1 / math.factorial(power)) for power in range(7, -1, -1))  # 5e-9 within ±ln(2) / 2
+
+
+@kernel
+def _sides(logit: float, minor: float) -> tuple[float, float]:
+    """S and 1 - S from the smaller of the two, which keeps its precision as it nears 0."""
+    return ONE - minor if logit >= ZERO else minor, minor if logit >= ZERO else ONE - minor
 
 
 @kernel
 def _smooth_step(logit: float, gamma: float) -> tuple[float, float, float]:
     """S, 1 - S, and S' / (S (1 - S)), which is 0 outside the band."""
-    u, v = (HALF * gamma + logit) * (ONE / gamma), (HALF * gamma - logit) * (ONE / gamma)
-    rise, fall = u * (THREE - TWO * u), v * (THREE - TWO * v)
-    left = ZERO if u <= ZERO else ONE if v <= ZERO else u * rise
-    right = ZERO if v <= ZERO else ONE if u <= ZERO else v * fall
-    return left, right, ZERO if (u <= ZERO) | (v <= ZERO) else SIX / gamma / (rise * fall)
+    margin = HALF * gamma - abs(logit)
+    u = ZERO if margin < ZERO else margin * (ONE / gamma)
+    rise = u * (THREE - TWO * u)
+    left, right = _sides(logit, u * rise)
+    return left, right, ZERO if u == ZERO else SIX / gamma / (rise * (rise + (ONE - TWO * u)))
 
 
 @kernel
 def _logistic(logit: float, gamma: float) -> tuple[float, float]:
-    odds = np.exp(-abs(logit) * (SIX / gamma))
-    likely = ONE / (ONE + odds)
-    return (likely, odds * likely) if logit >= ZERO else (odds * likely, likely)
+    odds = _decay(abs(logit) * (SIX / gamma))
+    return _sides(logit, odds / (ONE + odds))
+
+
+@kernel
+def _decay(z: float) -> float:
+    """exp(-z) for z >= 0. A call to the C library's exp would keep the loop from vectorising."""
+    if isinstance(z, np.float64):
+        return np.exp(-z)
+    halvings = np.int32((z if z < UNDERFLOW else UNDERFLOW) * LOG2_E + HALF)
+    rest, series = np.float32(halvings) * LN_2 - z, ZERO
+    for coefficient in TAYLOR:
+        series = series * rest + coefficient
+    return ZERO if z >= UNDERFLOW else series * np.int32((127 - halvings) << 23).view(np.float32)
 
 
 @kernel

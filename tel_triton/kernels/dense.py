@@ -1,8 +1,4 @@
-"""The dense kernels: every node on tensor cores, a tile of rows against a block of 64 nodes at a time.
-
-Half-precision inputs are widened and multiplied as TF32, which holds them exactly. Unlike float16, it also
-has the range for small probabilities and large gradients.
-"""
+"""The dense kernels: every node on tensor cores, a tile of rows against a block of 64 nodes at a time."""
 
 import torch
 import triton
@@ -10,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..problem import Gradients, Problem
-from . import chunks
+from . import chunks, matmul
 from .block import COLUMNS, HEIGHT, ascend, count_blocks, descend, locate, locate_ancestors, product, trees_in_block
 from .choice import prefers_dense
 from .program import cdiv, constants, exclusive_passes, is_deterministic, launchable, own_part
@@ -59,59 +55,11 @@ def _options(problem: Problem, tile: DenseTile) -> dict[str, int]:
 
 
 @triton.jit
-def _round_to_tf32(value: tl.tensor) -> tl.tensor:
-    return ((value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
-    """a @ b + total. EXACT makes it as accurate as float32, since 1 / gamma magnifies a logit's error.
-
-    That is three TF32 products. Triton's "tf32x3" does the same, with care for infinities that costs a fifth
-    more instructions in the forward kernel.
-    """
-    if EXACT:
-        a_high, b_high = _round_to_tf32(a), _round_to_tf32(b)
-        low = tl.dot(a_high, b - b_high, tl.dot(a - a_high, b_high, input_precision="tf32"), input_precision="tf32")
-        return total + tl.dot(a_high, b_high, low, input_precision="tf32")  # tensor cores truncate a long sum
-    else:
-        return tl.dot(a, b, total, input_precision="tf32")
-
-
-@triton.jit
-def _inner_products(
-    a: tl.tensor, is_a: tl.tensor, b: tl.tensor, is_b: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr
-) -> tl.tensor:
-    """Of each row in a with each row in b."""
-    total = tl.zeros([a.shape[0], b.shape[0]], tl.float32)
-    for start in range(0, WIDTH, CHUNK):
-        left, right = chunks.load(a, is_a, start, WIDTH, CHUNK), chunks.load(b, is_b, start, WIDTH, CHUNK)
-        total = _multiply_add(left, tl.trans(right), total, EXACT)
-    return total
-
-
-@triton.jit
-def _add_product(
-    held: tl.tuple, target: tl.tensor, is_target: tl.tensor, weights: tl.tensor, source: tl.tensor, is_source: tl.tensor,
-    WIDTH: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr, ATOMIC: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """target += weights @ source. Returns the new held chunks."""
-    sums = ()
-    for i in tl.static_range(len(held)):
-        chunk = chunks.load(source, is_source, i * CHUNK, WIDTH, CHUNK)
-        sums = sums + (_multiply_add(weights, chunk, held[i], EXACT),)
-    for start in range(len(held) * CHUNK, WIDTH, CHUNK):
-        chunk, zeros = chunks.load(source, is_source, start, WIDTH, CHUNK), tl.zeros([target.shape[0], CHUNK], tl.float32)
-        chunks.add(target, is_target, start, _multiply_add(weights, chunk, zeros, EXACT), WIDTH, ATOMIC)
-    return sums
-
-
-@triton.jit
 def _logits(
     x_row: tl.tensor, is_row: tl.tensor, split_ptr: tl.tensor, bias_ptr: tl.tensor, split: tl.tensor, is_split: tl.tensor,
     FEATURES: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    logits = _inner_products(x_row, is_row, split_ptr + split * FEATURES, is_split, FEATURES, CHUNK, EXACT)
+    logits = matmul.inner_products(x_row, is_row, split_ptr + split * FEATURES, is_split, FEATURES, CHUNK, EXACT)
     if bias_ptr is not None:
         logits += tl.load(bias_ptr + split, is_split, 0).to(tl.float32)[None, :]
     return logits
@@ -179,7 +127,7 @@ def dense_forward(
         for part in range(1 if SUM_TREES else trees_in_block(DEPTH)):
             out, is_out, feeds = _output_rows(row, is_row, is_leaf, block, part, trees, DEPTH, SUM_TREES)
             y_row = y_ptr + (group * rows + out if SUM_TREES else out) * OUTPUTS
-            y = _add_product(y, y_row, is_out, probability, leaf_ptr + leaf * OUTPUTS, feeds, OUTPUTS, Y_CHUNK, EXACT, False)
+            y = matmul.add_product(y, y_row, is_out, probability, leaf_ptr + leaf * OUTPUTS, feeds, OUTPUTS, Y_CHUNK, EXACT, False)
         block += 1
     chunks.flush(y, y_ptr + (group * rows + row) * OUTPUTS, is_row, OUTPUTS, False)
 
@@ -198,10 +146,10 @@ def _spread(
     """Pass the logits' gradients on to x and to the splits. Returns the splits' new held chunks."""
     row, split = row * FEATURES, split * FEATURES
     if grad_x_ptr is not None:
-        _add_product((), grad_x_ptr + row, is_row, gradients, split_ptr + split, is_split, FEATURES, CHUNK, EXACT, ATOMIC)
+        matmul.add_product((), grad_x_ptr + row, is_row, gradients, split_ptr + split, is_split, FEATURES, CHUNK, EXACT, ATOMIC)
     if grad_split_ptr is not None:
-        held = _add_product(
-            held, grad_split_ptr + split, is_split, tl.trans(gradients), x_ptr + row, is_row, FEATURES, CHUNK, EXACT, ATOMIC
+        held = matmul.add_transposed_product(
+            held, grad_split_ptr + split, is_split, gradients, x_ptr + row, is_row, FEATURES, CHUNK, EXACT, ATOMIC
         )
     return held
 
@@ -229,9 +177,10 @@ def dense_backward(
     band = load_band(gamma_ptr)
     while block < stop_block:
         split, is_split, leaf, is_leaf = locate(block, trees, DEPTH)
-        grad_split = chunks.repeat(tl.zeros([COLUMNS, X_CHUNK], tl.float32), X_HELD)
-        grad_leaf = chunks.repeat(tl.zeros([COLUMNS, Y_CHUNK], tl.float32), Y_HELD)
-        grad_bias, start = tl.zeros([COLUMNS], tl.float32), first_row
+        grad_split = chunks.repeat(tl.zeros([X_CHUNK, COLUMNS], tl.float32), X_HELD)
+        grad_leaf = chunks.repeat(tl.zeros([Y_CHUNK, COLUMNS], tl.float32), Y_HELD)
+        grad_bias = tl.zeros([8, COLUMNS], tl.float32)  # a product's rows lie across 8 threads, so sum those last
+        start = first_row
         while start < stop_row:
             row = start + tl.arange(0, ROWS)
             is_row, x_row = row < stop_row, x_ptr + row * FEATURES
@@ -242,15 +191,15 @@ def dense_backward(
                 out, is_out, feeds = _output_rows(row, is_row, is_leaf, block, part, trees, DEPTH, SUM_TREES)
                 grad_y_row = grad_y_ptr + out * OUTPUTS
                 if grad_leaf_ptr is not None:
-                    grad_leaf = _add_product(
-                        grad_leaf, grad_leaf_ptr + leaf * OUTPUTS, feeds, tl.trans(probability), grad_y_row, is_out,
+                    grad_leaf = matmul.add_transposed_product(
+                        grad_leaf, grad_leaf_ptr + leaf * OUTPUTS, feeds, probability, grad_y_row, is_out,
                         OUTPUTS, Y_CHUNK, EXACT, ATOMIC,
                     )  # fmt: skip
                 if THROUGH_SPLITS:
-                    values += _inner_products(grad_y_row, is_out, leaf_ptr + leaf * OUTPUTS, feeds, OUTPUTS, Y_CHUNK, EXACT)
+                    values += matmul.inner_products(grad_y_row, is_out, leaf_ptr + leaf * OUTPUTS, feeds, OUTPUTS, Y_CHUNK, EXACT)
             if THROUGH_SPLITS:
                 gradients, mass = ascend(logits, probability * values, band, ROUTING, trees_in_block(DEPTH))
-                grad_bias += tl.sum(gradients, 0)
+                grad_bias += tl.sum(tl.reshape(gradients, [ROWS // 8, 8, COLUMNS]), 0)
                 grad_split = _spread(
                     gradients, grad_split, x_ptr, split_ptr, grad_x_ptr, grad_split_ptr, row, is_row, split, is_split,
                     FEATURES, X_CHUNK, EXACT, ATOMIC,
@@ -267,9 +216,9 @@ def dense_backward(
                         chunks.add_at(grad_bias_ptr + ancestor, tl.sum(shares, 0), is_ancestor, ATOMIC)
             start += ROWS
         if grad_split_ptr is not None:
-            chunks.flush(grad_split, grad_split_ptr + split * FEATURES, is_split, FEATURES, ATOMIC)
+            matmul.flush_transposed(grad_split, grad_split_ptr + split * FEATURES, is_split, FEATURES, ATOMIC)
         if grad_leaf_ptr is not None:
-            chunks.flush(grad_leaf, grad_leaf_ptr + leaf * OUTPUTS, is_leaf, OUTPUTS, ATOMIC)
+            matmul.flush_transposed(grad_leaf, grad_leaf_ptr + leaf * OUTPUTS, is_leaf, OUTPUTS, ATOMIC)
         if grad_bias_ptr is not None:
-            chunks.add_at(grad_bias_ptr + split, grad_bias, is_split, ATOMIC)
+            chunks.add_at(grad_bias_ptr + split, tl.sum(grad_bias, 0), is_split, ATOMIC)
         block += 1

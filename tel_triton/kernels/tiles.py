@@ -73,12 +73,14 @@ def settings_for(device: torch.device) -> Settings:
 def plan(shape: Shape, sum_trees: bool, is_double: bool, settings: Settings) -> Plan:
     rows, features, outputs, trees, depth = shape
 
-    # A warp loads 128 numbers at a time. Wider rows share that among fewer lanes, so that they still fit
-    # in registers; past 256 columns they stream from memory.
+    # A chunk is 16 bytes of sums for each thread of a warp, and x takes at most 8. Wider rows get fewer
+    # lanes so that they still fit; past 256 columns they stream from memory. Half precision has the same
+    # chunks: with twice the columns, its loads and the gradients' atomics disagree on the layout, and the
+    # walk takes 60 instructions a row and turn instead of 43.
     widest = triton.next_power_of_2(max(features, 4 * outputs))
     lanes = max(4, min(settings.walk_rows, 1024 // widest))
-    chunk, budget = 128 // lanes, 2 if is_double else 1
-    x_held, y_held = min(cdiv(features, chunk), 8 // budget), min(cdiv(outputs, chunk), 4 // budget)
+    chunk = (64 if is_double else 128) // lanes
+    x_held, y_held = min(cdiv(features, chunk), 8), min(cdiv(outputs, chunk), 4)
     walk = WalkTile(lanes * settings.walk_warps, settings.walk_warps, chunk, x_held, y_held * sum_trees)
 
     x_chunk = max(16, min(settings.dense_chunk, triton.next_power_of_2(features)))
@@ -90,6 +92,7 @@ def plan(shape: Shape, sum_trees: bool, is_double: bool, settings: Settings) -> 
     groups = cdiv(settings.programs, cdiv(rows, walk.rows))
     groups = max(1, min(groups, WORKSPACE_BYTES // (16 * rows * outputs)))  # each has a partial sum
     whole_block = max(1, 64 >> depth)
-    tree_step = cdiv(cdiv(trees, groups), whole_block) * whole_block
+    # At least four blocks, so that a small problem needs no second launch to add partial sums.
+    tree_step = cdiv(max(cdiv(trees, groups), 256 >> depth), whole_block) * whole_block
     row_groups = cdiv(settings.programs, count_blocks(trees, depth))
     return Plan(walk, forward, backward, tree_step, cdiv(cdiv(rows, row_groups), backward.rows) * backward.rows)

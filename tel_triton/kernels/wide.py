@@ -12,7 +12,7 @@ from .block import COLUMNS, ascend, count_blocks, descend, locate, trees_in_bloc
 from .program import COMPILER_OPTIONS, cdiv, launchable, own_part
 from .routing import load_band
 
-ROWS = 32  # a row to each thread of one warp
+ROWS = 16  # for one warp; with 32, backward spills 1.5 KB
 
 
 def _launch(problem: Problem, logits: Tensor, leaves: Tensor, grad_logits: Tensor | None = None) -> None:
@@ -35,8 +35,9 @@ def route(
 ) -> None:  # fmt: skip
     """A program owns ROWS rows of one block, for DEPTH up to 6. See `products.Router` for the layouts."""
     first_row, stop_row, block, _, _ = own_part(rows, ROWS, trees, 1)
-    row = (first_row + tl.arange(0, ROWS))[:, None]
-    split, is_split, leaf, is_leaf = locate(block, trees, DEPTH)
+    # The workspace bounds every offset, and 32 bits halve the registers that they take.
+    row = (first_row.to(tl.int32) + tl.arange(0, ROWS))[:, None]
+    split, is_split, leaf, is_leaf = locate(block.to(tl.int32), trees, DEPTH)
     split, is_split = split[None, :] * rows + row, is_split[None, :] & (row < stop_row)
     leaf, is_leaf = leaf[None, :] * rows + row, is_leaf[None, :] & (row < stop_row)
     band, logits = load_band(gamma_ptr), tl.load(logits_ptr + split, is_split, 0)
