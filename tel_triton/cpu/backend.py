@@ -5,84 +5,94 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from .. import products
 from ..problem import HARD, LOGISTIC, WORKSPACE_BYTES, Gradients, Memo, Problem, Shape
 from . import dense, threads, walk
-from .routing import scalar_gamma
-
-MAX_DENSE_DEPTH = 16  # a chunk of a deeper tree has too few rows to fill a vector
+from .arrays import Model
 
 
 def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
-    problem = problem.upcast()
     shape, model = problem.shape, _model(problem)
-    nanoseconds, paths = _walk_cost(shape, model)
-    if name == "auto" and _dense_nanoseconds(shape) < nanoseconds:
-        return products.forward(problem, dense.ROUTER)
     x, weight, _, bias = model[:4]
+    is_dense, nanoseconds, paths = _choose(name, shape, model)
     y, nothing = np.zeros(problem.output_shape, x.dtype), weight[:0]
+    arguments = model, y.reshape(-1, shape.outputs), (nothing, nothing, nothing, bias[:0])
     parts = threads.count(nanoseconds / 2, shape.rows)
+    if is_dense:
+        _run_dense(shape, min(parts, -(-shape.rows // dense.TILE)), arguments)
+        return torch.from_numpy(y), ()
     # Twice the estimate, which is rough; pages that are never written take no memory.
     links, values = _tape(shape, parts, x.dtype, 2 * paths / parts if keep else 0)
-    no_gradients = nothing, nothing, nothing, bias[:0]
-    threads.run(
-        walk.walk, walk.walk_team, parts, model, y.reshape(-1, shape.outputs), no_gradients, links, values
-    )
+    threads.run(walk.walk, walk.walk_team, parts, *arguments, links, values)
     is_kept = keep and all(links[:, walk.SIZE, 0].tolist())
     return torch.from_numpy(y), (torch.from_numpy(links), torch.from_numpy(values)) if is_kept else ()
 
 
 def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients: Gradients) -> None:
-    problem = problem.upcast()
-    if len(memo) == 1:
-        return products.backward(problem, dense.ROUTER, memo, grad_y, gradients)
     shape, model = problem.shape, _model(problem)
     x, weight, _, bias = model[:4]
     if memo:
-        links, values = memo[0].numpy(), memo[1].numpy()
-        parts = min(len(links), shape.trees)
+        is_dense, parts = False, min(memo[0].shape[0], shape.trees)
     else:
-        nanoseconds, _ = _walk_cost(shape, model)
-        if name == "auto" and _dense_nanoseconds(shape) < nanoseconds:
-            return products.backward(problem, dense.ROUTER, (), grad_y, gradients)
+        is_dense, nanoseconds, _ = _choose(name, shape, model)
         parts = threads.count(nanoseconds, shape.trees)
 
-    grad_x, grad_weight, grad_leaf, grad_bias = (
-        None if tensor is None else tensor.numpy() for tensor in gradients
-    )
     partial_x = weight[:0]
-    if grad_x is not None:  # parts share the rows, so each needs a gradient of its own
-        parts = max(1, min(parts, WORKSPACE_BYTES // 4 // grad_x.nbytes))
-        partial_x = grad_x[None] if parts == 1 else np.zeros((parts, *x.shape), x.dtype)
+    if gradients.x is not None:  # parts share the rows, so each needs a gradient of its own
+        parts = max(1, min(parts, WORKSPACE_BYTES // 4 // x.nbytes))
+        partial_x = gradients.x.numpy()[None] if parts == 1 else np.zeros((parts, *x.shape), x.dtype)
     arrays = (
         partial_x,
-        weight[:0] if grad_weight is None else grad_weight,
-        weight[:0] if grad_leaf is None else grad_leaf,
-        bias[:0] if grad_bias is None else grad_bias,
+        weight[:0] if gradients.split_weight is None else gradients.split_weight.numpy(),
+        weight[:0] if gradients.leaf_weight is None else gradients.leaf_weight.numpy(),
+        bias[:0] if gradients.split_bias is None else gradients.split_bias.numpy(),
     )
-    arguments, scratch = (
-        (model, grad_y.numpy().reshape(-1, shape.outputs), arrays),
-        _tape(shape, parts, x.dtype, 0),
-    )
-    if memo:
-        threads.run(walk.replay, walk.replay_team, parts, *arguments, links, values, scratch[1])
+    arguments = model, grad_y.numpy().reshape(-1, shape.outputs), arrays
+    if is_dense:
+        _run_dense(shape, parts, arguments)
+    elif memo:
+        scratch = _tape(shape, parts, x.dtype, 0)[1]
+        threads.run(walk.replay, walk.replay_team, parts, *arguments, memo[0].numpy(), memo[1].numpy(), scratch)
     else:
-        threads.run(walk.walk, walk.walk_team, parts, *arguments, *scratch)
-    if grad_x is not None and parts > 1:
-        np.add.reduce(partial_x, out=grad_x)
+        threads.run(walk.walk, walk.walk_team, parts, *arguments, *_tape(shape, parts, x.dtype, 0))
+    if gradients.x is not None and parts > 1:
+        np.add.reduce(partial_x, out=gradients.x.numpy())
 
 
-def _model(problem: Problem) -> walk.Model:
-    x = problem.x.numpy()
-    bias = x[:0] if problem.split_bias is None else problem.split_bias.numpy()
-    return (
-        x,
-        problem.split_weight.numpy(),
-        problem.leaf_weight.numpy(),
-        bias,
-        scalar_gamma(problem),
-        problem.routing,
-    )
+def _model(problem: Problem) -> Model:
+    x, split_weight, leaf_weight, split_bias, gamma, routing, _ = problem.upcast()
+    rows, width = x.numpy(), gamma.item()
+    bias = rows[:0] if split_bias is None else split_bias.numpy()
+    return rows, split_weight.numpy(), leaf_weight.numpy(), bias, rows.dtype.type(width if width > 0 else np.nan), routing
+
+
+def _choose(name: str, shape: Shape, model: Model) -> tuple[bool, float, float]:
+    """Whether to go dense, one thread's nanoseconds for both passes, and the number of leaves reached.
+
+    The costs are fitted to an AMD EPYC (Zen 3); `kernels/suite.py map` shows how well they choose.
+    """
+    rows, features, outputs, trees, depth = shape
+    splits, leaves = depth, 1.0
+    if model[5] == LOGISTIC:
+        splits = leaves = 2**depth
+    elif model[5] != HARD:
+        splits, leaves = walk.estimate(model)
+    walking = rows * trees * (splits * (2.5 + 0.06 * features) + leaves * (10 + 0.12 * features + 0.2 * outputs))
+    padded_rows = -(-rows // dense.TILE) * dense.TILE
+    multiplying = padded_rows * (trees * 2**depth * (2.5 + 0.1 * (features + outputs)) + 3 * features)
+    is_dense = name == "auto" and multiplying < walking and _most_dense_parts(shape, model[0].itemsize) >= min(4, torch.get_num_threads())
+    return is_dense, multiplying if is_dense else walking, rows * trees * leaves
+
+
+def _most_dense_parts(shape: Shape, item_size: int) -> int:
+    return WORKSPACE_BYTES // 2 // (dense.scratch_shape(shape)[0] * dense.TILE * item_size)
+
+
+def _run_dense(shape: Shape, parts: int, arguments: tuple) -> None:
+    y = arguments[1]
+    parts = min(parts, _most_dense_parts(shape, y.itemsize))
+    # PyTorch aligns to a cache line, and NumPy does not.
+    scratch = torch.empty((parts, *dense.scratch_shape(shape)), dtype=torch.float32 if y.itemsize == 4 else torch.float64, device="cpu")
+    threads.run(dense.visit, dense.visit_team, parts, *arguments, scratch.numpy())
 
 
 def _tape(shape: Shape, parts: int, dtype: np.dtype, paths: float) -> tuple[ndarray, ndarray]:
@@ -92,22 +102,3 @@ def _tape(shape: Shape, parts: int, dtype: np.dtype, paths: float) -> tuple[ndar
     # The odd multiple of a cache line keeps the tape's rows out of each other's cache sets.
     entries = (int(paths) + min(walk.MAX_PATHS, shape.rows << shape.depth) + 32) // 16 * 16 | 16
     return np.empty((parts, 5, entries), np.uint32), np.empty((parts, 5, entries), dtype)
-
-
-def _walk_cost(shape: Shape, model: walk.Model) -> tuple[float, float]:
-    """One thread's time for both passes, and the number of paths."""
-    splits, leaves = shape.depth, 1.0
-    if model[5] == LOGISTIC:
-        splits = leaves = 2**shape.depth
-    elif model[5] != HARD:
-        splits, leaves = walk.estimate(model)
-    pairs = shape.rows * shape.trees
-    per_split, per_leaf = 2.5 + 0.06 * shape.features, 10 + 0.12 * shape.features + 0.2 * shape.outputs
-    return pairs * (splits * per_split + leaves * per_leaf), pairs * leaves
-
-
-def _dense_nanoseconds(shape: Shape) -> float:
-    if shape.depth > MAX_DENSE_DEPTH:
-        return float("inf")
-    per_node = 4 + 0.1 * (shape.features + shape.outputs)
-    return 300_000 + (shape.rows + 16) * shape.trees * 2**shape.depth * per_node

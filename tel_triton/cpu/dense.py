@@ -1,21 +1,56 @@
-"""The routing kernel between the library's products, in Numba. See `products.Router` for the layouts."""
+"""The dense algorithm in Numba: every node of one tree at a time, for a tile of rows that stays in the cache.
 
-import numpy as np
+Rows are the last axis of every intermediate, so each step is a vector loop over them. The products are
+our own because library ones, with a routing kernel between them, spent most of their time on page faults
+and on products a few columns wide: three times as long at depth 8 with 32 features.
+"""
+
 from numpy import ndarray
-from torch import Tensor
 
-from ..problem import Problem
-from ..products import Router
-from . import threads
-from .routing import ONE, ZERO, branches, logit_gradients, scalar_gamma
-from .simd import kernel
+from ..problem import Shape
+from .arrays import Gradients, Model, output_rows, share
+from .routing import ONE, ZERO, branches, logit_gradients
+from .simd import add_product, kernel, summing_kernel
+from .threads import fork_join
+
+TILE = 64
+
+
+def scratch_shape(shape: Shape) -> tuple[int, int]:
+    """Of one part: logits, nodes, leaves' values, x, grad_x, and y or grad_y."""
+    return (4 << shape.depth) + 2 * shape.features + shape.outputs, TILE
 
 
 @kernel
-def _descend(logits: ndarray, gamma: float, routing: int, nodes: ndarray) -> None:
-    """Fill nodes [2 * leaves - 1, rows] with one tree's probabilities."""
-    for row in range(nodes.shape[1]):
-        nodes[0, row] = ONE
+def _fill(matrix: ndarray, value: float) -> None:
+    for i in range(len(matrix)):
+        for row in range(matrix.shape[1]):  # with a constant here, LLVM would unroll and not vectorise
+            matrix[i, row] = value
+
+
+@kernel
+def _transpose(target: ndarray, source: ndarray, first: int, step: int, rows: int) -> None:
+    """Make a tile of source's rows first, first + step, ..., and pad it with zeros."""
+    for i in range(len(target)):
+        for row in range(TILE):
+            target[i, row] = source[first + row * step, i] if row < rows else ZERO
+
+
+@kernel
+def _add_transposed(target: ndarray, source: ndarray, first: int, step: int, rows: int) -> None:
+    for row in range(rows):
+        for i in range(len(source)):
+            target[first + row * step, i] += source[i, row]
+
+
+@kernel
+def _descend(model: Model, tree: int, x_tile: ndarray, logits: ndarray, nodes: ndarray) -> None:
+    """Fill in the tree's logits and the probabilities of its nodes."""
+    _, weight, _, bias, gamma, routing = model
+    for node in range(len(logits)):
+        _fill(logits[node : node + 1], bias[tree, node] if len(bias) else ZERO)
+    add_product(logits, weight[tree], x_tile)
+    _fill(nodes[:1], ONE)
     for node in range(len(logits)):
         parent, left, right = nodes[node], nodes[2 * node + 1], nodes[2 * node + 2]
         branches(logits[node], gamma, routing, left, right)
@@ -25,50 +60,74 @@ def _descend(logits: ndarray, gamma: float, routing: int, nodes: ndarray) -> Non
 
 
 @kernel
-def _route(
-    part: int,
-    parts: int,
-    logits: ndarray,
-    leaves: ndarray,
-    grad_logits: ndarray,
-    gamma: float,
-    routing: int,
-    scratch: ndarray,
-) -> None:
-    """Route a share of the trees forward, and backward too unless grad_logits is empty."""
-    (trees, splits, rows), nodes = logits.shape, scratch[part]
-    for tree in range(trees * part // parts, trees * (part + 1) // parts):
-        _descend(logits[tree], gamma, routing, nodes)
-        for leaf in range(splits + 1):
-            outside, inside = leaves[tree, leaf], nodes[splits + leaf]
-            if len(grad_logits):  # from here on, nodes hold masses
-                for row in range(rows):
-                    outside[row], inside[row] = inside[row], inside[row] * outside[row]
-            else:
-                for row in range(rows):
-                    outside[row] = inside[row]
-        for node in range(splits - 1 if len(grad_logits) else -1, -1, -1):
-            parent, left, right = nodes[node], nodes[2 * node + 1], nodes[2 * node + 2]
-            logit_gradients(logits[tree, node], gamma, routing, left, right, grad_logits[tree, node])
-            for row in range(rows):
-                parent[row] = left[row] + right[row]
+def _ascend(model: Model, logits: ndarray, nodes: ndarray, values: ndarray) -> None:
+    """From the leaves' values, turn the nodes' probabilities into masses, and the values into the logits' gradients."""
+    for leaf in range(len(values)):
+        mass, value = nodes[len(logits) + leaf], values[leaf]
+        for row in range(len(mass)):
+            mass[row] *= value[row]
+    for node in range(len(logits) - 1, -1, -1):
+        parent, left, right = nodes[node], nodes[2 * node + 1], nodes[2 * node + 2]
+        logit_gradients(logits[node], model[4], model[5], left, right, values[node])
+        for row in range(len(parent)):
+            parent[row] = left[row] + right[row]
 
 
-_fork_route = threads.fork_join(_route)
+@summing_kernel
+def _add_row_sums(target: ndarray, source: ndarray, rows: int) -> None:
+    for i in range(len(target)):
+        total = ZERO
+        for row in range(rows):
+            total += source[i, row]
+        target[i] += total
 
 
 @kernel
-def _route_team(size: int, arguments: tuple) -> None:
-    _fork_route(size, arguments)
+def visit(part: int, parts: int, model: Model, y: ndarray, gradients: Gradients, scratch: ndarray) -> None:
+    """Add a share of the outputs to y, or with y as grad_y, add a share of the gradients."""
+    x, weight, leaf_weight = model[:3]
+    grad_x, grad_weight, grad_leaf, grad_bias = gradients
+    is_forward, first_row, stop_row, first_tree, stop_tree = share(part, parts, model, gradients)
+    (_, splits, features), rest = weight.shape, scratch[part]
+    logits, nodes, values, rest = rest[:splits], rest[splits : 3 * splits + 1], rest[3 * splits + 1 : 4 * splits + 2], rest[4 * splits + 4 :]
+    x_tile, grad_x_tile, y_tile = rest[:features], rest[features : 2 * features], rest[2 * features :]
+    for first in range(first_row, stop_row, TILE):
+        rows = min(TILE, stop_row - first)
+        _transpose(x_tile, x, first, 1, rows)
+        if len(grad_x):
+            _fill(grad_x_tile, ZERO)
+        for tree in range(first_tree, stop_tree):
+            step, own = output_rows(y, x, tree)
+            _descend(model, tree, x_tile, logits, nodes)
+            if is_forward:
+                if step > 1 or tree == first_tree:
+                    _fill(y_tile, ZERO)
+                add_product(y_tile, leaf_weight[tree].T, nodes[splits:])
+                if step > 1 or tree == stop_tree - 1:
+                    _add_transposed(y, y_tile, first * step + own, step, rows)
+                continue
+            if len(grad_leaf):
+                add_product(grad_leaf[tree], nodes[splits:, :rows], y[first * step + own :: step][:rows])
+            if not (len(grad_x) or len(grad_weight) or len(grad_bias)):
+                continue
+            if step > 1 or tree == first_tree:
+                _transpose(y_tile, y, first * step + own, step, rows)
+            _fill(values, ZERO)
+            add_product(values, leaf_weight[tree], y_tile)
+            _ascend(model, logits, nodes, values)
+            if len(grad_x):
+                add_product(grad_x_tile, weight[tree].T, values[:splits])
+            if len(grad_weight):
+                add_product(grad_weight[tree], values[:splits, :rows], x[first : first + rows])
+            if len(grad_bias):
+                _add_row_sums(grad_bias[tree], values, rows)
+        if len(grad_x):
+            _add_transposed(grad_x[part], grad_x_tile, first, 1, rows)
 
 
-def _launch(problem: Problem, logits: Tensor, leaves: Tensor, grad_logits: Tensor | None = None) -> None:
-    array = logits.numpy()
-    trees, splits, rows = array.shape
-    parts = threads.count(array.size, trees)
-    arrays = array, leaves.numpy(), array[:0] if grad_logits is None else grad_logits.numpy()
-    scratch = np.empty((parts, 2 * splits + 1, rows), array.dtype)
-    threads.run(_route, _route_team, parts, *arrays, scalar_gamma(problem), problem.routing, scratch)
+_fork_visit = fork_join(visit)
 
 
-ROUTER = Router(_launch, _launch, chunk_leaves=2**20)
+@kernel
+def visit_team(threads: int, arguments: tuple) -> None:
+    _fork_visit(threads, arguments)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy import ndarray
 
-from ..problem import HARD, LOGISTIC, REACHED, SQUARED, Problem
+from ..problem import HARD, LOGISTIC, REACHED, SQUARED
 from .simd import kernel
 
 # Python numbers would widen float32 arithmetic to float64.
@@ -86,8 +86,3 @@ def logit_gradients(
         for i in range(len(logit)):
             to_left, to_right, gain = _smooth_step(logit[i], gamma)
             out[i] = power * gain * (to_right * left[i] - to_left * right[i])
-
-
-def scalar_gamma(problem: Problem) -> np.floating:
-    gamma = problem.gamma.numpy()[()]
-    return gamma if gamma > 0 else type(gamma)(np.nan)

@@ -7,25 +7,15 @@ long loop with no data-dependent branch, so dot products overlap and nothing is 
 The finished list is the paper's fractional tree: one entry per leaf reached, and all but the rows' first
 paths name the fork that made them. Backward needs nothing else. Forward leaves the lists on a tape if they
 fit; otherwise backward makes them again.
-
-An absent tensor is an empty array, which spares a compilation for each combination.
 """
-
-from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
+from .arrays import Gradients, Model, output_rows, share
 from .routing import ONE, ZERO, branches, logit_gradients
 from .simd import add_scaled, dot, kernel
 from .threads import fork_join
-
-Model = tuple[
-    ndarray, ndarray, ndarray, ndarray, Any, int
-]  # x, split_weight, leaf_weight, split_bias, gamma, routing
-Gradients = tuple[
-    ndarray, ndarray, ndarray, ndarray
-]  # of x (one for each part), split_weight, leaf_weight, split_bias
 
 # A tape is links [parts, 5, entries] and values [parts, 5, entries], with these rows.
 ROW, NODE, PARENT, FORK_NODE, INDEX = range(5)
@@ -127,7 +117,7 @@ def _backpropagate(
     tree, roots, size = links[TREE, at], links[ROOTS, at], links[SIZE, at]
     paths, forks = slice(at + 1, at + 1 + size), slice(at + 1 + roots, at + 1 + size)
     row, leaf, probability = links[ROW][paths], links[NODE][paths], values[PROBABILITY][paths]
-    step, own = _output_rows(grad_y, x, tree)
+    step, own = output_rows(grad_y, x, tree)
     if len(grad_leaf):
         for i in range(len(row)):
             add_scaled(grad_leaf[tree], leaf[i], probability[i], grad_y, row[i] * step + own)
@@ -154,31 +144,16 @@ def _backpropagate(
 
 
 @kernel
-def _output_rows(y: ndarray, x: ndarray, tree: int) -> tuple[int, int]:
-    """y is [rows, outputs] or [rows * trees, outputs]. Row r of x has row r * first + second of it."""
-    step = len(y) // len(x)
-    return step, tree % step
-
-
-@kernel
 def walk(
     part: int, parts: int, model: Model, y: ndarray, gradients: Gradients, links: ndarray, values: ndarray
 ) -> None:
-    """With no gradient to fill, add a share of the rows' outputs to y, and keep the lists if they fit.
-
-    Otherwise y is grad_y, and the share is of the trees, so that each part owns its weights' gradients.
-    """
-    x, weight, leaf_weight = model[:3]
+    """Add a share of the outputs to y, and keep the lists if they fit; or with y as grad_y, add gradients."""
+    x, _, leaf_weight = model[:3]
     links, values = links[part], values[part]
-    is_forward = len(gradients[0]) + len(gradients[1]) + len(gradients[2]) + len(gradients[3]) == 0
-    first_row, stop_row, first_tree, stop_tree = 0, len(x), 0, len(weight)
-    if is_forward:
-        first_row, stop_row = stop_row * part // parts, stop_row * (part + 1) // parts
-    else:
-        first_tree, stop_tree = stop_tree * part // parts, stop_tree * (part + 1) // parts
+    is_forward, first_row, stop_row, first_tree, stop_tree = share(part, parts, model, gradients)
     at, keeps, tile = 0, is_forward, 128
     for tree in range(first_tree, stop_tree):
-        step, own = _output_rows(y, x, tree)
+        step, own = output_rows(y, x, tree)
         row, piece = first_row, -1
         while row < stop_row:
             roots = min(tile, stop_row - row)
@@ -218,11 +193,11 @@ def replay(
     scratch: ndarray,
 ) -> None:
     """Add the gradients of a share of the trees, from the tape that forward kept."""
-    trees = len(model[1])
+    first_tree, stop_tree = share(part, parts, model, gradients)[3:]
     for writer in range(len(links)):
         at = 0
         while links[writer, SIZE, at]:
-            if trees * part // parts <= links[writer, TREE, at] < trees * (part + 1) // parts:
+            if first_tree <= links[writer, TREE, at] < stop_tree:
                 _backpropagate(
                     model, grad_y, gradients, part, links[writer], values[writer], at, scratch[part]
                 )

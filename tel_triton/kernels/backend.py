@@ -7,14 +7,11 @@ import torch
 from torch import Tensor
 from triton.runtime import JITFunction
 
-from .. import products
 from ..problem import HARD, LOGISTIC, Gradients, Memo, Problem, Shape
 from . import choice, dense, sparse, tiles, wide
-from .block import HEIGHT
 from .program import cdiv
 
 INTERPRETED = not isinstance(sparse.sparse_forward, JITFunction)
-MIN_WIDE = 256  # features + outputs, past which the fused dense kernels add most of their sums to memory
 
 
 class Method(Enum):
@@ -28,7 +25,7 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
     shape, method, plan, break_even = _prepare(problem, name)
     with _on_device(problem.x, name):
         if method is Method.WIDE:
-            return products.forward(problem.upcast(), wide.ROUTER)
+            return wide.forward(problem)
         votes = choice.probe(problem, plan.walk, break_even) if method is Method.PROBE else None
         groups = cdiv(shape.trees, plan.tree_step) if problem.sum_trees else 1
         held = min(plan.walk.y_held * plan.walk.chunk, plan.dense_forward.y_held * plan.dense_forward.y_chunk)
@@ -46,7 +43,7 @@ def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients:
     _, method, plan, break_even = _prepare(problem, name)
     with _on_device(problem.x, name):
         if method is Method.WIDE:
-            return products.backward(problem.upcast(), wide.ROUTER, memo, grad_y, gradients)
+            return wide.backward(problem, memo, grad_y, gradients)
         votes = None
         if method is Method.PROBE:
             votes = memo[0] if memo else choice.probe(problem, plan.walk, break_even)
@@ -60,21 +57,14 @@ def _prepare(problem: Problem, name: str) -> tuple[Shape, Method, tiles.Plan, fl
     shape, settings = problem.shape, tiles.settings_for(problem.x.device)
     is_double = problem.x.dtype == torch.float64
     break_even = settings.dense_share * (2**shape.depth - 1)  # splits reached by a row in a tree
-    # Only a single chunk, so that the number of launches is fixed; only float32, which is all that it multiplies.
-    is_wide = (
-        shape.features + shape.outputs >= MIN_WIDE
-        and shape.depth <= HEIGHT.value
-        and shape.rows * shape.trees << shape.depth <= wide.ROUTER.chunk_leaves
-        and problem.split_weight.dtype == problem.x.dtype == torch.float32
-    )
     if name == "triton_sparse" or is_double:
         method = Method.SPARSE
     elif name == "triton_dense" or problem.routing == LOGISTIC or shape.depth > break_even:
-        method = Method.WIDE if is_wide else Method.DENSE
+        method = Method.WIDE if wide.suits(problem) else Method.DENSE
     elif problem.routing == HARD:
         method = Method.SPARSE
     else:
-        method = Method.WIDE if is_wide else Method.PROBE
+        method = Method.WIDE if wide.suits(problem) else Method.PROBE
     return shape, method, tiles.plan(shape, problem.sum_trees, is_double, settings), break_even
 
 
