@@ -1,0 +1,119 @@
+"""The models for tables: what is tuned in each, how it is fitted, and how its parameters are counted."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xgboost
+from optuna.distributions import FloatDistribution as Float
+from optuna.distributions import IntDistribution as Int
+from sklearn.linear_model import LogisticRegression
+from sklearn.tree import DecisionTreeClassifier
+from torch import nn
+
+import tel_triton as tel
+
+from .budgets import Budget
+from .data import Rows
+from .training import count_parameters, probabilities, train
+from .tuning import Space
+
+MAX_TEL_TREES = 100
+
+
+class Task(NamedTuple):
+    train: Rows
+    validation: Rows | None  # for early stopping; None in the final fit
+    seed: int
+    device: torch.device
+
+
+class Fitted(NamedTuple):
+    predict: Callable[[np.ndarray], np.ndarray]
+    parameters: int
+    stopped_at_trees: int | None = None
+
+
+class Learner(NamedTuple):
+    space: Callable[[Budget], Space]
+    fit: Callable[..., Fitted]  # takes a task, and the space's names as keywords
+
+
+def tel_space(budget: Budget) -> Space:
+    return {
+        "trees": Int(1, MAX_TEL_TREES, log=True),
+        "depth": Int(2, 8),
+        "routing": "smooth_step",
+        "gamma": Float(budget.min_gamma, 1, log=True),
+        "learning_rate": Float(budget.min_learning_rate, 0.1, log=True),
+        "split_l2": Float(1e-5, 0.1, log=True),
+        "batch_size": Int(32, 512, log=True),
+        "epochs": Int(max(1, budget.max_epochs // 5), budget.max_epochs),
+    }
+
+
+def fit_tel(task: Task, *, trees: int, depth: int, routing: str, gamma: float, **training: Any) -> Fitted:
+    features = task.train.x.shape[1]
+    layer = tel.TreeEnsemble(features, task.train.classes, trees, depth, gamma=gamma, routing=routing)
+    model = nn.Sequential(nn.BatchNorm1d(features), layer).to(task.device)
+    train(model, task.train, **training)
+    return Fitted(partial(probabilities, model), count_parameters(model))
+
+
+def xgboost_space(budget: Budget) -> Space:
+    return {
+        "trees": 500,  # at most: early stopping finds the number, at no cost in rounds
+        "depth": Int(2, 20, log=True),
+        "learning_rate": Float(0.02, 1, log=True),
+        "reg_lambda": Float(0.01, 10, log=True),
+        "min_child_weight": Float(0.1, 10, log=True),
+        "subsample": Float(0.6, 1),
+        "colsample_bynode": Float(0.3, 1),
+    }
+
+
+def fit_xgboost(task: Task, *, trees: int, depth: int, **settings: float) -> Fitted:
+    model = xgboost.XGBClassifier(
+        n_estimators=trees,
+        max_depth=depth,
+        early_stopping_rounds=20 if task.validation else None,
+        random_state=task.seed,
+        n_jobs=torch.get_num_threads(),
+        **settings,
+    )
+    model.fit(*task.train, eval_set=[task.validation] if task.validation else None, verbose=False)
+    if task.validation:
+        trees = model.best_iteration + 1
+    dumps = model.get_booster()[:trees].get_dump()
+    leaves = sum(dump.count("leaf=") for dump in dumps)
+    splits = leaves - len(dumps)
+    return Fitted(model.predict_proba, 2 * splits + leaves, trees)  # a split is a feature and a threshold
+
+
+def logistic_regression_space(budget: Budget) -> Space:
+    return {"l2": Float(1e-4, 1e3, log=True)}
+
+
+def fit_logistic_regression(task: Task, *, l2: float) -> Fitted:
+    model = LogisticRegression(C=1 / l2, max_iter=5000).fit(*task.train)
+    return Fitted(model.predict_proba, model.coef_.size + model.intercept_.size)
+
+
+def cart_space(budget: Budget) -> Space:
+    return {"depth": Int(2, 20), "min_samples_leaf": Int(1, 50, log=True)}
+
+
+def fit_cart(task: Task, *, depth: int, min_samples_leaf: int) -> Fitted:
+    model = DecisionTreeClassifier(max_depth=depth, min_samples_leaf=min_samples_leaf, random_state=task.seed)
+    leaves = int(model.fit(*task.train).get_n_leaves())
+    return Fitted(model.predict_proba, 2 * (leaves - 1) + leaves * (task.train.classes - 1))
+
+
+LEARNERS = {
+    "tel": Learner(tel_space, fit_tel),
+    "xgboost": Learner(xgboost_space, fit_xgboost),
+    "logistic_regression": Learner(logistic_regression_space, fit_logistic_regression),
+    "cart": Learner(cart_space, fit_cart),
+}

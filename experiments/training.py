@@ -1,0 +1,72 @@
+"""The one training loop, and the scores of what it trains."""
+
+from collections.abc import Callable
+from math import ceil
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.metrics import roc_auc_score
+from torch import Tensor, nn
+
+from .data import Rows
+
+
+def train(
+    model: nn.Module,
+    rows: Rows,
+    *,
+    epochs: int,
+    batch_size: int,
+    learning_rate: float,
+    split_l2: float = 0.0,
+    anneal: bool = True,
+    after_epoch: Callable[[], None] = lambda: None,
+) -> None:
+    """Minimise cross-entropy with Adam.
+
+    All parameters share one learning rate. `TreeEnsemble.param_groups` would cancel gamma's effect, which
+    is what these experiments vary. With `anneal`, the rate falls to zero along a cosine.
+    """
+    device = _device(model)
+    x, y = torch.as_tensor(rows.x, device=device), torch.as_tensor(rows.y, device=device)
+    splits = [value for name, value in model.named_parameters() if name.endswith("split_weight")]
+    others = [value for name, value in model.named_parameters() if not name.endswith("split_weight")]
+    groups: list[dict[str, Any]] = [{"params": splits, "weight_decay": split_l2}, {"params": others}]
+    optimizer = torch.optim.Adam(groups, learning_rate, fused=True)
+    batches = ceil(len(y) / batch_size)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * batches)
+    for _ in range(epochs):
+        model.train()
+        # Batches of nearly equal size: batch normalisation cannot take a last batch of one row.
+        for batch in torch.randperm(len(y), device=device).tensor_split(batches):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x[batch]), y[batch]).backward()
+            optimizer.step()
+            if anneal:
+                schedule.step()
+        after_epoch()
+
+
+@torch.no_grad()
+def outputs(model: nn.Module, x: np.ndarray) -> Tensor:
+    model.eval()
+    return torch.cat([model(batch.to(_device(model))) for batch in torch.as_tensor(x).split(512)])
+
+
+def probabilities(model: nn.Module, x: np.ndarray) -> np.ndarray:
+    # In float32, confident predictions round to 1, and the ties lower the AUC.
+    return outputs(model, x).double().softmax(1).cpu().numpy()
+
+
+def auc(y: np.ndarray, probability: np.ndarray) -> float:
+    """The mean over classes of the area under the ROC curve of one class against the rest."""
+    return float(roc_auc_score(np.eye(probability.shape[1])[y], probability))
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def _device(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
