@@ -3,6 +3,9 @@
 Each name below is a script whose `measure(run)` yields the rows of NAME.csv.
 """
 
+from pathlib import Path
+
+RESULTS = Path(__file__).parent / "results"
 NAMES = (
     "activations",
     "fractional_tree",

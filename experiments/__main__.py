@@ -10,11 +10,9 @@ import torch
 from tel_triton.bench.environment import default_device
 from tel_triton.datasets import DataError
 
-from . import NAMES
+from . import NAMES, RESULTS
 from .budgets import BUDGETS
 from .run import Run
-
-RESULTS = Path(__file__).parent / "results"
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from .original import mean_reached_leaves, original_model, standardised
+from .original import OriginalModel, standardised
 from .run import Row, Run
 from .training import train
 
@@ -16,15 +16,14 @@ def follow(
     run: Run, *, dataset: str, seed: int, trees: int, depth: int, gamma: float, **training: Any
 ) -> Row:
     rows, _ = standardised(dataset, seed)
-    model = original_model(rows, run.device, trees=trees, depth=depth, gamma=gamma)
-    leaves = [mean_reached_leaves(model, rows)]
-    train(
-        model,
-        rows,
-        anneal=False,
-        after_epoch=lambda: leaves.append(mean_reached_leaves(model, rows)),
-        **training,
-    )
+    model = OriginalModel(rows, trees=trees, depth=depth, gamma=gamma).to(run.device)
+    leaves: list[float] = []
+
+    def record() -> None:
+        leaves.append(model.reached_leaves(rows).mean().item())
+
+    record()
+    train(model, rows, anneal=False, after_epoch=record, **training)
     return {"epoch": list(range(len(leaves))), "reached_leaves": leaves}
 
 

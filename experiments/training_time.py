@@ -12,7 +12,7 @@ import torch
 
 from tel_triton.bench.environment import device_name
 
-from .original import mean_reached_leaves, original_model, standardised
+from .original import OriginalModel, standardised
 from .run import Row, Run
 from .training import auc, probabilities, train
 
@@ -30,16 +30,17 @@ def time_training(
     run: Run, *, dataset: str, seed: int, trees: int, depth: int, gamma: float, routing: str, **training: Any
 ) -> Row:
     rows, test = standardised(dataset, seed)
-    build = partial(original_model, rows, run.device, trees=trees, depth=depth, gamma=gamma, routing=routing)
+    build = partial(OriginalModel, rows, trees=trees, depth=depth, gamma=gamma, routing=routing)
     # Untimed, to compile the kernels of both the dense start and the sparse sequel.
-    train(build(), rows, anneal=False, **training | {"epochs": 2})
-    model = build()
+    warm_up: Row = training | {"epochs": 2}
+    train(build().to(run.device), rows, anneal=False, **warm_up)
+    model = build().to(run.device)
     start = clock(run.device)
     train(model, rows, anneal=False, **training)
     return {
         "seconds": clock(run.device) - start,
         "test_auc": auc(test.y, probabilities(model, test.x)),
-        "reached_leaves": mean_reached_leaves(model, rows) if routing == "smooth_step" else 2**depth,
+        "reached_leaves": model.reached_leaves(rows).mean().item() if routing == "smooth_step" else 2**depth,
     }
 
 
