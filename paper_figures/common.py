@@ -1,0 +1,67 @@
+"""The names, colours and marks that the figures share. Every band and bar is one standard error."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from tel_triton.bench.style import BLUE, GREEN, GREY, ORANGE, SKY, VERMILION
+
+WIDTH = 7.0  # inches: a two-column page
+
+
+class Look(NamedTuple):
+    label: str
+    color: str
+    marker: str
+
+
+LOOKS = {
+    "smooth_step": Look("Smooth-step", BLUE, "o"),
+    "logistic": Look("Logistic", VERMILION, "s"),
+    "tel": Look("TEL", BLUE, "o"),
+    "xgboost": Look("XGBoost", VERMILION, "s"),
+    "logistic_regression": Look("Logistic regression", GREEN, "^"),
+    "cart": Look("CART", GREY, "x"),
+    "dense": Look("Dense", ORANGE, "s"),
+    "dense_small": Look("Dense, small", VERMILION, "v"),
+    "tel_hidden": Look("TEL as hidden layer", GREEN, "^"),
+    "tel_small": Look("TEL, small", SKY, "D"),
+}
+
+
+def look(name: str) -> dict[str, Any]:
+    return LOOKS[name]._asdict()
+
+
+def panels(rows: int, columns: int, height: float, **sharing: Any) -> tuple[Figure, np.ndarray]:
+    figure = Figure(figsize=(WIDTH, height))
+    return figure, figure.subplots(rows, columns, squeeze=False, **sharing)
+
+
+def line_with_band(axes: Axes, frame: pd.DataFrame, x: str, y: str, **style: Any) -> None:
+    groups = frame.groupby(x)[y]
+    mean, error = groups.mean(), groups.sem()
+    (line,) = axes.plot(mean.index, mean, **style)
+    axes.fill_between(mean.index, mean - error, mean + error, color=line.get_color(), alpha=0.2, linewidth=0)
+
+
+def legend_above(figure: Figure, axes: Axes) -> None:
+    handles, labels = axes.get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside upper center", ncols=len(labels))
+
+
+def footnote(figure: Figure, frame: pd.DataFrame, setup: str) -> None:
+    figure.supxlabel(
+        f"{setup} Mean ± standard error of {frame.seed.nunique()} seeds.", fontsize=8, color=GREY
+    )
+
+
+def mean_and_error(values: pd.Series, digits: int = 3) -> str:
+    return f"{values.mean():.{digits}f} ± {values.sem():.{digits}f}"
+
+
+def signed(value: float, spec: str) -> str:
+    return format(value, "+" + spec).replace("-", "−")

@@ -1,0 +1,215 @@
+"""The smoke budget end to end, and the protocol's promises. scikit-learn's own data stands in for ours."""
+
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.datasets import load_breast_cancer, load_digits, load_wine
+
+import paper_figures.__main__ as figures
+from experiments import NAMES, data
+from experiments.__main__ import main
+from experiments.budgets import SMOKE
+from experiments.data import Rows
+from experiments.run import Run
+from experiments.training import auc, count_parameters, train
+from tel_triton import TreeEnsemble
+from tel_triton.datasets import DataError, Images
+
+CPU = torch.device("cpu")
+TUNED = {"routing_auc", "benchmark_auc", "compactness", "cnn_head"}
+
+
+def stand_in_table(name):
+    x, y = (load_breast_cancer if name == "heart_c" else load_wine)(return_X_y=True)
+    return x.astype(np.float32), y.astype(np.int64)
+
+
+def stand_in_images(name):
+    digits = load_digits()
+    x = (15 * digits.images).astype(np.uint8).repeat(2, 1).repeat(2, 2)[:, None]
+    return Images(x[:1000], digits.target[:1000]), Images(x[1000:], digits.target[1000:])
+
+
+@pytest.fixture(autouse=True)
+def stand_ins(monkeypatch):
+    monkeypatch.setattr(data, "load_pmlb", stand_in_table)
+    monkeypatch.setattr(data, "load_images", stand_in_images)
+
+
+@pytest.fixture
+def tuners():
+    pytest.importorskip("optuna")
+    pytest.importorskip("xgboost")
+
+
+def smoke(name, out, *flags):
+    main([name, "--budget", "smoke", "--device", "cpu", "--out", str(out), *flags])
+    return pd.read_csv(out / f"{name}.csv")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_smoke_results_say_where_they_came_from_and_can_be_drawn(name, tmp_path, request):
+    if name in TUNED:
+        request.getfixturevalue("tuners")
+    results = smoke(name, tmp_path)
+    assert results[["budget", "device", "torch", "commit"]].notna().all(axis=None)
+    figures.main([name, "--results", str(tmp_path)])
+    assert (tmp_path / "figures" / f"{name}.pdf").stat().st_size > 5000
+
+
+def test_activations_follow_the_formulas(tmp_path):
+    curves = dict(list(smoke("activations", tmp_path).groupby("routing")))
+    smooth, logistic = curves["smooth_step"], curves["logistic"]
+    u = (smooth.logit + 0.5).clip(0, 1)
+    np.testing.assert_allclose(smooth.left, u**2 * (3 - 2 * u), atol=1e-6)
+    np.testing.assert_allclose(smooth.slope, 6 * u * (1 - u), atol=1e-6)
+    np.testing.assert_allclose(logistic.left, 1 / (1 + np.exp(-6 * logistic.logit)), atol=1e-6)
+
+
+def test_reached_leaves_fall_with_gamma_and_with_training(tmp_path):
+    leaves = smoke("reached_leaves", tmp_path).pivot_table("reached_leaves", "gamma", "epoch")
+    assert leaves.iloc[:, -1].is_monotonic_increasing
+    assert leaves.loc[0.1].iloc[-1] < leaves.loc[0.1].iloc[0] / 2
+
+
+@pytest.mark.usefixtures("tuners")
+@pytest.mark.parametrize("model", ["tel", "xgboost", "logistic_regression", "cart"])
+def test_models_learn_and_test_rows_change_only_the_test_score(model, tmp_path, monkeypatch):
+    from experiments.tabular import tune_and_test
+
+    budget = replace(SMOKE, max_epochs=50)
+    honest = tune_and_test(Run("a", budget, CPU, tmp_path), model, "heart_c", 0)
+    rows, test = data.table("heart_c", 0, budget.max_rows)
+    monkeypatch.setattr(data, "table", lambda *_: (rows, Rows(-100 * test.x, test.y)))
+    spoiled = tune_and_test(Run("b", budget, CPU, tmp_path), model, "heart_c", 0)
+    assert honest["test_auc"] > 0.85
+    assert {key for key in honest if honest[key] != spoiled[key] and "seconds" not in key} == {"test_auc"}
+
+
+@pytest.mark.usefixtures("tuners")
+def test_cnn_tuning_ignores_test_images(tmp_path, monkeypatch):
+    honest = smoke("cnn_head", tmp_path / "honest")
+    rows, test = stand_in_images("mnist")
+    monkeypatch.setattr(data, "load_images", lambda _: (rows, Images(255 - test.x, test.y)))
+    spoiled = smoke("cnn_head", tmp_path / "spoiled")
+    changed = {column for column in honest if not honest[column].equals(spoiled[column])}
+    assert {"loss"} <= changed <= {"loss", "accuracy", "cpu_seconds", "tuning_cpu_seconds"}
+
+
+@pytest.mark.usefixtures("tuners")
+@pytest.mark.parametrize("head", [{"depth": 3, "gamma": 1.0}, {"hidden_dropout": 0.1}], ids=["tel", "dense"])
+def test_a_small_head_is_the_largest_within_its_limit(head):
+    from experiments.cnn_head import build, size_within_limit
+
+    rows, _ = data.images("mnist")
+    settings = head | {"dropout": 0.1, "max_parameters": 5000}
+    ((name, size),) = size_within_limit(settings, rows, (8, 16)).items()
+    fits, larger = (count_parameters(build(settings | {name: n}, rows, (8, 16))) for n in (size, size + 1))
+    assert fits <= 5000 < larger
+
+
+@pytest.mark.usefixtures("tuners")
+def test_an_interrupted_search_repeats_no_trial_and_ends_the_same(tmp_path):
+    from optuna.distributions import FloatDistribution
+
+    from experiments.tuning import tune
+
+    def search(name, tried, stop_at=None):
+        def validate(settings):
+            if len(tried) == stop_at:
+                raise KeyboardInterrupt
+            tried.append(settings["a"])
+            return {"score": -abs(settings["a"] - 0.3), "loss": 0}
+
+        run = Run(name, replace(SMOKE, rounds=8), CPU, tmp_path)
+        return tune(run, {"a": FloatDistribution(0, 1), "b": 5}, validate, seed=0, dataset="any")["settings"]
+
+    unbroken, broken = [], []
+    best = search("unbroken", unbroken)
+    with pytest.raises(KeyboardInterrupt):
+        search("broken", broken, stop_at=6)  # past the random rounds, so proposals depend on old scores
+    assert search("broken", broken) == best == {"a": min(unbroken, key=lambda a: abs(a - 0.3)), "b": 5}
+    assert broken == unbroken
+    assert len(set(unbroken)) == 8
+
+
+def test_a_trial_runs_again_only_under_new_settings_or_when_forgotten(tmp_path):
+    calls = count()
+    run, other = Run("a", SMOKE, CPU, tmp_path), Run("b", SMOKE, CPU, tmp_path)
+
+    def call(run, **settings):
+        return run.once(lambda: {"call": next(calls)}, **settings)["call"]
+
+    assert [call(run, depth=1), call(run, depth=1), call(run, depth=2), call(other, depth=1)] == [0, 0, 1, 2]
+    run.forget()
+    assert [call(run, depth=1), call(other, depth=1)] == [3, 2]
+
+
+def test_a_fresh_run_gives_the_same_numbers(tmp_path):
+    first, second = smoke("reached_leaves", tmp_path), smoke("reached_leaves", tmp_path, "--fresh")
+    assert not first.cpu_seconds.equals(second.cpu_seconds)
+    np.testing.assert_allclose(first.reached_leaves, second.reached_leaves, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"), [(KeyboardInterrupt(), "resume"), (DataError("Save that file"), "Save that file")]
+)
+def test_a_stopped_run_says_why_and_keeps_the_old_results(failure, message, tmp_path, monkeypatch):
+    def fail(*_):
+        raise failure
+
+    (tmp_path / "reached_leaves.csv").write_text("old")
+    monkeypatch.setattr(data, "table", fail)
+    with pytest.raises(SystemExit, match=message):
+        smoke("reached_leaves", tmp_path)
+    assert (tmp_path / "reached_leaves.csv").read_text() == "old"
+
+
+def test_an_unknown_experiment_is_told_the_known_ones(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        smoke("cnn", tmp_path)
+    assert "cnn_head" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("wanted", "folds"), [(1, 1), (20, 1), (21, 2), (10**6, 5), (None, 5)])
+def test_folds_are_stratified_and_hold_out_enough_rows(wanted, folds):
+    pairs = data.folds(Rows(np.arange(100)[:, None], np.arange(100) // 90), wanted)
+    assert len(pairs) == folds
+    for fit, held in pairs:
+        assert sorted([*fit.x.flat, *held.x.flat]) == list(range(100))
+        assert held.y.sum() == 2
+
+
+def test_auc_averages_classes_equally():
+    y = np.array([0, 0, 1, 2])
+    scores = np.array([[0.9, 0.1, 0.4], [0.8, 0.1, 0.3], [0.1, 0.9, 0.2], [0.1, 0.1, 0.1]])
+    assert auc(y, scores) == pytest.approx((1 + 1 + 0) / 3)
+
+
+def test_the_penalty_shrinks_split_weights_alone():
+    layer = TreeEnsemble(3, 2, num_trees=2, depth=2, routing="hard")  # so the loss leaves the splits alone
+    weight, bias = layer.split_weight.norm().item(), layer.split_bias.detach().clone()
+    rows = Rows(np.ones((9, 3), np.float32), np.arange(9) % 2)
+    train(layer, rows, epochs=20, batch_size=4, learning_rate=0.02, split_l2=1.0)
+    assert layer.split_weight.norm() < weight / 2
+    assert torch.equal(layer.split_bias, bias)
+
+
+@pytest.mark.usefixtures("tuners")
+@pytest.mark.parametrize(
+    ("model", "settings", "parameters"),
+    [
+        ("xgboost", {"trees": 3, "depth": 1}, 3 * (2 + 2)),
+        ("cart", {"depth": 1, "min_samples_leaf": 1}, 2 + 2),
+        ("logistic_regression", {"l2": 1.0}, 30 + 1),
+    ],
+)
+def test_parameters_of_the_baselines_are_counted(model, settings, parameters):
+    from experiments.learners import LEARNERS, Task
+
+    x, y = stand_in_table("heart_c")
+    assert LEARNERS[model].fit(Task(Rows(x / x.std(0), y), None, 0, CPU), **settings).parameters == parameters
