@@ -28,7 +28,9 @@ class Binary(NamedTuple):
     loop: list[str]  # the opcodes of the longest loop that holds no other loop of over half its length
 
 
-def compile_launches(problem: Problem, backend: str, capability: int, wanted: tuple[bool, ...] = (True,) * 4) -> list[Binary]:
+def compile_launches(
+    problem: Problem, backend: str, capability: int, wanted: tuple[bool, ...] = (True,) * 4
+) -> list[Binary]:
     """One binary for each launch of a forward and backward pass over meta tensors."""
     driver = SimpleNamespace(
         get_current_device=lambda: capability,  # Triton keeps its binaries by device
@@ -58,13 +60,25 @@ def _disassemble(kernel: Any) -> Binary:
     opcodes = [opcode for opcode, _ in lines]
     # Instructions are 16 bytes long, and a loop ends in a branch backwards. So do the handlers for
     # divergent shuffles, which follow the last exit.
-    jumps = [(i, re.search(r"0x([0-9a-f]+)\s*$", rest)) for i, (opcode, rest) in enumerate(lines) if opcode.startswith("BRA")]
-    loops = [range(int(target[1], 16) // 16, i + 1) for i, target in jumps if target and "EXIT" in opcodes[i:]]
+    jumps = [
+        (i, re.search(r"0x([0-9a-f]+)\s*$", rest))
+        for i, (opcode, rest) in enumerate(lines)
+        if opcode.startswith("BRA")
+    ]
+    loops = [
+        range(int(target[1], 16) // 16, i + 1) for i, target in jumps if target and "EXIT" in opcodes[i:]
+    ]
     loop = range(0)
     for candidate in sorted(loops, key=len):
         if not (loop.start in candidate and len(loop) > len(candidate) / 2):
             loop = candidate
     metadata = kernel.metadata
     return Binary(
-        kernel.name, metadata.num_warps, usage["REG"], usage["STACK"], metadata.shared, opcodes, opcodes[loop.start : loop.stop]
+        kernel.name,
+        metadata.num_warps,
+        usage["REG"],
+        usage["STACK"],
+        metadata.shared,
+        opcodes,
+        opcodes[loop.start : loop.stop],
     )

@@ -51,7 +51,9 @@ def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients:
         _run_dense(shape, parts, arguments)
     elif memo:
         scratch = _tape(shape, parts, x.dtype, 0)[1]
-        threads.run(walk.replay, walk.replay_team, parts, *arguments, memo[0].numpy(), memo[1].numpy(), scratch)
+        threads.run(
+            walk.replay, walk.replay_team, parts, *arguments, memo[0].numpy(), memo[1].numpy(), scratch
+        )
     else:
         threads.run(walk.walk, walk.walk_team, parts, *arguments, *_tape(shape, parts, x.dtype, 0))
     if gradients.x is not None and parts > 1:
@@ -62,7 +64,14 @@ def _model(problem: Problem) -> Model:
     x, split_weight, leaf_weight, split_bias, gamma, routing, _ = problem.upcast()
     rows, width = x.numpy(), gamma.item()
     bias = rows[:0] if split_bias is None else split_bias.numpy()
-    return rows, split_weight.numpy(), leaf_weight.numpy(), bias, rows.dtype.type(width if width > 0 else np.nan), routing
+    return (
+        rows,
+        split_weight.numpy(),
+        leaf_weight.numpy(),
+        bias,
+        rows.dtype.type(width if width > 0 else np.nan),
+        routing,
+    )
 
 
 def _choose(name: str, shape: Shape, model: Model) -> tuple[bool, float, float]:
@@ -76,10 +85,16 @@ def _choose(name: str, shape: Shape, model: Model) -> tuple[bool, float, float]:
         splits = leaves = 2**depth
     elif model[5] != HARD:
         splits, leaves = walk.estimate(model)
-    walking = rows * trees * (splits * (2.5 + 0.06 * features) + leaves * (10 + 0.12 * features + 0.2 * outputs))
+    walking = (
+        rows * trees * (splits * (2.5 + 0.06 * features) + leaves * (10 + 0.12 * features + 0.2 * outputs))
+    )
     padded_rows = -(-rows // dense.TILE) * dense.TILE
     multiplying = padded_rows * (trees * 2**depth * (2.5 + 0.1 * (features + outputs)) + 3 * features)
-    is_dense = name == "auto" and multiplying < walking and _most_dense_parts(shape, model[0].itemsize) >= min(4, torch.get_num_threads())
+    is_dense = (
+        name == "auto"
+        and multiplying < walking
+        and _most_dense_parts(shape, model[0].itemsize) >= min(4, torch.get_num_threads())
+    )
     return is_dense, multiplying if is_dense else walking, rows * trees * leaves
 
 
@@ -91,7 +106,11 @@ def _run_dense(shape: Shape, parts: int, arguments: tuple) -> None:
     y = arguments[1]
     parts = min(parts, _most_dense_parts(shape, y.itemsize))
     # PyTorch aligns to a cache line, and NumPy does not.
-    scratch = torch.empty((parts, *dense.scratch_shape(shape)), dtype=torch.float32 if y.itemsize == 4 else torch.float64, device="cpu")
+    scratch = torch.empty(
+        (parts, *dense.scratch_shape(shape)),
+        dtype=torch.float32 if y.itemsize == 4 else torch.float64,
+        device="cpu",
+    )
     threads.run(dense.visit, dense.visit_team, parts, *arguments, scratch.numpy())
 
 

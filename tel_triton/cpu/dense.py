@@ -89,7 +89,12 @@ def visit(part: int, parts: int, model: Model, y: ndarray, gradients: Gradients,
     grad_x, grad_weight, grad_leaf, grad_bias = gradients
     is_forward, first_row, stop_row, first_tree, stop_tree = share(part, parts, model, gradients)
     (_, splits, features), rest = weight.shape, scratch[part]
-    logits, nodes, values, rest = rest[:splits], rest[splits : 3 * splits + 1], rest[3 * splits + 1 : 4 * splits + 2], rest[4 * splits + 4 :]
+    logits, nodes, values, rest = (
+        rest[:splits],
+        rest[splits : 3 * splits + 1],
+        rest[3 * splits + 1 : 4 * splits + 2],
+        rest[4 * splits + 4 :],
+    )
     x_tile, grad_x_tile, y_tile = rest[:features], rest[features : 2 * features], rest[2 * features :]
     for first in range(first_row, stop_row, TILE):
         rows = min(TILE, stop_row - first)

@@ -36,7 +36,11 @@ def locate(block: tl.tensor, trees: tl.tensor, DEPTH: tl.constexpr) -> tl.tuple:
     TREES: tl.constexpr = COLUMNS >> LEVELS
     column = tl.arange(0, COLUMNS)
     place = column // TREES
-    width, offset, leaf = tl.full([COLUMNS], 1, tl.int32), tl.zeros([COLUMNS], tl.int32), tl.zeros([COLUMNS], tl.int32)
+    width, offset, leaf = (
+        tl.full([COLUMNS], 1, tl.int32),
+        tl.zeros([COLUMNS], tl.int32),
+        tl.zeros([COLUMNS], tl.int32),
+    )
     for level in tl.static_range(LEVELS):
         turn, is_deeper = (place >> level) & 1, place >> (level + 1) > 0
         width, offset = tl.where(is_deeper, 2 * width, width), tl.where(is_deeper, 2 * offset + turn, offset)
@@ -95,7 +99,9 @@ def descend(logits: tl.tensor, roots: tl.tensor, band: tl.tuple, ROUTING: tl.con
 
 
 @triton.jit
-def ascend(logits: tl.tensor, masses: tl.tensor, band: tl.tuple, ROUTING: tl.constexpr, TREES: tl.constexpr) -> tl.tuple:
+def ascend(
+    logits: tl.tensor, masses: tl.tensor, band: tl.tuple, ROUTING: tl.constexpr, TREES: tl.constexpr
+) -> tl.tuple:
     """The logits' gradients and the roots' masses [rows, TREES], from the leaves' masses."""
     if logits.shape[1] == TREES:
         return tl.zeros(masses.shape, masses.dtype), masses

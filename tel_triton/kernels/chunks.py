@@ -18,13 +18,17 @@ def repeat(value: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _address(rows: tl.tensor, live: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> tl.tuple:
+def _address(
+    rows: tl.tensor, live: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tuple:
     column = tl.arange(0, CHUNK)[None, :] + start
     return rows[:, None] + column, live[:, None] & (column < WIDTH)
 
 
 @triton.jit
-def load(rows: tl.tensor, live: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+def load(
+    rows: tl.tensor, live: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tensor:
     """A chunk in the dtype of sums, with zeros where there is no row or column."""
     pointers, mask = _address(rows, live, start, WIDTH, CHUNK)
     values = tl.load(pointers, mask, 0)
@@ -32,7 +36,9 @@ def load(rows: tl.tensor, live: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr
 
 
 @triton.jit
-def hold(rows: tl.tensor, live: tl.tensor, HELD: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> tl.tuple:
+def hold(
+    rows: tl.tensor, live: tl.tensor, HELD: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tuple:
     held = ()
     for i in tl.static_range(HELD):
         held = held + (load(rows, live, i * CHUNK, WIDTH, CHUNK),)
@@ -52,13 +58,22 @@ def add_at(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, ATOMIC: tl.c
 
 
 @triton.jit
-def add(rows: tl.tensor, live: tl.tensor, start: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr, ATOMIC: tl.constexpr) -> None:
+def add(
+    rows: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    values: tl.tensor,
+    WIDTH: tl.constexpr,
+    ATOMIC: tl.constexpr,
+) -> None:
     pointers, mask = _address(rows, live, start, WIDTH, values.shape[1])
     add_at(pointers, values, mask, ATOMIC)
 
 
 @triton.jit
-def flush(held: tl.tuple, rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, ATOMIC: tl.constexpr) -> None:
+def flush(
+    held: tl.tuple, rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, ATOMIC: tl.constexpr
+) -> None:
     """Put held sums in memory: added if other programs share the rows, else stored."""
     for i in tl.static_range(len(held)):
         pointers, mask = _address(rows, live, i * held[i].shape[1], WIDTH, held[i].shape[1])

@@ -7,7 +7,17 @@ from torch import Tensor
 
 from ..problem import Gradients, Problem
 from . import chunks, matmul
-from .block import COLUMNS, HEIGHT, ascend, count_blocks, descend, locate, locate_ancestors, product, trees_in_block
+from .block import (
+    COLUMNS,
+    HEIGHT,
+    ascend,
+    count_blocks,
+    descend,
+    locate,
+    locate_ancestors,
+    product,
+    trees_in_block,
+)
 from .choice import prefers_dense
 from .program import cdiv, constants, exclusive_passes, is_deterministic, launchable, own_part
 from .routing import branches, load_band, logit_gradient
@@ -21,7 +31,14 @@ def forward(problem: Problem, tile: DenseTile, votes: Tensor | None, y: Tensor, 
     )
 
 
-def backward(problem: Problem, tile: DenseTile, votes: Tensor | None, grad_y: Tensor, gradients: Gradients, row_step: int) -> None:
+def backward(
+    problem: Problem,
+    tile: DenseTile,
+    votes: Tensor | None,
+    grad_y: Tensor,
+    gradients: Gradients,
+    row_step: int,
+) -> None:
     rows, _, _, trees, depth = problem.shape
     blocks = count_blocks(trees, depth)
 
@@ -59,7 +76,9 @@ def _logits(
     x_row: tl.tensor, is_row: tl.tensor, split_ptr: tl.tensor, bias_ptr: tl.tensor, split: tl.tensor, is_split: tl.tensor,
     FEATURES: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    logits = matmul.inner_products(x_row, is_row, split_ptr + split * FEATURES, is_split, FEATURES, CHUNK, EXACT)
+    logits = matmul.inner_products(
+        x_row, is_row, split_ptr + split * FEATURES, is_split, FEATURES, CHUNK, EXACT
+    )
     if bias_ptr is not None:
         logits += tl.load(bias_ptr + split, is_split, 0).to(tl.float32)[None, :]
     return logits
@@ -121,13 +140,26 @@ def dense_forward(
     y = chunks.repeat(tl.zeros([ROWS, Y_CHUNK], tl.float32), Y_HELD)
     while block < stop_block:
         split, is_split, leaf, is_leaf = locate(block, trees, DEPTH)
-        roots, _ = _reach_roots(x_row, is_row, split_ptr, bias_ptr, block, band, FEATURES, DEPTH, ROUTING, X_CHUNK, EXACT)
+        roots, _ = _reach_roots(
+            x_row, is_row, split_ptr, bias_ptr, block, band, FEATURES, DEPTH, ROUTING, X_CHUNK, EXACT
+        )
         logits = _logits(x_row, is_row, split_ptr, bias_ptr, split, is_split, FEATURES, X_CHUNK, EXACT)
         probability = descend(logits, roots, band, ROUTING)
         for part in range(1 if SUM_TREES else trees_in_block(DEPTH)):
             out, is_out, feeds = _output_rows(row, is_row, is_leaf, block, part, trees, DEPTH, SUM_TREES)
             y_row = y_ptr + (group * rows + out if SUM_TREES else out) * OUTPUTS
-            y = matmul.add_product(y, y_row, is_out, probability, leaf_ptr + leaf * OUTPUTS, feeds, OUTPUTS, Y_CHUNK, EXACT, False)
+            y = matmul.add_product(
+                y,
+                y_row,
+                is_out,
+                probability,
+                leaf_ptr + leaf * OUTPUTS,
+                feeds,
+                OUTPUTS,
+                Y_CHUNK,
+                EXACT,
+                False,
+            )
         block += 1
     chunks.flush(y, y_ptr + (group * rows + row) * OUTPUTS, is_row, OUTPUTS, False)
 
@@ -146,10 +178,30 @@ def _spread(
     """Pass the logits' gradients on to x and to the splits. Returns the splits' new held chunks."""
     row, split = row * FEATURES, split * FEATURES
     if grad_x_ptr is not None:
-        matmul.add_product((), grad_x_ptr + row, is_row, gradients, split_ptr + split, is_split, FEATURES, CHUNK, EXACT, ATOMIC)
+        matmul.add_product(
+            (),
+            grad_x_ptr + row,
+            is_row,
+            gradients,
+            split_ptr + split,
+            is_split,
+            FEATURES,
+            CHUNK,
+            EXACT,
+            ATOMIC,
+        )
     if grad_split_ptr is not None:
         held = matmul.add_transposed_product(
-            held, grad_split_ptr + split, is_split, gradients, x_ptr + row, is_row, FEATURES, CHUNK, EXACT, ATOMIC
+            held,
+            grad_split_ptr + split,
+            is_split,
+            gradients,
+            x_ptr + row,
+            is_row,
+            FEATURES,
+            CHUNK,
+            EXACT,
+            ATOMIC,
         )
     return held
 
@@ -172,19 +224,25 @@ def dense_backward(
     if votes_ptr is not None:  # noqa: SIM102
         if not prefers_dense(votes_ptr):
             return
-    THROUGH_SPLITS: tl.constexpr = grad_x_ptr is not None or (grad_split_ptr is not None or grad_bias_ptr is not None)
+    THROUGH_SPLITS: tl.constexpr = grad_x_ptr is not None or (
+        grad_split_ptr is not None or grad_bias_ptr is not None
+    )
     first_row, stop_row, block, stop_block, _group = own_part(rows, row_step, _blocks(trees, DEPTH), step)
     band = load_band(gamma_ptr)
     while block < stop_block:
         split, is_split, leaf, is_leaf = locate(block, trees, DEPTH)
         grad_split = chunks.repeat(tl.zeros([X_CHUNK, COLUMNS], tl.float32), X_HELD)
         grad_leaf = chunks.repeat(tl.zeros([Y_CHUNK, COLUMNS], tl.float32), Y_HELD)
-        grad_bias = tl.zeros([8, COLUMNS], tl.float32)  # a product's rows lie across 8 threads, so sum those last
+        grad_bias = tl.zeros(
+            [8, COLUMNS], tl.float32
+        )  # a product's rows lie across 8 threads, so sum those last
         start = first_row
         while start < stop_row:
             row = start + tl.arange(0, ROWS)
             is_row, x_row = row < stop_row, x_ptr + row * FEATURES
-            roots, above = _reach_roots(x_row, is_row, split_ptr, bias_ptr, block, band, FEATURES, DEPTH, ROUTING, X_CHUNK, EXACT)
+            roots, above = _reach_roots(
+                x_row, is_row, split_ptr, bias_ptr, block, band, FEATURES, DEPTH, ROUTING, X_CHUNK, EXACT
+            )
             logits = _logits(x_row, is_row, split_ptr, bias_ptr, split, is_split, FEATURES, X_CHUNK, EXACT)
             probability, values = descend(logits, roots, band, ROUTING), tl.zeros([ROWS, COLUMNS], tl.float32)
             for part in range(1 if SUM_TREES else trees_in_block(DEPTH)):
@@ -196,7 +254,9 @@ def dense_backward(
                         OUTPUTS, Y_CHUNK, EXACT, ATOMIC,
                     )  # fmt: skip
                 if THROUGH_SPLITS:
-                    values += matmul.inner_products(grad_y_row, is_out, leaf_ptr + leaf * OUTPUTS, feeds, OUTPUTS, Y_CHUNK, EXACT)
+                    values += matmul.inner_products(
+                        grad_y_row, is_out, leaf_ptr + leaf * OUTPUTS, feeds, OUTPUTS, Y_CHUNK, EXACT
+                    )
             if THROUGH_SPLITS:
                 gradients, mass = ascend(logits, probability * values, band, ROUTING, trees_in_block(DEPTH))
                 grad_bias += tl.sum(tl.reshape(gradients, [ROWS // 8, 8, COLUMNS]), 0)
@@ -207,7 +267,9 @@ def dense_backward(
                 if DEPTH > HEIGHT:
                     ancestor, is_ancestor, is_right = locate_ancestors(block, DEPTH)
                     left, right = tl.where(is_right[None, :], 0, mass), tl.where(is_right[None, :], mass, 0)
-                    shares = tl.where(is_ancestor[None, :], logit_gradient(above, left, right, band, ROUTING), 0)
+                    shares = tl.where(
+                        is_ancestor[None, :], logit_gradient(above, left, right, band, ROUTING), 0
+                    )
                     _spread(
                         shares, (), x_ptr, split_ptr, grad_x_ptr, grad_split_ptr, row, is_row, ancestor, is_ancestor,
                         FEATURES, X_CHUNK, EXACT, ATOMIC,

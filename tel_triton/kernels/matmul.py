@@ -24,7 +24,9 @@ def _multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, EXACT: tl.conste
     """
     if EXACT:
         a_high, b_high = _round_to_tf32(a), _round_to_tf32(b)
-        low = tl.dot(a_high, b - b_high, tl.dot(a - a_high, b_high, input_precision="tf32"), input_precision="tf32")
+        low = tl.dot(
+            a_high, b - b_high, tl.dot(a - a_high, b_high, input_precision="tf32"), input_precision="tf32"
+        )
         return total + tl.dot(a_high, b_high, low, input_precision="tf32")  # tensor cores truncate a long sum
     else:
         return tl.dot(a, b, total, input_precision="tf32")
@@ -32,7 +34,13 @@ def _multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, EXACT: tl.conste
 
 @triton.jit
 def inner_products(
-    a: tl.tensor, is_a: tl.tensor, b: tl.tensor, is_b: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr
+    a: tl.tensor,
+    is_a: tl.tensor,
+    b: tl.tensor,
+    is_b: tl.tensor,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+    EXACT: tl.constexpr,
 ) -> tl.tensor:
     """Of each row in a with each row in b."""
     total = tl.zeros([a.shape[0], b.shape[0]], tl.float32)
@@ -73,11 +81,15 @@ def add_transposed_product(
         sums = sums + (_multiply_add(chunk, weights, held[i], EXACT),)
     for start in range(len(held) * CHUNK, WIDTH, CHUNK):
         chunk = tl.trans(chunks.load(source, is_source, start, WIDTH, CHUNK))
-        chunks.add(target, is_target, start, tl.trans(_multiply_add(chunk, weights, zeros, EXACT)), WIDTH, ATOMIC)
+        chunks.add(
+            target, is_target, start, tl.trans(_multiply_add(chunk, weights, zeros, EXACT)), WIDTH, ATOMIC
+        )
     return sums
 
 
 @triton.jit
-def flush_transposed(held: tl.tuple, target: tl.tensor, is_target: tl.tensor, WIDTH: tl.constexpr, ATOMIC: tl.constexpr) -> None:
+def flush_transposed(
+    held: tl.tuple, target: tl.tensor, is_target: tl.tensor, WIDTH: tl.constexpr, ATOMIC: tl.constexpr
+) -> None:
     for i in tl.static_range(len(held)):
         chunks.add(target, is_target, i * held[i].shape[0], tl.trans(held[i]), WIDTH, ATOMIC)

@@ -46,4 +46,10 @@ def own_part(rows: tl.tensor, row_step: tl.tensor, size: tl.tensor, step: tl.ten
     row_groups = tl.cdiv(rows, row_step)
     first_row = tl.cast(tl.program_id(0) % row_groups, tl.int64) * row_step
     group = tl.cast(tl.program_id(0) // row_groups, tl.int64)
-    return first_row, tl.minimum(first_row + row_step, rows), group * step, tl.minimum((group + 1) * step, size), group
+    return (
+        first_row,
+        tl.minimum(first_row + row_step, rows),
+        group * step,
+        tl.minimum((group + 1) * step, size),
+        group,
+    )

@@ -27,7 +27,14 @@ def forward(problem: Problem, tile: WalkTile, votes: Tensor | None, y: Tensor, t
     )
 
 
-def backward(problem: Problem, tile: WalkTile, votes: Tensor | None, grad_y: Tensor, gradients: Gradients, tree_step: int) -> None:
+def backward(
+    problem: Problem,
+    tile: WalkTile,
+    votes: Tensor | None,
+    grad_y: Tensor,
+    gradients: Gradients,
+    tree_step: int,
+) -> None:
     rows, _, _, trees, _ = problem.shape
 
     def launch(gradients: Gradients, tile: WalkTile, row_step: int, tree_step: int, atomic: bool) -> None:
@@ -46,7 +53,13 @@ def backward(problem: Problem, tile: WalkTile, votes: Tensor | None, grad_y: Ten
 
 
 def _options(tile: WalkTile) -> dict[str, int]:
-    return {"ROWS": tile.rows, "CHUNK": tile.chunk, "X_HELD": tile.x_held, "Y_HELD": tile.y_held, "num_warps": tile.warps}
+    return {
+        "ROWS": tile.rows,
+        "CHUNK": tile.chunk,
+        "X_HELD": tile.x_held,
+        "Y_HELD": tile.y_held,
+        "num_warps": tile.warps,
+    }
 
 
 @triton.jit
@@ -55,7 +68,9 @@ def _logit(
     FEATURES: tl.constexpr, CHUNK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Idle lanes load too, from a root that is in cache: a mask would cost an instruction per register."""
-    logit = lanes.dot(x, x_row, split_ptr + split * FEATURES, tl.full(split.shape, True, tl.int1), FEATURES, CHUNK)
+    logit = lanes.dot(
+        x, x_row, split_ptr + split * FEATURES, tl.full(split.shape, True, tl.int1), FEATURES, CHUNK
+    )
     if bias_ptr is not None:
         logit += tl.load(bias_ptr + split).to(logit.dtype)
     return logit
@@ -152,7 +167,9 @@ def sparse_backward(
         if prefers_dense(votes_ptr):
             return
     LEAVES: tl.constexpr = 2**DEPTH
-    THROUGH_SPLITS: tl.constexpr = grad_x_ptr is not None or (grad_split_ptr is not None or grad_bias_ptr is not None)
+    THROUGH_SPLITS: tl.constexpr = grad_x_ptr is not None or (
+        grad_split_ptr is not None or grad_bias_ptr is not None
+    )
     first_row, stop_row, first_tree, stop_tree, _ = own_part(rows, row_step, trees, step)
     band, count = load_band(gamma_ptr), (stop_tree - first_tree).to(tl.int32)
     while first_row < stop_row:
@@ -164,8 +181,14 @@ def sparse_backward(
         grad_x = chunks.repeat(tl.zeros([ROWS, CHUNK], band[0].dtype), X_HELD)
 
         finished = tl.where(is_row, 0, count)
-        node, forks, is_back = tl.full([ROWS], 1, tl.int32), tl.zeros([ROWS], tl.int32), tl.zeros([ROWS], tl.int1)
-        carried = tl.full([ROWS], 1, band[0].dtype)  # going down, the probability; back at a fork, its right mass
+        node, forks, is_back = (
+            tl.full([ROWS], 1, tl.int32),
+            tl.zeros([ROWS], tl.int32),
+            tl.zeros([ROWS], tl.int1),
+        )
+        carried = tl.full(
+            [ROWS], 1, band[0].dtype
+        )  # going down, the probability; back at a fork, its right mass
         stack = chunks.repeat(carried, DEPTH - 1 if DEPTH > 1 else 1)
         while tl.min(finished) < count:
             active, tree = finished < count, first_tree + tl.minimum(finished, count - 1)
@@ -182,21 +205,42 @@ def sparse_backward(
             for side in tl.static_range(2):
                 reached, share = at_leaves & (goes_right if side else goes_left), right if side else left
                 if grad_leaf_ptr is not None:
-                    lanes.scatter_add(grad_leaf_ptr + leaf + side * OUTPUTS, share, grad_y, own, reached, OUTPUTS, CHUNK, ATOMIC)
+                    lanes.scatter_add(
+                        grad_leaf_ptr + leaf + side * OUTPUTS,
+                        share,
+                        grad_y,
+                        own,
+                        reached,
+                        OUTPUTS,
+                        CHUNK,
+                        ATOMIC,
+                    )
                 if THROUGH_SPLITS:
                     share *= lanes.dot(grad_y, own, leaf_ptr + leaf + side * OUTPUTS, reached, OUTPUTS, CHUNK)
                 masses = masses + (share,)
-            left_mass, right_mass = tl.where(is_back, stack[0], masses[0]), tl.where(is_back, carried, masses[1])
+            left_mass, right_mass = (
+                tl.where(is_back, stack[0], masses[0]),
+                tl.where(is_back, carried, masses[1]),
+            )
 
             closes = at_leaves | is_back
             gradient = tl.where(closes, logit_gradient(logit, left_mass, right_mass, band, ROUTING), 0)
             moves = is_nonzero(gradient)
             if grad_x_ptr is not None:
                 grad_x = lanes.gather_add(
-                    grad_x, grad_x_ptr + row * FEATURES, gradient, split_ptr + split * FEATURES, moves, FEATURES, CHUNK, ATOMIC
+                    grad_x,
+                    grad_x_ptr + row * FEATURES,
+                    gradient,
+                    split_ptr + split * FEATURES,
+                    moves,
+                    FEATURES,
+                    CHUNK,
+                    ATOMIC,
                 )
             if grad_split_ptr is not None:
-                lanes.scatter_add(grad_split_ptr + split * FEATURES, gradient, x, x_row, moves, FEATURES, CHUNK, ATOMIC)
+                lanes.scatter_add(
+                    grad_split_ptr + split * FEATURES, gradient, x, x_row, moves, FEATURES, CHUNK, ATOMIC
+                )
             if grad_bias_ptr is not None:
                 chunks.add_at(grad_bias_ptr + split, gradient, moves, ATOMIC)
 
@@ -208,7 +252,9 @@ def sparse_backward(
             finished += (closes & ~climbs).to(tl.int32)
             node_above = tl.where(crosses, child + 1, tl.where(is_back, child >> 1, 1))
             node = tl.where(descends, 2 * node + (~goes_left).to(tl.int32), node_above)
-            forks = tl.where(descends, 2 * forks + pushes.to(tl.int32), tl.where(is_back, forks_above >> 1, forks_above))
+            forks = tl.where(
+                descends, 2 * forks + pushes.to(tl.int32), tl.where(is_back, forks_above >> 1, forks_above)
+            )
             carried_above = tl.where(crosses, stack[0], tl.where(is_back, mass, 1))
             carried = tl.where(descends, tl.where(goes_left, left, right), carried_above)
             stack = (tl.where(crosses, mass, stack[0]),) + stack[1:]
