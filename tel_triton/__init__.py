@@ -1,17 +1,15 @@
 """The Tree Ensemble Layer (Hazimeh et al., 2020) for PyTorch, with conditional computation."""
 
-from .functional import (
-    DecisionPath,
-    decision_path,
-    leaf_probabilities,
-    reached_leaves,
-    routing_entropy,
-    tree_ensemble,
-)
+from .functional import tree_ensemble
 from .layer import TreeEnsemble
+from .paths import DecisionPath, decision_path, leaf_probabilities
+from .schedule import GammaScheduler
+from .sparsity import SparsityReport, reached_leaves, routing_entropy
 
 __all__ = [
     "DecisionPath",
+    "GammaScheduler",
+    "SparsityReport",
     "TreeEnsemble",
     "decision_path",
     "leaf_probabilities",

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from . import sparsity
 from .backends import BACKENDS
 from .checks import FLOATS, MAX_DEPTH, check_choice, check_count, check_gamma
 from .functional import tree_ensemble
@@ -109,6 +110,20 @@ class TreeEnsemble(nn.Module):
             sum_trees=self.sum_trees,
             backend=self.backend,
         )
+
+    def routing_entropy(self, x: Tensor) -> Tensor:
+        """A penalty that pushes routing towards hard: the mean of `tel_triton.routing_entropy` over rows and trees."""
+        if self.routing != "smooth_step":
+            raise ValueError(f"routing_entropy needs routing 'smooth_step', got {self.routing!r}")
+        gamma, backend = self.gamma_value, self.backend
+        return sparsity.routing_entropy(
+            x, self.split_weight, self.split_bias, gamma=gamma, backend=backend
+        ).mean()
+
+    def sparsity_report(self, x: Tensor) -> sparsity.SparsityReport:
+        """How these rows are routed."""
+        weights = self.split_weight, self.leaf_weight, self.split_bias
+        return sparsity.report(x, *weights, self.gamma_value, self.routing, self.sum_trees, self.backend)
 
     def param_groups(self, lr: float, *, adaptive: bool = True) -> list[dict[str, Any]]:
         """Optimiser groups, splits then leaves, with the splits' learning rate scaled by today's gamma.

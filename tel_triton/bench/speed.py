@@ -15,12 +15,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..datasets import load_pmlb
-from ..functional import reached_leaves
 from ..layer import TreeEnsemble
 from . import environment, speed_figure
 from .measure import BASELINES, Case, measure
 
-TREES, BATCH, LEARNING_RATE = 10, 256, 0.03
+TREES, BATCH, LEARNING_RATE = 10, 256, 0.01
 
 
 class Settings(NamedTuple):
@@ -115,7 +114,7 @@ def _measure_point(
     if sweep == "gamma":
         accuracy["logistic"] = _accuracy(_train(data, depth, gamma, "logistic", settings.steps), data)
     x = data.x_train[torch.arange(BATCH) % len(data.x_train)]
-    leaves = reached_leaves(x, layer.split_weight, layer.split_bias, gamma=gamma).double().mean().item()
+    leaves = layer.sparsity_report(x).reached_leaves
     point = {"sweep": sweep, "rows": BATCH, "features": x.shape[1], "outputs": layer.out_features}
     point |= {"trees": TREES, "depth": depth, "gamma": gamma}
     # Logistic routing costs the same on any weights, so it is timed on these too.

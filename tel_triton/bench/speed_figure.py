@@ -1,6 +1,7 @@
 """The figure of `tel-triton speed`, drawn from its results."""
 
 import matplotlib
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -60,6 +61,8 @@ def _panel(axes: Axes, results: pd.DataFrame, sweep: str, column: str) -> None:
         axes.set_ylim(min(0.5, results[column].min() - 0.05), 1)
     else:
         axes.set_yscale("log")
+        low, high = np.log10(axes.get_ylim())  # whole decades, so that at least two ticks have labels
+        axes.set_ylim(0.8 if column == "leaves" else 10 ** np.floor(low), 10 ** max(high, np.floor(low) + 1))
         axes.yaxis.set(major_formatter=PLAIN, minor_formatter=NullFormatter())
     if sweep == "gamma":
         axes.set_xscale("log")

@@ -1,5 +1,6 @@
 """Time and memory of calls that take no arguments."""
 
+import os
 import time
 import tracemalloc
 from collections.abc import Callable, Hashable, Mapping
@@ -65,6 +66,7 @@ def peak_bytes(call: Call, device: torch.device) -> int:
         call()
         return torch.cuda.max_memory_allocated(device) - before
     # PyTorch's profiler sees tensors, and tracemalloc the CPU backend's NumPy arrays. The peaks are added.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         tracemalloc.start()
         call()

@@ -1,0 +1,104 @@
+"""Measures of how hard the routing is. All run on the layer's own kernels, over leaves that hold 1."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .checks import check_splits
+from .functional import evaluate, tree_ensemble
+from .problem import HARD, LOGISTIC, REACHED, ROUTINGS, SQUARED, sum_dtype
+
+
+def reached_leaves(
+    x: Tensor,
+    split_weight: Tensor,
+    split_bias: Tensor | None = None,
+    *,
+    gamma: float | Tensor = 1.0,
+    backend: str = "auto",
+) -> Tensor:
+    """The number of leaves that each row reaches in each tree under smooth-step routing: [..., trees]."""
+    check_splits(x, split_weight, split_bias, gamma)
+    with torch.no_grad():  # float32 counts exactly up to 2**24, the most leaves that a tree can have
+        return _sum_paths(x, split_weight, split_bias, gamma, REACHED, backend).long()
+
+
+def routing_entropy(
+    x: Tensor,
+    split_weight: Tensor,
+    split_bias: Tensor | None = None,
+    *,
+    gamma: float | Tensor = 1.0,
+    backend: str = "auto",
+) -> Tensor:
+    """-log(sum of P(leaf)²) for each row and tree under smooth-step routing: [..., trees].
+
+    It is 0 where a row reaches one leaf, and log(n) where it is spread evenly over n. Added to a loss, its
+    mean pushes routing towards hard. It runs on the layer's own kernels, at the cost of one more layer.
+    """
+    check_splits(x, split_weight, split_bias, gamma)
+    return -_sum_paths(x, split_weight, split_bias, gamma, SQUARED, backend).log()
+
+
+class SparsityReport(NamedTuple):
+    reached_leaves: float  # mean for a row in a tree
+    fractional_nodes: float  # likewise; each one adds a leaf
+    unused_leaves: int  # over all trees, those that no row reaches
+    hard_gap: float  # ‖y - y under hard routing‖ / ‖y‖
+    rows_per_leaf: Tensor  # [trees, leaves]
+
+    def __repr__(self) -> str:
+        return (
+            f"{self.reached_leaves:.2f} leaves and {self.fractional_nodes:.2f} fractional nodes per row and tree; "
+            f"{self.unused_leaves} of {self.rows_per_leaf.numel()} leaves unused; "
+            f"hard routing changes the output by {self.hard_gap:.1%}"
+        )
+
+
+@torch.no_grad()
+def report(
+    x: Tensor, split_weight: Tensor, leaf_weight: Tensor, split_bias: Tensor | None,
+    gamma: Tensor, routing: str, sum_trees: bool, backend: str,
+) -> SparsityReport:  # fmt: skip
+    soft, hard = (
+        tree_ensemble(
+            x,
+            split_weight,
+            leaf_weight,
+            split_bias,
+            gamma=gamma,
+            routing=name,
+            sum_trees=sum_trees,
+            backend=backend,
+        ).float()
+        for name in (routing, "hard")
+    )
+    trees, leaves, _ = leaf_weight.shape
+    if (rows := x.numel() // x.shape[-1]) == 0:
+        raise ValueError(f"x must have at least one row, got shape {list(x.shape)}")
+    if ROUTINGS[routing] == LOGISTIC:
+        rows_per_leaf = torch.full((trees, leaves), rows, device=x.device)
+    else:  # the count of leaves reached is linear in the leaves, so its gradient counts each one's rows
+        counting = HARD if ROUTINGS[routing] == HARD else REACHED
+        ones = x.new_ones(trees, leaves, 1, dtype=sum_dtype(x))
+        count = torch.func.grad(
+            lambda ones: evaluate(x, split_weight, ones, split_bias, gamma, counting, True, backend).sum()
+        )
+        rows_per_leaf = count(ones).squeeze(-1).long()
+    reached = rows_per_leaf.sum().item() / (rows * trees)
+    gap = (soft - hard).norm() / soft.norm().clamp(min=torch.finfo(torch.float32).tiny)
+    return SparsityReport(reached, reached - 1, int((rows_per_leaf == 0).sum()), gap.item(), rows_per_leaf)
+
+
+def _sum_paths(
+    x: Tensor,
+    split_weight: Tensor,
+    split_bias: Tensor | None,
+    gamma: float | Tensor,
+    routing: int,
+    backend: str,
+) -> Tensor:
+    trees, splits, _ = split_weight.shape
+    ones = split_weight.new_ones(trees, splits + 1, 1)
+    return evaluate(x, split_weight, ones, split_bias, gamma, routing, False, backend).squeeze(-1)
