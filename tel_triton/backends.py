@@ -18,7 +18,7 @@ from torch import Tensor
 from .checks import check_choice
 from .problem import HARD, Gradients, Memo, Problem
 
-BACKENDS = ("auto", "triton", "triton_dense", "triton_sparse", "cpu", "reference")
+BACKENDS = ("auto", "triton", "triton_dense", "triton_sparse", "cpu", "cpu_dense", "reference")
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
@@ -27,8 +27,8 @@ def resolve(name: str, x: Tensor) -> str:
     check_choice("backend", name, BACKENDS)
     if name == "auto" and not x.is_cpu:
         return "triton" if x.is_cuda and HAS_TRITON else "reference"
-    if name == "cpu" and not (x.is_cpu or x.is_meta):
-        raise ValueError(f"backend 'cpu' needs tensors on the CPU, got x on {x.device}")
+    if name.startswith("cpu") and not (x.is_cpu or x.is_meta):
+        raise ValueError(f"backend {name!r} needs tensors on the CPU, got x on {x.device}")
     if name.startswith("triton") and not HAS_TRITON:
         raise ValueError(f"backend {name!r} needs Triton, which is not installed; use backend='auto'")
     if name == "triton_dense" and x.dtype == torch.float64:

@@ -29,7 +29,7 @@ def tree_ensemble(
         gamma: the width of the band of logits in which a row goes both ways; a float or a 0-d tensor.
         routing: "smooth_step", "logistic" or "hard".
         sum_trees: whether to add up the trees' outputs.
-        backend: "auto", "triton", "triton_dense", "triton_sparse", "cpu" or "reference".
+        backend: "auto", "triton", "triton_dense", "triton_sparse", "cpu", "cpu_dense" or "reference".
 
     Returns:
         [..., outputs], or [..., trees, outputs] without `sum_trees`.

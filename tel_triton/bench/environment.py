@@ -18,6 +18,17 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def timing_device() -> torch.device:
+    """The default device, unless Triton would interpret its kernels."""
+    device = default_device()
+    if device.type == "cuda" and HAS_TRITON:
+        from ..kernels.backend import INTERPRETED
+
+        if INTERPRETED:
+            raise ValueError("TRITON_INTERPRET is set, and the interpreter's times mean nothing; unset it")
+    return device
+
+
 def describe(device: torch.device) -> dict[str, str]:
     """The columns that every results file carries."""
     return {

@@ -61,7 +61,8 @@ class Method:
 
         def training_step() -> None:
             optimizer.zero_grad()
-            torch.nn.functional.mse_loss(self.function(x.detach(), *weights), self.grad_y).backward()
+            x.grad = None  # x has a gradient, as it does inside a network
+            torch.nn.functional.mse_loss(self.function(x, *weights), self.grad_y).backward()
             optimizer.step()
 
         return training_step
@@ -122,10 +123,7 @@ def measure(
             call()
         peaks = {name: timing.peak_bytes(call, device) / 1e6 for name, call in calls.items()}
         for mode in ("eager", "graph") if device.type == "cuda" else ("eager",):
-            timed = {
-                name: timing.as_cuda_graph(call) if mode == "graph" else call for name, call in calls.items()
-            }
-            for name, times in timing.quartiles(timed, device, budget).items():
+            for name, times in _quartiles(calls, mode, device, budget).items():
                 milliseconds = dict(
                     zip(("q1_ms", "median_ms", "q3_ms"), (1e3 * time for time in times), strict=True)
                 )
@@ -133,6 +131,15 @@ def measure(
                     methods[name][1] | {"step": step, "mode": mode, **milliseconds, "peak_mb": peaks[name]}
                 )
     return rows
+
+
+def _quartiles(
+    calls: dict[str, timing.Call], mode: str, device: torch.device, budget: float
+) -> dict[str, list[float]]:
+    """Graphs, and the memory that they hold, last only as long as this call."""
+    if mode == "graph":
+        calls = {name: timing.as_cuda_graph(call) for name, call in calls.items()}
+    return timing.quartiles(calls, device, budget)
 
 
 def _prepare(case: Case, name: str, most_seconds: float) -> tuple[Method | None, dict[str, Any]]:

@@ -11,11 +11,12 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from .. import backends
-from ..problem import Problem
+from ..problem import SMOOTH_STEP, Problem, Shape, sum_dtype
 
 
 class Binary(NamedTuple):
@@ -26,6 +27,22 @@ class Binary(NamedTuple):
     shared_bytes: int
     opcodes: list[str]
     loop: list[str]  # the opcodes of the longest loop that holds no other loop of over half its length
+
+
+def meta_problem(shape: Shape, dtype: torch.dtype = torch.float32) -> Problem:
+    rows, features, outputs, trees, depth = shape
+    sizes = (
+        (rows, features),
+        (trees, 2**depth - 1, features),
+        (trees, 2**depth, outputs),
+        (trees, 2**depth - 1),
+    )
+    x, split_weight, leaf_weight, split_bias = (
+        torch.empty(size, dtype=dtype, device="meta") for size in sizes
+    )
+    return Problem(
+        x, split_weight, leaf_weight, split_bias, x.new_empty((), dtype=sum_dtype(x)), SMOOTH_STEP, True
+    )
 
 
 def compile_launches(

@@ -1,6 +1,5 @@
 """`tel-triton speed`: train on real data, then measure the trained layer against depth and against gamma."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,9 +45,7 @@ class Data(NamedTuple):
 
 def run(out: Path, settings: Settings, dataset: str = "digits") -> pd.DataFrame:
     """Write speed.csv and speed.png to `out`, and print the table."""
-    device = environment.default_device()
-    if device.type == "cuda" and os.environ.get("TRITON_INTERPRET", "0").lower() not in ("", "0", "false"):
-        raise ValueError("TRITON_INTERPRET is set, and the interpreter's times mean nothing; unset it")
+    device = environment.timing_device()
     data, facts = _load(dataset, device), environment.describe(device)
     out.mkdir(parents=True, exist_ok=True)
     print(

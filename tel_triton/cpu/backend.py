@@ -90,11 +90,12 @@ def _choose(name: str, shape: Shape, model: Model) -> tuple[bool, float, float]:
     )
     padded_rows = -(-rows // dense.TILE) * dense.TILE
     multiplying = padded_rows * (trees * 2**depth * (2.5 + 0.1 * (features + outputs)) + 3 * features)
-    is_dense = (
-        name == "auto"
-        and multiplying < walking
-        and _most_dense_parts(shape, model[0].itemsize) >= min(4, torch.get_num_threads())
-    )
+    most_parts = _most_dense_parts(shape, model[0].itemsize)
+    if name == "cpu_dense" and most_parts == 0:
+        raise ValueError(
+            f"backend 'cpu_dense' has no room for depth {depth} with {features} features; use 'auto'"
+        )
+    is_dense = name == "cpu_dense" or (name == "auto" and multiplying < walking and most_parts > 0)
     return is_dense, multiplying if is_dense else walking, rows * trees * leaves
 
 

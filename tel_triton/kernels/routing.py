@@ -31,7 +31,7 @@ def _soft(logit: tl.tensor, band: tl.tuple, ROUTING: tl.constexpr) -> tl.tuple:
     else:
         u = tl.maximum(band[0] - tl.abs(logit), 0, propagate_nan=tl.PropagateNan.ALL) * band[1]
         rise = u * (3 - 2 * u)
-        minor, gain = u * rise, tl.where(u == 0, 0, 6 / (rise * (rise + (1 - 2 * u))))
+        minor, gain = u * rise, 6 / tl.where(u == 0, float("inf"), rise * (rise + (1 - 2 * u)))
     return tl.where(logit >= 0, 1 - minor, minor), tl.where(logit >= 0, minor, 1 - minor), gain
 
 
@@ -65,4 +65,4 @@ def logit_gradient(
 @triton.jit
 def is_nonzero(value: tl.tensor) -> tl.tensor:
     """True for NaN too, whether or not the compiler's != is ordered."""
-    return ~(value == 0)  # noqa: SIM201
+    return ~(value == 0)

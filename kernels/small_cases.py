@@ -1,0 +1,24 @@
+"""Launch every kernel on small, ragged shapes: the program to run under compute-sanitizer."""
+
+import torch
+from workloads import Workload
+
+import tel_triton as tel
+
+CASES = [
+    (Workload("ragged", 19, 5, 3, 3, 2, 1), "triton_sparse", True),
+    (Workload("ragged, per tree", 19, 5, 3, 3, 2, 1), "triton_dense", False),
+    (Workload("probed, with ancestors", 5, 70, 17, 1, 7, 0.1), "triton", True),
+    (Workload("the same, going dense", 5, 70, 17, 1, 7, 100), "triton", True),
+    (Workload("library products", 19, 260, 2, 3, 2, 1), "triton_dense", True),
+]
+
+if __name__ == "__main__":
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    for workload, backend, sum_trees in CASES:
+        tensors = [tensor.requires_grad_() for tensor in workload.case(device).tensors]
+        for is_deterministic in (False, True):
+            torch.use_deterministic_algorithms(is_deterministic, warn_only=True)
+            y = tel.tree_ensemble(*tensors, gamma=workload.gamma, sum_trees=sum_trees, backend=backend)
+            assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(y.sum(), tensors))
+        print(workload.workload, "ran", flush=True)

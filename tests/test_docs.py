@@ -1,0 +1,27 @@
+"""Run each page's Python blocks in order, in one namespace."""
+
+import re
+
+import pytest
+from cases import ROOT
+
+PAGES = {
+    path: re.findall(r"^```python\n(.*?)^```", path.read_text(), re.M | re.S)
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+
+
+@pytest.mark.parametrize(
+    "path", [path for path, blocks in PAGES.items() if blocks], ids=lambda path: path.name
+)
+def test_code_runs(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__docs__"}
+    for block in PAGES[path]:
+        exec(compile(block, str(path), "exec"), namespace)
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", path.read_text())
+    assert [target for target in targets if not (path.parent / target).exists()] == []

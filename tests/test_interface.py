@@ -1,0 +1,125 @@
+"""The public functions' results and errors."""
+
+import pytest
+import torch
+from cases import BACKENDS, ROUTINGS, assert_close, device_of, make, needs_triton, python
+
+import tel_triton as tel
+from tel_triton import backends
+
+
+def arguments(**changes):
+    return (
+        dict(zip(("x", "split_weight", "leaf_weight", "split_bias"), make(5, 3, 2, 4, 2), strict=True))
+        | changes
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind", "message"),
+    [
+        ({"x": torch.ones(5, 4)}, ValueError, r"x must have shape \[..., 3\].*got \[5, 4\]"),
+        ({"x": torch.ones(())}, ValueError, r"x must have shape \[..., 3\].*got \[\]"),
+        ({"x": [[1.0, 2.0, 3.0]]}, TypeError, "x must be a torch.Tensor, got list"),
+        ({"x": torch.ones(5, 3, dtype=torch.long)}, TypeError, "x must be float16.*got torch.int64"),
+        ({"x": torch.ones(5, 3).double()}, TypeError, "split_weight must have the dtype of x, torch.float64, got torch.float32"),
+        ({"x": torch.ones(5, 3).to_sparse()}, TypeError, "x must be a dense tensor"),
+        ({"split_weight": torch.ones(3, 3)}, ValueError, r"split_weight must have shape.*got \[3, 3\]"),
+        ({"split_weight": torch.ones(0, 3, 3)}, ValueError, r"split_weight must have shape.*got \[0, 3, 3\]"),
+        ({"split_weight": torch.ones(4, 4, 3)}, ValueError, r"split_weight must hold 2\*\*depth - 1.*got 4"),
+        ({"split_weight": torch.ones(3).expand(4, 2**25 - 1, 3)}, ValueError, "depth from 1 to 24"),
+        ({"split_weight": torch.ones(4, 3, 3, device="meta")}, ValueError, "split_weight must be on the device of x, cpu, got meta"),
+        ({"leaf_weight": torch.ones(4, 3, 2)}, ValueError, r"leaf_weight must have shape \[4, 4, .*got \[4, 3, 2\]"),
+        ({"split_bias": torch.ones(4)}, ValueError, r"split_bias must have shape \[4, 3\].*got \[4\]"),
+        *[({"gamma": gamma}, ValueError, "gamma must be from 1e-12 to 1e") for gamma in (0, -1, 1e-13, 1e13, float("nan"))],
+        ({"gamma": "1"}, TypeError, "gamma must be a float or a 0-d tensor, got str"),
+        ({"gamma": torch.ones(2)}, ValueError, r"gamma must be .* 0-d tensor, got shape \[2\]"),
+        ({"routing": "soft"}, ValueError, "routing must be one of .*'smooth_step'.*got 'soft'"),
+        ({"backend": "cuda"}, ValueError, "backend must be one of .*'triton'.*got 'cuda'"),
+    ],
+)  # fmt: skip
+def test_bad_arguments_are_named(changes, kind, message):
+    with pytest.raises(kind, match=message):
+        tel.tree_ensemble(**arguments(**changes))
+
+
+@pytest.mark.parametrize(
+    "function", [tel.reached_leaves, tel.routing_entropy, tel.leaf_probabilities, tel.decision_path]
+)
+def test_every_function_checks_its_arguments(function):
+    with pytest.raises(ValueError, match="x must have shape"):
+        function(torch.ones(2, 5), torch.ones(1, 3, 4))
+
+
+@needs_triton
+def test_a_named_backend_raises_rather_than_hand_over(monkeypatch):
+    with pytest.raises(TypeError, match="'triton_dense' takes float16, bfloat16 or float32"):
+        tel.tree_ensemble(*make(2, 2, 2, 2, 2, dtype=torch.float64), backend="triton_dense")
+    monkeypatch.setattr("tel_triton.kernels.backend.INTERPRETED", False)
+    with pytest.raises(ValueError, match="needs tensors on a GPU, or TRITON_INTERPRET=1"):
+        tel.tree_ensemble(**arguments(backend="triton"))
+    monkeypatch.setattr(backends, "HAS_TRITON", False)
+    with pytest.raises(ValueError, match="needs Triton, which is not installed"):
+        tel.tree_ensemble(**arguments(backend="triton"))
+
+
+def test_trains_without_triton_and_loads_little():
+    python(
+        "-c",
+        "import sys; sys.modules['triton'] = None\n"
+        "import torch, tel_triton\n"
+        "assert not {'numba', 'sklearn', 'pandas', 'matplotlib'} & set(sys.modules)\n"
+        "layer = tel_triton.TreeEnsemble(3, 2); layer(torch.randn(4, 3)).sum().backward()\n"
+        "assert layer.split_weight.grad.any()",
+    )
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_decision_path_lists_the_leaves_that_have_probability(routing):
+    x, split_weight, leaf_weight, split_bias = tensors = [
+        t.requires_grad_() for t in make(6, 3, 2, 2, 4, dtype=torch.float64)
+    ]
+    options = {"gamma": 1.5, "routing": routing}
+    dense = tel.leaf_probabilities(x.view(2, 3, 3), split_weight, split_bias, **options).view(6, 2, 16)
+    row, tree, node, probability = tel.decision_path(x.view(2, 3, 3), split_weight, split_bias, **options)
+    assert ((row * 2 + tree) * 31 + node).diff().gt(0).all()
+    nodes = torch.zeros(6, 2, 31, dtype=torch.float64).index_put((row, tree, node), probability)
+    assert (nodes > 0).sum() == len(node)
+    assert nodes[..., 0].eq(1).all()
+    assert_close([nodes[..., 15:], nodes[..., :15]], [dense, nodes[..., 1::2] + nodes[..., 2::2]], 1e-12)
+    y, expected = (
+        torch.einsum("btl,tlk->bk", nodes[..., 15:], leaf_weight),
+        tel.tree_ensemble(*tensors, **options),
+    )
+    assert_close(
+        [y, *torch.autograd.grad(y.sum(), tensors)],
+        [expected, *torch.autograd.grad(expected.sum(), tensors)],
+        1e-10,
+    )
+
+
+def test_decision_path_of_a_deep_tree_is_small():
+    x, split_weight = torch.randn(50, 1), torch.ones(1, 1, 1).expand(2, 2**24 - 1, 1)
+    assert len(tel.decision_path(x, split_weight, gamma=1e-9).node) == 50 * 2 * 25
+    assert len(tel.decision_path(x[:0], split_weight).node) == 0
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_reached_leaves_and_entropy(backend):
+    x, split_weight, _, split_bias = make(6, 3, 1, 2, 3)
+    inputs = [
+        tensor.to(device_of(backend)).requires_grad_()
+        for tensor in (x.view(2, 3, 3), split_weight, split_bias)
+    ]
+    doubles = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    probability = tel.leaf_probabilities(*doubles)
+    leaves, entropy = (
+        tel.reached_leaves(*inputs, backend=backend),
+        tel.routing_entropy(*inputs, backend=backend),
+    )
+    gradients = torch.autograd.grad(entropy.sum(), inputs)
+    assert leaves.dtype == torch.long
+    assert torch.equal(leaves, (probability > 0).sum(-1))
+    assert entropy[leaves == 1].eq(0).all()
+    expected = -probability.square().sum(-1).log()
+    assert_close([entropy, *gradients], [expected, *torch.autograd.grad(expected.sum(), doubles)])

@@ -1,0 +1,231 @@
+"""The layer under PyTorch's compilers, transforms and training tools."""
+
+import io
+import os
+
+import pytest
+import torch
+from cases import DEVICE, KERNELS, assert_close, device_of, exact, make, python
+from torch import func, nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
+
+import tel_triton as tel
+from tel_triton import op, reference
+
+
+def small_layer(backend="auto", **options):
+    layer = tel.TreeEnsemble(3, 2, 2, 2, device=device_of(backend), **options)
+    nn.init.normal_(layer.leaf_weight)
+    return layer
+
+
+def with_gradients(model, layer, x):
+    y = model(x.requires_grad_())
+    return [y, *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def no_reference(monkeypatch):
+    monkeypatch.setattr(reference, "tree_ensemble", lambda *_: pytest.fail("went dense"))
+
+
+@pytest.mark.parametrize("routing", ["smooth_step", "logistic"])
+@pytest.mark.parametrize("bias", [True, False])
+def test_first_and_second_derivatives_in_float64(bias, routing):
+    tensors = [*make(3, 2, 2, 2, 2, bias=bias, dtype=torch.float64), torch.tensor(2.0, dtype=torch.float64)]
+    tensors = [tensor.to(DEVICE).requires_grad_() for tensor in tensors]
+
+    def function(*tensors):
+        return tel.tree_ensemble(*tensors[:-1], gamma=tensors[-1], routing=routing, sum_trees=bias)
+
+    assert torch.autograd.gradcheck(function, tensors, check_forward_ad=True, nondet_tol=1e-12)
+    assert torch.autograd.gradgradcheck(function, tensors, fast_mode=True, nondet_tol=1e-12)
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_gradient_penalty(backend):
+    def penalty_gradients(name):
+        layer.backend = name
+        (slope,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [x, *layer.parameters()])
+
+    layer, x = small_layer(backend), torch.randn(5, 3, device=device_of(backend), requires_grad=True)
+    assert_close(penalty_gradients(backend), penalty_gradients("reference"))
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_per_sample_gradients_stay_sparse(backend, request):
+    layer, x = small_layer(backend), torch.randn(3, 3, device=device_of(backend))
+    parameters = dict(layer.named_parameters())
+    per_sample = func.vmap(
+        func.grad(lambda values, row: func.functional_call(layer, values, row).square().sum()), (None, 0)
+    )
+    layer.backend = "reference"
+    expected = per_sample(parameters, x)
+    request.getfixturevalue("no_reference")
+    layer.backend = backend
+    assert_close(per_sample(parameters, x).values(), expected.values())
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        func.jacrev,
+        func.jacfwd,
+        func.hessian,
+        lambda model: func.jacrev(func.jacrev(model)),
+        lambda model: func.vmap(func.jacrev(model)),
+        lambda model: lambda x: func.vmap(model, 1)(x.T),
+        lambda model: lambda x: torch.autograd.functional.jacobian(model, x, vectorize=True),
+        lambda model: torch.compile(func.grad(lambda x: model(x).sum()), backend="aot_eager", fullgraph=True),
+        lambda model: torch.compile(lambda x: func.jvp(model, (x,), (x,))[1], backend="aot_eager"),
+    ],
+)
+def test_transforms_agree_with_the_reference(transform):
+    layer, x = small_layer(), torch.randn(4, 3, device=DEVICE)
+    got = transform(layer)(x)
+    layer.backend = "reference"
+    assert got.any()
+    assert_close([got], [transform(layer)(x)])
+
+
+def test_vmap_over_an_ensemble_of_layers():
+    layers, x = [small_layer(gamma=gamma) for gamma in (0.5, 2)], torch.randn(4, 3, device=DEVICE)
+    y = func.vmap(lambda *state: func.functional_call(layers[0], state, x))(*func.stack_module_state(layers))
+    assert_close(y, [layer(x) for layer in layers])
+
+
+@pytest.mark.parametrize("backend", ["cpu", KERNELS[-1]])
+def test_forward_mode_on_a_named_backend_names_the_way_out(backend):
+    x, *weights = (tensor.to(device_of(backend)) for tensor in make(2, 3, 2, 1, 2))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="backend='auto' or 'reference'"):
+        tel.tree_ensemble(forward_ad.make_dual(x, x), *weights, backend=backend)
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_opcheck(backend):
+    tensors = [tensor.to(device_of(backend)).requires_grad_() for tensor in make(3, 2, 2, 1, 2)]
+    inputs = (*tensors, torch.tensor(2.0, device=device_of(backend)), 0, True, backend)
+    torch.library.opcheck(op.forward_op, inputs)
+    if backend == "cpu":
+        torch.library.opcheck(op.backward_op, (*inputs, torch.randn(3, 2), True, False, True, True))
+
+
+@pytest.mark.parametrize(
+    ("backend", "compiler"),
+    [
+        ("auto", "inductor"),
+        *((each, "aot_eager") for each in ("cpu", "cpu_dense", "triton_sparse", "triton_dense")),
+    ],
+)
+def test_compile_equals_eager(backend, compiler, no_reference):
+    if backend.startswith("triton"):
+        pytest.importorskip("triton")
+    layer = small_layer(backend)
+    compiled = torch.compile(layer, fullgraph=True, backend=compiler)
+    layer.backend = backend
+    for rows in (33, 65):
+        x = torch.randn(3, rows, device=device_of(backend)).T
+        assert_close(with_gradients(compiled, layer, x), with_gradients(layer, layer, x), 1e-5)
+
+
+def test_batch_sizes_and_gammas_do_not_recompile():
+    layer, counter = small_layer(), CompileCounterWithBackend("aot_eager")
+    compiled, scheduler = (
+        torch.compile(layer, fullgraph=True, backend=counter),
+        tel.GammaScheduler(layer, 0.1, 100),
+    )
+    for step in range(100):
+        x = torch.randn(2 + step % 50, 3, device=DEVICE)
+        y, expected = compiled(x), with_gradients(layer, layer, x.clone())
+        scheduler.step()  # between forward and backward
+        assert_close(
+            [y, *torch.autograd.grad(y.square().sum(), list(layer.parameters()))],
+            [expected[0], *expected[2:]],
+            1e-5,
+        )
+    assert counter.frame_count <= 2
+
+
+def test_a_float_gamma_compiles():
+    tensors = [tensor.to(DEVICE) for tensor in make(4, 3, 2, 2, 2)]
+    compiled = torch.compile(tel.tree_ensemble, fullgraph=True, backend="aot_eager")
+    for step in range(1, 15):  # past the limit on recompiling, which fullgraph makes an error
+        assert_close([compiled(*tensors, gamma=step / 5)], exact(tensors, gamma=step / 5)[:1])
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_takes_any_batch(strict, no_reference):
+    layer, batch = small_layer(gamma=0.7), torch.export.Dim("batch")
+    program = torch.export.export(
+        layer, (torch.randn(2, 3, device=DEVICE),), dynamic_shapes=[{0: batch}], strict=strict
+    )
+    torch.export.save(program, file := io.BytesIO())
+    file.seek(0)
+    exported = torch.export.load(file).module()
+    for rows in (1, 7):
+        x = torch.randn(rows, 3, device=DEVICE)
+        assert torch.equal(exported(x), layer(x))
+
+
+def test_make_fx_records_the_operator():
+    x, *weights = make(4, 3, 2, 2, 2)
+    traced = make_fx(lambda x, *weights: tel.tree_ensemble(x, *weights))(x, *weights)
+    assert torch.equal(traced(-x, *weights), tel.tree_ensemble(-x, *weights))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("backend", KERNELS)
+def test_activation_checkpointing(backend, reentrant):
+    layer, x = small_layer(backend), torch.randn(5, 3, device=device_of(backend), requires_grad=True)
+    layer.backend = backend
+    checkpoint(layer, x, use_reentrant=reentrant).square().sum().backward()
+    assert_close(
+        [tensor.grad for tensor in (x, *layer.parameters())], with_gradients(layer, layer, x)[1:], 1e-6
+    )
+
+
+def test_a_gradient_scaler_skips_a_nan_step():
+    layer, x = small_layer(), torch.randn(5, 3, device=DEVICE)
+    optimizer, scaler = torch.optim.SGD(layer.parameters(), 0.1), torch.amp.GradScaler(DEVICE, init_scale=4)
+    for row, moves in ((torch.full_like(x[:1], torch.nan), False), (x[:1], True)):
+        before = layer.split_weight.clone()
+        optimizer.zero_grad()
+        with torch.autocast(DEVICE, torch.float16):
+            loss = layer(torch.cat([x, row])).float().sum()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert torch.equal(layer.split_weight, before) != moves
+
+
+def test_two_processes_train_as_one_does(tmp_path):
+    environment = os.environ | {
+        "CUDA_VISIBLE_DEVICES": "",
+        "GLOO_SOCKET_IFNAME": "lo" if os.uname().sysname == "Linux" else "lo0",
+    }
+    states = []
+    for processes in (1, 2):
+        launcher = (
+            "-m",
+            "torch.distributed.run",
+            "--rdzv-backend=c10d",
+            "--rdzv-endpoint=127.0.0.1:0",
+            "--local-addr=127.0.0.1",
+        )
+        path = tmp_path / f"{processes}.pt"
+        python(
+            *launcher, f"--nproc-per-node={processes}", "-m", "examples.distributed", path, env=environment
+        )
+        states.append(torch.load(path))
+    assert states[0]["gamma_value"] == 0.5
+    assert states[0]["leaf_weight"].std() > 0.05  # it starts at 0.01
+    assert_close(states[1].values(), states[0].values())
