@@ -46,9 +46,7 @@ def main(argv: list[str] | None = None) -> None:
         for run, script in zip(runs, scripts, strict=True):
             if finished := run.count_finished():
                 print(f"{run.name}: {finished} finished trials are kept for reuse; --fresh runs them again")
-            print(
-                f"{run.name}: wrote {run.save({'budget': args.budget} | row for row in script.measure(run))}"
-            )
+            print(f"{run.name}: wrote {run.save({'budget': args.budget} | row for row in script.measure(run))}")
     except DataError as error:
         sys.exit(str(error))
     except KeyboardInterrupt:

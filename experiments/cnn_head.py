@@ -59,9 +59,7 @@ def build(settings: Row, rows: Rows, channels: tuple[int, int]) -> nn.Module:
 
     width = settings.get("width", rows.classes)
     if "trees" in settings:
-        model.append(
-            tel.TreeEnsemble(features, width, settings["trees"], settings["depth"], gamma=settings["gamma"])
-        )
+        model.append(tel.TreeEnsemble(features, width, settings["trees"], settings["depth"], gamma=settings["gamma"]))
     else:
         model.append(nn.Linear(features, width))
     if "width" in settings:

@@ -25,9 +25,7 @@ class Rows(NamedTuple):
 
     def divide(self, held_out: float, seed: int) -> tuple[Self, Self]:
         """The rest, and a stratified share (a float) or number (an int) of the rows."""
-        rest, held = train_test_split(
-            np.arange(len(self.y)), test_size=held_out, stratify=self.y, random_state=seed
-        )
+        rest, held = train_test_split(np.arange(len(self.y)), test_size=held_out, stratify=self.y, random_state=seed)
         return self.take(rest), self.take(held)
 
     def at_most(self, rows: int | None) -> Self:

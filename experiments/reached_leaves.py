@@ -12,9 +12,7 @@ GAMMAS = (0.01, 0.1, 1.0, 10.0)
 SETTINGS: Row = {"trees": 1, "depth": 10, "batch_size": 256, "learning_rate": 0.01}
 
 
-def follow(
-    run: Run, *, dataset: str, seed: int, trees: int, depth: int, gamma: float, **training: Any
-) -> Row:
+def follow(run: Run, *, dataset: str, seed: int, trees: int, depth: int, gamma: float, **training: Any) -> Row:
     rows, _ = standardised(dataset, seed)
     model = OriginalModel(rows, trees=trees, depth=depth, gamma=gamma).to(run.device)
     leaves: list[float] = []

@@ -68,7 +68,6 @@ class Run:
         self.out.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(self.out / JOURNAL, timeout=60)) as journal, journal:
             journal.execute(
-                "CREATE TABLE IF NOT EXISTS trials"
-                "(experiment, settings, result, PRIMARY KEY (experiment, settings))"
+                "CREATE TABLE IF NOT EXISTS trials(experiment, settings, result, PRIMARY KEY (experiment, settings))"
             )
             return journal.execute(statement, (self.name, *values)).fetchall()

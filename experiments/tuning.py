@@ -31,9 +31,7 @@ def tune(run: Run, space: Space, validate: Callable[[Row], Row], *, seed: int, *
     for number in range(rounds):
         proposal = study.ask(tuned)
         settings = space | proposal.params
-        trials.append(
-            run.once(partial(validate, settings), seed=seed, round=number, settings=settings, **cell)
-        )
+        trials.append(run.once(partial(validate, settings), seed=seed, round=number, settings=settings, **cell))
         study.tell(proposal, trials[-1]["score"])
     best = max(trials, key=lambda trial: (trial["score"], -trial["loss"]))
     return best | {"cpu_seconds": sum(trial["cpu_seconds"] for trial in trials)}

@@ -26,21 +26,13 @@ def best_tiles(sweep: pd.DataFrame) -> dict[str, float]:
     if "{}" not in times:
         raise SystemExit("the default tiles failed or were inaccurate on this GPU; fix that before tuning")
     gains = np.exp(np.log(times.rdiv(times["{}"], axis=0)).mean()).sort_values()
-    return {
-        name: value
-        for changes in gains[gains > MIN_GAIN].index
-        for name, value in json.loads(changes).items()
-    }
+    return {name: value for changes in gains[gains > MIN_GAIN].index for name, value in json.loads(changes).items()}
 
 
 def best_threshold(suite: pd.DataFrame) -> dict[str, float]:
     """The share of splits reached that, as a threshold, loses the least time over the map."""
     cells = suite[suite.part == "map"].assign(share=lambda rows: rows.splits / (2.0**rows.depth - 1))
-    times = (
-        cells.pivot(index=["depth", "gamma", "share"], columns="method", values="median_ms")
-        .dropna()
-        .reset_index()
-    )
+    times = cells.pivot(index=["depth", "gamma", "share"], columns="method", values="median_ms").dropna().reset_index()
     if times.empty:
         return {}
 
@@ -64,9 +56,7 @@ def main() -> None:
     key = sweep.table_key.iloc[0]
     table[key] = best_tiles(sweep) | (best_threshold(device_times(suite)) if suite.exists() else {})
     arguments.table.write_text(json.dumps(table, indent=2, sort_keys=True) + "\n")
-    print(
-        f"{key}: {table[key]}\nThe changes were measured one at a time: run the tests stage again before committing."
-    )
+    print(f"{key}: {table[key]}\nThe changes were measured one at a time: run the tests stage again before committing.")
 
 
 if __name__ == "__main__":

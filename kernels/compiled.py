@@ -40,13 +40,15 @@ def describe(workload: Workload, dtype: torch.dtype) -> Iterator[dict[str, Any]]
             "registers": binary.registers,
             "stack_bytes": binary.stack_bytes,
             "shared_bytes": binary.shared_bytes,
-            "loop_instructions_per_unit": round(len(binary.loop) * binary.warps / units[binary.name], 2) if binary.name in units else None,
+            "loop_instructions_per_unit": round(len(binary.loop) * binary.warps / units[binary.name], 2)
+            if binary.name in units
+            else None,
             "tensor_core_instructions": sum("MMA" in opcode for opcode in binary.opcodes),
             "wgmma_instructions": sum("GMMA" in opcode for opcode in binary.opcodes),
             "loads": len(loads),
             "loads_of_16_bytes": sum(".128" in opcode for opcode in loads),
             "triton": triton.__version__,
-        }  # fmt: skip
+        }
 
 
 def faults(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
@@ -68,9 +70,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], action="append", help="default: both")
     arguments = parser.parse_args()
     dtypes = [getattr(torch, name) for name in arguments.dtype or ("float32", "bfloat16")]
-    table = pd.DataFrame(
-        row for dtype in dtypes for workload in workloads.GPU for row in describe(workload, dtype)
-    )
+    table = pd.DataFrame(row for dtype in dtypes for workload in workloads.GPU for row in describe(workload, dtype))
     print(table.to_string(index=False))
     if arguments.csv:
         table.to_csv(arguments.csv, index=False)

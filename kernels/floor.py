@@ -32,9 +32,7 @@ def ceilings(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
     size, side = (2**28, 8192) if device.type == "cuda" else (2**24, 1024)
     source, matrix = torch.randn(size, device=device), torch.randn(side, side, device=device, dtype=dtype)
     target = torch.empty_like(source)
-    times = timing.quartiles(
-        {"copy": lambda: target.copy_(source), "product": lambda: matrix @ matrix}, device, 0.1
-    )
+    times = timing.quartiles({"copy": lambda: target.copy_(source), "product": lambda: matrix @ matrix}, device, 0.1)
     return 2 * source.nbytes / times["copy"][1], 2 * side**3 / times["product"][1]
 
 
@@ -47,9 +45,7 @@ def floor(case: Case, reached: Reach, step: str) -> dict[str, float]:
         rows * trees * reached.leaves * outputs,
     )
     numbers = (
-        rows * (features + outputs)
-        + min(split_terms, split_weight.numel())
-        + min(leaf_terms, leaf_weight.numel())
+        rows * (features + outputs) + min(split_terms, split_weight.numel()) + min(leaf_terms, leaf_weight.numel())
     )
     flops = 2 * (split_terms + leaf_terms)
     weights = sum(tensor.numel() for tensor in case.tensors[1:])

@@ -66,9 +66,7 @@ def scaling_table(rows: pd.DataFrame) -> pd.DataFrame:
 
 def markdown(table: pd.DataFrame) -> str:
     def cell(value: object) -> str:
-        return (
-            "" if pd.isna(value) else f"{float(f'{value:.3g}'):g}" if isinstance(value, float) else str(value)
-        )
+        return "" if pd.isna(value) else f"{float(f'{value:.3g}'):g}" if isinstance(value, float) else str(value)
 
     table = table.reset_index()
     lines = [table.columns, ["---"] * table.shape[1], *table.itertuples(index=False)]
@@ -81,9 +79,7 @@ def draw_targets(rows: pd.DataFrame) -> Figure:
     for i, method in enumerate(methods):
         own = rows[rows.method == method]
         at = own.workload.map(names.index) + (i - len(methods) / 2 + 0.5) * 0.16
-        axes.bar(
-            at, own.median_ms, 0.16, yerr=[own.median_ms - own.q1_ms, own.q3_ms - own.median_ms], label=method
-        )
+        axes.bar(at, own.median_ms, 0.16, yerr=[own.median_ms - own.q1_ms, own.q3_ms - own.median_ms], label=method)
     axes.set(
         yscale="log",
         ylabel="Forward + backward (ms)",
@@ -140,9 +136,7 @@ def main() -> None:
                 draw_targets(rows).savefig(out / "targets.png")
             sections.append(f"## {str(part).capitalize()}\n\n{text}")
     if len(untimed := suite[suite.status != "ok"]):
-        sections.append(
-            f"## Not timed\n\n{markdown(untimed.set_index('part')[['workload', 'method', 'status']])}"
-        )
+        sections.append(f"## Not timed\n\n{markdown(untimed.set_index('part')[['workload', 'method', 'status']])}")
     (out / "report.md").write_text(text := "\n\n".join(sections) + "\n")
     print(text)
 

@@ -19,13 +19,9 @@ def pick_device(is_rehearsal: bool) -> torch.device:
     return environment.timing_device()
 
 
-def record(
-    path: Path, rows: list[dict[str, Any]], device: torch.device, is_rehearsal: bool, key: list[str]
-) -> None:
+def record(path: Path, rows: list[dict[str, Any]], device: torch.device, is_rehearsal: bool, key: list[str]) -> None:
     """Add the rows, in place of any earlier ones with their values in the `key` columns."""
-    frame = pd.DataFrame(rows).assign(
-        **environment.describe(device) | ({"device": REHEARSAL} if is_rehearsal else {})
-    )
+    frame = pd.DataFrame(rows).assign(**environment.describe(device) | ({"device": REHEARSAL} if is_rehearsal else {}))
     if path.exists():
         earlier = pd.read_csv(path, dtype=dict.fromkeys(environment.describe(device), str))
         if earlier.device[0] != frame.device[0]:

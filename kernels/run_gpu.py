@@ -87,9 +87,7 @@ def main() -> None:
     parser.add_argument("--stage", choices=names, action="append", help="default: all")
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes in the interpreter, with no GPU")
     arguments = parser.parse_args()
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    }
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
     if arguments.rehearse:
         environment |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     elif subprocess.call([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]):

@@ -78,15 +78,11 @@ def main() -> None:
                 traceback.print_exc()
                 rows = [{"method": "auto", "status": f"failed: {type(error).__name__}"}]
             failed |= any(
-                row["status"].startswith(("failed", "inaccurate"))
-                for row in rows
-                if row["method"] not in BASELINES
+                row["status"].startswith(("failed", "inaccurate")) for row in rows if row["method"] not in BASELINES
             )
             labels = {"part": part, **workload._asdict(), "dtype": str(dtype).removeprefix("torch.")}
             key = ["part", "workload", "depth", "gamma"]
-            results.record(
-                arguments.out / "suite.csv", [labels | row for row in rows], device, arguments.rehearse, key
-            )
+            results.record(arguments.out / "suite.csv", [labels | row for row in rows], device, arguments.rehearse, key)
     raise SystemExit(failed)
 
 

@@ -22,10 +22,7 @@ SPARSE, DENSE = "triton_sparse", "triton_dense"
 WORKLOADS = {SPARSE: ("deep", "very deep"), DENSE: ("many trees", "all soft")}
 CANDIDATES: list[tuple[tuple[str, ...], dict[str, int]]] = [
     ((SPARSE, DENSE), {}),
-    *(
-        ((SPARSE,), {"walk_rows": rows, "walk_warps": warps})
-        for rows, warps in [(8, 1), (16, 2), (16, 4), (8, 4)]
-    ),
+    *(((SPARSE,), {"walk_rows": rows, "walk_warps": warps}) for rows, warps in [(8, 1), (16, 2), (16, 4), (8, 4)]),
     *(
         ((DENSE,), {"forward_rows": rows, "forward_warps": warps})
         for rows, warps in [(64, 2), (32, 4), (64, 4), (128, 4)]
@@ -40,9 +37,8 @@ CANDIDATES: list[tuple[tuple[str, ...], dict[str, int]]] = [
 SECONDS_EACH = 150
 
 
-def try_candidate(
-    out: Path, backends: tuple[str, ...], changes: dict[str, int], only_compile: bool, is_rehearsal: bool
-) -> None:
+def try_candidate(out: Path, candidate: int, only_compile: bool, is_rehearsal: bool) -> None:
+    backends, changes = CANDIDATES[candidate]
     device = results.pick_device(is_rehearsal)
     from tel_triton.kernels import tiles  # only now is it settled whether Triton interprets
 
@@ -55,9 +51,7 @@ def try_candidate(
                 if only_compile:
                     Method(case, backend).forward_backward()
                     continue
-                measured = measure(
-                    case, [backend], ["forward_backward"], 0 if is_rehearsal else 0.2, most_seconds=5
-                )
+                measured = measure(case, [backend], ["forward_backward"], 0 if is_rehearsal else 0.2, most_seconds=5)
                 rows += [labels | {"workload": workload.workload} | row for row in measured]
     if rows:
         results.record(out / "sweep.csv", rows, device, is_rehearsal, ["changes"])
@@ -71,9 +65,7 @@ def main() -> None:
     parser.add_argument("--only-compile", action="store_true")
     arguments = parser.parse_args()
     if arguments.candidate is not None:
-        return try_candidate(
-            arguments.out, *CANDIDATES[arguments.candidate], arguments.only_compile, arguments.rehearse
-        )
+        return try_candidate(arguments.out, arguments.candidate, arguments.only_compile, arguments.rehearse)
 
     def succeeds(candidate: int, *flags: str) -> bool:
         try:

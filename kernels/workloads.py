@@ -15,9 +15,7 @@ class Workload(NamedTuple):
     trees: int
     depth: int
     gamma: float
-    target: float | None = (
-        None  # of "auto", forward and backward, as a multiple of the faster baseline's speed
-    )
+    target: float | None = None  # of "auto", forward and backward, as a multiple of the faster baseline's speed
 
     def case(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Case:
         """x ~ N(0, 1) and splits ~ N(0, 1 / features). The bias is zero, but is added and has a gradient."""
@@ -58,12 +56,9 @@ def sparsity_map(base: Workload) -> list[Workload]:
 
 def tenfold(base: Workload) -> list[Workload]:
     sizes = {
-        "1": {},
-        "10 B": {"rows": 10 * base.rows},
-        "10 T": {"trees": 10 * base.trees},
-        "10 p": {"features": 10 * base.features},
+        "1": base,
+        "10 B": base._replace(rows=10 * base.rows),
+        "10 T": base._replace(trees=10 * base.trees),
+        "10 p": base._replace(features=10 * base.features),
     }
-    return [
-        base._replace(workload=f"{base.workload}: {name}", target=None)._replace(**size)
-        for name, size in sizes.items()
-    ]  # type: ignore[arg-type]
+    return [each._replace(workload=f"{base.workload}: {name}", target=None) for name, each in sizes.items()]

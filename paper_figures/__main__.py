@@ -39,9 +39,7 @@ def main(argv: list[str] | None = None) -> None:
         if name not in NAMES:
             parser.error(f"NAME must be one of {', '.join(NAMES)}; got {name!r}")
         if not (results / f"{name}.csv").is_file():
-            parser.error(
-                f"{results} has no {name}.csv. Make it: python -m experiments {name} --out {results}"
-            )
+            parser.error(f"{results} has no {name}.csv. Make it: python -m experiments {name} --out {results}")
     for name in names:
         redraw(name, results, out)
         print(f"drew {out / 'figures' / name}.png")

@@ -11,9 +11,7 @@ from .paired import auc_table, dots_by_dataset, summary_table
 def draw(frame: pd.DataFrame) -> Figure:
     height = 1.3 + 0.28 * frame.dataset.nunique()
     figure, ((accuracy, size),) = panels(1, 2, height, sharey=True, width_ratios=(3, 2))
-    datasets = (
-        frame[frame.model == "tel"].groupby("dataset").test_auc.mean().sort_values(ascending=False).index
-    )
+    datasets = frame[frame.model == "tel"].groupby("dataset").test_auc.mean().sort_values(ascending=False).index
     dots_by_dataset(accuracy, frame, "model", "test_auc", datasets)
     dots_by_dataset(size, frame, "model", "parameters", datasets)
     accuracy.set_xlabel("Test AUC")

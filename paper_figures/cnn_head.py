@@ -10,9 +10,7 @@ TITLES = {"mnist": "MNIST", "fashion-mnist": "Fashion-MNIST", "cifar-10": "CIFAR
 
 def draw(frame: pd.DataFrame) -> Figure:
     figure, grid = panels(2, frame.dataset.nunique(), height=4.4, sharex=True)
-    for (loss, accuracy), (dataset, results) in zip(
-        grid.T, frame.groupby("dataset", sort=False), strict=True
-    ):
+    for (loss, accuracy), (dataset, results) in zip(grid.T, frame.groupby("dataset", sort=False), strict=True):
         for head, runs in results.groupby("head", sort=False):
             for axes, values in ((loss, runs.loss), (accuracy, 100 * runs.accuracy)):
                 style = look(head) | {"linestyle": "none", "markersize": 6, "capsize": 3}
@@ -42,9 +40,7 @@ def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
                 if head == "dense"
                 else signed(runs.loss.mean() / dense.loss.mean() - 1, ".0%"),
                 "Parameters": f"{runs.parameters.mean():,.0f}",
-                "Saving": ""
-                if head == "dense"
-                else f"{dense.parameters.mean() / runs.parameters.mean():.1f}×",
+                "Saving": "" if head == "dense" else f"{dense.parameters.mean() / runs.parameters.mean():.1f}×",
             }
         )
     return {"cnn_head": pd.DataFrame(rows)}

@@ -54,9 +54,7 @@ def legend_above(figure: Figure, axes: Axes) -> None:
 
 
 def footnote(figure: Figure, frame: pd.DataFrame, setup: str) -> None:
-    figure.supxlabel(
-        f"{setup} Mean ± standard error of {frame.seed.nunique()} seeds.", fontsize=8, color=GREY
-    )
+    figure.supxlabel(f"{setup} Mean ± standard error of {frame.seed.nunique()} seeds.", fontsize=8, color=GREY)
 
 
 def mean_and_error(values: pd.Series, digits: int = 3) -> str:

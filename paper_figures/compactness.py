@@ -11,9 +11,7 @@ SIZE = ["model", "depths", "max_trees"]
 
 def draw(frame: pd.DataFrame) -> Figure:
     figure, grid = panels(2, frame.dataset.nunique(), height=4.9, sharey="col")
-    for (by_trees, by_size), (dataset, results) in zip(
-        grid.T, frame.groupby("dataset", sort=False), strict=True
-    ):
+    for (by_trees, by_size), (dataset, results) in zip(grid.T, frame.groupby("dataset", sort=False), strict=True):
         for (model, depths), curve in results.groupby(["model", "depths"]):
             style = look(model) | {"label": f"{LOOKS[model].label}, {depths}"}
             if depths == "tuned depth":
@@ -49,8 +47,6 @@ def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
                 competitive[competitive.index.get_level_values("model") == model],
             )
             row[f"Smallest competitive {label}"] = describe(found.iloc[0]) if len(found) else "none"
-            row[f"Saving, {label}"] = (
-                f"{best.parameters / found.parameters.iloc[0]:.1f}×" if len(found) else ""
-            )
+            row[f"Saving, {label}"] = f"{best.parameters / found.parameters.iloc[0]:.1f}×" if len(found) else ""
         rows.append(row)
     return {"compactness": pd.DataFrame(rows)}

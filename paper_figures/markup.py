@@ -11,8 +11,6 @@ def markdown(table: pd.DataFrame) -> str:
 
 
 def latex(table: pd.DataFrame) -> str:
-    header, *rows = (
-        " & ".join(row).translate(TO_LATEX) + r" \\" for row in [table.columns, *table.to_numpy()]
-    )
+    header, *rows = (" & ".join(row).translate(TO_LATEX) + r" \\" for row in [table.columns, *table.to_numpy()])
     opening = rf"\begin{{tabular}}{{l{'r' * (table.shape[1] - 1)}}}"
     return "\n".join([opening, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", ""])

@@ -29,9 +29,7 @@ def draw(frame: pd.DataFrame) -> Figure:
     )
     difference.set_xlabel("Smooth-step − logistic, by split")
     legend_above(figure, level)
-    footnote(
-        figure, frame, f"{frame.trees[0]} trees of depth {frame.depth[0]}, {frame.rounds[0]} tuning rounds."
-    )
+    footnote(figure, frame, f"{frame.trees[0]} trees of depth {frame.depth[0]}, {frame.rounds[0]} tuning rounds.")
     return figure
 
 

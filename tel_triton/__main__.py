@@ -5,16 +5,12 @@ from pathlib import Path
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="tel-triton", description="The Tree Ensemble Layer on Triton kernels."
-    )
+    parser = argparse.ArgumentParser(prog="tel-triton", description="The Tree Ensemble Layer on Triton kernels.")
     summary = "train on real data, and measure time, memory and leaves reached against depth and gamma"
     command = parser.add_subparsers(required=True, dest="command").add_parser(
         "speed", help=summary, description=summary
     )
-    command.add_argument(
-        "--quick", action="store_true", help="fewer points and no compiled baseline: under a minute"
-    )
+    command.add_argument("--quick", action="store_true", help="fewer points and no compiled baseline: under a minute")
     command.add_argument(
         "--out",
         type=Path,

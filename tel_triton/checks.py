@@ -20,9 +20,7 @@ def check_count(name: str, value: int, most: int | None = None) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if value < 1 or (most is not None and value > most):
-        raise ValueError(
-            f"{name} must be {'at least 1' if most is None else f'from 1 to {most}'}, got {value}"
-        )
+        raise ValueError(f"{name} must be {'at least 1' if most is None else f'from 1 to {most}'}, got {value}")
 
 
 def check_gamma(gamma: float | Tensor, device: torch.device) -> None:
@@ -44,9 +42,7 @@ def check_splits(x: Tensor, split_weight: Tensor, split_bias: Tensor | None, gam
     _check_tensor("split_weight", split_weight, x)
     shape = split_weight.shape
     if len(shape) != 3 or shape[0] < 1 or shape[2] < 1:
-        raise ValueError(
-            f"split_weight must have shape [trees >= 1, 2**depth - 1, features >= 1], got {list(shape)}"
-        )
+        raise ValueError(f"split_weight must have shape [trees >= 1, 2**depth - 1, features >= 1], got {list(shape)}")
     trees, splits, features = shape
     if not 1 <= splits < 2**MAX_DEPTH or splits & (splits + 1):
         raise ValueError(
@@ -59,8 +55,7 @@ def check_splits(x: Tensor, split_weight: Tensor, split_bias: Tensor | None, gam
         _check_tensor("split_bias", split_bias, x)
         if split_bias.shape != (trees, splits):
             raise ValueError(
-                f"split_bias must have shape [{trees}, {splits}] to match split_weight, "
-                f"got {list(split_bias.shape)}"
+                f"split_bias must have shape [{trees}, {splits}] to match split_weight, got {list(split_bias.shape)}"
             )
     check_gamma(gamma, x.device)
 

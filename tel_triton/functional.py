@@ -45,6 +45,8 @@ def tree_ensemble(
 def gamma_tensor(gamma: float | Tensor, x: Tensor) -> Tensor:
     if isinstance(gamma, Tensor):
         return gamma
+    if torch.compiler.is_compiling():  # a product takes gamma as a variable, where `full` compiles for each value
+        return x.new_ones((), dtype=sum_dtype(x)) * gamma
     return torch.full((), float(gamma), dtype=sum_dtype(x), device=x.device)
 
 
@@ -65,7 +67,5 @@ def evaluate(
         one, gamma = gamma.detach() / gamma, gamma.detach()
         split_weight, split_bias = split_weight * one, None if split_bias is None else split_bias * one
     rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
-    y = op.tree_ensemble(
-        Problem(rows, split_weight, leaf_weight, split_bias, gamma, routing, sum_trees), backend
-    )
+    y = op.tree_ensemble(Problem(rows, split_weight, leaf_weight, split_bias, gamma, routing, sum_trees), backend)
     return y if x.dim() == 2 else y.reshape(*x.shape[:-1], *y.shape[1:])

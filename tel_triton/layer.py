@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from . import sparsity
-from .backends import BACKENDS
 from .checks import FLOATS, MAX_DEPTH, check_choice, check_count, check_gamma
+from .dispatch import BACKENDS
 from .functional import tree_ensemble
 from .problem import ROUTINGS
 
@@ -116,9 +116,7 @@ class TreeEnsemble(nn.Module):
         if self.routing != "smooth_step":
             raise ValueError(f"routing_entropy needs routing 'smooth_step', got {self.routing!r}")
         gamma, backend = self.gamma_value, self.backend
-        return sparsity.routing_entropy(
-            x, self.split_weight, self.split_bias, gamma=gamma, backend=backend
-        ).mean()
+        return sparsity.routing_entropy(x, self.split_weight, self.split_bias, gamma=gamma, backend=backend).mean()
 
     def sparsity_report(self, x: Tensor) -> sparsity.SparsityReport:
         """How these rows are routed."""
@@ -143,21 +141,14 @@ class TreeEnsemble(nn.Module):
         """
         arrays = [np.asarray(weight, dtype=np.float32) for weight in weights]
         shapes = [array.shape for array in arrays]
-        expected = (
-            "weights must be [features, 2**depth - 1] and [outputs, 2**depth] for each tree, then 1 / gamma"
-        )
+        expected = "weights must be [features, 2**depth - 1] and [outputs, 2**depth] for each tree, then 1 / gamma"
         if len(arrays) < 3 or len(shapes[0]) != 2 or len(shapes[1]) != 2 or arrays[-1].size != 1:
             raise ValueError(f"{expected}; got shapes {shapes}")
         (features, splits), outputs, trees = shapes[0], shapes[1][0], len(arrays) // 2
         depth = splits.bit_length()
-        if (
-            shapes[:-1] != [(features, 2**depth - 1), (outputs, 2**depth)] * trees
-            or not arrays[-1].item() > 0
-        ):
+        if shapes[:-1] != [(features, 2**depth - 1), (outputs, 2**depth)] * trees or not arrays[-1].item() > 0:
             raise ValueError(f"{expected}; got shapes {shapes}, ending in {arrays[-1].item()}")
-        layer = cls(
-            features, outputs, trees, depth, gamma=1 / arrays[-1].item(), bias=False, sum_trees=sum_trees
-        )
+        layer = cls(features, outputs, trees, depth, gamma=1 / arrays[-1].item(), bias=False, sum_trees=sum_trees)
         with torch.no_grad():
             layer.split_weight.copy_(torch.from_numpy(np.stack(arrays[0:-1:2])).mT)
             layer.leaf_weight.copy_(torch.from_numpy(np.stack(arrays[1:-1:2])).mT)

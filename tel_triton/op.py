@@ -10,6 +10,7 @@ it again goes through the dense reference.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -17,13 +18,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from . import backends, reference
-from .problem import Memo, Problem, sum_dtype
+from . import dispatch, reference
+from .problem import Gradients, Memo, Problem, sum_dtype
 
 
 def tree_ensemble(problem: Problem, backend: str) -> Tensor:
     """The output in the dtype of sums. The tensors may be strided, and gamma may be on the CPU."""
-    resolved = backends.resolve(backend, problem.x)
+    resolved = dispatch.resolve(backend, problem.x)
     compiling = torch.compiler.is_compiling()
     transformed = torch._C._are_functorch_transforms_active()
     # A registered operator would give zeros for a tangent, and has no rules for a compiled transform.
@@ -45,6 +46,7 @@ def tree_ensemble(problem: Problem, backend: str) -> Tensor:
 
 # Forward's inputs are a Problem's seven fields and the backend's name.
 # Backward's are those eight, grad_y, and whether each of the four gradients is wanted.
+# An operator returns only tensors, so there an unwanted gradient is an empty one.
 
 
 def _forward(inputs: Sequence[Any], keep: bool) -> tuple[Tensor, Tensor, Memo]:
@@ -52,12 +54,12 @@ def _forward(inputs: Sequence[Any], keep: bool) -> tuple[Tensor, Tensor, Memo]:
     # Backward gets this copy, so it uses forward's gamma even if a schedule has stepped in between.
     gamma = gamma.to(x.device, sum_dtype(x), non_blocking=True, copy=True)
     problem = Problem(x, split_weight, leaf_weight, split_bias, gamma, routing, sum_trees)
-    y, memo = backends.forward(problem, backend, keep)
+    y, memo = dispatch.forward(problem, backend, keep)
     return y, gamma, memo
 
 
-def _backward(inputs: Sequence[Any], memo: Memo = ()) -> list[Tensor]:
-    return backends.backward(Problem(*inputs[:7]), inputs[7], memo, inputs[8], inputs[9:])
+def _backward(inputs: Sequence[Any], memo: Memo) -> Gradients:
+    return dispatch.backward(Problem(*inputs[:7]), inputs[7], memo, inputs[8], inputs[9:])
 
 
 def _save_forward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -75,30 +77,33 @@ def _save_backward(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     ctx.settings, ctx.wanted = inputs[5:7], inputs[9:]
 
 
-def _first_derivative(
-    ctx: Any, grad_y: Tensor, operator: Callable[..., Sequence[Tensor]] | None
-) -> tuple[Any, ...]:
+def _first_derivative(ctx: Any, grad_y: Tensor, operator: Callable[..., Sequence[Tensor]] | None) -> tuple[Any, ...]:
     needs, saved = ctx.needs_input_grad, ctx.saved_tensors
     if needs[4]:
         raise NotImplementedError("this derivative with respect to gamma needs backend='reference'")
     wanted = [want and tensor is not None for want, tensor in zip(needs[:4], saved[:4], strict=True)]
     inputs = (*saved[:5], *ctx.settings, grad_y, *wanted)
-    found = iter(_backward(inputs, saved[5:]) if operator is None else operator(*inputs))
-    return *[next(found) if want else None for want in wanted], *[None] * (len(needs) - 4)
+    if operator is None:
+        return *_backward(inputs, saved[5:]), *[None] * (len(needs) - 4)
+    gradients = [gradient if want else None for gradient, want in zip(operator(*inputs), wanted, strict=True)]
+    return *gradients, *[None] * (len(needs) - 4)
 
 
-def _second_derivative(ctx: Any, cotangents: Sequence[Tensor]) -> tuple[Any, ...]:
+def _second_derivative(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
     x, split_weight, leaf_weight, split_bias, gamma, grad_y = ctx.saved_tensors
     bias = gamma.new_zeros(split_weight.shape[:2]) if split_bias is None else split_bias
     primals = [tensor.to(gamma.dtype) for tensor in (x, split_weight, leaf_weight, bias)]
 
     def first_derivative(primals: list[Tensor], grad_y: Tensor) -> list[Tensor]:
-        pull_back = torch.func.vjp(
-            lambda four: reference.tree_ensemble(*four, gamma, *ctx.settings), primals
-        )[1]
-        return [gradient for gradient, want in zip(pull_back(grad_y)[0], ctx.wanted, strict=True) if want]
+        def output(four: list[Tensor]) -> Tensor:
+            return reference.tree_ensemble(four[0], four[1], four[2], four[3], gamma, *ctx.settings)
 
-    gradients, grad_grad_y = torch.func.vjp(first_derivative, primals, grad_y)[1](list(cotangents))
+        pull_back = torch.func.vjp(output, primals)[1]
+        return list(compress(pull_back(grad_y)[0], ctx.wanted))
+
+    gradients, grad_grad_y = torch.func.vjp(first_derivative, primals, grad_y)[1](
+        list(compress(cotangents, ctx.wanted))
+    )
     if split_bias is None:
         gradients[3] = None
     return *gradients, *[None] * 4, grad_grad_y, *[None] * 4
@@ -113,6 +118,8 @@ class _EagerForward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        if torch._C._functorch.is_legacy_batchedtensor(grads[0]):  # is_grads_batched loops over operators
+            return _first_derivative(ctx, grads[0], backward_op)
         if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
             return _first_derivative(ctx, grads[0], _TransformableBackward.apply)
         return _first_derivative(ctx, grads[0], None)
@@ -143,11 +150,11 @@ class _TransformableBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(*inputs: Any) -> tuple[Tensor, ...]:
-        return tuple(_backward(inputs))
+        return tuple(inputs[4].new_empty(0) if found is None else found for found in _backward(inputs, ()))
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
-        return _second_derivative(ctx, cotangents)
+        return _second_derivative(ctx, *cotangents)
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[int | None], *inputs: Any) -> tuple[Any, ...]:
@@ -159,10 +166,7 @@ def _each_sample(
 ) -> tuple[Any, ...]:
     """The vmap rule that makes one call per sample."""
     pairs = list(zip(inputs, in_dims, strict=True))
-    calls = (
-        function(*(value if dim is None else value.select(dim, i) for value, dim in pairs))
-        for i in range(size)
-    )
+    calls = (function(*(value if dim is None else value.select(dim, i) for value, dim in pairs)) for i in range(size))
     outputs = tuple(map(torch.stack, zip(*calls, strict=True)))
     return outputs, (0,) * len(outputs)
 
@@ -180,10 +184,10 @@ forward_op = torch.library.custom_op(
 )
 backward_op = torch.library.custom_op(
     "tel_triton::backward",
-    lambda *inputs: _backward(inputs),
+    _TransformableBackward.forward,
     mutates_args=(),
     schema=f"({_INPUTS}, Tensor grad_y, bool want_x, bool want_split_weight, bool want_leaf_weight, "
-    "bool want_split_bias) -> Tensor[]",
+    "bool want_split_bias) -> (Tensor, Tensor, Tensor, Tensor)",
 )
 forward_op.register_autograd(
     lambda ctx, grad_y, _: _first_derivative(ctx, grad_y, backward_op), setup_context=_save_traced_forward
@@ -198,6 +202,6 @@ def _forward_shapes(x: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
 
 
 @backward_op.register_fake
-def _backward_shapes(*inputs: Any) -> list[Tensor]:
+def _backward_shapes(*inputs: Any) -> tuple[Tensor, ...]:
     gamma, wanted = inputs[4], inputs[9:]
-    return [gamma.new_empty(tensor.shape) for tensor, want in zip(inputs[:4], wanted, strict=True) if want]
+    return tuple(gamma.new_empty(tensor.shape if want else 0) for tensor, want in zip(inputs[:4], wanted, strict=True))

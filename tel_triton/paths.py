@@ -51,9 +51,7 @@ def decision_path(
     dtype = sum_dtype(x)
     rows, gamma = x.reshape(-1, features).to(dtype), gamma_tensor(gamma, x).to(dtype)
     pair = torch.arange(len(rows) * trees, device=x.device)
-    levels = [
-        DecisionPath(pair // trees, pair % trees, torch.zeros_like(pair), torch.ones_like(pair, dtype=dtype))
-    ]
+    levels = [DecisionPath(pair // trees, pair % trees, torch.zeros_like(pair), torch.ones_like(pair, dtype=dtype))]
     most_entries = max(1, WORKSPACE_BYTES // (32 * features))
     for _ in range(splits.bit_length()):
         row, tree, node, probability = levels[-1]

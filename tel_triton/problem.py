@@ -56,9 +56,7 @@ class Problem(NamedTuple):
         ):
             return self
         bias = None if self.split_bias is None else self.split_bias.to(dtype)
-        return Problem(
-            self.x.to(dtype), self.split_weight.to(dtype), self.leaf_weight.to(dtype), bias, *self[4:]
-        )
+        return Problem(self.x.to(dtype), self.split_weight.to(dtype), self.leaf_weight.to(dtype), bias, *self[4:])
 
 
 class Gradients(NamedTuple):

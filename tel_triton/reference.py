@@ -49,9 +49,7 @@ def tree_ensemble(
     sum_trees: bool,
 ) -> Tensor:
     probability = leaf_probabilities(x, split_weight, split_bias, gamma, routing)
-    return _einsum(
-        "btl,tlk->bk" if sum_trees else "btl,tlk->btk", probability, leaf_weight.to(probability.dtype)
-    )
+    return _einsum("btl,tlk->bk" if sum_trees else "btl,tlk->btk", probability, leaf_weight.to(probability.dtype))
 
 
 def _einsum(equation: str, a: Tensor, b: Tensor) -> Tensor:

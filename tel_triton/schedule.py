@@ -43,9 +43,7 @@ class GammaScheduler:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if len(state["base_gammas"]) != len(self.layers):
-            raise ValueError(
-                f"state must be for {len(self.layers)} layers, got one for {len(state['base_gammas'])}"
-            )
+            raise ValueError(f"state must be for {len(self.layers)} layers, got one for {len(state['base_gammas'])}")
         vars(self).update(state)
         self._set_gammas()
 

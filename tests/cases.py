@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tel_triton as tel
-from tel_triton.backends import HAS_TRITON
+from tel_triton.dispatch import HAS_TRITON
 
 ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -27,8 +27,7 @@ def make(rows, features, outputs, trees, depth, *, bias=True, dtype=torch.float3
     shapes = (rows, features), (trees, splits, features), (trees, splits + 1, outputs), (trees, splits)
     scales = 1, features**-0.5, 1, 0.3
     tensors = [
-        (torch.randn(shape, generator=generator) * scale).to(dtype)
-        for shape, scale in zip(shapes, scales, strict=True)
+        (torch.randn(shape, generator=generator) * scale).to(dtype) for shape, scale in zip(shapes, scales, strict=True)
     ]
     return tensors if bias else tensors[:3]
 

@@ -24,9 +24,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--shard", default="0/1", help="I/N: every Nth test from the Ith, where there is no pytest-xdist"
-    )
+    parser.addoption("--shard", default="0/1", help="I/N: every Nth test from the Ith, where there is no pytest-xdist")
 
 
 def pytest_collection_modifyitems(config, items):

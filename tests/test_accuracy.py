@@ -38,9 +38,7 @@ def test_matches_the_authors(backend, path, monkeypatch):
             data = cheapest_rows(data)
     tensors, gamma = [data["x"], data["split_weight"], data["leaf_weight"]], data["gamma"].item()
     names = "output", "grad_x", "grad_split_weight", "grad_leaf_weight"
-    assert_close(
-        run(tensors, backend, gamma=gamma, grad_y=data["grad_output"]), [data[name] for name in names]
-    )
+    assert_close(run(tensors, backend, gamma=gamma, grad_y=data["grad_output"]), [data[name] for name in names])
     x, split_weight, leaf_weight = (tensor.to(device_of(backend)) for tensor in tensors)
     per_tree = tel.tree_ensemble(x, split_weight, leaf_weight, gamma=gamma, sum_trees=False, backend=backend)
     leaves = tel.reached_leaves(x, split_weight, gamma=gamma, backend=backend)
@@ -134,9 +132,7 @@ def test_each_name_runs_its_own_kernels(backend, launches):
 @pytest.mark.parametrize("routing", ROUTINGS)
 @pytest.mark.parametrize("depth", [3, 6])
 def test_wide_rows_take_library_products(depth, routing, sum_trees, launches):
-    assert_accurate(
-        make(21, 260, 7, 3, depth, bias=sum_trees), "triton_dense", routing=routing, sum_trees=sum_trees
-    )
+    assert_accurate(make(21, 260, 7, 3, depth, bias=sum_trees), "triton_dense", routing=routing, sum_trees=sum_trees)
     assert [name for name, *_ in launches] == ["route", "route"]
 
 
@@ -169,9 +165,7 @@ def test_reference_follows_the_formulas():
     expected = {
         "smooth_step": [left, 0, (1 - left) ** 2, (1 - left) * left],
         "hard": [1, 0, 0, 0],
-        "logistic": [
-            a * b for a, b in zip(sigmoid(1.5, 1.5, -1.5, -1.5), sigmoid(6, -6, -1.5, 1.5), strict=True)
-        ],
+        "logistic": [a * b for a, b in zip(sigmoid(1.5, 1.5, -1.5, -1.5), sigmoid(6, -6, -1.5, 1.5), strict=True)],
     }
     for routing, probabilities in expected.items():
         assert tel.leaf_probabilities(x, split_weight, routing=routing).flatten().tolist() == pytest.approx(

@@ -23,14 +23,7 @@ def test_speed_writes_its_table_and_figure(tmp_path, monkeypatch, capsys):
     assert set(frame.status) == {"ok"}
     assert set(frame.method) == {"auto", "logistic", "dense_eager"}
     assert (frame[["median_ms", "peak_mb"]] > 0).all(axis=None)
-    assert (
-        frame[(frame.sweep == "gamma") & (frame.method == "auto")]
-        .groupby("gamma")
-        .leaves.first()
-        .diff()
-        .iloc[1]
-        > 0
-    )
+    assert frame[(frame.sweep == "gamma") & (frame.method == "auto")].groupby("gamma").leaves.first().diff().iloc[1] > 0
     assert frame.device[0] in capsys.readouterr().out
     assert (tmp_path / "new" / "speed.png").stat().st_size > 10_000
 
@@ -52,24 +45,18 @@ def test_what_cannot_be_timed_is_marked(monkeypatch):
     assert statuses((10**6, 1, 1, 10, 14)) == ["too large"]
     assert statuses((8, 3, 2, 3, 4), most_seconds=0) == ["too slow"]
     right = baseline.dense  # now the same output, but gradients 0.1% too large
-    monkeypatch.setattr(
-        baseline, "dense", lambda *a, **k: 1.001 * right(*a, **k) - 0.001 * right(*a, **k).detach()
-    )
+    monkeypatch.setattr(baseline, "dense", lambda *a, **k: 1.001 * right(*a, **k) - 0.001 * right(*a, **k).detach())
     assert statuses((8, 3, 2, 3, 4)) == ["inaccurate"]
 
 
 def test_peak_memory_counts_tensors_and_arrays():
-    peak = timing.peak_bytes(
-        lambda: (torch.ones(10**6).sum(), torch.ones(10**6).numpy().copy()), torch.device("cpu")
-    )
+    peak = timing.peak_bytes(lambda: (torch.ones(10**6).sum(), torch.ones(10**6).numpy().copy()), torch.device("cpu"))
     assert peak == pytest.approx(8e6, rel=0.05)
 
 
 @needs_triton
 def test_gpu_stages_rehearse(tmp_path):
-    output = python(
-        "kernels/run_gpu.py", tmp_path, "--rehearse", "--stage=targets-1", "--stage=map", "--stage=report"
-    )
+    output = python("kernels/run_gpu.py", tmp_path, "--rehearse", "--stage=targets-1", "--stage=map", "--stage=report")
     assert output.count("passed") == 3
     suite = pd.read_csv(tmp_path / "suite.csv")
     assert suite.device.str.contains("not a timing").all()
@@ -95,8 +82,7 @@ def test_results_become_the_tile_table(tmp_path):
     }
     sweep = [common | {"changes": changes, "median_ms": time} for changes, time in times.items()]
     sweep.append(
-        common
-        | {"changes": '{"forward_warps": 4}', "workload": "all soft", "mode": None, "status": "inaccurate"}
+        common | {"changes": '{"forward_warps": 4}', "workload": "all soft", "mode": None, "status": "inaccurate"}
     )
     pd.DataFrame(sweep).to_csv(tmp_path / "sweep.csv")
     cells = [

@@ -90,9 +90,7 @@ def test_callers_on_several_threads(two_threads):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.skipif(
-    torch.cuda.is_available(), reason="PyTorch refuses autograd after a fork once it has used a GPU"
-)
+@pytest.mark.skipif(torch.cuda.is_available(), reason="PyTorch refuses autograd after a fork once it has used a GPU")
 def test_a_forked_child_still_has_threads(kernels):
     tensors = make(256, 8, 2, 10, 6)  # small enough that PyTorch itself stays off OpenMP
     expected = run(tensors, "cpu")

@@ -62,11 +62,7 @@ def test_a_nan_row_is_not_swallowed(backend, routing):
     assert torch.equal(y[[0, 1, 3, 4]], clean[[0, 1, 3, 4]])
     assert not gradients[1].isfinite().all()
     if routing != "hard":  # a gradient scaler must see it even when the leaves are frozen
-        assert (
-            not run([x, *weights], backend, routing=routing, wanted=[False, True, False, False])[1]
-            .isfinite()
-            .all()
-        )
+        assert not run([x, *weights], backend, routing=routing, wanted=[False, True, False, False])[1].isfinite().all()
 
 
 @pytest.mark.parametrize("depth", [3, 8])  # at 8, the split is an ancestor of the dense kernels' blocks
@@ -84,9 +80,7 @@ def test_a_nan_split_spoils_only_the_rows_that_reach_it(backend, depth):
 def test_nan_counts_as_going_left_only(backend):
     x, split_weight = torch.full((1, 2), NAN, device=device_of(backend)), make(1, 2, 1, 2, 7)[1]
     assert tel.reached_leaves(x, split_weight.to(x.device), backend=backend).tolist() == [[1, 1]]
-    assert tel.decision_path(x, split_weight[:1].to(x.device)).node.tolist() == [
-        2**level - 1 for level in range(8)
-    ]
+    assert tel.decision_path(x, split_weight[:1].to(x.device)).node.tolist() == [2**level - 1 for level in range(8)]
 
 
 @pytest.mark.parametrize("backend", KERNELS)
@@ -109,9 +103,14 @@ def test_strided_tensors(backend):
     expected = exact(tensors, grad_y=torch.ones(6, 3))
     x, split_weight, leaf_weight, split_bias = (tensor.to(device_of(backend)) for tensor in tensors)
     layouts = [
-        [x.repeat_interleave(2, 1)[:, ::2], split_weight.mT.contiguous().mT, leaf_weight.repeat(1, 1, 2)[..., :3], split_bias.T.contiguous().T],
+        [
+            x.repeat_interleave(2, 1)[:, ::2],
+            split_weight.mT.contiguous().mT,
+            leaf_weight.repeat(1, 1, 2)[..., :3],
+            split_bias.T.contiguous().T,
+        ],
         [x.T.contiguous().T, *(torch.cat([tensor, tensor])[2:] for tensor in (split_weight, leaf_weight, split_bias))],
-    ]  # fmt: skip
+    ]
     losses = [torch.sum, lambda y: torch.cat([y, y.detach()], 1).mul(torch.ones(6, 6).to(y)).sum()]
     for inputs, loss in zip(layouts, losses, strict=True):
         y = tel.tree_ensemble(*(tensor.requires_grad_() for tensor in inputs), backend=backend)
@@ -149,9 +148,7 @@ def test_backward_uses_the_gamma_of_forward(backend):
     layer.gamma = 0.01
     y.sum().backward()
     weights = [layer.split_weight, layer.leaf_weight, layer.split_bias]
-    assert_close(
-        [weight.grad for weight in weights], exact([x, *weights], gamma=2.0, grad_y=torch.ones(5, 2))[2:]
-    )
+    assert_close([weight.grad for weight in weights], exact([x, *weights], gamma=2.0, grad_y=torch.ones(5, 2))[2:])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -51,9 +51,7 @@ def test_trees_past_32_bit_offsets(backend):
         torch.randn(130, 4095, 4096, device="cuda").div_(64),
     )
     leaf_weight = torch.randn(130, 4096, 2, device="cuda")
-    y, _, *gradients = forward_backward(
-        [x, split_weight, leaf_weight], gamma=0.5, sum_trees=False, backend=backend
-    )
+    y, _, *gradients = forward_backward([x, split_weight, leaf_weight], gamma=0.5, sum_trees=False, backend=backend)
     expected = exact([x, split_weight[-1:], leaf_weight[-1:]], gamma=0.5, grad_y=torch.ones(8, 2))
     assert_close([y[:, -1], *(gradient[-1:] for gradient in gradients)], [expected[0], *expected[2:]])
 
@@ -111,6 +109,4 @@ def test_annealing_never_waits_for_the_gpu():
 @each_kernel
 def test_forward_repeats_bitwise(backend):
     tensors = on_gpu(make(2048, 64, 8, 32, 8))
-    assert torch.equal(
-        tel.tree_ensemble(*tensors, backend=backend), tel.tree_ensemble(*tensors, backend=backend)
-    )
+    assert torch.equal(tel.tree_ensemble(*tensors, backend=backend), tel.tree_ensemble(*tensors, backend=backend))

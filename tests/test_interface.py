@@ -5,14 +5,11 @@ import torch
 from cases import BACKENDS, ROUTINGS, assert_close, device_of, make, needs_triton, python
 
 import tel_triton as tel
-from tel_triton import backends
+from tel_triton import dispatch
 
 
 def arguments(**changes):
-    return (
-        dict(zip(("x", "split_weight", "leaf_weight", "split_bias"), make(5, 3, 2, 4, 2), strict=True))
-        | changes
-    )
+    return dict(zip(("x", "split_weight", "leaf_weight", "split_bias"), make(5, 3, 2, 4, 2), strict=True)) | changes
 
 
 @pytest.mark.parametrize(
@@ -22,22 +19,33 @@ def arguments(**changes):
         ({"x": torch.ones(())}, ValueError, r"x must have shape \[..., 3\].*got \[\]"),
         ({"x": [[1.0, 2.0, 3.0]]}, TypeError, "x must be a torch.Tensor, got list"),
         ({"x": torch.ones(5, 3, dtype=torch.long)}, TypeError, "x must be float16.*got torch.int64"),
-        ({"x": torch.ones(5, 3).double()}, TypeError, "split_weight must have the dtype of x, torch.float64, got torch.float32"),
+        (
+            {"x": torch.ones(5, 3).double()},
+            TypeError,
+            "split_weight must have the dtype of x, torch.float64, got torch.float32",
+        ),
         ({"x": torch.ones(5, 3).to_sparse()}, TypeError, "x must be a dense tensor"),
         ({"split_weight": torch.ones(3, 3)}, ValueError, r"split_weight must have shape.*got \[3, 3\]"),
         ({"split_weight": torch.ones(0, 3, 3)}, ValueError, r"split_weight must have shape.*got \[0, 3, 3\]"),
         ({"split_weight": torch.ones(4, 4, 3)}, ValueError, r"split_weight must hold 2\*\*depth - 1.*got 4"),
         ({"split_weight": torch.ones(3).expand(4, 2**25 - 1, 3)}, ValueError, "depth from 1 to 24"),
-        ({"split_weight": torch.ones(4, 3, 3, device="meta")}, ValueError, "split_weight must be on the device of x, cpu, got meta"),
+        (
+            {"split_weight": torch.ones(4, 3, 3, device="meta")},
+            ValueError,
+            "split_weight must be on the device of x, cpu, got meta",
+        ),
         ({"leaf_weight": torch.ones(4, 3, 2)}, ValueError, r"leaf_weight must have shape \[4, 4, .*got \[4, 3, 2\]"),
         ({"split_bias": torch.ones(4)}, ValueError, r"split_bias must have shape \[4, 3\].*got \[4\]"),
-        *[({"gamma": gamma}, ValueError, "gamma must be from 1e-12 to 1e") for gamma in (0, -1, 1e-13, 1e13, float("nan"))],
+        *[
+            ({"gamma": gamma}, ValueError, "gamma must be from 1e-12 to 1e")
+            for gamma in (0, -1, 1e-13, 1e13, float("nan"))
+        ],
         ({"gamma": "1"}, TypeError, "gamma must be a float or a 0-d tensor, got str"),
         ({"gamma": torch.ones(2)}, ValueError, r"gamma must be .* 0-d tensor, got shape \[2\]"),
         ({"routing": "soft"}, ValueError, "routing must be one of .*'smooth_step'.*got 'soft'"),
         ({"backend": "cuda"}, ValueError, "backend must be one of .*'triton'.*got 'cuda'"),
     ],
-)  # fmt: skip
+)
 def test_bad_arguments_are_named(changes, kind, message):
     with pytest.raises(kind, match=message):
         tel.tree_ensemble(**arguments(**changes))
@@ -58,7 +66,7 @@ def test_a_named_backend_raises_rather_than_hand_over(monkeypatch):
     monkeypatch.setattr("tel_triton.kernels.backend.INTERPRETED", False)
     with pytest.raises(ValueError, match="needs tensors on a GPU, or TRITON_INTERPRET=1"):
         tel.tree_ensemble(**arguments(backend="triton"))
-    monkeypatch.setattr(backends, "HAS_TRITON", False)
+    monkeypatch.setattr(dispatch, "HAS_TRITON", False)
     with pytest.raises(ValueError, match="needs Triton, which is not installed"):
         tel.tree_ensemble(**arguments(backend="triton"))
 
@@ -107,10 +115,7 @@ def test_decision_path_of_a_deep_tree_is_small():
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_reached_leaves_and_entropy(backend):
     x, split_weight, _, split_bias = make(6, 3, 1, 2, 3)
-    inputs = [
-        tensor.to(device_of(backend)).requires_grad_()
-        for tensor in (x.view(2, 3, 3), split_weight, split_bias)
-    ]
+    inputs = [tensor.to(device_of(backend)).requires_grad_() for tensor in (x.view(2, 3, 3), split_weight, split_bias)]
     doubles = [tensor.detach().double().requires_grad_() for tensor in inputs]
     probability = tel.leaf_probabilities(*doubles)
     leaves, entropy = (

@@ -5,7 +5,7 @@ import torch
 from cases import DEVICE, TRITON, assert_accurate, make, run
 
 import tel_triton as tel
-from tel_triton import backends
+from tel_triton import dispatch
 from tel_triton.problem import WORKSPACE_BYTES, Shape
 
 pytest.importorskip("triton")
@@ -73,12 +73,8 @@ def test_the_device_chooses_by_sparsity(gamma, loser, sum_trees, launches, monke
 
 def test_the_probe_estimates_the_splits_reached():
     x, split_weight, leaf_weight, split_bias = (tensor.to(DEVICE) for tensor in make(300, 8, 1, 5, 8))
-    problem = backends.Problem(
-        x, split_weight, leaf_weight, split_bias, torch.tensor(1.0, device=DEVICE), 0, True
-    )
-    estimate = choice.probe(
-        problem, tiles.plan(problem.shape, True, False, tiles.Settings()).walk, 1.0
-    ).mean()
+    problem = dispatch.Problem(x, split_weight, leaf_weight, split_bias, torch.tensor(1.0, device=DEVICE), 0, True)
+    estimate = choice.probe(problem, tiles.plan(problem.shape, True, False, tiles.Settings()).walk, 1.0).mean()
     splits = (tel.decision_path(x, split_weight, split_bias).node < 255).sum() / (300 * 5)
     assert 0.75 < estimate / splits < 1.33
 
@@ -112,14 +108,12 @@ def test_launches_and_workspace_are_bounded(shape, name, monkeypatch):
         lambda _, grid: lambda *args, **__: grids.append(grid) or allocated.extend(args),
     )
     problem = offline.meta_problem(Shape(*shape))
-    y, memo = backends.forward(problem, name, keep=True)
-    gradients = backends.backward(problem, name, memo, y, [True] * 4)
+    y, memo = dispatch.forward(problem, name, keep=True)
+    gradients = dispatch.backward(problem, name, memo, y, [True] * 4)
     assert len(grids) <= 5
     assert all(len(grid) == 1 and 0 < grid[0] < 2**31 for grid in grids)
     own = {id(tensor) for tensor in (*problem, y, *gradients)}
-    workspace = {
-        id(tensor): tensor.nbytes for tensor in allocated if torch.is_tensor(tensor) and id(tensor) not in own
-    }
+    workspace = {id(tensor): tensor.nbytes for tensor in allocated if torch.is_tensor(tensor) and id(tensor) not in own}
     assert sum(workspace.values()) <= WORKSPACE_BYTES
 
 

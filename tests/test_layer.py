@@ -91,9 +91,7 @@ def test_a_bad_gamma_is_refused_and_the_old_one_kept():
     assert layer.gamma == 0.3
 
 
-@pytest.mark.parametrize(
-    "cast", [nn.Module.half, nn.Module.bfloat16, lambda model: model.to(DEVICE, torch.float16)]
-)
+@pytest.mark.parametrize("cast", [nn.Module.half, nn.Module.bfloat16, lambda model: model.to(DEVICE, torch.float16)])
 def test_casting_does_not_round_gamma(cast):
     layer = cast(nn.Sequential(tel.TreeEnsemble(3, 2, gamma=1e-4)))[0]
     assert layer.split_weight.itemsize == 2

@@ -43,16 +43,12 @@ def test_the_report_agrees_with_dense_probabilities(backend, routing):
     with torch.inference_mode():
         report = layer.sparsity_report(x)
     splits = x.double(), layer.split_weight.double(), layer.split_bias.double()
-    soft, hard = (
-        tel.leaf_probabilities(*splits, gamma=0.3, routing=name).flatten(0, 1) for name in (routing, "hard")
-    )
+    soft, hard = (tel.leaf_probabilities(*splits, gamma=0.3, routing=name).flatten(0, 1) for name in (routing, "hard"))
     assert torch.equal(report.rows_per_leaf, (soft > 0).sum(0))
     assert report.reached_leaves == pytest.approx((soft > 0).sum().item() / 12)
     assert report.fractional_nodes == pytest.approx(report.reached_leaves - 1)
     assert report.unused_leaves == (soft.sum(0) == 0).sum()
-    outputs = [
-        torch.einsum("btl,tlk->bk", probability, layer.leaf_weight.double()) for probability in (hard, soft)
-    ]
+    outputs = [torch.einsum("btl,tlk->bk", probability, layer.leaf_weight.double()) for probability in (hard, soft)]
     assert report.hard_gap == pytest.approx(error(*outputs), rel=1e-4)
 
 

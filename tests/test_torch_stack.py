@@ -7,7 +7,6 @@ import pytest
 import torch
 from cases import DEVICE, KERNELS, assert_close, device_of, exact, make, python
 from torch import func, nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
@@ -137,10 +136,11 @@ def test_compile_equals_eager(backend, compiler, no_reference):
         assert_close(with_gradients(compiled, layer, x), with_gradients(layer, layer, x), 1e-5)
 
 
-def test_batch_sizes_and_gammas_do_not_recompile():
-    layer, counter = small_layer(), CompileCounterWithBackend("aot_eager")
+def test_batch_sizes_and_gammas_do_not_recompile(monkeypatch):
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 2)  # past it, fullgraph raises
+    layer = small_layer()
     compiled, scheduler = (
-        torch.compile(layer, fullgraph=True, backend=counter),
+        torch.compile(layer, fullgraph=True, backend="aot_eager"),
         tel.GammaScheduler(layer, 0.1, 100),
     )
     for step in range(100):
@@ -152,7 +152,6 @@ def test_batch_sizes_and_gammas_do_not_recompile():
             [expected[0], *expected[2:]],
             1e-5,
         )
-    assert counter.frame_count <= 2
 
 
 def test_a_float_gamma_compiles():
@@ -188,9 +187,7 @@ def test_activation_checkpointing(backend, reentrant):
     layer, x = small_layer(backend), torch.randn(5, 3, device=device_of(backend), requires_grad=True)
     layer.backend = backend
     checkpoint(layer, x, use_reentrant=reentrant).square().sum().backward()
-    assert_close(
-        [tensor.grad for tensor in (x, *layer.parameters())], with_gradients(layer, layer, x)[1:], 1e-6
-    )
+    assert_close([tensor.grad for tensor in (x, *layer.parameters())], with_gradients(layer, layer, x)[1:], 1e-6)
 
 
 def test_a_gradient_scaler_skips_a_nan_step():
@@ -222,9 +219,7 @@ def test_two_processes_train_as_one_does(tmp_path):
             "--local-addr=127.0.0.1",
         )
         path = tmp_path / f"{processes}.pt"
-        python(
-            *launcher, f"--nproc-per-node={processes}", "-m", "examples.distributed", path, env=environment
-        )
+        python(*launcher, f"--nproc-per-node={processes}", "-m", "examples.distributed", path, env=environment)
         states.append(torch.load(path))
     assert states[0]["gamma_value"] == 0.5
     assert states[0]["leaf_weight"].std() > 0.05  # it starts at 0.01

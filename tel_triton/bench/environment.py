@@ -11,7 +11,7 @@ from pathlib import Path
 import numba
 import torch
 
-from ..backends import HAS_TRITON
+from ..dispatch import HAS_TRITON
 
 
 def default_device() -> torch.device:

@@ -39,9 +39,7 @@ class Method:
             backend = "auto" if name == "logistic" else name
             self.function = partial(tree_ensemble, gamma=gamma, routing=self.routing, backend=backend)
         self.tensors = [tensor.requires_grad_() for tensor in tensors]
-        self.grad_y = torch.randn(
-            len(x), leaf_weight.shape[2], generator=torch.Generator().manual_seed(0)
-        ).to(x)
+        self.grad_y = torch.randn(len(x), leaf_weight.shape[2], generator=torch.Generator().manual_seed(0)).to(x)
 
     def forward(self) -> Tensor:
         with torch.no_grad():
@@ -124,18 +122,12 @@ def measure(
         peaks = {name: timing.peak_bytes(call, device) / 1e6 for name, call in calls.items()}
         for mode in ("eager", "graph") if device.type == "cuda" else ("eager",):
             for name, times in _quartiles(calls, mode, device, budget).items():
-                milliseconds = dict(
-                    zip(("q1_ms", "median_ms", "q3_ms"), (1e3 * time for time in times), strict=True)
-                )
-                rows.append(
-                    methods[name][1] | {"step": step, "mode": mode, **milliseconds, "peak_mb": peaks[name]}
-                )
+                milliseconds = dict(zip(("q1_ms", "median_ms", "q3_ms"), (1e3 * time for time in times), strict=True))
+                rows.append(methods[name][1] | {"step": step, "mode": mode, **milliseconds, "peak_mb": peaks[name]})
     return rows
 
 
-def _quartiles(
-    calls: dict[str, timing.Call], mode: str, device: torch.device, budget: float
-) -> dict[str, list[float]]:
+def _quartiles(calls: dict[str, timing.Call], mode: str, device: torch.device, budget: float) -> dict[str, list[float]]:
     """Graphs, and the memory that they hold, last only as long as this call."""
     if mode == "graph":
         calls = {name: timing.as_cuda_graph(call) for name, call in calls.items()}
@@ -147,10 +139,7 @@ def _prepare(case: Case, name: str, most_seconds: float) -> tuple[Method | None,
     facts: dict[str, Any] = {"method": name}
     # On a GPU both baselines and their graphs' pools are alive at once.
     room = torch.cuda.mem_get_info(x.device)[1] // 3 * 2 if x.is_cuda else CPU_MEMORY_BYTES
-    if (
-        name in BASELINES
-        and BASELINE_NUMBERS_PER_LEAF * x.itemsize * len(x) * leaf_weight[..., 0].numel() > room
-    ):
+    if name in BASELINES and BASELINE_NUMBERS_PER_LEAF * x.itemsize * len(x) * leaf_weight[..., 0].numel() > room:
         return None, facts | {"status": "too large"}
     try:
         method = Method(case, name)

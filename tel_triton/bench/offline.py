@@ -15,7 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from .. import backends
+from .. import dispatch
 from ..problem import SMOOTH_STEP, Problem, Shape, sum_dtype
 
 
@@ -37,12 +37,8 @@ def meta_problem(shape: Shape, dtype: torch.dtype = torch.float32) -> Problem:
         (trees, 2**depth, outputs),
         (trees, 2**depth - 1),
     )
-    x, split_weight, leaf_weight, split_bias = (
-        torch.empty(size, dtype=dtype, device="meta") for size in sizes
-    )
-    return Problem(
-        x, split_weight, leaf_weight, split_bias, x.new_empty((), dtype=sum_dtype(x)), SMOOTH_STEP, True
-    )
+    x, split_weight, leaf_weight, split_bias = (torch.empty(size, dtype=dtype, device="meta") for size in sizes)
+    return Problem(x, split_weight, leaf_weight, split_bias, x.new_empty((), dtype=sum_dtype(x)), SMOOTH_STEP, True)
 
 
 def compile_launches(
@@ -61,8 +57,8 @@ def compile_launches(
         return lambda *args, **options: kernels.append(kernel.run(*args, grid=grid, warmup=True, **options))
 
     with patch.object(triton.runtime.JITFunction, "__getitem__", compile_instead):
-        y, memo = backends.forward(problem, backend, keep=True)
-        backends.backward(problem, backend, memo, y, wanted)
+        y, memo = dispatch.forward(problem, backend, keep=True)
+        dispatch.backward(problem, backend, memo, y, wanted)
     return [_disassemble(kernel) for kernel in kernels]
 
 
@@ -78,13 +74,9 @@ def _disassemble(kernel: Any) -> Binary:
     # Instructions are 16 bytes long, and a loop ends in a branch backwards. So do the handlers for
     # divergent shuffles, which follow the last exit.
     jumps = [
-        (i, re.search(r"0x([0-9a-f]+)\s*$", rest))
-        for i, (opcode, rest) in enumerate(lines)
-        if opcode.startswith("BRA")
+        (i, re.search(r"0x([0-9a-f]+)\s*$", rest)) for i, (opcode, rest) in enumerate(lines) if opcode.startswith("BRA")
     ]
-    loops = [
-        range(int(target[1], 16) // 16, i + 1) for i, target in jumps if target and "EXIT" in opcodes[i:]
-    ]
+    loops = [range(int(target[1], 16) // 16, i + 1) for i, target in jumps if target and "EXIT" in opcodes[i:]]
     loop = range(0)
     for candidate in sorted(loops, key=len):
         if not (loop.start in candidate and len(loop) > len(candidate) / 2):

@@ -63,9 +63,7 @@ def run(out: Path, settings: Settings, dataset: str = "digits") -> pd.DataFrame:
     speed_figure.draw(frame).savefig(out / "speed.png", dpi=200)
     print(f"Wrote {out / 'speed.csv'} and {out / 'speed.png'}")
     if ((frame.status == "inaccurate") & ~frame.method.isin(BASELINES)).any():
-        raise ArithmeticError(
-            "the layer disagreed with the float64 reference; see the rows marked inaccurate"
-        )
+        raise ArithmeticError("the layer disagreed with the float64 reference; see the rows marked inaccurate")
     return frame
 
 
@@ -75,12 +73,8 @@ def _load(dataset: str, device: torch.device) -> Data:
         raise ValueError(f"dataset must be for classification, but {dataset} is for regression")
     x_train, x_test, y_train, y_test = train_test_split(x, y, test_size=0.3, stratify=y, random_state=0)
     scaler = StandardScaler().fit(x_train)
-    features = (
-        torch.tensor(scaler.transform(part), dtype=torch.float32, device=device) for part in (x_train, x_test)
-    )
-    return Data(
-        *features, *(torch.tensor(part, dtype=torch.long, device=device) for part in (y_train, y_test))
-    )
+    features = (torch.tensor(scaler.transform(part), dtype=torch.float32, device=device) for part in (x_train, x_test))
+    return Data(*features, *(torch.tensor(part, dtype=torch.long, device=device) for part in (y_train, y_test)))
 
 
 def _train(data: Data, depth: int, gamma: float, routing: str, steps: int) -> TreeEnsemble:
@@ -103,9 +97,7 @@ def _accuracy(layer: TreeEnsemble, data: Data) -> float:
     return (layer(data.x_test).argmax(1) == data.y_test).double().mean().item()
 
 
-def _measure_point(
-    data: Data, settings: Settings, sweep: str, depth: int, gamma: float
-) -> Iterator[dict[str, Any]]:
+def _measure_point(data: Data, settings: Settings, sweep: str, depth: int, gamma: float) -> Iterator[dict[str, Any]]:
     layer = _train(data, depth, gamma, "smooth_step", settings.steps)
     accuracy = {"auto": _accuracy(layer, data)}
     if sweep == "gamma":
@@ -129,13 +121,9 @@ def _table(frame: pd.DataFrame) -> str:
     cells = shown.assign(cell=shown.median_ms.map("{:.2f}".format).where(shown.status == "ok", shown.status))
     table = cells.pivot(index=point, columns="method", values="cell").rename(columns={"auto": "smooth_step"})
     times = shown.pivot(index=point, columns="method", values="median_ms")
-    table["speed-up"] = (times.filter(like="dense").min(axis=1) / times.auto).map(
-        "{:.1f}×".format, na_action="ignore"
-    )
+    table["speed-up"] = (times.filter(like="dense").min(axis=1) / times.auto).map("{:.1f}×".format, na_action="ignore")
     ours = shown[shown.method == "auto"].set_index(point)
     table = table.assign(
         leaves=ours.leaves.round(1), peak_mb=ours.peak_mb.round(1), accuracy=ours.test_accuracy.round(3)
     )
-    return (
-        f"Forward and backward in ms; the last four columns are smooth-step's\n{table.to_string(na_rep='-')}"
-    )
+    return f"Forward and backward in ms; the last four columns are smooth-step's\n{table.to_string(na_rep='-')}"

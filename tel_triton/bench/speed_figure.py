@@ -33,9 +33,7 @@ def draw(frame: pd.DataFrame) -> Figure:
             results = frame[(frame.sweep == sweep) & (frame["mode"] == "eager")]
             for axes, (step, column, label) in zip(axes_row, PANELS, strict=True):
                 _panel(axes, results[results.step == step], sweep, column)
-                fixed = (
-                    f"γ = {results.gamma.iloc[0]:g}" if sweep == "depth" else f"depth {results.depth.iloc[0]}"
-                )
+                fixed = f"γ = {results.gamma.iloc[0]:g}" if sweep == "depth" else f"depth {results.depth.iloc[0]}"
                 axes.set(xlabel=f"{'Depth' if sweep == 'depth' else 'γ'} (at {fixed})", ylabel=label)
         handles = [
             Line2D([], [], color=color, marker=marker, label=label + _left_out(frame[frame.method == method]))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from matplotlib import cycler
+from cycler import cycler
 
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 COLORS = BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY, GREY = (

@@ -74,9 +74,7 @@ def peak_bytes(call: Call, device: torch.device) -> int:
         tracemalloc.stop()
     assert profile.kineto_results is not None
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    return arrays + max(
-        accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0)
-    )
+    return arrays + max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
 
 
 def _synchronize(device: torch.device) -> None:

@@ -6,12 +6,8 @@ from numpy import ndarray
 
 from .simd import kernel
 
-Model = tuple[
-    ndarray, ndarray, ndarray, ndarray, Any, int
-]  # x, split_weight, leaf_weight, split_bias, gamma, routing
-Gradients = tuple[
-    ndarray, ndarray, ndarray, ndarray
-]  # of x (one for each part), split_weight, leaf_weight, split_bias
+Model = tuple[ndarray, ndarray, ndarray, ndarray, Any, int]  # x, split_weight, leaf_weight, split_bias, gamma, routing
+Gradients = tuple[ndarray, ndarray, ndarray, ndarray]  # of x (one for each part), split_weight, leaf_weight, split_bias
 
 
 @kernel

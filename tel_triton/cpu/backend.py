@@ -51,9 +51,7 @@ def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients:
         _run_dense(shape, parts, arguments)
     elif memo:
         scratch = _tape(shape, parts, x.dtype, 0)[1]
-        threads.run(
-            walk.replay, walk.replay_team, parts, *arguments, memo[0].numpy(), memo[1].numpy(), scratch
-        )
+        threads.run(walk.replay, walk.replay_team, parts, *arguments, memo[0].numpy(), memo[1].numpy(), scratch)
     else:
         threads.run(walk.walk, walk.walk_team, parts, *arguments, *_tape(shape, parts, x.dtype, 0))
     if gradients.x is not None and parts > 1:
@@ -85,16 +83,12 @@ def _choose(name: str, shape: Shape, model: Model) -> tuple[bool, float, float]:
         splits = leaves = 2**depth
     elif model[5] != HARD:
         splits, leaves = walk.estimate(model)
-    walking = (
-        rows * trees * (splits * (2.5 + 0.06 * features) + leaves * (10 + 0.12 * features + 0.2 * outputs))
-    )
+    walking = rows * trees * (splits * (2.5 + 0.06 * features) + leaves * (10 + 0.12 * features + 0.2 * outputs))
     padded_rows = -(-rows // dense.TILE) * dense.TILE
     multiplying = padded_rows * (trees * 2**depth * (2.5 + 0.1 * (features + outputs)) + 3 * features)
     most_parts = _most_dense_parts(shape, model[0].itemsize)
     if name == "cpu_dense" and most_parts == 0:
-        raise ValueError(
-            f"backend 'cpu_dense' has no room for depth {depth} with {features} features; use 'auto'"
-        )
+        raise ValueError(f"backend 'cpu_dense' has no room for depth {depth} with {features} features; use 'auto'")
     is_dense = name == "cpu_dense" or (name == "auto" and multiplying < walking and most_parts > 0)
     return is_dense, multiplying if is_dense else walking, rows * trees * leaves
 

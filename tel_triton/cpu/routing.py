@@ -70,9 +70,7 @@ def branches(logit: ndarray, gamma: float, routing: int, left: ndarray, right: n
 
 
 @kernel
-def logit_gradients(
-    logit: ndarray, gamma: float, routing: int, left: ndarray, right: ndarray, out: ndarray
-) -> None:
+def logit_gradients(logit: ndarray, gamma: float, routing: int, left: ndarray, right: ndarray, out: ndarray) -> None:
     """Fill in each logit's gradient from the masses of its left and right subtree.
 
     A subtree's mass is the sum over its leaves of P(leaf) · (grad_y · leaf_weight[leaf]).

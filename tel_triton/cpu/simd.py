@@ -38,11 +38,7 @@ class _Matrix:
 
     def at(self, row: Any, column: Any, lanes: int | None = None) -> Any:
         pointer = cgutils.get_item_pointer(self.context, self.builder, self.kind, self.array, [row, column])
-        return (
-            self.builder.bitcast(pointer, ir.VectorType(self.element, lanes).as_pointer())
-            if lanes
-            else pointer
-        )
+        return self.builder.bitcast(pointer, ir.VectorType(self.element, lanes).as_pointer()) if lanes else pointer
 
     def load(self, row: Any, column: Any, lanes: int) -> Any:
         return self.builder.load(self.at(row, column, lanes), align=1)
@@ -90,9 +86,7 @@ def dot(_: Any, a: Any, i: Any, b: Any, j: Any) -> Any:
         left, right = _Matrix(context, builder, a, values[0]), _Matrix(context, builder, b, values[2])
         total = cgutils.alloca_once_value(builder, left.element(0))
         for column, lanes in _columns(builder, left.width, (32, 8, 4, 1)):
-            terms = builder.fmul(
-                left.load(values[1], column, lanes), right.load(values[3], column, lanes), flags=FLAGS
-            )
+            terms = builder.fmul(left.load(values[1], column, lanes), right.load(values[3], column, lanes), flags=FLAGS)
             kind = ir.FunctionType(left.element, [left.element, terms.type])
             reduce = cgutils.get_or_insert_function(
                 builder.module, kind, f"llvm.vector.reduce.fadd.v{lanes}f{a.dtype.bitwidth}"
@@ -120,14 +114,10 @@ def _add_panel(_: Any, c: Any, i: Any, a: Any, b: Any) -> Any:
     """c[i : i + PANEL] += a[i : i + PANEL] @ b"""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        target, left, right = (
-            _Matrix(context, builder, kind, values[n]) for kind, n in ((c, 0), (a, 2), (b, 3))
-        )
+        target, left, right = (_Matrix(context, builder, kind, values[n]) for kind, n in ((c, 0), (a, 2), (b, 3)))
         rows = [builder.add(values[1], values[1].type(offset)) for offset in range(PANEL)]
         for column, lanes in _columns(builder, target.width, (16, 8, 4, 2, 1)):
-            sums = [
-                cgutils.alloca_once_value(builder, ir.VectorType(target.element, lanes)(None)) for _ in rows
-            ]
+            sums = [cgutils.alloca_once_value(builder, ir.VectorType(target.element, lanes)(None)) for _ in rows]
             for inner in _loop(builder, left.width.type(0), left.width, 1):
                 vector = right.load(inner, column, lanes)
                 for row, total in zip(rows, sums, strict=True):

@@ -71,9 +71,7 @@ def fork_join(kernel: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
             def call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
                 kind = ir.FunctionType(result, [operand.type for operand in operands])
-                return builder.call(
-                    cgutils.get_or_insert_function(builder.module, kind, f"tel_{name}"), operands
-                )
+                return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"tel_{name}"), operands)
 
             shared = cgutils.alloca_once_value(builder, values[1])
             member = ir.Function(builder.module, ir.FunctionType(ir.VoidType(), [shared.type]), "member")
@@ -82,14 +80,10 @@ def fork_join(kernel: Any) -> Any:
             parts, *rest = cgutils.unpack_tuple(inner, inner.load(member.args[0]))
             rank, size = (inner.sext(call(inner, name, INT32), parts.type) for name in SYMBOLS[1:])
             with cgutils.for_range_slice(inner, rank, parts, size) as (part, _):
-                context.call_internal_no_propagate(
-                    inner, compiled.fndesc, compiled.signature, [part, parts, *rest]
-                )
+                context.call_internal_no_propagate(inner, compiled.fndesc, compiled.signature, [part, parts, *rest])
             inner.ret_void()
             context.add_linking_libs([compiled.library])
-            call(
-                builder, SYMBOLS[0], ir.VoidType(), member, shared, builder.trunc(values[0], INT32), INT32(0)
-            )
+            call(builder, SYMBOLS[0], ir.VoidType(), member, shared, builder.trunc(values[0], INT32), INT32(0))
 
         return numba.void(threads, arguments), emit
 

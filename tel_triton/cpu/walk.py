@@ -84,7 +84,7 @@ def _trace(
         for i in range(size):  # a NaN logit forks too, so that backward meets it, but its NaN paths never do
             index[forks] = i
             forks += np.uintp((left[i] != ZERO) & (right[i] != ZERO) & (probability[i] > ZERO))
-        if size + np.intp(forks) > MAX_PATHS:
+        if size + int(np.intp(forks)) > MAX_PATHS:
             return 0
         for fork in range(forks):
             i, j = index[fork], np.uintp(size) + fork
@@ -94,7 +94,7 @@ def _trace(
             goes_left = left[i] != ZERO
             node[i] = 2 * node[i] + 2 - goes_left
             probability[i] *= left[i] if goes_left else ONE
-        size, width = size + np.intp(forks), 2 * width
+        size, width = size + int(np.intp(forks)), 2 * width
     for i in range(size):
         node[i] -= len(splits)
     return size
@@ -198,9 +198,7 @@ def replay(
         at = 0
         while links[writer, SIZE, at]:
             if first_tree <= links[writer, TREE, at] < stop_tree:
-                _backpropagate(
-                    model, grad_y, gradients, part, links[writer], values[writer], at, scratch[part]
-                )
+                _backpropagate(model, grad_y, gradients, part, links[writer], values[writer], at, scratch[part])
             at += 1 + links[writer, SIZE, at]
 
 

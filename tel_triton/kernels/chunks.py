@@ -18,17 +18,13 @@ def repeat(value: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _address(
-    rows: tl.tensor, live: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr
-) -> tl.tuple:
+def _address(rows: tl.tensor, live: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> tl.tuple:
     column = tl.arange(0, CHUNK)[None, :] + start
     return rows[:, None] + column, live[:, None] & (column < WIDTH)
 
 
 @triton.jit
-def load(
-    rows: tl.tensor, live: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr
-) -> tl.tensor:
+def load(rows: tl.tensor, live: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
     """A chunk in the dtype of sums, with zeros where there is no row or column."""
     pointers, mask = _address(rows, live, start, WIDTH, CHUNK)
     values = tl.load(pointers, mask, 0)
@@ -36,9 +32,7 @@ def load(
 
 
 @triton.jit
-def hold(
-    rows: tl.tensor, live: tl.tensor, HELD: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr
-) -> tl.tuple:
+def hold(rows: tl.tensor, live: tl.tensor, HELD: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> tl.tuple:
     held = ()
     for i in tl.static_range(HELD):
         held = held + (load(rows, live, i * CHUNK, WIDTH, CHUNK),)
@@ -71,9 +65,7 @@ def add(
 
 
 @triton.jit
-def flush(
-    held: tl.tuple, rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, ATOMIC: tl.constexpr
-) -> None:
+def flush(held: tl.tuple, rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, ATOMIC: tl.constexpr) -> None:
     """Put held sums in memory: added if other programs share the rows, else stored."""
     for i in tl.static_range(len(held)):
         pointers, mask = _address(rows, live, i * held[i].shape[1], WIDTH, held[i].shape[1])

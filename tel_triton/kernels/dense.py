@@ -73,12 +73,10 @@ def _options(problem: Problem, tile: DenseTile) -> dict[str, int]:
 
 @triton.jit
 def _logits(
-    x_row: tl.tensor, is_row: tl.tensor, split_ptr: tl.tensor, bias_ptr: tl.tensor, split: tl.tensor, is_split: tl.tensor,
-    FEATURES: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr,
+    x_row: tl.tensor, is_row: tl.tensor, split_ptr: tl.tensor, bias_ptr: tl.tensor,
+    split: tl.tensor, is_split: tl.tensor, FEATURES: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    logits = matmul.inner_products(
-        x_row, is_row, split_ptr + split * FEATURES, is_split, FEATURES, CHUNK, EXACT
-    )
+    logits = matmul.inner_products(x_row, is_row, split_ptr + split * FEATURES, is_split, FEATURES, CHUNK, EXACT)
     if bias_ptr is not None:
         logits += tl.load(bias_ptr + split, is_split, 0).to(tl.float32)[None, :]
     return logits
@@ -171,7 +169,8 @@ def _blocks(trees: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _spread(
-    gradients: tl.tensor, held: tl.tuple, x_ptr: tl.tensor, split_ptr: tl.tensor, grad_x_ptr: tl.tensor, grad_split_ptr: tl.tensor,
+    gradients: tl.tensor, held: tl.tuple,
+    x_ptr: tl.tensor, split_ptr: tl.tensor, grad_x_ptr: tl.tensor, grad_split_ptr: tl.tensor,
     row: tl.tensor, is_row: tl.tensor, split: tl.tensor, is_split: tl.tensor,
     FEATURES: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr, ATOMIC: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
@@ -224,18 +223,14 @@ def dense_backward(
     if votes_ptr is not None:  # noqa: SIM102
         if not prefers_dense(votes_ptr):
             return
-    THROUGH_SPLITS: tl.constexpr = grad_x_ptr is not None or (
-        grad_split_ptr is not None or grad_bias_ptr is not None
-    )
+    THROUGH_SPLITS: tl.constexpr = grad_x_ptr is not None or (grad_split_ptr is not None or grad_bias_ptr is not None)
     first_row, stop_row, block, stop_block, _group = own_part(rows, row_step, _blocks(trees, DEPTH), step)
     band = load_band(gamma_ptr)
     while block < stop_block:
         split, is_split, leaf, is_leaf = locate(block, trees, DEPTH)
         grad_split = chunks.repeat(tl.zeros([X_CHUNK, COLUMNS], tl.float32), X_HELD)
         grad_leaf = chunks.repeat(tl.zeros([Y_CHUNK, COLUMNS], tl.float32), Y_HELD)
-        grad_bias = tl.zeros(
-            [8, COLUMNS], tl.float32
-        )  # a product's rows lie across 8 threads, so sum those last
+        grad_bias = tl.zeros([8, COLUMNS], tl.float32)  # a product's rows lie across 8 threads, so sum those last
         start = first_row
         while start < stop_row:
             row = start + tl.arange(0, ROWS)
@@ -267,9 +262,7 @@ def dense_backward(
                 if DEPTH > HEIGHT:
                     ancestor, is_ancestor, is_right = locate_ancestors(block, DEPTH)
                     left, right = tl.where(is_right[None, :], 0, mass), tl.where(is_right[None, :], mass, 0)
-                    shares = tl.where(
-                        is_ancestor[None, :], logit_gradient(above, left, right, band, ROUTING), 0
-                    )
+                    shares = tl.where(is_ancestor[None, :], logit_gradient(above, left, right, band, ROUTING), 0)
                     _spread(
                         shares, (), x_ptr, split_ptr, grad_x_ptr, grad_split_ptr, row, is_row, ancestor, is_ancestor,
                         FEATURES, X_CHUNK, EXACT, ATOMIC,

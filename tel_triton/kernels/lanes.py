@@ -20,9 +20,7 @@ def dot(
     CHUNK: tl.constexpr,
 ) -> tl.tensor:
     """own · other"""
-    total = (held[0] if len(held) > 0 else load(own, live, 0, WIDTH, CHUNK)) * load(
-        other, live, 0, WIDTH, CHUNK
-    )
+    total = (held[0] if len(held) > 0 else load(own, live, 0, WIDTH, CHUNK)) * load(other, live, 0, WIDTH, CHUNK)
     for i in tl.static_range(1, len(held)):
         total += held[i] * load(other, live, i * CHUNK, WIDTH, CHUNK)
     for start in tl.range((len(held) if len(held) > 0 else 1) * CHUNK, WIDTH, CHUNK, loop_unroll_factor=2):

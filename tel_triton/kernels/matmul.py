@@ -24,9 +24,7 @@ def _multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, EXACT: tl.conste
     """
     if EXACT:
         a_high, b_high = _round_to_tf32(a), _round_to_tf32(b)
-        low = tl.dot(
-            a_high, b - b_high, tl.dot(a - a_high, b_high, input_precision="tf32"), input_precision="tf32"
-        )
+        low = tl.dot(a_high, b - b_high, tl.dot(a - a_high, b_high, input_precision="tf32"), input_precision="tf32")
         return total + tl.dot(a_high, b_high, low, input_precision="tf32")  # tensor cores truncate a long sum
     else:
         return tl.dot(a, b, total, input_precision="tf32")
@@ -52,7 +50,8 @@ def inner_products(
 
 @triton.jit
 def add_product(
-    held: tl.tuple, target: tl.tensor, is_target: tl.tensor, weights: tl.tensor, source: tl.tensor, is_source: tl.tensor,
+    held: tl.tuple, target: tl.tensor, is_target: tl.tensor, weights: tl.tensor,
+    source: tl.tensor, is_source: tl.tensor,
     WIDTH: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr, ATOMIC: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """target += weights @ source. Returns the new held chunks."""
@@ -68,7 +67,8 @@ def add_product(
 
 @triton.jit
 def add_transposed_product(
-    held: tl.tuple, target: tl.tensor, is_target: tl.tensor, weights: tl.tensor, source: tl.tensor, is_source: tl.tensor,
+    held: tl.tuple, target: tl.tensor, is_target: tl.tensor, weights: tl.tensor,
+    source: tl.tensor, is_source: tl.tensor,
     WIDTH: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr, ATOMIC: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """target += weights.T @ source, with the held chunks transposed.
@@ -81,9 +81,7 @@ def add_transposed_product(
         sums = sums + (_multiply_add(chunk, weights, held[i], EXACT),)
     for start in range(len(held) * CHUNK, WIDTH, CHUNK):
         chunk = tl.trans(chunks.load(source, is_source, start, WIDTH, CHUNK))
-        chunks.add(
-            target, is_target, start, tl.trans(_multiply_add(chunk, weights, zeros, EXACT)), WIDTH, ATOMIC
-        )
+        chunks.add(target, is_target, start, tl.trans(_multiply_add(chunk, weights, zeros, EXACT)), WIDTH, ATOMIC)
     return sums
 
 

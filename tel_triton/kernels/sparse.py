@@ -68,9 +68,7 @@ def _logit(
     FEATURES: tl.constexpr, CHUNK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Idle lanes load too, from a root that is in cache: a mask would cost an instruction per register."""
-    logit = lanes.dot(
-        x, x_row, split_ptr + split * FEATURES, tl.full(split.shape, True, tl.int1), FEATURES, CHUNK
-    )
+    logit = lanes.dot(x, x_row, split_ptr + split * FEATURES, tl.full(split.shape, True, tl.int1), FEATURES, CHUNK)
     if bias_ptr is not None:
         logit += tl.load(bias_ptr + split).to(logit.dtype)
     return logit
@@ -167,9 +165,7 @@ def sparse_backward(
         if prefers_dense(votes_ptr):
             return
     LEAVES: tl.constexpr = 2**DEPTH
-    THROUGH_SPLITS: tl.constexpr = grad_x_ptr is not None or (
-        grad_split_ptr is not None or grad_bias_ptr is not None
-    )
+    THROUGH_SPLITS: tl.constexpr = grad_x_ptr is not None or (grad_split_ptr is not None or grad_bias_ptr is not None)
     first_row, stop_row, first_tree, stop_tree, _ = own_part(rows, row_step, trees, step)
     band, count = load_band(gamma_ptr), (stop_tree - first_tree).to(tl.int32)
     while first_row < stop_row:
@@ -186,9 +182,7 @@ def sparse_backward(
             tl.zeros([ROWS], tl.int32),
             tl.zeros([ROWS], tl.int1),
         )
-        carried = tl.full(
-            [ROWS], 1, band[0].dtype
-        )  # going down, the probability; back at a fork, its right mass
+        carried = tl.full([ROWS], 1, band[0].dtype)  # going down, the probability; back at a fork, its right mass
         stack = chunks.repeat(carried, DEPTH - 1 if DEPTH > 1 else 1)
         while tl.min(finished) < count:
             active, tree = finished < count, first_tree + tl.minimum(finished, count - 1)
@@ -238,9 +232,7 @@ def sparse_backward(
                     ATOMIC,
                 )
             if grad_split_ptr is not None:
-                lanes.scatter_add(
-                    grad_split_ptr + split * FEATURES, gradient, x, x_row, moves, FEATURES, CHUNK, ATOMIC
-                )
+                lanes.scatter_add(grad_split_ptr + split * FEATURES, gradient, x, x_row, moves, FEATURES, CHUNK, ATOMIC)
             if grad_bias_ptr is not None:
                 chunks.add_at(grad_bias_ptr + split, gradient, moves, ATOMIC)
 

@@ -95,6 +95,4 @@ def plan(shape: Shape, sum_trees: bool, is_double: bool, settings: Settings) -> 
     # At least four blocks, so that a small problem needs no second launch to add partial sums.
     tree_step = cdiv(max(cdiv(trees, groups), 256 >> depth), whole_block) * whole_block
     row_groups = cdiv(settings.programs, count_blocks(trees, depth))
-    return Plan(
-        walk, forward, backward, tree_step, cdiv(cdiv(rows, row_groups), backward.rows) * backward.rows
-    )
+    return Plan(walk, forward, backward, tree_step, cdiv(cdiv(rows, row_groups), backward.rows) * backward.rows)

@@ -4,6 +4,8 @@ A backend is a module with
     forward(problem, name, keep) -> (y, memo)
     backward(problem, name, memo, grad_y, gradients)
 `keep` says whether backward will be given the memo. Backward must also do with an empty one.
+
+This file cannot be called backends.py: torch.compile skips any path that ends in "triton/backends".
 """
 
 import importlib
@@ -39,17 +41,13 @@ def resolve(name: str, x: Tensor) -> str:
 @cache
 def _module(name: str) -> ModuleType:
     # Imported on first use, so that a GPU run does not wait for Numba and a laptop needs no Triton.
-    return importlib.import_module(
-        ".kernels.backend" if name.startswith("triton") else ".cpu.backend", __package__
-    )
+    return importlib.import_module(".kernels.backend" if name.startswith("triton") else ".cpu.backend", __package__)
 
 
 def _contiguous(problem: Problem) -> Problem:
     x, split_weight, leaf_weight, split_bias = problem[:4]
     split_bias = None if split_bias is None else split_bias.contiguous()
-    return Problem(
-        x.contiguous(), split_weight.contiguous(), leaf_weight.contiguous(), split_bias, *problem[4:]
-    )
+    return Problem(x.contiguous(), split_weight.contiguous(), leaf_weight.contiguous(), split_bias, *problem[4:])
 
 
 def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
@@ -58,8 +56,7 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
     return _module(name).forward(_contiguous(problem), name, keep)
 
 
-def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Sequence[bool]) -> list[Tensor]:
-    """The wanted ones of the gradients of x, split_weight, leaf_weight and split_bias."""
+def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Sequence[bool]) -> Gradients:
     dtype = problem.gamma.dtype
     zeros = [
         torch.zeros_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
@@ -70,4 +67,4 @@ def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Se
     gradients = Gradients(None, None, zeros[2], None) if problem.routing == HARD else Gradients(*zeros)
     if problem.x.shape[0] and (gradients.through_splits or gradients.leaf_weight is not None):
         _module(name).backward(_contiguous(problem), name, memo, grad_y.contiguous(), gradients)
-    return [gradient for gradient in zeros if gradient is not None]
+    return Gradients(*zeros)
