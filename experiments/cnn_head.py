@@ -28,10 +28,7 @@ BATCH_SIZE = 128
 
 
 def space(head: str, budget: Budget, max_parameters: int) -> Space:
-    shared: Space = {
-        "learning_rate": Float(budget.min_learning_rate, 0.03, log=True),
-        "dropout": Float(0, 0.5),
-    }
+    shared: Space = {"learning_rate": Float(budget.min_learning_rate, 0.03, log=True), "dropout": Float(0, 0.5)}
     hidden: Space = {"hidden_dropout": Float(0, 0.5)}
     tree: Space = {
         "depth": Int(2, 4),  # with 64 trees, 960 hyperplanes: about as many as the widest dense head
@@ -97,12 +94,7 @@ def measure(run: Run) -> Iterator[Row]:
     for dataset, head in run.grid(budget.image_sets, HEADS):
         rows, test = data.images(dataset, budget.max_images)
         tuning_rows, validation = rows.at_most(budget.cnn_tuning_images).divide(0.2, seed=0)
-        cell: Row = {
-            "dataset": dataset,
-            "head": head,
-            "channels": str(budget.channels),
-            "batch_size": BATCH_SIZE,
-        }
+        cell: Row = {"dataset": dataset, "head": head, "channels": str(budget.channels), "batch_size": BATCH_SIZE}
         tuning: Row = {"tuning_rows": len(tuning_rows.y), "tuning_epochs": budget.cnn_tuning_epochs}
         validate = partial(fit_and_score, run, tuning_rows, validation, budget.cnn_tuning_epochs)
         best = tune(run, space(head, budget, max_parameters), validate, seed=0, **cell, **tuning)

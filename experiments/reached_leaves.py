@@ -28,10 +28,5 @@ def follow(run: Run, *, dataset: str, seed: int, trees: int, depth: int, gamma: 
 def measure(run: Run) -> Iterator[Row]:
     budget = run.budget
     for seed, dataset, gamma in run.grid(range(budget.seeds), budget.timing_datasets, GAMMAS):
-        settings = {
-            "dataset": dataset,
-            "seed": seed,
-            "gamma": gamma,
-            "epochs": budget.timing_epochs,
-        } | SETTINGS
+        settings = {"dataset": dataset, "seed": seed, "gamma": gamma, "epochs": budget.timing_epochs} | SETTINGS
         yield run.once(partial(follow, run, **settings), **settings)

@@ -38,8 +38,4 @@ def tune(run: Run, space: Space, validate: Callable[[Row], Row], *, seed: int, *
 
 
 def tuning_columns(run: Run, best: Row) -> Row:
-    return {
-        "rounds": run.budget.rounds,
-        "tuning_cpu_seconds": best["cpu_seconds"],
-        "optuna": optuna.__version__,
-    }
+    return {"rounds": run.budget.rounds, "tuning_cpu_seconds": best["cpu_seconds"], "optuna": optuna.__version__}

@@ -40,10 +40,7 @@ def floor(case: Case, reached: Reach, step: str) -> dict[str, float]:
     """Only reached nodes count, each weight is read at most once, and the dense gradients are written once."""
     x, split_weight, leaf_weight, _ = case.tensors
     (rows, features), (trees, _, outputs) = x.shape, leaf_weight.shape
-    split_terms, leaf_terms = (
-        rows * trees * reached.splits * features,
-        rows * trees * reached.leaves * outputs,
-    )
+    split_terms, leaf_terms = (rows * trees * reached.splits * features, rows * trees * reached.leaves * outputs)
     numbers = (
         rows * (features + outputs) + min(split_terms, split_weight.numel()) + min(leaf_terms, leaf_weight.numel())
     )

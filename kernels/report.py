@@ -81,9 +81,7 @@ def draw_targets(rows: pd.DataFrame) -> Figure:
         at = own.workload.map(names.index) + (i - len(methods) / 2 + 0.5) * 0.16
         axes.bar(at, own.median_ms, 0.16, yerr=[own.median_ms - own.q1_ms, own.q3_ms - own.median_ms], label=method)
     axes.set(
-        yscale="log",
-        ylabel="Forward + backward (ms)",
-        title=f"{rows.device.iloc[0]}, float32; medians and quartiles",
+        yscale="log", ylabel="Forward + backward (ms)", title=f"{rows.device.iloc[0]}, float32; medians and quartiles"
     )
     axes.set_xticks(range(len(names)), [name.replace(", ", ",\n") for name in names])
     figure.legend(loc="outside lower center", ncols=len(methods))
@@ -97,14 +95,7 @@ def draw_map(rows: pd.DataFrame) -> Figure:
     image = axes.imshow(ratio, cmap="RdBu", norm=LogNorm(1 / 30, 30), origin="lower", aspect="auto")
     for (i, j), value in np.ndenumerate(ratio):
         color = "black" if 1 / 8 < value < 8 else "white"
-        axes.text(
-            j,
-            i,
-            "" if np.isnan(value) else f"{float(f'{value:.2g}'):g}×",
-            ha="center",
-            va="center",
-            color=color,
-        )
+        axes.text(j, i, "" if np.isnan(value) else f"{float(f'{value:.2g}'):g}×", ha="center", va="center", color=color)
     axes.set_xticks(range(ratio.shape[1]), [f"{gamma:g}" for gamma in ratio.columns])
     axes.set_yticks(range(len(ratio)), ratio.index)
     axes.set(xlabel="γ", ylabel="Depth", title=f"Where sparse beats dense: {rows.device.iloc[0]}")

@@ -64,10 +64,7 @@ def main() -> None:
     for part in arguments.part or [part for part in PARTS if uses_triton or part != "bfloat16"]:
         table, methods, steps = plan(part, uses_triton)
         table = [each for each in table if each.workload in (arguments.workload or [each.workload])]
-        budget, dtype = (
-            1.0 if part == "targets" else 0.3,
-            torch.bfloat16 if part == "bfloat16" else torch.float32,
-        )
+        budget, dtype = (1.0 if part == "targets" else 0.3, torch.bfloat16 if part == "bfloat16" else torch.float32)
         if arguments.rehearse:
             table, budget = [each.tiny() for each in table[:: 7 if part == "map" else 2]], 0
             methods = tuple(name for name in methods if name != "dense_compiled")

@@ -18,11 +18,7 @@ def draw(frame: pd.DataFrame) -> Figure:
         loss.set(title=TITLES[dataset], ylabel="Test loss (cross-entropy)")
         accuracy.set(xlabel="Parameters of the whole network", ylabel="Test accuracy (%)", xscale="log")
     legend_above(figure, grid[0, 0])
-    footnote(
-        figure,
-        frame,
-        f"Each head tuned in {frame.rounds[0]} rounds, then trained for {frame.epochs[0]} epochs.",
-    )
+    footnote(figure, frame, f"Each head tuned in {frame.rounds[0]} rounds, then trained for {frame.epochs[0]} epochs.")
     return figure
 
 

@@ -42,10 +42,7 @@ def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
         competitive = points[points.test_auc >= best.test_auc - COMPETITIVE].sort_values("parameters")
         row = {"Data set": dataset, "Best XGBoost": describe(best)}
         for model in ("tel", "xgboost"):
-            label, found = (
-                LOOKS[model].label,
-                competitive[competitive.index.get_level_values("model") == model],
-            )
+            label, found = (LOOKS[model].label, competitive[competitive.index.get_level_values("model") == model])
             row[f"Smallest competitive {label}"] = describe(found.iloc[0]) if len(found) else "none"
             row[f"Saving, {label}"] = f"{best.parameters / found.parameters.iloc[0]:.1f}×" if len(found) else ""
         rows.append(row)

@@ -20,12 +20,7 @@ def draw(frame: pd.DataFrame) -> Figure:
     lead = (paired.smooth_step - paired.logistic).groupby("dataset")
     difference.axvline(0, color="black", linewidth=0.8)
     difference.errorbar(
-        lead.mean()[datasets],
-        range(len(datasets)),
-        xerr=lead.sem()[datasets],
-        fmt="D",
-        color=GREY,
-        elinewidth=1,
+        lead.mean()[datasets], range(len(datasets)), xerr=lead.sem()[datasets], fmt="D", color=GREY, elinewidth=1
     )
     difference.set_xlabel("Smooth-step − logistic, by split")
     legend_above(figure, level)

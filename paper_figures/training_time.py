@@ -24,11 +24,7 @@ def draw(frame: pd.DataFrame) -> Figure:
     row[0].set_ylabel("Training time (s)")
     legend_above(figure, row[0])
     first = frame.iloc[0]
-    footnote(
-        figure,
-        frame,
-        f"{first.device}. {first.trees} trees, {first.epochs} epochs, batch {first.batch_size}.",
-    )
+    footnote(figure, frame, f"{first.device}. {first.trees} trees, {first.epochs} epochs, batch {first.batch_size}.")
     return figure
 
 

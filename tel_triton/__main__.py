@@ -12,17 +12,10 @@ def main() -> None:
     )
     command.add_argument("--quick", action="store_true", help="fewer points and no compiled baseline: under a minute")
     command.add_argument(
-        "--out",
-        type=Path,
-        default=Path("out"),
-        metavar="DIR",
-        help="for speed.csv and speed.png (default: out)",
+        "--out", type=Path, default=Path("out"), metavar="DIR", help="for speed.csv and speed.png (default: out)"
     )
     command.add_argument(
-        "--dataset",
-        default="digits",
-        metavar="NAME",
-        help="digits (the default), or a PMLB classification set",
+        "--dataset", default="digits", metavar="NAME", help="digits (the default), or a PMLB classification set"
     )
     arguments = parser.parse_args()
 

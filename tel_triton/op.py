@@ -177,10 +177,7 @@ _INPUTS = (
 )
 # These drop the memo: its size depends on the data, which a traced graph leaves open.
 forward_op = torch.library.custom_op(
-    "tel_triton::forward",
-    _TransformableForward.forward,
-    mutates_args=(),
-    schema=f"({_INPUTS}) -> (Tensor, Tensor)",
+    "tel_triton::forward", _TransformableForward.forward, mutates_args=(), schema=f"({_INPUTS}) -> (Tensor, Tensor)"
 )
 backward_op = torch.library.custom_op(
     "tel_triton::backward",

@@ -63,14 +63,7 @@ def report(
 ) -> SparsityReport:  # fmt: skip
     soft, hard = (
         tree_ensemble(
-            x,
-            split_weight,
-            leaf_weight,
-            split_bias,
-            gamma=gamma,
-            routing=name,
-            sum_trees=sum_trees,
-            backend=backend,
+            x, split_weight, leaf_weight, split_bias, gamma=gamma, routing=name, sum_trees=sum_trees, backend=backend
         ).float()
         for name in (routing, "hard")
     )
@@ -92,12 +85,7 @@ def report(
 
 
 def _sum_paths(
-    x: Tensor,
-    split_weight: Tensor,
-    split_bias: Tensor | None,
-    gamma: float | Tensor,
-    routing: int,
-    backend: str,
+    x: Tensor, split_weight: Tensor, split_bias: Tensor | None, gamma: float | Tensor, routing: int, backend: str
 ) -> Tensor:
     trees, splits, _ = split_weight.shape
     ones = split_weight.new_ones(trees, splits + 1, 1)

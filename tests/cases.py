@@ -67,11 +67,7 @@ def assert_close(got, expected, tolerance=1e-4):
 
 def assert_accurate(tensors, backend, **options):
     """The promise: 1e-4, or four times the float32 reference's own error where that is larger."""
-    results = (
-        run(tensors, backend, **options),
-        run(tensors, "reference", **options),
-        exact(tensors, **options),
-    )
+    results = (run(tensors, backend, **options), run(tensors, "reference", **options), exact(tensors, **options))
     for got, single, double in zip(*results, strict=True):
         assert got.dtype == torch.float32
         assert error(got, double) <= max(1e-4, 4 * error(single, double))

@@ -62,11 +62,7 @@ def cheapest_rows(data):
     assert keep.sum() > 10
     data = data | {name: data[name][keep] for name in ("x", "grad_output", "output", "tree_output", "grad_x")}
     summed = exact([data["x"], *weights], gamma=gamma, grad_y=data["grad_output"])[2:]
-    return data | {
-        "grad_split_weight": summed[0],
-        "grad_leaf_weight": summed[1],
-        "mean_reachable_leaves": leaves[keep],
-    }
+    return data | {"grad_split_weight": summed[0], "grad_leaf_weight": summed[1], "mean_reachable_leaves": leaves[keep]}
 
 
 def problems(rows, features, outputs, trees, depth):

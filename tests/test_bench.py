@@ -66,13 +66,7 @@ def test_gpu_stages_rehearse(tmp_path):
 
 @needs_triton
 def test_results_become_the_tile_table(tmp_path):
-    common = {
-        "mode": "graph",
-        "status": "ok",
-        "device": "a GPU",
-        "table_key": "sm_90, Triton 3.6",
-        "workload": "deep",
-    }
+    common = {"mode": "graph", "status": "ok", "device": "a GPU", "table_key": "sm_90, Triton 3.6", "workload": "deep"}
     times = {
         "{}": 1.0,
         '{"programs": 1024}': 0.9,
@@ -86,15 +80,7 @@ def test_results_become_the_tile_table(tmp_path):
     )
     pd.DataFrame(sweep).to_csv(tmp_path / "sweep.csv")
     cells = [
-        common
-        | {
-            "part": "map",
-            "depth": 7,
-            "gamma": share,
-            "splits": 127 * share,
-            "method": method,
-            "median_ms": time,
-        }
+        common | {"part": "map", "depth": 7, "gamma": share, "splits": 127 * share, "method": method, "median_ms": time}
         for share in (0.1, 0.2, 0.4, 0.8)
         for method, time in (("triton_sparse", share), ("triton_dense", 0.3))
     ]

@@ -52,15 +52,9 @@ def compile_all(capability):
             for binary in binaries:
                 kinds = {opcode.split(".")[0] for opcode in binary.opcodes}
                 assert binary.shared_bytes <= SMALLEST_SHARED_MEMORY, (name, binary.name)
-                assert ("HMMA" in kinds or "HGMMA" in kinds) == binary.name.startswith("dense"), (
-                    name,
-                    binary.name,
-                )
+                assert ("HMMA" in kinds or "HGMMA" in kinds) == binary.name.startswith("dense"), (name, binary.name)
                 has_atomics = bool(kinds & {"RED", "REDG", "ATOM", "ATOMG"})
-                assert has_atomics == (binary.name.endswith("backward") and not is_deterministic), (
-                    name,
-                    binary.name,
-                )
+                assert has_atomics == (binary.name.endswith("backward") and not is_deterministic), (name, binary.name)
         print(name)
 
 

@@ -4,17 +4,7 @@ import itertools
 
 import pytest
 import torch
-from cases import (
-    BACKENDS,
-    KERNELS,
-    ROUTINGS,
-    assert_accurate,
-    assert_close,
-    device_of,
-    exact,
-    make,
-    run,
-)
+from cases import BACKENDS, KERNELS, ROUTINGS, assert_accurate, assert_close, device_of, exact, make, run
 
 import tel_triton as tel
 

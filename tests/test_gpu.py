@@ -46,10 +46,7 @@ def test_rows_past_32_bit_offsets(backend):
 @each_kernel
 def test_trees_past_32_bit_offsets(backend):
     need_gigabytes(20)
-    x, split_weight = (
-        torch.randn(8, 4096, device="cuda"),
-        torch.randn(130, 4095, 4096, device="cuda").div_(64),
-    )
+    x, split_weight = (torch.randn(8, 4096, device="cuda"), torch.randn(130, 4095, 4096, device="cuda").div_(64))
     leaf_weight = torch.randn(130, 4096, 2, device="cuda")
     y, _, *gradients = forward_backward([x, split_weight, leaf_weight], gamma=0.5, sum_trees=False, backend=backend)
     expected = exact([x, split_weight[-1:], leaf_weight[-1:]], gamma=0.5, grad_y=torch.ones(8, 2))
@@ -63,8 +60,7 @@ def test_trees_past_32_bit_offsets(backend):
 def test_large_grids_and_wide_rows(backend, shape):
     tensors = make(*shape)
     assert_close(
-        forward_backward(on_gpu(tensors), backend=backend),
-        exact(tensors, grad_y=torch.ones(shape[0], shape[2])),
+        forward_backward(on_gpu(tensors), backend=backend), exact(tensors, grad_y=torch.ones(shape[0], shape[2]))
     )
 
 

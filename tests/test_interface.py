@@ -95,14 +95,9 @@ def test_decision_path_lists_the_leaves_that_have_probability(routing):
     assert (nodes > 0).sum() == len(node)
     assert nodes[..., 0].eq(1).all()
     assert_close([nodes[..., 15:], nodes[..., :15]], [dense, nodes[..., 1::2] + nodes[..., 2::2]], 1e-12)
-    y, expected = (
-        torch.einsum("btl,tlk->bk", nodes[..., 15:], leaf_weight),
-        tel.tree_ensemble(*tensors, **options),
-    )
+    y, expected = (torch.einsum("btl,tlk->bk", nodes[..., 15:], leaf_weight), tel.tree_ensemble(*tensors, **options))
     assert_close(
-        [y, *torch.autograd.grad(y.sum(), tensors)],
-        [expected, *torch.autograd.grad(expected.sum(), tensors)],
-        1e-10,
+        [y, *torch.autograd.grad(y.sum(), tensors)], [expected, *torch.autograd.grad(expected.sum(), tensors)], 1e-10
     )
 
 
@@ -118,10 +113,7 @@ def test_reached_leaves_and_entropy(backend):
     inputs = [tensor.to(device_of(backend)).requires_grad_() for tensor in (x.view(2, 3, 3), split_weight, split_bias)]
     doubles = [tensor.detach().double().requires_grad_() for tensor in inputs]
     probability = tel.leaf_probabilities(*doubles)
-    leaves, entropy = (
-        tel.reached_leaves(*inputs, backend=backend),
-        tel.routing_entropy(*inputs, backend=backend),
-    )
+    leaves, entropy = (tel.reached_leaves(*inputs, backend=backend), tel.routing_entropy(*inputs, backend=backend))
     gradients = torch.autograd.grad(entropy.sum(), inputs)
     assert leaves.dtype == torch.long
     assert torch.equal(leaves, (probability > 0).sum(-1))

@@ -37,12 +37,7 @@ def test_sparse_backward_writes_only_fractional_nodes_and_reached_leaves(traffic
 @pytest.mark.parametrize("name", TRITON)
 def test_frozen_parts_cost_less(name, traffic):
     work = []
-    for wanted in (
-        [True] * 4,
-        [False, False, True, False],
-        [False, True, False, True],
-        [True, False, False, False],
-    ):
+    for wanted in ([True] * 4, [False, False, True, False], [False, True, False, True], [True, False, False, False]):
         traffic.update(load=0, atomic=0)
         run(make(4, 8, 2, 1, 2), name, gamma=9, wanted=wanted)
         work.append(traffic["load"] + traffic["atomic"])
@@ -80,8 +75,7 @@ def test_the_probe_estimates_the_splits_reached():
 
 
 @pytest.mark.parametrize(
-    ("depth", "routing", "kernel"),
-    [(4, "smooth_step", "dense"), (8, "logistic", "dense"), (8, "hard", "sparse")],
+    ("depth", "routing", "kernel"), [(4, "smooth_step", "dense"), (8, "logistic", "dense"), (8, "hard", "sparse")]
 )
 def test_some_shapes_need_no_probe(depth, routing, kernel, launches, monkeypatch):
     monkeypatch.setattr(tiles, "settings_for", lambda _: tiles.Settings())
@@ -103,9 +97,7 @@ def test_some_shapes_need_no_probe(depth, routing, kernel, launches, monkeypatch
 def test_launches_and_workspace_are_bounded(shape, name, monkeypatch):
     grids, allocated = [], []
     monkeypatch.setattr(
-        KernelInterface,
-        "__getitem__",
-        lambda _, grid: lambda *args, **__: grids.append(grid) or allocated.extend(args),
+        KernelInterface, "__getitem__", lambda _, grid: lambda *args, **__: grids.append(grid) or allocated.extend(args)
     )
     problem = offline.meta_problem(Shape(*shape))
     y, memo = dispatch.forward(problem, name, keep=True)

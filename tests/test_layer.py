@@ -58,10 +58,7 @@ def test_param_groups_make_training_the_same_at_any_gamma(optimizer, adaptive):
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("depth", [10, 14])
 def test_deep_trees_start_sparse_and_differ(depth, bias):
-    layer, x = (
-        tel.TreeEnsemble(20, 1, depth=depth, gamma=0.1, bias=bias, sum_trees=False),
-        torch.randn(100, 20),
-    )
+    layer, x = (tel.TreeEnsemble(20, 1, depth=depth, gamma=0.1, bias=bias, sum_trees=False), torch.randn(100, 20))
     assert 16 < layer.sparsity_report(x).reached_leaves < 200
     assert layer(x).squeeze(-1).T.corrcoef().triu(1).abs().max() < 0.9
 
@@ -141,12 +138,6 @@ def test_keras_weights_give_the_keras_output():
     layer = tel.TreeEnsemble.from_keras_weights(weights)
     assert layer.gamma == pytest.approx(1 / weights[-1].item())
     assert_close([layer(torch.tensor(data["x"]))], [torch.tensor(data["output"])], 2e-5)
-    for broken in (
-        weights[:-1],
-        weights[1:],
-        [],
-        [weights[1], weights[0], weights[-1]],
-        [*weights[:-1], 0.0],
-    ):
+    for broken in (weights[:-1], weights[1:], [], [weights[1], weights[0], weights[-1]], [*weights[:-1], 0.0]):
         with pytest.raises(ValueError, match="weights must be"):
             tel.TreeEnsemble.from_keras_weights(broken)

@@ -120,10 +120,7 @@ def test_opcheck(backend):
 
 @pytest.mark.parametrize(
     ("backend", "compiler"),
-    [
-        ("auto", "inductor"),
-        *((each, "aot_eager") for each in ("cpu", "cpu_dense", "triton_sparse", "triton_dense")),
-    ],
+    [("auto", "inductor"), *((each, "aot_eager") for each in ("cpu", "cpu_dense", "triton_sparse", "triton_dense"))],
 )
 def test_compile_equals_eager(backend, compiler, no_reference):
     if backend.startswith("triton"):
@@ -148,9 +145,7 @@ def test_batch_sizes_and_gammas_do_not_recompile(monkeypatch):
         y, expected = compiled(x), with_gradients(layer, layer, x.clone())
         scheduler.step()  # between forward and backward
         assert_close(
-            [y, *torch.autograd.grad(y.square().sum(), list(layer.parameters()))],
-            [expected[0], *expected[2:]],
-            1e-5,
+            [y, *torch.autograd.grad(y.square().sum(), list(layer.parameters()))], [expected[0], *expected[2:]], 1e-5
         )
 
 

@@ -102,9 +102,7 @@ def _run_dense(shape: Shape, parts: int, arguments: tuple) -> None:
     parts = min(parts, _most_dense_parts(shape, y.itemsize))
     # PyTorch aligns to a cache line, and NumPy does not.
     scratch = torch.empty(
-        (parts, *dense.scratch_shape(shape)),
-        dtype=torch.float32 if y.itemsize == 4 else torch.float64,
-        device="cpu",
+        (parts, *dense.scratch_shape(shape)), dtype=torch.float32 if y.itemsize == 4 else torch.float64, device="cpu"
     )
     threads.run(dense.visit, dense.visit_team, parts, *arguments, scratch.numpy())
 

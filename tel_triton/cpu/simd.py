@@ -72,9 +72,7 @@ def _columns(builder: Any, width: Any, sizes: tuple[int, ...]) -> Iterator[tuple
 def _times(builder: Any, scale: Any, vector: Any) -> Any:
     first = builder.insert_element(vector.type(ir.Undefined), scale, INT32(0))
     return builder.fmul(
-        builder.shuffle_vector(first, first, ir.VectorType(INT32, vector.type.count)(None)),
-        vector,
-        flags=FLAGS,
+        builder.shuffle_vector(first, first, ir.VectorType(INT32, vector.type.count)(None)), vector, flags=FLAGS
     )
 
 

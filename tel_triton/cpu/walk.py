@@ -58,12 +58,7 @@ def _trace(
     linear in the leaves' probabilities, so the pieces add up to the whole.
     """
     x, weight, _, bias, gamma, routing = model
-    row, node, parent, fork_node = (
-        links[ROW][at:],
-        links[NODE][at:],
-        links[PARENT][at:],
-        links[FORK_NODE][at:],
-    )
+    row, node, parent, fork_node = (links[ROW][at:], links[NODE][at:], links[PARENT][at:], links[FORK_NODE][at:])
     probability, fork_logit = values[PROBABILITY][at:], values[FORK_LOGIT][at:]
     logit, left, right, index = values[LOGIT], values[LEFT], values[RIGHT], links[INDEX]
     for i in range(roots):
@@ -163,11 +158,7 @@ def walk(
                 continue
             links[TREE, at], links[ROOTS, at], links[SIZE, at] = tree, roots, size
             if is_forward:
-                rows, leaves, probability = (
-                    links[ROW][at + 1 :],
-                    links[NODE][at + 1 :],
-                    values[PROBABILITY][at + 1 :],
-                )
+                rows, leaves, probability = (links[ROW][at + 1 :], links[NODE][at + 1 :], values[PROBABILITY][at + 1 :])
                 for i in range(size):
                     add_scaled(y, rows[i] * step + own, probability[i], leaf_weight[tree], leaves[i])
             else:

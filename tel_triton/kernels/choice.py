@@ -53,11 +53,7 @@ def probe_kernel(
     every = tl.full([ROWS], True, tl.int1)
     x = chunks.hold(x_row, every, X_HELD, FEATURES, CHUNK)
     half_gamma, _ = load_band(gamma_ptr)
-    node, weight, visits = (
-        tl.zeros([ROWS], tl.int64),
-        tl.full([ROWS], 1, tl.float32),
-        tl.zeros([ROWS], tl.float32),
-    )
+    node, weight, visits = (tl.zeros([ROWS], tl.int64), tl.full([ROWS], 1, tl.float32), tl.zeros([ROWS], tl.float32))
     for level in range(DEPTH):
         logit = lanes.dot(x, x_row, split_ptr + (first_split + node) * FEATURES, every, FEATURES, CHUNK)
         if bias_ptr is not None:

@@ -53,12 +53,7 @@ def add_at(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, ATOMIC: tl.c
 
 @triton.jit
 def add(
-    rows: tl.tensor,
-    live: tl.tensor,
-    start: tl.tensor,
-    values: tl.tensor,
-    WIDTH: tl.constexpr,
-    ATOMIC: tl.constexpr,
+    rows: tl.tensor, live: tl.tensor, start: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr, ATOMIC: tl.constexpr
 ) -> None:
     pointers, mask = _address(rows, live, start, WIDTH, values.shape[1])
     add_at(pointers, values, mask, ATOMIC)

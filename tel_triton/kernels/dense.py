@@ -7,17 +7,7 @@ from torch import Tensor
 
 from ..problem import Gradients, Problem
 from . import chunks, matmul
-from .block import (
-    COLUMNS,
-    HEIGHT,
-    ascend,
-    count_blocks,
-    descend,
-    locate,
-    locate_ancestors,
-    product,
-    trees_in_block,
-)
+from .block import COLUMNS, HEIGHT, ascend, count_blocks, descend, locate, locate_ancestors, product, trees_in_block
 from .choice import prefers_dense
 from .program import cdiv, constants, exclusive_passes, is_deterministic, launchable, own_part
 from .routing import branches, load_band, logit_gradient
@@ -32,12 +22,7 @@ def forward(problem: Problem, tile: DenseTile, votes: Tensor | None, y: Tensor, 
 
 
 def backward(
-    problem: Problem,
-    tile: DenseTile,
-    votes: Tensor | None,
-    grad_y: Tensor,
-    gradients: Gradients,
-    row_step: int,
+    problem: Problem, tile: DenseTile, votes: Tensor | None, grad_y: Tensor, gradients: Gradients, row_step: int
 ) -> None:
     rows, _, _, trees, depth = problem.shape
     blocks = count_blocks(trees, depth)
@@ -147,16 +132,7 @@ def dense_forward(
             out, is_out, feeds = _output_rows(row, is_row, is_leaf, block, part, trees, DEPTH, SUM_TREES)
             y_row = y_ptr + (group * rows + out if SUM_TREES else out) * OUTPUTS
             y = matmul.add_product(
-                y,
-                y_row,
-                is_out,
-                probability,
-                leaf_ptr + leaf * OUTPUTS,
-                feeds,
-                OUTPUTS,
-                Y_CHUNK,
-                EXACT,
-                False,
+                y, y_row, is_out, probability, leaf_ptr + leaf * OUTPUTS, feeds, OUTPUTS, Y_CHUNK, EXACT, False
             )
         block += 1
     chunks.flush(y, y_ptr + (group * rows + row) * OUTPUTS, is_row, OUTPUTS, False)
@@ -178,29 +154,11 @@ def _spread(
     row, split = row * FEATURES, split * FEATURES
     if grad_x_ptr is not None:
         matmul.add_product(
-            (),
-            grad_x_ptr + row,
-            is_row,
-            gradients,
-            split_ptr + split,
-            is_split,
-            FEATURES,
-            CHUNK,
-            EXACT,
-            ATOMIC,
+            (), grad_x_ptr + row, is_row, gradients, split_ptr + split, is_split, FEATURES, CHUNK, EXACT, ATOMIC
         )
     if grad_split_ptr is not None:
         held = matmul.add_transposed_product(
-            held,
-            grad_split_ptr + split,
-            is_split,
-            gradients,
-            x_ptr + row,
-            is_row,
-            FEATURES,
-            CHUNK,
-            EXACT,
-            ATOMIC,
+            held, grad_split_ptr + split, is_split, gradients, x_ptr + row, is_row, FEATURES, CHUNK, EXACT, ATOMIC
         )
     return held
 

@@ -12,12 +12,7 @@ from .chunks import add, load
 
 @triton.jit
 def dot(
-    held: tl.tuple,
-    own: tl.tensor,
-    other: tl.tensor,
-    live: tl.tensor,
-    WIDTH: tl.constexpr,
-    CHUNK: tl.constexpr,
+    held: tl.tuple, own: tl.tensor, other: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr
 ) -> tl.tensor:
     """own · other"""
     total = (held[0] if len(held) > 0 else load(own, live, 0, WIDTH, CHUNK)) * load(other, live, 0, WIDTH, CHUNK)

@@ -28,12 +28,7 @@ def forward(problem: Problem, tile: WalkTile, votes: Tensor | None, y: Tensor, t
 
 
 def backward(
-    problem: Problem,
-    tile: WalkTile,
-    votes: Tensor | None,
-    grad_y: Tensor,
-    gradients: Gradients,
-    tree_step: int,
+    problem: Problem, tile: WalkTile, votes: Tensor | None, grad_y: Tensor, gradients: Gradients, tree_step: int
 ) -> None:
     rows, _, _, trees, _ = problem.shape
 
@@ -177,11 +172,7 @@ def sparse_backward(
         grad_x = chunks.repeat(tl.zeros([ROWS, CHUNK], band[0].dtype), X_HELD)
 
         finished = tl.where(is_row, 0, count)
-        node, forks, is_back = (
-            tl.full([ROWS], 1, tl.int32),
-            tl.zeros([ROWS], tl.int32),
-            tl.zeros([ROWS], tl.int1),
-        )
+        node, forks, is_back = (tl.full([ROWS], 1, tl.int32), tl.zeros([ROWS], tl.int32), tl.zeros([ROWS], tl.int1))
         carried = tl.full([ROWS], 1, band[0].dtype)  # going down, the probability; back at a fork, its right mass
         stack = chunks.repeat(carried, DEPTH - 1 if DEPTH > 1 else 1)
         while tl.min(finished) < count:
@@ -200,22 +191,12 @@ def sparse_backward(
                 reached, share = at_leaves & (goes_right if side else goes_left), right if side else left
                 if grad_leaf_ptr is not None:
                     lanes.scatter_add(
-                        grad_leaf_ptr + leaf + side * OUTPUTS,
-                        share,
-                        grad_y,
-                        own,
-                        reached,
-                        OUTPUTS,
-                        CHUNK,
-                        ATOMIC,
+                        grad_leaf_ptr + leaf + side * OUTPUTS, share, grad_y, own, reached, OUTPUTS, CHUNK, ATOMIC
                     )
                 if THROUGH_SPLITS:
                     share *= lanes.dot(grad_y, own, leaf_ptr + leaf + side * OUTPUTS, reached, OUTPUTS, CHUNK)
                 masses = masses + (share,)
-            left_mass, right_mass = (
-                tl.where(is_back, stack[0], masses[0]),
-                tl.where(is_back, carried, masses[1]),
-            )
+            left_mass, right_mass = (tl.where(is_back, stack[0], masses[0]), tl.where(is_back, carried, masses[1]))
 
             closes = at_leaves | is_back
             gradient = tl.where(closes, logit_gradient(logit, left_mass, right_mass, band, ROUTING), 0)

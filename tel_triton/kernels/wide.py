@@ -29,10 +29,7 @@ def suits(problem: Problem) -> bool:
 
 def forward(problem: Problem) -> tuple[Tensor, Memo]:
     logits, leaf_weight = _logits(problem), problem.leaf_weight
-    y, leaves = (
-        logits.new_empty(problem.output_shape),
-        logits.new_empty(*leaf_weight.shape[:2], logits.shape[2]),
-    )
+    y, leaves = (logits.new_empty(problem.output_shape), logits.new_empty(*leaf_weight.shape[:2], logits.shape[2]))
     _route(problem, logits, leaves, None)
     if problem.sum_trees:
         torch.mm(leaves.flatten(0, 1).T, leaf_weight.flatten(0, 1), out=y)
