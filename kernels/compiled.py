@@ -25,12 +25,10 @@ def describe(workload: Workload, dtype: torch.dtype) -> Iterator[dict[str, Any]]
     # The rows or (row, node) pairs in one pass through each kernel's main loop.
     units = {"sparse_forward": plan.walk.rows, "sparse_backward": plan.walk.rows}
     units |= {"dense_forward": 64 * plan.dense_forward.rows, "dense_backward": 64 * plan.dense_backward.rows}
-    binaries = {
-        each.name + str(len(each.opcodes)): each
-        for name in ("triton", "triton_sparse")
-        for each in compile_launches(problem, name, 90)
-    }
-    for binary in binaries.values():
+    binaries = compile_launches(problem, "triton", 90)
+    if not any(binary.name == "sparse_forward" for binary in binaries):
+        binaries += compile_launches(problem, "triton_sparse", 90)
+    for binary in binaries:
         loads = [opcode for opcode in binary.opcodes if opcode.startswith("LDG")]
         yield {
             "workload": workload.workload,
@@ -43,8 +41,8 @@ def describe(workload: Workload, dtype: torch.dtype) -> Iterator[dict[str, Any]]
             "loop_instructions_per_unit": round(len(binary.loop) * binary.warps / units[binary.name], 2)
             if binary.name in units
             else None,
-            "tensor_core_instructions": sum("MMA" in opcode for opcode in binary.opcodes),
-            "wgmma_instructions": sum("GMMA" in opcode for opcode in binary.opcodes),
+            "tensor_core_instructions": sum(opcode.startswith(("HMMA", "HGMMA")) for opcode in binary.opcodes),
+            "wgmma_instructions": sum(opcode.startswith("HGMMA") for opcode in binary.opcodes),
             "loads": len(loads),
             "loads_of_16_bytes": sum(".128" in opcode for opcode in loads),
             "triton": triton.__version__,

@@ -19,7 +19,7 @@ def judged(suite: pd.DataFrame) -> pd.DataFrame:
     """Forward and backward: by CUDA graph where there is one, but "small" with Python's time."""
     has_graphs = (suite["mode"] == "graph").any()
     mode = np.where(has_graphs & (suite.workload != "small"), "graph", "eager")
-    return suite[(suite.step == "forward_backward") & (suite["mode"] == mode)]
+    return suite[(suite.step == "forward_backward") & (suite["mode"] == mode) & (suite.status == "ok")]
 
 
 def compare(rows: pd.DataFrame, index: list[str]) -> pd.DataFrame:

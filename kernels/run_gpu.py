@@ -26,7 +26,7 @@ def stages(out: Path, is_rehearsal: bool) -> dict[str, list[list[str]]]:
     """Each stage's commands, which run side by side."""
     python, rehearse = sys.executable, ["--rehearse"] * is_rehearsal
     shards = 1 if is_rehearsal else min(12, os.cpu_count() or 1)  # the tests' time goes on compiling
-    tests = [python, "-m", "pytest", "-q", *GPU_TESTS, *(["-k", "test_all_sizes_one"] * is_rehearsal)]
+    tests = [python, "-m", "pytest", "-v", *GPU_TESTS, *(["-k", "test_all_sizes_one"] * is_rehearsal)]
     small_cases = [python, "kernels/small_cases.py"]
     sanitizers = [
         ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", *small_cases]

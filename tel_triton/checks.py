@@ -73,7 +73,8 @@ def check_leaves(x: Tensor, split_weight: Tensor, leaf_weight: Tensor) -> None:
 
 def is_autocast(x: Tensor) -> bool:
     """Whether autocast applies to x. As in PyTorch's own operators, it leaves float64 alone."""
-    return x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    kind = "cpu" if x.is_cpu else x.device.type  # reading the name takes several microseconds
+    return kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype != torch.float64
 
 
 def _check_tensor(name: str, tensor: Tensor, x: Tensor) -> None:

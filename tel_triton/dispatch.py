@@ -17,6 +17,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from . import cpu, kernels
 from .checks import check_choice
 from .problem import HARD, Gradients, Memo, Problem
 
@@ -41,7 +42,7 @@ def resolve(name: str, x: Tensor) -> str:
 @cache
 def _module(name: str) -> ModuleType:
     # Imported on first use, so that a GPU run does not wait for Numba and a laptop needs no Triton.
-    return importlib.import_module(".kernels.backend" if name.startswith("triton") else ".cpu.backend", __package__)
+    return importlib.import_module(".backend", (kernels if name.startswith("triton") else cpu).__name__)
 
 
 def _contiguous(problem: Problem) -> Problem:
@@ -65,6 +66,7 @@ def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Se
         for tensor, want in zip(problem[:4], wanted, strict=True)
     ]
     gradients = Gradients(None, None, zeros[2], None) if problem.routing == HARD else Gradients(*zeros)
-    if problem.x.shape[0] and (gradients.through_splits or gradients.leaf_weight is not None):
+    is_zero = problem.x.shape[0] == 0 or grad_y._is_zerotensor()  # autograd's lazy zeros have no memory to read
+    if not is_zero and (gradients.through_splits or gradients.leaf_weight is not None):
         _module(name).backward(_contiguous(problem), name, memo, grad_y.contiguous(), gradients)
     return Gradients(*zeros)

@@ -25,6 +25,7 @@ class TreeEnsemble(nn.Module):
     """
 
     gamma_value: Tensor
+    _replaced_gamma: Tensor | None = None  # the latest forward's gamma, if another has been set since
 
     def __init__(
         self,
@@ -78,6 +79,8 @@ class TreeEnsemble(nn.Module):
         check_gamma(value, self.gamma_value.device)
         if isinstance(value, Tensor) and value.requires_grad:
             raise ValueError("gamma must not require a gradient here; to learn it, pass it to tree_ensemble")
+        if self._replaced_gamma is None:
+            self._replaced_gamma = self.gamma_value.clone()
         self.gamma_value.fill_(value if isinstance(value, Tensor) else float(value))
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -105,7 +108,7 @@ class TreeEnsemble(nn.Module):
             self.split_weight,
             self.leaf_weight,
             self.split_bias,
-            gamma=self.gamma_value,
+            gamma=self._gamma_in_force(),
             routing=self.routing,
             sum_trees=self.sum_trees,
             backend=self.backend,
@@ -115,7 +118,7 @@ class TreeEnsemble(nn.Module):
         """A penalty that pushes routing towards hard: the mean of `tel_triton.routing_entropy` over rows and trees."""
         if self.routing != "smooth_step":
             raise ValueError(f"routing_entropy needs routing 'smooth_step', got {self.routing!r}")
-        gamma, backend = self.gamma_value, self.backend
+        gamma, backend = self._gamma_in_force(), self.backend
         return sparsity.routing_entropy(x, self.split_weight, self.split_bias, gamma=gamma, backend=backend).mean()
 
     def sparsity_report(self, x: Tensor) -> sparsity.SparsityReport:
@@ -167,6 +170,15 @@ class TreeEnsemble(nn.Module):
             f"depth={self.depth}, gamma={self.gamma:g}, bias={self.split_bias is not None}, "
             f"routing={self.routing!r}, sum_trees={self.sum_trees}, backend={self.backend!r}"
         )
+
+    def _gamma_in_force(self) -> Tensor:
+        """Activation checkpointing calls forward again during backward, and must get the same gamma again."""
+        if torch.compiler.is_compiling() or self._replaced_gamma is None:
+            return self.gamma_value
+        if torch._C._current_graph_task_id() != -1:
+            return self._replaced_gamma
+        self._replaced_gamma = None
+        return self.gamma_value
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Gamma follows the parameters' device, but half() must not round it, nor to_empty() erase it."""

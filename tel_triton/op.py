@@ -27,7 +27,7 @@ def tree_ensemble(problem: Problem, backend: str) -> Tensor:
     resolved = dispatch.resolve(backend, problem.x)
     compiling = torch.compiler.is_compiling()
     transformed = torch._C._are_functorch_transforms_active()
-    # A registered operator would give zeros for a tangent, and has no rules for a compiled transform.
+    # The kernels have no forward-mode derivative, and a registered operator no rules for a compiled transform.
     if forward_ad._current_level >= 0 or (compiling and transformed):
         if backend not in ("auto", "reference"):
             raise NotImplementedError(
@@ -49,7 +49,14 @@ def tree_ensemble(problem: Problem, backend: str) -> Tensor:
 # An operator returns only tensors, so there an unwanted gradient is an empty one.
 
 
+def _refuse_tangents() -> None:
+    """An exported graph, or a backward pass of its own, gets here in forward mode. Going on would drop them."""
+    if forward_ad._current_level >= 0:
+        raise NotImplementedError("this forward-mode derivative needs a layer with backend='reference'")
+
+
 def _forward(inputs: Sequence[Any], keep: bool) -> tuple[Tensor, Tensor, Memo]:
+    _refuse_tangents()
     x, split_weight, leaf_weight, split_bias, gamma, routing, sum_trees, backend = inputs
     # Backward gets this copy, so it uses forward's gamma even if a schedule has stepped in between.
     gamma = gamma.to(x.device, sum_dtype(x), non_blocking=True, copy=True)
@@ -59,6 +66,7 @@ def _forward(inputs: Sequence[Any], keep: bool) -> tuple[Tensor, Tensor, Memo]:
 
 
 def _backward(inputs: Sequence[Any], memo: Memo) -> Gradients:
+    _refuse_tangents()
     return dispatch.backward(Problem(*inputs[:7]), inputs[7], memo, inputs[8], inputs[9:])
 
 

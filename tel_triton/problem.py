@@ -48,16 +48,6 @@ class Problem(NamedTuple):
         trees, _, outputs = self.leaf_weight.shape
         return (self.x.shape[0], outputs) if self.sum_trees else (self.x.shape[0], trees, outputs)
 
-    def upcast(self) -> "Problem":
-        """The same problem with every tensor in the dtype of sums."""
-        dtype = self.gamma.dtype
-        if self.x.dtype == self.split_weight.dtype == self.leaf_weight.dtype == dtype and (
-            self.split_bias is None or self.split_bias.dtype == dtype
-        ):
-            return self
-        bias = None if self.split_bias is None else self.split_bias.to(dtype)
-        return Problem(self.x.to(dtype), self.split_weight.to(dtype), self.leaf_weight.to(dtype), bias, *self[4:])
-
 
 class Gradients(NamedTuple):
     """Zeroed tensors in the dtype of sums for a backend to add to; None where no gradient is wanted."""

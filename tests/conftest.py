@@ -10,9 +10,10 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # must come before Triton is imported
     if find_spec("triton"):
-        import fast_interpreter
+        import interpreter_patches
 
-        fast_interpreter.install()
+        interpreter_patches.skip_idle_work()
+        interpreter_patches.round_products_as_tensor_cores_do()
 os.environ.setdefault("MPLBACKEND", "Agg")
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core
     torch.set_num_threads(1)

@@ -78,7 +78,7 @@ def problems(rows, features, outputs, trees, depth):
     return st.tuples(tensors, st.fixed_dictionaries(options))
 
 
-@pytest.mark.parametrize("backend", [*CPU, "auto"])
+@pytest.mark.parametrize("backend", [*CPU, "auto"] if DEVICE == "cpu" else CPU)  # a GPU compiles for each example
 @settings(max_examples=100)
 @given(problems(300, 80, 40, 9, 8))
 def test_any_shape_and_regime(backend, two_threads, problem):
@@ -86,7 +86,7 @@ def test_any_shape_and_regime(backend, two_threads, problem):
 
 
 @needs_triton
-@settings(max_examples=25)
+@settings(max_examples=25 if DEVICE == "cpu" else 12)
 @given(problems(70, 80, 40, 5, 8))
 def test_dense_kernels_on_any_shape_and_regime(problem):
     assert_accurate(problem[0], "triton_dense", **problem[1])

@@ -103,3 +103,9 @@ def test_a_forked_child_still_has_threads(kernels):
     process.start()
     process.join(120)
     assert process.exitcode == 0
+
+
+@pytest.mark.parametrize("name", CPU)
+def test_sums_over_millions_of_rows(name):
+    tensors, options = make(2**22, 2, 1, 1, 2), {"grad_y": torch.ones(2**22, 1)}
+    assert_close(run(tensors, name, **options), exact(tensors, **options))

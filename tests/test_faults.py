@@ -24,7 +24,7 @@ def test_extreme_inputs_stay_finite(backend, kind, routing):
     assert_close(results[:1], exact([x, *weights], **options)[:1])
 
 
-@pytest.mark.parametrize("gamma", [0.1, 1e-6, 3.0])
+@pytest.mark.parametrize("gamma", [41 / 512, 2**-20, 3.0])  # edges that three TF32 products hold exactly
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_edges_of_the_band(backend, gamma):
     edge = torch.tensor([gamma, -gamma]) / 2
@@ -178,3 +178,29 @@ def test_many_rows_on_one_leaf_repeat_bitwise(backend, two_threads, deterministi
     x, *weights = make(rows, 4, 2, 2, 2)
     tensors = [x[:1] + 1e-3 * x, *weights]
     assert all(map(torch.equal, run(tensors, backend), run(tensors, backend)))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_hard_splits_place_rows_on_their_thresholds(backend):
+    threshold = torch.randn(16, 1)
+    tensors = [threshold, -torch.ones(16, 1, 1), torch.tensor([[[1.0], [0.0]]]).repeat(16, 1, 1), threshold]
+    for x, goes_left in ((threshold, 1), (threshold.nextafter(torch.tensor(INF)), 0)):
+        y = run([x, *tensors[1:]], backend, routing="hard", sum_trees=False, wanted=[False, False, True, False])[0]
+        assert y[..., 0].diagonal().eq(goes_left).all()
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_a_row_on_a_hard_split_goes_one_way(backend):
+    """Here rounding decides the sign, and with misaligned leaves several GPU threads share each row's sum."""
+    x, split_weight, leaf_weight = make(2048 if device_of(backend) == "cuda" else 16, 5, 8, 1, 1, bias=False)
+    x -= (x @ split_weight[0].T) * split_weight[0] / split_weight.square().sum()
+    storage = torch.cat([torch.zeros(1), leaf_weight.flatten()]).to(device_of(backend))
+    y = run([x, split_weight, storage[1:].view(1, 2, 8)], backend, routing="hard")[0]
+    assert torch.isclose(y[:, None], leaf_weight).all(2).any(1).all()
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_autograds_lazy_zeros(backend):
+    x, *weights = (tensor.to(device_of(backend)).requires_grad_() for tensor in make(3, 2, 2, 1, 2))
+    tel.tree_ensemble(x, *weights, backend=backend).sgn().sum().backward()
+    assert not x.grad.any()

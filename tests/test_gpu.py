@@ -58,10 +58,9 @@ def test_trees_past_32_bit_offsets(backend):
     "shape", [(16, 4, 2, 70_000, 1), (2**22, 2, 1, 1, 2), (33, 22_000, 1000, 2, 7), (4096, 64, 8, 8, 8)]
 )
 def test_large_grids_and_wide_rows(backend, shape):
-    tensors = make(*shape)
-    assert_close(
-        forward_backward(on_gpu(tensors), backend=backend), exact(tensors, grad_y=torch.ones(shape[0], shape[2]))
-    )
+    tensors, grad_y = make(*shape), torch.randn(shape[0], shape[2])
+    grad_y[:-4096] = 0
+    assert_close(forward_backward(on_gpu(tensors), grad_y.cuda(), backend=backend), exact(tensors, grad_y=grad_y))
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

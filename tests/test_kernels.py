@@ -128,4 +128,4 @@ def test_precision_follows_pytorch(launches):
             tel.tree_ensemble(*(tensor.to(DEVICE) for tensor in make(1, 1, 1, 1, 1)), backend="triton_dense")
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert [options["EXACT"] for *_, options in launches] == [True, False]
+    assert [options["PRODUCTS"] for *_, options in launches] == [3, 1]

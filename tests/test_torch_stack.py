@@ -109,6 +109,16 @@ def test_forward_mode_on_a_named_backend_names_the_way_out(backend):
         tel.tree_ensemble(forward_ad.make_dual(x, x), *weights, backend=backend)
 
 
+def test_forward_mode_that_reaches_the_kernels_raises():
+    layer, x = small_layer(), torch.randn(4, 3, device=DEVICE, requires_grad=True)
+    y, exported = layer(x), torch.export.export(layer, (x.detach(),)).module()
+    with forward_ad.dual_level():
+        with pytest.raises(NotImplementedError, match="backend='reference'"):
+            exported(forward_ad.make_dual(x.detach(), x))
+        with pytest.raises(NotImplementedError, match="backend='reference'"):
+            torch.autograd.grad(y, x, forward_ad.make_dual(y.detach(), y.detach()))
+
+
 @pytest.mark.parametrize("backend", KERNELS)
 def test_opcheck(backend):
     tensors = [tensor.to(device_of(backend)).requires_grad_() for tensor in make(3, 2, 2, 1, 2)]
@@ -181,8 +191,13 @@ def test_make_fx_records_the_operator():
 def test_activation_checkpointing(backend, reentrant):
     layer, x = small_layer(backend), torch.randn(5, 3, device=device_of(backend), requires_grad=True)
     layer.backend = backend
-    checkpoint(layer, x, use_reentrant=reentrant).square().sum().backward()
-    assert_close([tensor.grad for tensor in (x, *layer.parameters())], with_gradients(layer, layer, x)[1:], 1e-6)
+    layer.gamma = 2.0
+    expected = with_gradients(layer, layer, x)[1:]
+    y = checkpoint(layer, x, use_reentrant=reentrant)
+    layer.gamma = 0.5  # the second forward pass must not see this, and the next step must
+    y.square().sum().backward()
+    assert_close([tensor.grad for tensor in (x, *layer.parameters())], expected, 1e-6)
+    assert not torch.allclose(layer(x), y)
 
 
 def test_a_gradient_scaler_skips_a_nan_step():

@@ -12,7 +12,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 from ..functional import tree_ensemble
 from . import baseline, timing
 
-BASELINES = ("dense_eager", "dense_compiled")
+BASELINES = ("dense_compiled", "dense_eager")  # where memory holds only one, the faster comes first
 REFERENCE_LEAVES = {"cpu": 2**21, "cuda": 2**26}  # (row, leaf) pairs that the float64 check takes
 BASELINE_NUMBERS_PER_LEAF = 12  # the eager baseline was measured at 9 to 10
 CPU_MEMORY_BYTES = 4 * 10**9
@@ -103,7 +103,7 @@ def measure(
 ) -> list[dict[str, Any]]:
     """A row for each method, step and mode: "eager", and on a GPU also "graph".
 
-    A method that is not timed has one row, whose `status` says why.
+    Where a method is not timed, `status` says why.
     """
     device = case.tensors[0].device
     rows: list[dict[str, Any]] = []
@@ -116,28 +116,33 @@ def measure(
         else:
             methods[name] = method, facts
     for step in steps:
-        calls = {name: method.call(step) for name, (method, _) in methods.items()}
-        for call in calls.values():
-            call()
-        peaks = {name: timing.peak_bytes(call, device) / 1e6 for name, call in calls.items()}
         for mode in ("eager", "graph") if device.type == "cuda" else ("eager",):
-            for name, times in _quartiles(calls, mode, device, budget).items():
-                milliseconds = dict(zip(("q1_ms", "median_ms", "q3_ms"), (1e3 * time for time in times), strict=True))
-                rows.append(methods[name][1] | {"step": step, "mode": mode, **milliseconds, "peak_mb": peaks[name]})
+            results = _time({name: method for name, (method, _) in methods.items()}, step, mode, device, budget)
+            rows += [methods[name][1] | {"step": step, "mode": mode} | result for name, result in results.items()]
     return rows
 
 
-def _quartiles(calls: dict[str, timing.Call], mode: str, device: torch.device, budget: float) -> dict[str, list[float]]:
+def _time(
+    methods: dict[str, Method], step: str, mode: str, device: torch.device, budget: float
+) -> dict[str, dict[str, Any]]:
     """Graphs, and the memory that they hold, last only as long as this call."""
-    if mode == "graph":
-        calls = {name: timing.as_cuda_graph(call) for name, call in calls.items()}
-    return timing.quartiles(calls, device, budget)
+    calls, replays = {name: method.call(step) for name, method in methods.items()}, {}
+    results: dict[str, dict[str, Any]] = {}
+    for name, call in calls.items():
+        try:
+            call()
+            results[name] = {"peak_mb": timing.peak_bytes(call, device) / 1e6}
+            replays[name] = timing.as_cuda_graph(call) if mode == "graph" else call
+        except torch.OutOfMemoryError:
+            results[name] = {"status": "too large"}
+    for name, (first, median, third) in timing.quartiles(replays, device, budget).items():
+        results[name] |= {"q1_ms": 1e3 * first, "median_ms": 1e3 * median, "q3_ms": 1e3 * third}
+    return results
 
 
 def _prepare(case: Case, name: str, most_seconds: float) -> tuple[Method | None, dict[str, Any]]:
     x, _, leaf_weight, _ = case.tensors
     facts: dict[str, Any] = {"method": name}
-    # On a GPU both baselines and their graphs' pools are alive at once.
     room = torch.cuda.mem_get_info(x.device)[1] // 3 * 2 if x.is_cuda else CPU_MEMORY_BYTES
     if name in BASELINES and BASELINE_NUMBERS_PER_LEAF * x.itemsize * len(x) * leaf_weight[..., 0].numel() > room:
         return None, facts | {"status": "too large"}

@@ -32,8 +32,8 @@ class Settings(NamedTuple):
 
 
 FULL = Settings((2, 4, 6, 8, 10, 12, 14, 16), (0.01, 0.03, 0.1, 0.3, 1, 3, 10), 10, 200, BASELINES, 0.5, 5)
-QUICK = Settings((2, 5, 8, 11), (0.01, 0.1, 1, 10), 7, 50, BASELINES[:1], 0.05, 1)
-SMOKE = Settings((2, 3), (0.1, 1), 2, 3, BASELINES[:1], 0.01, 5)
+QUICK = Settings((2, 5, 8, 11), (0.01, 0.1, 1, 10), 7, 50, ("dense_eager",), 0.05, 1)
+SMOKE = Settings((2, 3), (0.1, 1), 2, 3, ("dense_eager",), 0.01, 5)
 
 
 class Data(NamedTuple):

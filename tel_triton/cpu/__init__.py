@@ -1,1 +1,6 @@
-"""The CPU backend: Numba kernels on a thread pool."""
+"""The CPU backend: Numba kernels, and the threads that run them."""
+
+import os
+
+# Noted when the library is imported, since the first kernel may not be loaded until after a fork.
+IMPORTING_PROCESS = os.getpid()

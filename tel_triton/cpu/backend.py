@@ -1,5 +1,7 @@
 """The CPU backend's launches, and the choice that "auto" makes between the walk and dense products."""
 
+import math
+
 import numpy as np
 import torch
 from numpy import ndarray
@@ -8,6 +10,8 @@ from torch import Tensor
 from ..problem import HARD, LOGISTIC, WORKSPACE_BYTES, Gradients, Memo, Problem, Shape
 from . import dense, threads, walk
 from .arrays import Model
+
+SLAB_ROWS = 2**16  # summed apart: added one by one, four million rows left a gradient wrong by 1e-3
 
 
 def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
@@ -18,8 +22,9 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
     arguments = model, y.reshape(-1, shape.outputs), (nothing, nothing, nothing, bias[:0])
     parts = threads.count(nanoseconds / 2, shape.rows)
     if is_dense:
-        _run_dense(shape, min(parts, -(-shape.rows // dense.TILE)), arguments)
+        _run_dense(shape, parts, arguments)
         return torch.from_numpy(y), ()
+    keep = keep and shape.rows <= SLAB_ROWS
     # Twice the estimate, which is rough; pages that are never written take no memory.
     links, values = _tape(shape, parts, x.dtype, 2 * paths / parts if keep else 0)
     threads.run(walk.walk, walk.walk_team, parts, *arguments, links, values)
@@ -28,6 +33,22 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
 
 
 def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients: Gradients) -> None:
+    if (
+        problem.x.shape[0] <= SLAB_ROWS
+        or sum(total.nbytes for total in gradients[1:] if total is not None) > WORKSPACE_BYTES // 4
+    ):
+        return _backward(problem, name, memo, grad_y, gradients)
+    for start in range(0, len(problem.x), SLAB_ROWS):
+        rows = slice(start, start + SLAB_ROWS)
+        sums = [None if total is None else torch.zeros_like(total) for total in gradients[1:]]
+        slab = Gradients(None if gradients.x is None else gradients.x[rows], *sums)
+        _backward(problem._replace(x=problem.x[rows]), name, (), grad_y[rows], slab)
+        for total, part in zip(gradients[1:], sums, strict=True):
+            if total is not None and part is not None:
+                total += part
+
+
+def _backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients: Gradients) -> None:
     shape, model = problem.shape, _model(problem)
     x, weight, _, bias = model[:4]
     if memo:
@@ -59,16 +80,17 @@ def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients:
 
 
 def _model(problem: Problem) -> Model:
-    x, split_weight, leaf_weight, split_bias, gamma, routing, _ = problem.upcast()
-    rows, width = x.numpy(), gamma.item()
-    bias = rows[:0] if split_bias is None else split_bias.numpy()
+    dtype, gamma = problem.gamma.dtype, problem.gamma.item()
+    x, split_weight, leaf_weight, *bias = [
+        (tensor if tensor.dtype is dtype else tensor.to(dtype)).numpy() for tensor in problem[:4] if tensor is not None
+    ]
     return (
-        rows,
-        split_weight.numpy(),
-        leaf_weight.numpy(),
-        bias,
-        rows.dtype.type(width if width > 0 else np.nan),
-        routing,
+        x,
+        split_weight,
+        leaf_weight,
+        bias[0] if bias else x[:0],
+        x.dtype.type(gamma if gamma > 0 else np.nan),
+        problem.routing,
     )
 
 
@@ -84,7 +106,7 @@ def _choose(name: str, shape: Shape, model: Model) -> tuple[bool, float, float]:
     elif model[5] != HARD:
         splits, leaves = walk.estimate(model)
     walking = rows * trees * (splits * (2.5 + 0.06 * features) + leaves * (10 + 0.12 * features + 0.2 * outputs))
-    padded_rows = -(-rows // dense.TILE) * dense.TILE
+    padded_rows = -(-rows // dense.VECTOR) * dense.VECTOR
     multiplying = padded_rows * (trees * 2**depth * (2.5 + 0.1 * (features + outputs)) + 3 * features)
     most_parts = _most_dense_parts(shape, model[0].itemsize)
     if name == "cpu_dense" and most_parts == 0:
@@ -94,7 +116,7 @@ def _choose(name: str, shape: Shape, model: Model) -> tuple[bool, float, float]:
 
 
 def _most_dense_parts(shape: Shape, item_size: int) -> int:
-    return WORKSPACE_BYTES // 2 // (dense.scratch_shape(shape)[0] * dense.TILE * item_size)
+    return WORKSPACE_BYTES // 2 // (math.prod(dense.scratch_shape(shape)) * item_size)
 
 
 def _run_dense(shape: Shape, parts: int, arguments: tuple) -> None:
@@ -109,8 +131,8 @@ def _run_dense(shape: Shape, parts: int, arguments: tuple) -> None:
 
 def _tape(shape: Shape, parts: int, dtype: np.dtype, paths: float) -> tuple[ndarray, ndarray]:
     """Room in each part for the longest list, and for this many more paths if the workspace allows."""
-    if parts * paths * 5 * (4 + dtype.itemsize) > WORKSPACE_BYTES // 2:
+    if parts * paths * (24 + 5 * dtype.itemsize) > WORKSPACE_BYTES // 2:
         paths = 0
     # The odd multiple of a cache line keeps the tape's rows out of each other's cache sets.
     entries = (int(paths) + min(walk.MAX_PATHS, shape.rows << shape.depth) + 32) // 16 * 16 | 16
-    return np.empty((parts, 5, entries), np.uint32), np.empty((parts, 5, entries), dtype)
+    return np.empty((parts, 6, entries), np.uint32), np.empty((parts, 5, entries), dtype)

@@ -13,18 +13,22 @@ from .routing import ONE, ZERO, branches, logit_gradients
 from .simd import add_product, kernel, summing_kernel
 from .threads import fork_join
 
-TILE = 64
+VECTOR = 16  # rows; a tile is a multiple of it
 
 
 def scratch_shape(shape: Shape) -> tuple[int, int]:
-    """Of one part: logits, nodes, leaves' values, x, grad_x, and y or grad_y."""
-    return (4 << shape.depth) + 2 * shape.features + shape.outputs, TILE
+    """Of one part: logits, nodes, leaves' values, x, grad_x, and y or grad_y, for a tile of rows.
+
+    A long tile spreads each loop's set-up over more rows, and a short one keeps a large tree in the cache.
+    """
+    tile = 128 if shape.depth <= 7 else 64 if shape.depth <= 12 else VECTOR
+    return (4 << shape.depth) + 2 * shape.features + shape.outputs, min(tile, -(-shape.rows // VECTOR) * VECTOR)
 
 
 @kernel
 def _fill(matrix: ndarray, value: float) -> None:
     for i in range(len(matrix)):
-        for row in range(matrix.shape[1]):  # with a constant here, LLVM would unroll and not vectorise
+        for row in range(matrix.shape[1]):
             matrix[i, row] = value
 
 
@@ -32,7 +36,7 @@ def _fill(matrix: ndarray, value: float) -> None:
 def _transpose(target: ndarray, source: ndarray, first: int, step: int, rows: int) -> None:
     """Make a tile of source's rows first, first + step, ..., and pad it with zeros."""
     for i in range(len(target)):
-        for row in range(TILE):
+        for row in range(target.shape[1]):
             target[i, row] = source[first + row * step, i] if row < rows else ZERO
 
 
@@ -88,16 +92,12 @@ def visit(part: int, parts: int, model: Model, y: ndarray, gradients: Gradients,
     x, weight, leaf_weight = model[:3]
     grad_x, grad_weight, grad_leaf, grad_bias = gradients
     is_forward, first_row, stop_row, first_tree, stop_tree = share(part, parts, model, gradients)
-    (_, splits, features), rest = weight.shape, scratch[part]
-    logits, nodes, values, rest = (
-        rest[:splits],
-        rest[splits : 3 * splits + 1],
-        rest[3 * splits + 1 : 4 * splits + 2],
-        rest[4 * splits + 4 :],
-    )
-    x_tile, grad_x_tile, y_tile = rest[:features], rest[features : 2 * features], rest[2 * features :]
-    for first in range(first_row, stop_row, TILE):
-        rows = min(TILE, stop_row - first)
+    (_, splits, features), leaves = weight.shape, leaf_weight.shape[1]
+    tree_tiles, row_tiles = scratch[part, : 4 * leaves], scratch[part, 4 * leaves :]
+    logits, nodes, values = tree_tiles[:splits], tree_tiles[leaves : 3 * leaves - 1], tree_tiles[3 * leaves :]
+    x_tile, grad_x_tile, y_tile = row_tiles[:features], row_tiles[features : 2 * features], row_tiles[2 * features :]
+    for first in range(first_row, stop_row, scratch.shape[2]):
+        rows = min(scratch.shape[2], stop_row - first)
         _transpose(x_tile, x, first, 1, rows)
         if len(grad_x):
             _fill(grad_x_tile, ZERO)

@@ -6,6 +6,7 @@ matrix must be contiguous.
 """
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import numba
@@ -63,10 +64,12 @@ def _loop(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any]:
 def _columns(builder: Any, width: Any, sizes: tuple[int, ...]) -> Iterator[tuple[Any, int]]:
     """Yield (column, lanes) in one loop for each size of vector, which together cover the width."""
     done = width.type(0)
-    for lanes in sizes:
-        stop = builder.and_(width, width.type(-lanes))
-        yield from ((column, lanes) for column in _loop(builder, done, stop, lanes))
-        done = stop
+    with ExitStack() as conditions:
+        for lanes in sizes:
+            stop = builder.and_(width, width.type(-lanes))
+            yield from ((column, lanes) for column in _loop(builder, done, stop, lanes))
+            conditions.enter_context(builder.if_then(builder.icmp_signed("<", stop, width)))
+            done = stop
 
 
 def _times(builder: Any, scale: Any, vector: Any) -> Any:
@@ -109,11 +112,15 @@ def add_scaled(_: Any, a: Any, i: Any, scale: Any, b: Any, j: Any) -> Any:
 
 @intrinsic
 def _add_panel(_: Any, c: Any, i: Any, a: Any, b: Any) -> Any:
-    """c[i : i + PANEL] += a[i : i + PANEL] @ b"""
+    """c[i : i + PANEL] += a[i : i + PANEL] @ b. A short last panel repeats its last row, and drops the copies."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         target, left, right = (_Matrix(context, builder, kind, values[n]) for kind, n in ((c, 0), (a, 2), (b, 3)))
-        rows = [builder.add(values[1], values[1].type(offset)) for offset in range(PANEL)]
+        rows, exists = [values[1]], [cgutils.true_bit]
+        for _ in range(PANEL - 1):
+            row = builder.add(rows[-1], rows[-1].type(1))
+            exists.append(builder.icmp_signed("<", row, builder.extract_value(target.array.shape, 0)))
+            rows.append(builder.select(exists[-1], row, rows[-1]))
         for column, lanes in _columns(builder, target.width, (16, 8, 4, 2, 1)):
             sums = [cgutils.alloca_once_value(builder, ir.VectorType(target.element, lanes)(None)) for _ in rows]
             for inner in _loop(builder, left.width.type(0), left.width, 1):
@@ -121,8 +128,9 @@ def _add_panel(_: Any, c: Any, i: Any, a: Any, b: Any) -> Any:
                 for row, total in zip(rows, sums, strict=True):
                     term = _times(builder, builder.load(left.at(row, inner)), vector)
                     builder.store(builder.fadd(builder.load(total), term, flags=("contract",)), total)
-            for row, total in zip(rows, sums, strict=True):
-                target.add(row, column, builder.load(total))
+            for row, is_row, total in zip(rows, exists, sums, strict=True):
+                with builder.if_then(is_row, likely=True):
+                    target.add(row, column, builder.load(total))
 
     return numba.void(c, numba.intp, a, b), emit
 
@@ -131,9 +139,5 @@ def _add_panel(_: Any, c: Any, i: Any, a: Any, b: Any) -> Any:
 def add_product(c: ndarray, a: ndarray, b: ndarray) -> None:
     """c += a @ b, where a may have any strides."""
     for start in range(0, a.shape[1], 128):  # keeps b's slice in the cache, and each sum's rounding small
-        left, right, whole = a[:, start : start + 128], b[start : start + 128], len(c) // PANEL * PANEL
-        for row in range(0, whole, PANEL):
-            _add_panel(c, row, left, right)
-        for row in range(whole, len(c)):
-            for inner in range(len(right)):
-                add_scaled(c, row, left[row, inner], right, inner)
+        for row in range(0, len(c), PANEL):
+            _add_panel(c, row, a[:, start : start + 128], b[start : start + 128])

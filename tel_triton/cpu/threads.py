@@ -18,6 +18,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from . import IMPORTING_PROCESS
 from .simd import INT32
 
 MIN_NANOSECONDS_PER_PART = 20_000  # about ten times the cost of starting and joining OpenMP's threads
@@ -33,7 +34,7 @@ def _link_openmp() -> bool:
     return True
 
 
-_OPENMP_PROCESS = os.getpid() if _link_openmp() else None
+_OPENMP_PROCESS = IMPORTING_PROCESS if _link_openmp() else None
 
 
 def count(nanoseconds: float, most: int) -> int:

@@ -17,8 +17,8 @@ from .routing import ONE, ZERO, branches, logit_gradients
 from .simd import add_scaled, dot, kernel
 from .threads import fork_join
 
-# A tape is links [parts, 5, entries] and values [parts, 5, entries], with these rows.
-ROW, NODE, PARENT, FORK_NODE, INDEX = range(5)
+# A tape is links [parts, 6, entries] and values [parts, 5, entries], with these rows. The later ones are scratch.
+ROW, NODE, PARENT, FORK_NODE, INDEX, IS_FORK = range(6)
 PROBABILITY, FORK_LOGIT, LOGIT, LEFT, RIGHT = range(5)
 # Each list follows a header entry. One of size 0 ends the tape.
 TREE, ROOTS, SIZE = range(3)
@@ -26,7 +26,7 @@ TREE, ROOTS, SIZE = range(3)
 MAX_PATHS = 2**15  # in a list; a tile that needs more is halved, and a single row is walked in pieces
 PIECE_DEPTH = 14
 TILE_PATHS = 2048  # what tiles aim at, so that a list stays in the cache
-PROBE_PATHS = 64
+PROBE_PATHS = 32
 
 
 @kernel
@@ -60,7 +60,7 @@ def _trace(
     x, weight, _, bias, gamma, routing = model
     row, node, parent, fork_node = (links[ROW][at:], links[NODE][at:], links[PARENT][at:], links[FORK_NODE][at:])
     probability, fork_logit = values[PROBABILITY][at:], values[FORK_LOGIT][at:]
-    logit, left, right, index = values[LOGIT], values[LEFT], values[RIGHT], links[INDEX]
+    logit, left, right, index, is_fork = values[LOGIT], values[LEFT], values[RIGHT], links[INDEX], links[IS_FORK]
     for i in range(roots):
         row[i], node[i], probability[i] = first_row + i, 0, ONE
     size, width, splits = roots, 1, weight[tree]
@@ -75,10 +75,12 @@ def _trace(
             for i in range(size):
                 logit[i] = dot(x, row[i], splits, node[i])
         branches(logit[:size], gamma, routing, left, right)
-        forks = np.uintp(0)  # unsigned indices skip Numba's test for negative ones
         for i in range(size):  # a NaN logit forks too, so that backward meets it, but its NaN paths never do
+            is_fork[i] = (left[i] != ZERO) & (right[i] != ZERO) & (probability[i] > ZERO)
+        forks = np.uintp(0)  # unsigned indices skip Numba's test for negative ones
+        for i in range(size):
             index[forks] = i
-            forks += np.uintp((left[i] != ZERO) & (right[i] != ZERO) & (probability[i] > ZERO))
+            forks += is_fork[i]
         if size + int(np.intp(forks)) > MAX_PATHS:
             return 0
         for fork in range(forks):
@@ -86,9 +88,8 @@ def _trace(
             row[j], node[j], probability[j] = row[i], 2 * node[i] + 2, probability[i] * right[i]
             parent[j], fork_node[j], fork_logit[j] = i, node[i], logit[i]
         for i in range(size):
-            goes_left = left[i] != ZERO
-            node[i] = 2 * node[i] + 2 - goes_left
-            probability[i] *= left[i] if goes_left else ONE
+            is_right = left[i] == ZERO  # by arithmetic: a choice would compile to a branch in the loop's scalar tail
+            node[i], probability[i] = 2 * node[i] + 1 + is_right, probability[i] * (left[i] + np.float32(is_right))
         size, width = size + int(np.intp(forks)), 2 * width
     for i in range(size):
         node[i] -= len(splits)

@@ -57,14 +57,14 @@ def _prepare(problem: Problem, name: str) -> tuple[Shape, Method, tiles.Plan, fl
     shape, settings = problem.shape, tiles.settings_for(problem.x.device)
     is_double = problem.x.dtype == torch.float64
     break_even = settings.dense_share * (2**shape.depth - 1)  # splits reached by a row in a tree
-    if name == "triton_sparse" or is_double:
+    if name == "triton_sparse" or (name == "triton" and (is_double or problem.routing == HARD)):
         method = Method.SPARSE
+    elif wide.suits(problem):
+        method = Method.WIDE
     elif name == "triton_dense" or problem.routing == LOGISTIC or shape.depth > break_even:
-        method = Method.WIDE if wide.suits(problem) else Method.DENSE
-    elif problem.routing == HARD:
-        method = Method.SPARSE
+        method = Method.DENSE
     else:
-        method = Method.WIDE if wide.suits(problem) else Method.PROBE
+        method = Method.PROBE
     return shape, method, tiles.plan(shape, problem.sum_trees, is_double, settings), break_even
 
 

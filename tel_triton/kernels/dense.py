@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..problem import Gradients, Problem
+from ..problem import HARD, Gradients, Problem
 from . import chunks, matmul
 from .block import COLUMNS, HEIGHT, ascend, count_blocks, descend, locate, locate_ancestors, product, trees_in_block
 from .choice import prefers_dense
@@ -43,15 +43,20 @@ def backward(
 
 
 def _options(problem: Problem, tile: DenseTile) -> dict[str, int]:
-    is_exact = torch.float32 in (problem.x.dtype, problem.split_weight.dtype)
-    is_exact = is_exact and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    # 1 / gamma magnifies a logit's error, and a hard split must place a row that lies exactly on its threshold.
+    products = 4 if problem.routing == HARD else 3
+    if (
+        torch.float32 not in (problem.x.dtype, problem.split_weight.dtype)
+        or torch.backends.cuda.matmul.fp32_precision == "tf32"
+    ):
+        products = 1
     return constants(problem) | {
         "ROWS": tile.rows,
         "X_CHUNK": tile.x_chunk,
         "Y_CHUNK": tile.y_chunk,
         "X_HELD": tile.x_held,
         "Y_HELD": tile.y_held,
-        "EXACT": is_exact,
+        "PRODUCTS": products,
         "num_warps": tile.warps,
     }
 
@@ -59,9 +64,9 @@ def _options(problem: Problem, tile: DenseTile) -> dict[str, int]:
 @triton.jit
 def _logits(
     x_row: tl.tensor, is_row: tl.tensor, split_ptr: tl.tensor, bias_ptr: tl.tensor,
-    split: tl.tensor, is_split: tl.tensor, FEATURES: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr,
+    split: tl.tensor, is_split: tl.tensor, FEATURES: tl.constexpr, CHUNK: tl.constexpr, PRODUCTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    logits = matmul.inner_products(x_row, is_row, split_ptr + split * FEATURES, is_split, FEATURES, CHUNK, EXACT)
+    logits = matmul.inner_products(x_row, is_row, split_ptr + split * FEATURES, is_split, FEATURES, CHUNK, PRODUCTS)
     if bias_ptr is not None:
         logits += tl.load(bias_ptr + split, is_split, 0).to(tl.float32)[None, :]
     return logits
@@ -70,12 +75,12 @@ def _logits(
 @triton.jit
 def _reach_roots(
     x_row: tl.tensor, is_row: tl.tensor, split_ptr: tl.tensor, bias_ptr: tl.tensor, block: tl.tensor, band: tl.tuple,
-    FEATURES: tl.constexpr, DEPTH: tl.constexpr, ROUTING: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr,
+    FEATURES: tl.constexpr, DEPTH: tl.constexpr, ROUTING: tl.constexpr, CHUNK: tl.constexpr, PRODUCTS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The probabilities [rows, trees] of the block's roots, and the logits of its ancestors if it has any."""
     if DEPTH > HEIGHT:
         split, is_split, is_right = locate_ancestors(block, DEPTH)
-        logits = _logits(x_row, is_row, split_ptr, bias_ptr, split, is_split, FEATURES, CHUNK, EXACT)
+        logits = _logits(x_row, is_row, split_ptr, bias_ptr, split, is_split, FEATURES, CHUNK, PRODUCTS)
         left, right = branches(logits, band, ROUTING)
         roots = product(tl.where(is_split[None, :], tl.where(is_right[None, :], right, left), 1))
     else:
@@ -107,7 +112,7 @@ def dense_forward(
     votes_ptr: tl.tensor, y_ptr: tl.tensor, rows: tl.tensor, trees: tl.tensor, step: tl.tensor,
     FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, ROUTING: tl.constexpr, SUM_TREES: tl.constexpr,
     ROWS: tl.constexpr, X_CHUNK: tl.constexpr, Y_CHUNK: tl.constexpr, X_HELD: tl.constexpr, Y_HELD: tl.constexpr,
-    EXACT: tl.constexpr,
+    PRODUCTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns ROWS rows in a group of `step` blocks, which make up whole trees.
 
@@ -124,15 +129,15 @@ def dense_forward(
     while block < stop_block:
         split, is_split, leaf, is_leaf = locate(block, trees, DEPTH)
         roots, _ = _reach_roots(
-            x_row, is_row, split_ptr, bias_ptr, block, band, FEATURES, DEPTH, ROUTING, X_CHUNK, EXACT
+            x_row, is_row, split_ptr, bias_ptr, block, band, FEATURES, DEPTH, ROUTING, X_CHUNK, PRODUCTS
         )
-        logits = _logits(x_row, is_row, split_ptr, bias_ptr, split, is_split, FEATURES, X_CHUNK, EXACT)
+        logits = _logits(x_row, is_row, split_ptr, bias_ptr, split, is_split, FEATURES, X_CHUNK, PRODUCTS)
         probability = descend(logits, roots, band, ROUTING)
         for part in range(1 if SUM_TREES else trees_in_block(DEPTH)):
             out, is_out, feeds = _output_rows(row, is_row, is_leaf, block, part, trees, DEPTH, SUM_TREES)
             y_row = y_ptr + (group * rows + out if SUM_TREES else out) * OUTPUTS
             y = matmul.add_product(
-                y, y_row, is_out, probability, leaf_ptr + leaf * OUTPUTS, feeds, OUTPUTS, Y_CHUNK, EXACT, False
+                y, y_row, is_out, probability, leaf_ptr + leaf * OUTPUTS, feeds, OUTPUTS, Y_CHUNK, PRODUCTS, False
             )
         block += 1
     chunks.flush(y, y_ptr + (group * rows + row) * OUTPUTS, is_row, OUTPUTS, False)
@@ -148,17 +153,17 @@ def _spread(
     gradients: tl.tensor, held: tl.tuple,
     x_ptr: tl.tensor, split_ptr: tl.tensor, grad_x_ptr: tl.tensor, grad_split_ptr: tl.tensor,
     row: tl.tensor, is_row: tl.tensor, split: tl.tensor, is_split: tl.tensor,
-    FEATURES: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr, ATOMIC: tl.constexpr,
+    FEATURES: tl.constexpr, CHUNK: tl.constexpr, PRODUCTS: tl.constexpr, ATOMIC: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Pass the logits' gradients on to x and to the splits. Returns the splits' new held chunks."""
     row, split = row * FEATURES, split * FEATURES
     if grad_x_ptr is not None:
         matmul.add_product(
-            (), grad_x_ptr + row, is_row, gradients, split_ptr + split, is_split, FEATURES, CHUNK, EXACT, ATOMIC
+            (), grad_x_ptr + row, is_row, gradients, split_ptr + split, is_split, FEATURES, CHUNK, PRODUCTS, ATOMIC
         )
     if grad_split_ptr is not None:
         held = matmul.add_transposed_product(
-            held, grad_split_ptr + split, is_split, gradients, x_ptr + row, is_row, FEATURES, CHUNK, EXACT, ATOMIC
+            held, grad_split_ptr + split, is_split, gradients, x_ptr + row, is_row, FEATURES, CHUNK, PRODUCTS, ATOMIC
         )
     return held
 
@@ -171,7 +176,7 @@ def dense_backward(
     rows: tl.tensor, row_step: tl.tensor, trees: tl.tensor, step: tl.tensor,
     FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, ROUTING: tl.constexpr, SUM_TREES: tl.constexpr,
     ROWS: tl.constexpr, X_CHUNK: tl.constexpr, Y_CHUNK: tl.constexpr, X_HELD: tl.constexpr, Y_HELD: tl.constexpr,
-    EXACT: tl.constexpr, ATOMIC: tl.constexpr,
+    PRODUCTS: tl.constexpr, ATOMIC: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes `row_step` rows through `step` blocks, and adds to the zeroed gradients that are not None.
 
@@ -194,9 +199,9 @@ def dense_backward(
             row = start + tl.arange(0, ROWS)
             is_row, x_row = row < stop_row, x_ptr + row * FEATURES
             roots, above = _reach_roots(
-                x_row, is_row, split_ptr, bias_ptr, block, band, FEATURES, DEPTH, ROUTING, X_CHUNK, EXACT
+                x_row, is_row, split_ptr, bias_ptr, block, band, FEATURES, DEPTH, ROUTING, X_CHUNK, PRODUCTS
             )
-            logits = _logits(x_row, is_row, split_ptr, bias_ptr, split, is_split, FEATURES, X_CHUNK, EXACT)
+            logits = _logits(x_row, is_row, split_ptr, bias_ptr, split, is_split, FEATURES, X_CHUNK, PRODUCTS)
             probability, values = descend(logits, roots, band, ROUTING), tl.zeros([ROWS, COLUMNS], tl.float32)
             for part in range(1 if SUM_TREES else trees_in_block(DEPTH)):
                 out, is_out, feeds = _output_rows(row, is_row, is_leaf, block, part, trees, DEPTH, SUM_TREES)
@@ -204,18 +209,18 @@ def dense_backward(
                 if grad_leaf_ptr is not None:
                     grad_leaf = matmul.add_transposed_product(
                         grad_leaf, grad_leaf_ptr + leaf * OUTPUTS, feeds, probability, grad_y_row, is_out,
-                        OUTPUTS, Y_CHUNK, EXACT, ATOMIC,
+                        OUTPUTS, Y_CHUNK, PRODUCTS, ATOMIC,
                     )  # fmt: skip
                 if THROUGH_SPLITS:
                     values += matmul.inner_products(
-                        grad_y_row, is_out, leaf_ptr + leaf * OUTPUTS, feeds, OUTPUTS, Y_CHUNK, EXACT
+                        grad_y_row, is_out, leaf_ptr + leaf * OUTPUTS, feeds, OUTPUTS, Y_CHUNK, PRODUCTS
                     )
             if THROUGH_SPLITS:
                 gradients, mass = ascend(logits, probability * values, band, ROUTING, trees_in_block(DEPTH))
                 grad_bias += tl.sum(tl.reshape(gradients, [ROWS // 8, 8, COLUMNS]), 0)
                 grad_split = _spread(
                     gradients, grad_split, x_ptr, split_ptr, grad_x_ptr, grad_split_ptr, row, is_row, split, is_split,
-                    FEATURES, X_CHUNK, EXACT, ATOMIC,
+                    FEATURES, X_CHUNK, PRODUCTS, ATOMIC,
                 )  # fmt: skip
                 if DEPTH > HEIGHT:
                     ancestor, is_ancestor, is_right = locate_ancestors(block, DEPTH)
@@ -223,7 +228,7 @@ def dense_backward(
                     shares = tl.where(is_ancestor[None, :], logit_gradient(above, left, right, band, ROUTING), 0)
                     _spread(
                         shares, (), x_ptr, split_ptr, grad_x_ptr, grad_split_ptr, row, is_row, ancestor, is_ancestor,
-                        FEATURES, X_CHUNK, EXACT, ATOMIC,
+                        FEATURES, X_CHUNK, PRODUCTS, ATOMIC,
                     )  # fmt: skip
                     if grad_bias_ptr is not None:
                         chunks.add_at(grad_bias_ptr + ancestor, tl.sum(shares, 0), is_ancestor, ATOMIC)

@@ -15,7 +15,9 @@ def dot(
     held: tl.tuple, own: tl.tensor, other: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr
 ) -> tl.tensor:
     """own · other"""
-    total = (held[0] if len(held) > 0 else load(own, live, 0, WIDTH, CHUNK)) * load(other, live, 0, WIDTH, CHUNK)
+    # Adding 0 rounds the product here. Fused into the sum's first step, it would give a lane's threads different
+    # logits, and at the band's edge they would take different branches.
+    total = 0.0 + (held[0] if len(held) > 0 else load(own, live, 0, WIDTH, CHUNK)) * load(other, live, 0, WIDTH, CHUNK)
     for i in tl.static_range(1, len(held)):
         total += held[i] * load(other, live, i * CHUNK, WIDTH, CHUNK)
     for start in tl.range((len(held) if len(held) > 0 else 1) * CHUNK, WIDTH, CHUNK, loop_unroll_factor=2):

@@ -16,18 +16,22 @@ def _round_to_tf32(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
-    """a @ b + total. EXACT makes it as accurate as float32, since 1 / gamma magnifies a logit's error.
+def _multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRODUCTS: tl.constexpr) -> tl.tensor:
+    """a @ b + total, from 1, 3 or 4 TF32 products.
 
-    That is three TF32 products. Triton's "tf32x3" does the same, with care for infinities that costs a fifth
-    more instructions in the forward kernel.
+    Three are as accurate as float32. Triton's "tf32x3" does the same, with care for infinities that costs a fifth
+    more instructions in the forward kernel. The fourth brings in the last bit of a.
     """
-    if EXACT:
-        a_high, b_high = _round_to_tf32(a), _round_to_tf32(b)
-        low = tl.dot(a_high, b - b_high, tl.dot(a - a_high, b_high, input_precision="tf32"), input_precision="tf32")
-        return total + tl.dot(a_high, b_high, low, input_precision="tf32")  # tensor cores truncate a long sum
-    else:
+    if PRODUCTS == 1:
         return tl.dot(a, b, total, input_precision="tf32")
+    else:
+        a_high, b_high = _round_to_tf32(a), _round_to_tf32(b)
+        a_low, low = a - a_high, tl.dot(a_high, b - b_high, input_precision="tf32")
+        if PRODUCTS == 4:
+            low = tl.dot(a_low - _round_to_tf32(a_low), b_high, low, input_precision="tf32")
+            a_low = _round_to_tf32(a_low)
+        low = tl.dot(a_low, b_high, low, input_precision="tf32")
+        return total + tl.dot(a_high, b_high, low, input_precision="tf32")  # tensor cores truncate a long sum
 
 
 @triton.jit
@@ -38,13 +42,13 @@ def inner_products(
     is_b: tl.tensor,
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
-    EXACT: tl.constexpr,
+    PRODUCTS: tl.constexpr,
 ) -> tl.tensor:
     """Of each row in a with each row in b."""
     total = tl.zeros([a.shape[0], b.shape[0]], tl.float32)
     for start in range(0, WIDTH, CHUNK):
         left, right = chunks.load(a, is_a, start, WIDTH, CHUNK), chunks.load(b, is_b, start, WIDTH, CHUNK)
-        total = _multiply_add(left, tl.trans(right), total, EXACT)
+        total = _multiply_add(left, tl.trans(right), total, PRODUCTS)
     return total
 
 
@@ -52,16 +56,16 @@ def inner_products(
 def add_product(
     held: tl.tuple, target: tl.tensor, is_target: tl.tensor, weights: tl.tensor,
     source: tl.tensor, is_source: tl.tensor,
-    WIDTH: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr, ATOMIC: tl.constexpr,
+    WIDTH: tl.constexpr, CHUNK: tl.constexpr, PRODUCTS: tl.constexpr, ATOMIC: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """target += weights @ source. Returns the new held chunks."""
     sums, zeros = (), tl.zeros([target.shape[0], CHUNK], tl.float32)
     for i in tl.static_range(len(held)):
         chunk = chunks.load(source, is_source, i * CHUNK, WIDTH, CHUNK)
-        sums = sums + (_multiply_add(weights, chunk, held[i], EXACT),)
+        sums = sums + (_multiply_add(weights, chunk, held[i], PRODUCTS),)
     for start in range(len(held) * CHUNK, WIDTH, CHUNK):
         chunk = chunks.load(source, is_source, start, WIDTH, CHUNK)
-        chunks.add(target, is_target, start, _multiply_add(weights, chunk, zeros, EXACT), WIDTH, ATOMIC)
+        chunks.add(target, is_target, start, _multiply_add(weights, chunk, zeros, PRODUCTS), WIDTH, ATOMIC)
     return sums
 
 
@@ -69,7 +73,7 @@ def add_product(
 def add_transposed_product(
     held: tl.tuple, target: tl.tensor, is_target: tl.tensor, weights: tl.tensor,
     source: tl.tensor, is_source: tl.tensor,
-    WIDTH: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr, ATOMIC: tl.constexpr,
+    WIDTH: tl.constexpr, CHUNK: tl.constexpr, PRODUCTS: tl.constexpr, ATOMIC: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """target += weights.T @ source, with the held chunks transposed.
 
@@ -78,10 +82,10 @@ def add_transposed_product(
     sums, zeros = (), tl.zeros([CHUNK, target.shape[0]], tl.float32)
     for i in tl.static_range(len(held)):
         chunk = tl.trans(chunks.load(source, is_source, i * CHUNK, WIDTH, CHUNK))
-        sums = sums + (_multiply_add(chunk, weights, held[i], EXACT),)
+        sums = sums + (_multiply_add(chunk, weights, held[i], PRODUCTS),)
     for start in range(len(held) * CHUNK, WIDTH, CHUNK):
         chunk = tl.trans(chunks.load(source, is_source, start, WIDTH, CHUNK))
-        chunks.add(target, is_target, start, tl.trans(_multiply_add(chunk, weights, zeros, EXACT)), WIDTH, ATOMIC)
+        chunks.add(target, is_target, start, tl.trans(_multiply_add(chunk, weights, zeros, PRODUCTS)), WIDTH, ATOMIC)
     return sums
 
 
