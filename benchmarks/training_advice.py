@@ -24,6 +24,7 @@ class Setting(NamedTuple):
     uses_param_groups: bool = True
     norm: str = "batch"
     final_gamma: float | None = None
+    rate_follows_gamma: bool = False
     penalty: float = 0.0
 
 
@@ -35,6 +36,7 @@ SETTINGS = {
     "`LayerNorm`": Setting(norm="layer"),
     "no normalisation": Setting(norm="none"),
     "gamma annealed to 0.1": Setting(final_gamma=0.1),
+    "the same, with the splits' rate following gamma": Setting(final_gamma=0.1, rate_follows_gamma=True),
     "0.1 × `routing_entropy` in the loss": Setting(penalty=0.1),
 }
 
@@ -57,6 +59,8 @@ def train(dataset: str, setting: Setting, seed: int) -> dict[str, float]:
         (loss + setting.penalty * head.routing_entropy(features) if setting.penalty else loss).backward()
         optimizer.step()
         scheduler.step()
+        if setting.rate_follows_gamma:
+            optimizer.param_groups[1]["lr"] = setting.lr * scheduler.get_last_gamma()[0]
     features = body.eval()(x_test).detach()
     accuracy, report = (head(features).argmax(1) == y_test).double().mean().item(), head.sparsity_report(features)
     return {"accuracy": accuracy, "leaves": report.reached_leaves, "hard_gap": report.hard_gap}
@@ -70,4 +74,4 @@ if __name__ == "__main__":
     )
     path = Path(__file__).with_name("results") / "training_advice.csv"
     frame.assign(**environment.describe(torch.device("cpu"))).to_csv(path, index=False, float_format="%.4g")
-    print(frame.drop(columns="seed").groupby(["setting", "dataset"], sort=False).agg(["mean", "sem"]).round(4))
+    print(frame.drop(columns="seed").groupby(["setting", "dataset"], sort=False).agg(["mean", "sem"]).round(4).to_string())
