@@ -74,4 +74,6 @@ if __name__ == "__main__":
     )
     path = Path(__file__).with_name("results") / "training_advice.csv"
     frame.assign(**environment.describe(torch.device("cpu"))).to_csv(path, index=False, float_format="%.4g")
-    print(frame.drop(columns="seed").groupby(["setting", "dataset"], sort=False).agg(["mean", "sem"]).round(4).to_string())
+    print(
+        frame.drop(columns="seed").groupby(["setting", "dataset"], sort=False).agg(["mean", "sem"]).round(4).to_string()
+    )

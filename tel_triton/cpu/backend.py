@@ -25,8 +25,8 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
         _run_dense(shape, parts, arguments)
         return torch.from_numpy(y), ()
     keep = keep and shape.rows <= SLAB_ROWS
-    # Twice the estimate, which is rough; pages that are never written take no memory.
-    links, values = _tape(shape, parts, x.dtype, 2 * paths / parts if keep else 0)
+    # Three times the estimate, which is rough; pages that are never written take no memory.
+    links, values = _tape(shape, parts, x.dtype, 3 * paths / parts if keep else 0)
     threads.run(walk.walk, walk.walk_team, parts, *arguments, links, values)
     is_kept = keep and all(links[:, walk.SIZE, 0].tolist())
     return torch.from_numpy(y), (torch.from_numpy(links), torch.from_numpy(values)) if is_kept else ()
@@ -97,7 +97,7 @@ def _model(problem: Problem) -> Model:
 def _choose(name: str, shape: Shape, model: Model) -> tuple[bool, float, float]:
     """Whether to go dense, one thread's nanoseconds for both passes, and the number of leaves reached.
 
-    The costs are fitted to an AMD EPYC (Zen 3); `kernels/suite.py map` shows how well they choose.
+    The costs are fitted to an AMD EPYC (Zen 3); the kernel suite's map shows how well they choose.
     """
     rows, features, outputs, trees, depth = shape
     splits, leaves = depth, 1.0
@@ -107,7 +107,7 @@ def _choose(name: str, shape: Shape, model: Model) -> tuple[bool, float, float]:
         splits, leaves = walk.estimate(model)
     walking = rows * trees * (splits * (2.5 + 0.06 * features) + leaves * (10 + 0.12 * features + 0.2 * outputs))
     padded_rows = -(-rows // dense.VECTOR) * dense.VECTOR
-    multiplying = padded_rows * (trees * 2**depth * (2.5 + 0.1 * (features + outputs)) + 3 * features)
+    multiplying = padded_rows * (trees * 2**depth * (2 + 0.08 * (features + outputs)) + 10 * features)
     most_parts = _most_dense_parts(shape, model[0].itemsize)
     if name == "cpu_dense" and most_parts == 0:
         raise ValueError(f"backend 'cpu_dense' has no room for depth {depth} with {features} features; use 'auto'")

@@ -5,11 +5,12 @@ our own because library ones, with a routing kernel between them, spent most of 
 and on products a few columns wide: three times as long at depth 8 with 32 features.
 """
 
+import numpy as np
 from numpy import ndarray
 
 from ..problem import Shape
 from .arrays import Gradients, Model, output_rows, share
-from .routing import ONE, ZERO, branches, logit_gradients
+from .routing import ZERO, branches, logit_gradients
 from .simd import add_product, kernel, summing_kernel
 from .threads import fork_join
 
@@ -17,7 +18,7 @@ VECTOR = 16  # rows; a tile is a multiple of it
 
 
 def scratch_shape(shape: Shape) -> tuple[int, int]:
-    """Of one part: logits, nodes, leaves' values, x, grad_x, and y or grad_y, for a tile of rows.
+    """Of one part: logits, children, leaves' values, x, grad_x, and y or grad_y, for a tile of rows.
 
     A long tile spreads each loop's set-up over more rows, and a short one keeps a large tree in the cache.
     """
@@ -47,43 +48,50 @@ def _add_transposed(target: ndarray, source: ndarray, first: int, step: int, row
             target[first + row * step, i] += source[i, row]
 
 
+@summing_kernel
+def _sum(vector: ndarray) -> float:
+    total = ZERO
+    for i in range(len(vector)):
+        total += vector[i]
+    return total
+
+
 @kernel
-def _descend(model: Model, tree: int, x_tile: ndarray, logits: ndarray, nodes: ndarray) -> None:
-    """Fill in the tree's logits and the probabilities of its nodes."""
+def _descend(model: Model, tree: int, x_tile: ndarray, logits: ndarray, children: ndarray) -> None:
+    """Fill in the tree's logits, and the probabilities of each split's children: [2, splits, rows], left first.
+
+    The routing takes the whole tree in one loop. Its scalar tail mispredicts, which a loop for each node felt.
+    """
     _, weight, _, bias, gamma, routing = model
     for node in range(len(logits)):
         _fill(logits[node : node + 1], bias[tree, node] if len(bias) else ZERO)
     add_product(logits, weight[tree], x_tile)
-    _fill(nodes[:1], ONE)
-    for node in range(len(logits)):
-        parent, left, right = nodes[node], nodes[2 * node + 1], nodes[2 * node + 2]
-        branches(logits[node], gamma, routing, left, right)
-        for row in range(len(parent)):  # a NaN split must not spoil the rows that never get to it
-            p, to_left, to_right = parent[row], left[row], right[row]
-            left[row], right[row] = ZERO if p == ZERO else p * to_left, ZERO if p == ZERO else p * to_right
+    branches(logits.reshape(-1), gamma, routing, children[0].reshape(-1), children[1].reshape(-1))
+    has_nan = np.isnan(_sum(children[0].reshape(-1)))
+    for node in range(1, len(logits)):
+        parent, left, right = children[(node - 1) % 2, (node - 1) // 2], children[0, node], children[1, node]
+        for row in range(len(parent)):
+            left[row], right[row] = parent[row] * left[row], parent[row] * right[row]
+        for row in range(len(parent) if has_nan else 0):  # a NaN split must not spoil rows that never get to it
+            if parent[row] == ZERO:
+                left[row], right[row] = ZERO, ZERO
 
 
 @kernel
-def _ascend(model: Model, logits: ndarray, nodes: ndarray, values: ndarray) -> None:
-    """From the leaves' values, turn the nodes' probabilities into masses, and the values into the logits' gradients."""
+def _ascend(model: Model, logits: ndarray, children: ndarray, values: ndarray) -> None:
+    """From the leaves' values, turn the children's probabilities into masses, and the values into gradients."""
     for leaf in range(len(values)):
-        mass, value = nodes[len(logits) + leaf], values[leaf]
+        mass, value = children[leaf % 2, (len(logits) + leaf - 1) // 2], values[leaf]
         for row in range(len(mass)):
             mass[row] *= value[row]
-    for node in range(len(logits) - 1, -1, -1):
-        parent, left, right = nodes[node], nodes[2 * node + 1], nodes[2 * node + 2]
-        logit_gradients(logits[node], model[4], model[5], left, right, values[node])
+    for node in range(len(logits) - 1, 0, -1):
+        parent, left, right = children[(node - 1) % 2, (node - 1) // 2], children[0, node], children[1, node]
         for row in range(len(parent)):
             parent[row] = left[row] + right[row]
-
-
-@summing_kernel
-def _add_row_sums(target: ndarray, source: ndarray, rows: int) -> None:
-    for i in range(len(target)):
-        total = ZERO
-        for row in range(rows):
-            total += source[i, row]
-        target[i] += total
+    gamma, routing = model[4:]
+    logit_gradients(
+        logits.reshape(-1), gamma, routing, children[0].reshape(-1), children[1].reshape(-1), values.reshape(-1)
+    )
 
 
 @kernel
@@ -94,7 +102,8 @@ def visit(part: int, parts: int, model: Model, y: ndarray, gradients: Gradients,
     is_forward, first_row, stop_row, first_tree, stop_tree = share(part, parts, model, gradients)
     (_, splits, features), leaves = weight.shape, leaf_weight.shape[1]
     tree_tiles, row_tiles = scratch[part, : 4 * leaves], scratch[part, 4 * leaves :]
-    logits, nodes, values = tree_tiles[:splits], tree_tiles[leaves : 3 * leaves - 1], tree_tiles[3 * leaves :]
+    logits, values = tree_tiles[:splits], tree_tiles[3 * leaves :]
+    children = tree_tiles[leaves : leaves + 2 * splits].reshape(2, splits, -1)
     x_tile, grad_x_tile, y_tile = row_tiles[:features], row_tiles[features : 2 * features], row_tiles[2 * features :]
     for first in range(first_row, stop_row, scratch.shape[2]):
         rows = min(scratch.shape[2], stop_row - first)
@@ -103,29 +112,31 @@ def visit(part: int, parts: int, model: Model, y: ndarray, gradients: Gradients,
             _fill(grad_x_tile, ZERO)
         for tree in range(first_tree, stop_tree):
             step, own = output_rows(y, x, tree)
-            _descend(model, tree, x_tile, logits, nodes)
+            _descend(model, tree, x_tile, logits, children)
             if is_forward:
                 if step > 1 or tree == first_tree:
                     _fill(y_tile, ZERO)
-                add_product(y_tile, leaf_weight[tree].T, nodes[splits:])
+                for side in range(2):
+                    add_product(y_tile, leaf_weight[tree, side::2].T, children[side, splits // 2 :])
                 if step > 1 or tree == stop_tree - 1:
                     _add_transposed(y, y_tile, first * step + own, step, rows)
                 continue
-            if len(grad_leaf):
-                add_product(grad_leaf[tree], nodes[splits:, :rows], y[first * step + own :: step][:rows])
+            for side in range(2 if len(grad_leaf) else 0):
+                probability = children[side, splits // 2 :, :rows]
+                add_product(grad_leaf[tree, side::2], probability, y[first * step + own :: step][:rows])
             if not (len(grad_x) or len(grad_weight) or len(grad_bias)):
                 continue
             if step > 1 or tree == first_tree:
                 _transpose(y_tile, y, first * step + own, step, rows)
             _fill(values, ZERO)
             add_product(values, leaf_weight[tree], y_tile)
-            _ascend(model, logits, nodes, values)
+            _ascend(model, logits, children, values)
             if len(grad_x):
                 add_product(grad_x_tile, weight[tree].T, values[:splits])
             if len(grad_weight):
                 add_product(grad_weight[tree], values[:splits, :rows], x[first : first + rows])
-            if len(grad_bias):
-                _add_row_sums(grad_bias[tree], values, rows)
+            for node in range(splits if len(grad_bias) else 0):
+                grad_bias[tree, node] += _sum(values[node, :rows])
         if len(grad_x):
             _add_transposed(grad_x[part], grad_x_tile, first, 1, rows)
 
