@@ -74,11 +74,11 @@ def report(
         rows_per_leaf = torch.full((trees, leaves), rows, device=x.device)
     else:  # the count of leaves reached is linear in the leaves, so its gradient counts each one's rows
         counting = HARD if ROUTINGS[routing] == HARD else REACHED
-        ones = x.new_ones(trees, leaves, 1, dtype=sum_dtype(x))
-        count = torch.func.grad(
-            lambda ones: evaluate(x, split_weight, ones, split_bias, gamma, counting, True, backend).sum()
-        )
-        rows_per_leaf = count(ones).squeeze(-1).long()
+        with torch.inference_mode(False), torch.enable_grad():  # the clones make inference tensors ordinary
+            ones = x.new_ones(trees, leaves, 1, dtype=sum_dtype(x)).requires_grad_()
+            bias = None if split_bias is None else split_bias.detach().clone()
+            y = evaluate(x.detach().clone(), split_weight.detach().clone(), ones, bias, gamma, counting, True, backend)
+            rows_per_leaf = torch.autograd.grad(y.sum(), ones)[0].squeeze(-1).long()
     reached = rows_per_leaf.sum().item() / (rows * trees)
     gap = (soft - hard).norm() / soft.norm().clamp(min=torch.finfo(torch.float32).tiny)
     return SparsityReport(reached, reached - 1, int((rows_per_leaf == 0).sum()), gap.item(), rows_per_leaf)

@@ -32,9 +32,10 @@ VECTORS = sorted(Path(__file__).with_name("vectors").glob("d*.npz"))
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_matches_the_authors(backend, path, monkeypatch):
     data = {name: torch.tensor(value) for name, value in np.load(path).items()}
-    if backend == "triton_sparse" and DEVICE == "cpu":  # the interpreter's time goes by turns, not by lanes
-        monkeypatch.setattr("tel_triton.kernels.tiles.settings_for", lambda _: settings_with(walk_warps=64))
-        if data["mean_reachable_leaves"].max() > 100:
+    if backend.startswith("triton") and DEVICE == "cpu":  # the interpreter's time goes by tiles, not by their size
+        large = settings_with(walk_warps=64, forward_rows=256, backward_rows=256)
+        monkeypatch.setattr("tel_triton.kernels.tiles.settings_for", lambda _: large)
+        if backend == "triton_sparse" and data["mean_reachable_leaves"].max() > 100:
             data = cheapest_rows(data)
     tensors, gamma = [data["x"], data["split_weight"], data["leaf_weight"]], data["gamma"].item()
     names = "output", "grad_x", "grad_split_weight", "grad_leaf_weight"

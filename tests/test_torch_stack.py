@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+import torch._dynamo
 from cases import DEVICE, KERNELS, assert_close, device_of, exact, make, python
 from torch import func, nn
 from torch.autograd import forward_ad
@@ -143,8 +144,8 @@ def test_compile_equals_eager(backend, compiler, no_reference):
         assert_close(with_gradients(compiled, layer, x), with_gradients(layer, layer, x), 1e-5)
 
 
-def test_batch_sizes_and_gammas_do_not_recompile(monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 2)  # past it, fullgraph raises
+@torch._dynamo.config.patch(recompile_limit=2)  # past it, fullgraph raises
+def test_batch_sizes_and_gammas_do_not_recompile():
     layer = small_layer()
     compiled, scheduler = (
         torch.compile(layer, fullgraph=True, backend="aot_eager"),
