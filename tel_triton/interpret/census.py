@@ -1,0 +1,65 @@
+"""What a set of rows says about a layer, in sums that hold no row."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..functional import tree_ensemble
+from ..layer import TreeEnsemble
+from .attribution import attribute
+from .structure import Node, leaves_of, weights
+
+CHUNK_ELEMENTS = 2**22
+IMPORTANCE_ROWS = 512  # attribution visits every node, so it takes an even sample
+
+
+@dataclass(frozen=True)
+class Census:
+    mean: Tensor  # [features]
+    spread: Tensor  # [features], standard deviations
+    support: Tensor  # [trees, leaves]: the sum of the rows' memberships
+    target_sum: Tensor  # [trees, leaves, targets], with no targets where none were given
+
+    def rows(self, tree: int, node: Node) -> float:
+        return self.support[tree, [leaf.index for leaf in leaves_of(node)]].sum().item()
+
+
+def take_census(layer: TreeEnsemble, x: Tensor, targets: Tensor | None, weight: Tensor) -> Census:
+    values = (
+        weight[:, None] if targets is None else torch.cat([weight[:, None], weight[:, None] * targets], 1)
+    )
+    step = max(1, CHUNK_ELEMENTS // x.shape[1])
+    chunks = list(zip(x.split(step), values.split(step), strict=True))
+    mean = torch.stack([part[:, 0] @ rows.double() for rows, part in chunks]).sum(0) / weight.sum()
+    squares = torch.stack([part[:, 0] @ (rows - mean).square() for rows, part in chunks]).sum(0)
+    sums = torch.stack([_leaf_sums(layer, rows.double(), part) for rows, part in chunks]).sum(0)
+    return Census(mean, (squares / weight.sum()).sqrt(), sums[..., 0], sums[..., 1:])
+
+
+def column_importances(
+    layer: TreeEnsemble, x: Tensor, weight: Tensor, mean: Tensor, column: Tensor, columns: int
+) -> Tensor:
+    """Each column's mean absolute contribution, as a share of all. Input i comes from `column[i]`."""
+    sample = torch.linspace(0, len(x) - 1, min(len(x), IMPORTANCE_ROWS), dtype=torch.float64).round().long()
+    step = max(1, CHUNK_ELEMENTS // (layer.leaf_weight.numel() + layer.in_features * layer.out_features))
+    total = weight.new_zeros(columns)
+    for rows in sample.split(step):
+        parts = by_column(attribute(layer, x[rows].double(), mean), column, columns)
+        total += weight[rows] @ parts.abs().sum(2)
+    return total / total.sum() if total.any() else total
+
+
+def by_column(parts: Tensor, column: Tensor, columns: int) -> Tensor:
+    """[rows, features, outputs] -> [rows, columns, outputs]."""
+    return parts.new_zeros(len(parts), columns, parts.shape[2]).index_add_(1, column, parts)
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _leaf_sums(layer: TreeEnsemble, x: Tensor, values: Tensor) -> Tensor:
+    """The sum over rows of P(leaf) · values is a gradient of the leaves, so it visits reached nodes only."""
+    x, values, weight, leaves, bias = (tensor.clone() for tensor in (x, values, *weights(layer)))
+    leaves = leaves.new_zeros(*leaves.shape[:2], values.shape[1]).requires_grad_()
+    y = tree_ensemble(x, weight, leaves, bias, gamma=layer.gamma, routing=layer.routing)
+    return torch.autograd.grad(y, leaves, values)[0]

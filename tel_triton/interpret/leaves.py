@@ -1,0 +1,67 @@
+"""A leaf in words: what it predicts, and the rows behind it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .reading import Reading
+from .structure import Leaf
+
+MOST_CLASSES = 4  # beyond that, only the largest are named
+
+
+def describe_leaf(reading: Reading, tree: int, leaf: Leaf) -> list[str]:
+    if reading.layer.num_trees > 1 and reading.layer.sum_trees:
+        lines = [f"adds {describe_output(reading, leaf.value, '+.3g')}"]
+    else:
+        lines = [describe_prediction(reading, leaf.value)]
+    if reading.census:
+        lines.append(describe_rows(reading.census.rows(tree, leaf)))
+        if (observed := observed_targets(reading, tree, leaf)) is not None:
+            if reading.classes:
+                lines.append(f"observed {_by_class(reading.classes, observed, '{value:.0%} {name}')}")
+            else:
+                lines.append(f"observed mean {', '.join(f'{value:.5g}' for value in observed)}")
+    return lines
+
+
+def observed_targets(reading: Reading, tree: int, leaf: Leaf) -> Tensor | None:
+    """The mean target of the leaf's rows, each counted by its membership."""
+    census = reading.census
+    if not census or not census.target_sum.numel() or not census.support[tree, leaf.index] > 0:
+        return None
+    return census.target_sum[tree, leaf.index] / census.support[tree, leaf.index]
+
+
+def describe_rows(rows: float) -> str:
+    count = f"{rows:,.1f}".removesuffix(".0")
+    return f"{count} row{'s' * (count != '1')}"
+
+
+def describe_prediction(reading: Reading, output: Tensor) -> str:
+    if reading.logits:
+        return _by_class(reading.classes, reading.probabilities(output), "P({name}) = {value:.3f}")
+    return f"predicts {describe_output(reading, output, '.5g')}"
+
+
+def describe_output(reading: Reading, output: Tensor, style: str) -> str:
+    if len(output) == 1:
+        unit = f" to the log-odds of {reading.classes[1]}" if reading.logits else ""
+        return f"{output.item():{style}}{unit}"
+    names = reading.classes if len(reading.classes) == len(output) else [f"y{i}" for i in range(len(output))]
+    return _largest(names, output, f"{{name}} {{value:{style}}}")
+
+
+def _by_class(classes: Sequence[str], shares: Tensor, template: str) -> str:
+    if len(classes) == 2:
+        return template.format(name=classes[1], value=shares[-1].item())
+    return _largest(classes, shares, template)
+
+
+def _largest(names: Sequence[str], values: Tensor, template: str) -> str:
+    order = (
+        torch.arange(len(values)) if len(values) <= MOST_CLASSES else values.topk(MOST_CLASSES - 1).indices
+    )
+    parts = [template.format(name=names[i], value=values[i].item()) for i in order]
+    return ", ".join(parts + [f"{len(values) - len(order)} smaller"] * (len(order) < len(values)))

@@ -1,0 +1,114 @@
+"""Collapsing the branches that rows do not support."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..layer import TreeEnsemble
+from .reading import Estimator, Model, read, unit_weights
+from .structure import Leaf, Node, Split, leaves_of, left_share, pack, unpack
+
+M = TypeVar("M", bound=Model)
+
+
+def prune(model: M, x: Any, y: Any = None, *, min_rows: float = 5, alpha: float = 0.05) -> M:
+    """A copy of the model without the branches that the held-out rows x do not support.
+
+    A branch goes if the memberships of its rows add up to less than `min_rows`, and they follow its sibling.
+    Given y, two sibling leaves also merge, from the bottom up, unless their targets differ at the level
+    `alpha`. A pruned estimator reports support and importances on x.
+    """
+    if not min_rows > 0:
+        raise ValueError(f"min_rows must be positive, got {min_rows}")
+    if not 0 < alpha <= 1:
+        raise ValueError(f"alpha must be above 0 and at most 1, got {alpha}")
+    reading = read(model, x, y)
+    inputs, targets = reading.data(x, y)
+    pruner = _Pruner(reading.layer, inputs, targets, min_rows, alpha)
+    everyone = _Rows(torch.arange(len(inputs)), unit_weights(inputs))
+    roots = [pruner.prune(unpack(reading.layer, tree), everyone) for tree in range(reading.layer.num_trees)]
+    pruned: Any
+    if isinstance(model, Estimator):
+        pruned = model._with_layer(pack(roots, reading.layer), inputs, targets)
+    else:
+        assert isinstance(model, TreeEnsemble)
+        pruned = pack(roots, model)
+    return pruned
+
+
+def count_leaves(model: Model) -> int:
+    """The number of leaves in all trees, without those that pruning or padding has cut off."""
+    layer = read(model).layer
+    return sum(1 for tree in range(layer.num_trees) for _ in leaves_of(unpack(layer, tree)))
+
+
+def p_value(membership: Tensor, share: Tensor, targets: Tensor) -> float:
+    """Test that, among a node's rows, the share that goes left says nothing about the targets.
+
+    It is the score test of their covariance. With hard routing and classes, it is Pearson's chi-squared.
+    """
+    weight = membership / membership.sum()
+    contrast = membership * (share - weight @ share)
+    residual = targets - targets[0]  # so that a constant target is exactly zero
+    residual = residual - weight @ residual
+    spread = (weight @ residual.square()).sqrt()
+    residual = residual[:, spread > 0] / spread[spread > 0]
+    if not residual.numel() or not contrast.any():
+        return 1.0
+    variances, directions = torch.linalg.eigh(residual.T @ (weight[:, None] * residual))
+    free = variances > 1e-8  # class indicators add up to one, which takes away a degree of freedom
+    score = contrast @ residual @ directions[:, free]
+    statistic = (score.square() / variances[free]).sum() / contrast.square().sum()
+    return torch.special.gammaincc(free.sum().double() / 2, statistic / 2).item()
+
+
+@dataclass(frozen=True)
+class _Rows:
+    index: Tensor
+    membership: Tensor
+
+    def scaled(self, share: Tensor) -> "_Rows":
+        return _Rows(self.index[share > 0], (self.membership * share)[share > 0])
+
+
+@dataclass(frozen=True)
+class _Pruner:
+    layer: TreeEnsemble
+    inputs: Tensor
+    targets: Tensor | None
+    min_rows: float
+    alpha: float
+
+    def prune(self, node: Node, rows: _Rows) -> Node:
+        if isinstance(node, Leaf):
+            return node
+        share = self._share(node, rows)
+        to_left, to_right = rows.scaled(share), rows.scaled(1 - share)
+        left_rows, right_rows = to_left.membership.sum(), to_right.membership.sum()
+        if min(left_rows, right_rows) < self.min_rows:
+            survivor = self.prune(node.left if left_rows > right_rows else node.right, rows)
+            if isinstance(survivor, Split):
+                return survivor
+        else:
+            left, right = self.prune(node.left, to_left), self.prune(node.right, to_right)
+            # A split above one that stays must stay too, though its sides may be alike on average.
+            if isinstance(left, Split) or isinstance(right, Split) or self._sides_differ(rows, share):
+                return Split(node.weight, node.bias, left, right)
+        return Leaf(next(leaves_of(node)).index, self._total(node, rows) / rows.membership.sum())
+
+    def _share(self, split: Split, rows: _Rows) -> Tensor:
+        return left_share(self.layer, self.inputs[rows.index] @ split.weight + split.bias)
+
+    def _sides_differ(self, rows: _Rows, share: Tensor) -> bool:
+        return self.targets is None or p_value(rows.membership, share, self.targets[rows.index]) <= self.alpha
+
+    def _total(self, node: Node, rows: _Rows) -> Tensor:
+        """What the subtree adds to the outputs of all its rows."""
+        if isinstance(node, Leaf):
+            return node.value * rows.membership.sum()
+        if not len(rows.index):
+            return self.inputs.new_zeros(self.layer.out_features)
+        share = self._share(node, rows)
+        return self._total(node.left, rows.scaled(share)) + self._total(node.right, rows.scaled(1 - share))

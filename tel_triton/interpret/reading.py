@@ -1,0 +1,173 @@
+"""The one view that every reader takes of an estimator or a bare layer."""
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Protocol, Self, TypedDict, Unpack, runtime_checkable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..checks import check_count
+from ..layer import TreeEnsemble
+from .census import Census, column_importances, take_census
+from .terms import Term
+
+
+class Names(TypedDict, total=False):
+    """What a layer cannot say about itself. An estimator knows all three, but its names can be replaced."""
+
+    feature_names: Sequence[Any] | None
+    class_names: Sequence[Any] | None
+    logits: bool  # whether the outputs are logits, to be shown as probabilities
+
+
+@dataclass(frozen=True)
+class Reading:
+    layer: TreeEnsemble  # in float64, on the CPU
+    columns: Sequence[str]
+    terms: Sequence[Term]  # one for each of the layer's inputs
+    classes: Sequence[str]  # none for real targets
+    logits: bool
+    census: Census | None
+    read_rows: Callable[[Any], Tensor]  # the user's rows -> the layer's inputs
+    read_row: Callable[[Any], tuple[Tensor, Sequence[Any]]]  # one row -> its inputs and its columns' values
+    read_targets: Callable[[Any], Tensor]  # the user's y -> [rows, targets], one-hot for classes
+
+    @cached_property
+    def term_columns(self) -> Tensor:
+        return torch.tensor([term.column for term in self.terms])
+
+    @cached_property
+    def mean(self) -> Tensor:
+        """Without rows to count, the inputs are taken to be standardised."""
+        return self.census.mean if self.census else torch.zeros(len(self.terms), dtype=torch.float64)
+
+    @cached_property
+    def spread(self) -> Tensor:
+        return self.census.spread if self.census else torch.ones_like(self.mean)
+
+    def data(self, x: Any, y: Any) -> tuple[Tensor, Tensor | None]:
+        inputs, targets = self.read_rows(x), None if y is None else self.read_targets(y)
+        if targets is not None and len(targets) != len(inputs):
+            raise ValueError(f"y must have one entry for each of the {len(inputs)} rows, got {len(targets)}")
+        return inputs, targets
+
+    def importances(self, inputs: Tensor, weight: Tensor) -> np.ndarray:
+        columns = self.term_columns, len(self.columns)
+        return column_importances(self.layer, inputs, weight, self.mean, *columns).numpy()
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return (logits if len(logits) > 1 else torch.cat([logits * 0, logits])).softmax(0)
+
+    def check_tree(self, tree: int) -> None:
+        if tree not in range(self.layer.num_trees):
+            raise ValueError(f"tree must be from 0 to {self.layer.num_trees - 1}, got {tree!r}")
+
+
+@runtime_checkable
+class Estimator(Protocol):
+    def _reading(self) -> Reading: ...
+
+    def _with_layer(self, layer: TreeEnsemble, inputs: Tensor, targets: Tensor | None) -> Self: ...
+
+
+Model = TreeEnsemble | Estimator
+
+
+def read(model: Model, x: Any = None, y: Any = None, **names: Unpack[Names]) -> Reading:
+    """Read a model. Rows and targets, if given, replace those that an estimator has counted."""
+    if unknown := names.keys() - Names.__annotations__.keys():
+        raise TypeError(f"unexpected keyword arguments {sorted(unknown)}")
+    if isinstance(model, TreeEnsemble):
+        reading = _read_layer(model, y, names.get("logits", False))
+    elif isinstance(model, Estimator):
+        reading = model._reading()
+    else:
+        raise TypeError(
+            f"model must be a TreeEnsemble, TELClassifier or TELRegressor, got {type(model).__name__}"
+        )
+    if (given := names.get("feature_names")) is not None:
+        reading = replace(reading, columns=_as_names("feature_names", given, len(reading.columns)))
+    if (given := names.get("class_names")) is not None:
+        count = len(reading.classes) or max(2, reading.layer.out_features)
+        reading = replace(reading, classes=_as_names("class_names", given, count))
+    if x is not None:
+        inputs, targets = reading.data(x, y)
+        return replace(reading, census=take_census(reading.layer, inputs, targets, unit_weights(inputs)))
+    if y is not None:
+        raise ValueError("y needs the rows x that it belongs to")
+    return reading
+
+
+def unit_weights(inputs: Tensor) -> Tensor:
+    return torch.ones(len(inputs), dtype=torch.float64)
+
+
+def check_limit(name: str, value: int | None) -> None:
+    if value is not None:
+        check_count(name, value)
+
+
+def _as_names(argument: str, given: Sequence[Any], count: int) -> list[str]:
+    names = [str(name) for name in given]
+    if len(names) != count or len(set(names)) != count:
+        raise ValueError(f"{argument} must be {count} different names, got {len(set(names))} in {len(names)}")
+    return names
+
+
+def _read_layer(layer: TreeEnsemble, y: Any, logits: bool) -> Reading:
+    features, outputs = layer.in_features, layer.out_features
+    classes = max(2, outputs) if logits else 0
+    if y is not None and _are_labels(labels := _as_tensor(y), outputs) and not logits:
+        classes = max(2, outputs, int(labels.max()) + 1)
+
+    def read_rows(x: Any) -> Tensor:
+        rows = _as_tensor(x).to(layer.split_weight.dtype).double()  # rounded as the layer would get them
+        if rows.shape[-1:] != (features,) or not rows.numel():
+            raise ValueError(f"x must have shape [rows >= 1, {features}], got {list(rows.shape)}")
+        rows = rows.reshape(-1, features)
+        if bad := (~rows.isfinite()).any(0).nonzero().flatten().tolist():
+            raise ValueError(f"a bare layer's inputs must be finite, got NaN or infinity in features {bad}")
+        return rows
+
+    def read_row(row: Any) -> tuple[Tensor, Sequence[Any]]:
+        rows = read_rows(row)
+        if len(rows) != 1:
+            raise ValueError(f"row must be one row, got {len(rows)}")
+        return rows[0], rows[0].tolist()
+
+    def read_targets(y: Any) -> Tensor:
+        targets = _as_tensor(y)
+        if not targets.isfinite().all():
+            raise ValueError("y must be finite, got NaN or infinity")
+        if classes and targets.dim() == 1:
+            if not torch.isin(targets.double(), torch.arange(classes)).all():
+                raise ValueError(f"y must hold class labels from 0 to {classes - 1}")
+            return torch.nn.functional.one_hot(targets.long(), classes).double()
+        return targets.double().reshape(len(targets), -1)
+
+    copy = deepcopy(layer).to("cpu", torch.float64)
+    copy.backend = "auto"  # a GPU backend asked for by name would refuse the copy
+    return Reading(
+        copy,
+        [f"x{i}" for i in range(features)],
+        [Term(i) for i in range(features)],
+        [f"class {i}" for i in range(classes)],
+        logits,
+        None,
+        read_rows,
+        read_row,
+        read_targets,
+    )
+
+
+def _are_labels(y: Tensor, outputs: int) -> bool:
+    """Integers are class labels, unless a single output is to predict more than 0 and 1."""
+    return y.dim() == 1 and not y.is_floating_point() and (outputs > 1 or set(y.tolist()) <= {0, 1})
+
+
+def _as_tensor(values: Any) -> Tensor:
+    return values.detach().cpu() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))

@@ -1,0 +1,105 @@
+"""A layer's complete trees as linked nodes without their padding, and back."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..checks import MAX_GAMMA
+from ..functional import leaf_probabilities
+from ..layer import TreeEnsemble
+
+ALWAYS_LEFT = MAX_GAMMA  # a padding split's bias: outside the band at any gamma, so it gets no gradient
+
+Layer = TypeVar("Layer", bound=TreeEnsemble)
+
+
+@dataclass(frozen=True, eq=False)
+class Leaf:
+    index: int  # into the leaves of the tree that it came from
+    value: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    weight: Tensor
+    bias: Tensor
+    left: "Node"
+    right: "Node"
+
+
+Node = Leaf | Split
+
+
+def blank_layer(cls: type[Layer], *shape: int, **options: Any) -> Layer:
+    """A layer of zeros on the CPU, made without drawing from PyTorch's global generator."""
+    layer = cls(*shape, device="meta", **options).to_empty(device="cpu")
+    for parameter in layer.parameters():
+        torch.nn.init.zeros_(parameter)
+    return layer
+
+
+def weights(layer: TreeEnsemble) -> tuple[Tensor, Tensor, Tensor]:
+    """The split weights, leaf weights and split biases, detached, with zeros where there is no bias."""
+    weight = layer.split_weight.detach()
+    bias = weight.new_zeros(weight.shape[:2]) if layer.split_bias is None else layer.split_bias.detach()
+    return weight, layer.leaf_weight.detach(), bias
+
+
+def left_share(layer: TreeEnsemble, logit: Tensor) -> Tensor:
+    """How much of a row with this logit the layer sends left."""
+    one = logit.new_ones(1, 1, 1)
+    return leaf_probabilities(logit[..., None], one, gamma=layer.gamma, routing=layer.routing)[..., 0, 0]
+
+
+def unpack(layer: TreeEnsemble, tree: int) -> Node:
+    """One tree, without the splits that send every input the same way."""
+    weight, leaves, bias = (tensor[tree] for tensor in weights(layer))
+    fixed_share = torch.where(weight.any(dim=1), torch.nan, left_share(layer, bias)).tolist()
+
+    def build(node: int) -> Node:
+        if node >= len(bias):
+            return Leaf(node - len(bias), leaves[node - len(bias)])
+        if fixed_share[node] in (0, 1):
+            return build(2 * node + 2 - int(fixed_share[node]))
+        return Split(weight[node], bias[node], build(2 * node + 1), build(2 * node + 2))
+
+    return build(0)
+
+
+def pack(roots: Sequence[Node], like: TreeEnsemble) -> TreeEnsemble:
+    """The shallowest layer that holds these trees, with the settings, dtype and device of `like`."""
+    depth = max(1, *map(height, roots))
+    shape = like.in_features, like.out_features, len(roots), depth
+    options = {name: getattr(like, name) for name in ("gamma", "routing", "sum_trees", "backend")}
+    layer = blank_layer(TreeEnsemble, *shape, dtype=like.split_weight.dtype, **options)
+    weight, leaves, bias = weights(layer)
+    bias.fill_(min(ALWAYS_LEFT, torch.finfo(bias.dtype).max))
+
+    def write(tree: int, node: Node, level: int, position: int) -> None:
+        if isinstance(node, Leaf):
+            width = 2 ** (depth - level)
+            leaves[tree, position * width : (position + 1) * width] = node.value
+        else:
+            slot = 2**level - 1 + position
+            weight[tree, slot], bias[tree, slot] = node.weight, node.bias
+            write(tree, node.left, level + 1, 2 * position)
+            write(tree, node.right, level + 1, 2 * position + 1)
+
+    for tree, root in enumerate(roots):
+        write(tree, root, 0, 0)
+    return layer.to(like.split_weight.device)
+
+
+def height(node: Node) -> int:
+    return 0 if isinstance(node, Leaf) else 1 + max(height(node.left), height(node.right))
+
+
+def leaves_of(node: Node) -> Iterator[Leaf]:
+    if isinstance(node, Leaf):
+        yield node
+    else:
+        yield from leaves_of(node.left)
+        yield from leaves_of(node.right)

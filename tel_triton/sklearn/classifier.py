@@ -1,0 +1,119 @@
+"""The classifier."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy import ndarray
+from sklearn.base import ClassifierMixin
+from sklearn.utils import assert_all_finite, column_or_1d
+from sklearn.utils._param_validation import StrOptions
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.multiclass import check_classification_targets
+
+from .base import TELEstimator
+from .sample import Sample
+
+
+class TELClassifier(ClassifierMixin, TELEstimator):
+    """Soft decision trees whose leaves add up to logits. See `TELEstimator` for the other arguments.
+
+    Args:
+        class_weight: a dict from label to weight, or "balanced" to give each class the same total weight.
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **TELEstimator._parameter_constraints,
+        "class_weight": [dict, StrOptions({"balanced"}), None],
+    }
+
+    def __init__(
+        self,
+        num_trees: int = 40,
+        depth: int = 4,
+        *,
+        init: str = "auto",
+        encoding: str = "auto",
+        sparsity: float = 0.0,
+        hardness: float = 0.0,
+        learning_rate: float = 0.005,
+        batch_size: int | str = "auto",
+        max_steps: int = 3000,
+        validation_fraction: float = 0.2,
+        patience: int = 200,
+        class_weight: dict[Any, float] | str | None = None,
+        device: str | torch.device = "auto",
+        random_state: int | np.random.RandomState | None = 0,
+        verbose: bool = False,
+    ) -> None:
+        # Scikit-learn finds the parameters in the signature, so it has to be spelt out again.
+        super().__init__(
+            num_trees,
+            depth,
+            init=init,
+            encoding=encoding,
+            sparsity=sparsity,
+            hardness=hardness,
+            learning_rate=learning_rate,
+            batch_size=batch_size,
+            max_steps=max_steps,
+            validation_fraction=validation_fraction,
+            patience=patience,
+            device=device,
+            random_state=random_state,
+            verbose=verbose,
+        )
+        self.class_weight = class_weight
+
+    def decision_function(self, X: Any) -> ndarray:
+        """The log-odds of `classes_[1]`, [rows]; with more classes, their logits, [rows, classes]."""
+        logits = self._output(X)
+        return logits[:, 0] if len(self.classes_) == 2 else logits
+
+    def predict_log_proba(self, X: Any) -> ndarray:
+        logits = self._logits(X)
+        return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+
+    def predict_proba(self, X: Any) -> ndarray:
+        return np.exp(self.predict_log_proba(X))
+
+    def predict(self, X: Any) -> ndarray:
+        codes = self._logits(X).argmax(1)
+        return self.classes_[codes]
+
+    def _logits(self, X: Any) -> ndarray:
+        output = self._output(X)
+        return np.hstack([np.zeros_like(output), output]) if len(self.classes_) == 2 else output
+
+    def _learn_targets(self, y: ndarray) -> ndarray:
+        y = column_or_1d(y, warn=True)
+        assert_all_finite(y, input_name="y")
+        check_classification_targets(y)
+        self.classes_, codes = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError(f"y must hold at least two classes, got one class: {self.classes_.tolist()}")
+        return codes[:, None]
+
+    def _read_targets(self, y: ndarray) -> ndarray:
+        y = column_or_1d(y)
+        codes = pd.Index(self.classes_).get_indexer(y)
+        if codes.min() < 0:
+            raise ValueError(f"y holds the label {y.tolist()[codes.argmin()]!r}, which fit did not see")
+        return codes[:, None]
+
+    def _observed(self, y: ndarray) -> ndarray:
+        return (y == np.arange(len(self.classes_))).astype(float)
+
+    def _objective(self, sample: Sample) -> tuple[ndarray, ndarray]:
+        codes = sample.y[:, 0].astype(int)
+        if self.class_weight == "balanced":
+            weight = sample.weight / np.bincount(codes, sample.weight)[codes]
+        else:
+            factors = compute_class_weight(self.class_weight, classes=self.classes_, y=self.classes_)
+            if not (np.isfinite(factors) & (factors >= 0)).all():
+                raise ValueError(f"class_weight must be finite and not negative, got {self.class_weight}")
+            weight = sample.weight * factors[codes]
+        if len(np.unique(codes[weight > 0])) < 2:
+            raise ValueError("at least two classes must have a weight above zero")
+        return self._observed(sample.y), weight

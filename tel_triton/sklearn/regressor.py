@@ -1,0 +1,47 @@
+"""The regressor."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+from sklearn.base import RegressorMixin
+from sklearn.utils import Tags, check_array
+
+from ..interpret.structure import weights
+from ..layer import TreeEnsemble
+from .base import TELEstimator
+from .encoding import moments
+from .sample import Sample
+
+
+class TELRegressor(RegressorMixin, TELEstimator):
+    """Soft decision trees whose leaves add up to one target or several. The arguments are `TELEstimator`'s."""
+
+    def predict(self, X: Any) -> ndarray:
+        output = self._output(X)
+        return output.reshape(len(output), *self._target_shape)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def _learn_targets(self, y: ndarray) -> ndarray:
+        self._target_shape = y.shape[1:]
+        return self._read_targets(y)
+
+    def _read_targets(self, y: ndarray) -> ndarray:
+        y = check_array(y, ensure_2d=False, dtype=np.float64, copy=True, input_name="y")
+        return y.reshape(len(y), -1)
+
+    def _observed(self, y: ndarray) -> ndarray:
+        return y
+
+    def _objective(self, sample: Sample) -> tuple[ndarray, ndarray]:
+        mean, spread = moments(sample.y, sample.weight)
+        return (sample.y - mean) / np.where(spread > 0, spread, 1), sample.weight
+
+    def _restore_units(self, layer: TreeEnsemble, sample: Sample) -> None:
+        mean, spread = map(torch.from_numpy, moments(sample.y, sample.weight))
+        weights(layer)[1].mul_(spread).add_(mean / layer.num_trees)

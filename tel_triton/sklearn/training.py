@@ -1,0 +1,182 @@
+"""Gradient descent on the trees, with weight averaging and early stopping.
+
+The trees form groups. Each group is a model of its own, with its own validation rows, and the result is their
+mean. So every row helps both to fit and to stop, and the groups still train in one layer, in one pass.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot, softplus
+from tqdm.auto import trange
+
+from ..functional import routing_entropy, tree_ensemble
+from ..interpret.sparsity import shrink_splits, split_penalty
+from ..interpret.structure import weights
+from ..layer import TreeEnsemble
+
+# The constants were chosen on splits of the PMLB sets other than those of benchmarks/estimator_defaults.py.
+LEAF_RATE = {True: 6.0, False: 2.0}  # a group's rate over the splits', for classes and for real targets
+SHRINKAGE = 0.15  # of a full step: a weight stays at zero unless its gradient keeps its sign
+AVERAGED_STEPS = 32
+BETAS = 0.9, 0.99
+CHECK_EVERY = 20  # steps
+PROGRESS = 1e-3, 2e-5  # the relative and absolute fall in loss that renews the patience
+
+
+@dataclass(frozen=True)
+class Task:
+    inputs: Tensor  # [rows, features]
+    targets: Tensor  # [rows, targets]: class indicators, or standardised values
+    weight: Tensor  # [rows], adding up to 1
+    held: Tensor  # [rows, groups]: see `hold_out`
+    has_classes: bool
+
+    @property
+    def groups(self) -> int:
+        return self.held.shape[1]
+
+    @property
+    def is_binary(self) -> bool:
+        return self.has_classes and self.targets.shape[1] == 2
+
+    @cached_property
+    def constant(self) -> Tensor:
+        """The best output that ignores the inputs."""
+        mean = self.weight.float() @ self.targets
+        if not self.has_classes:
+            return mean
+        logits = mean.clamp(min=1e-9).log()
+        return logits.diff() if self.is_binary else logits - logits.mean()
+
+    def loss(self, output: Tensor, targets: Tensor) -> Tensor:
+        if self.is_binary:
+            return softplus(output[..., 0]) - output[..., 0] * targets[..., 1]
+        if self.has_classes:
+            return output.logsumexp(-1) - (output * targets).sum(-1)
+        return (output - targets).square().mean(-1)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    learning_rate: float
+    batch_size: int
+    max_steps: int
+    patience: int
+    sparsity: float
+    hardness: float
+    verbose: bool
+
+
+class History(NamedTuple):
+    steps: int
+    best_step: int
+    validation_loss: dict[int, float]
+
+
+def train(
+    layer: TreeEnsemble, task: Task, recipe: Recipe, device: torch.device, rng: np.random.Generator
+) -> History:
+    """Train the layer in place, and leave it on the CPU as the mean of its groups."""
+    trainer = _Trainer(layer.to(device), task, recipe)
+    best, best_step, last_progress = [tensor.clone() for tensor in trainer.average], 0, 0
+    losses = {0: trainer.validate(best)} if trainer.folds else {}
+    batches = _batches(task.weight.numpy(), recipe.batch_size, device, rng)
+    for step in trange(1, recipe.max_steps + 1, disable=not recipe.verbose, unit="step", leave=False):
+        trainer.step(next(batches), step)
+        if step == recipe.max_steps or (losses and step % CHECK_EVERY == 0):
+            candidate = trainer.snapshot()
+            if not all(tensor.isfinite().all() for tensor in candidate):
+                raise ValueError(f"training diverged; lower learning_rate, which is {recipe.learning_rate}")
+            if losses:
+                losses[step] = trainer.validate(candidate)
+                if losses[step] < losses[best_step] * (1 - PROGRESS[0]) - PROGRESS[1]:
+                    last_progress = step
+            if not losses or losses[step] < losses[best_step]:
+                best, best_step = candidate, step
+            if step - last_progress >= recipe.patience:
+                break
+    best[1] /= task.groups
+    for parameter, value in zip(weights(layer.cpu()), best, strict=True):
+        parameter.copy_(value)
+    return History(step, best_step, losses)
+
+
+class _Trainer:
+    def __init__(self, layer: TreeEnsemble, task: Task, recipe: Recipe) -> None:
+        self.layer, self.task, self.recipe = layer, task, recipe
+        device = layer.split_weight.device
+        self.inputs, self.targets = task.inputs.to(device), task.targets.to(device)
+        self.fitted = (1 - task.held).float().to(device)
+        self.members = one_hot(torch.arange(layer.num_trees) % task.groups).T.float().to(device)
+        held = task.weight[:, None] * task.held
+        self.folds = [
+            (
+                group,
+                held[:, group].nonzero()[:, 0].to(device),
+                (share[share > 0] / held.sum()).float().to(device),
+            )
+            for group, share in enumerate(held.T)
+            if share.any()
+        ]
+        splits, leaves = layer.param_groups(recipe.learning_rate)
+        leaves["lr"] *= LEAF_RATE[task.has_classes] * task.groups / layer.num_trees
+        self.optimizer = torch.optim.Adam([splits, leaves], betas=BETAS, fused=True)
+        self.average = [tensor.clone() for tensor in weights(layer)]
+
+    def step(self, rows: Tensor, step: int) -> None:
+        layer, recipe, x = self.layer, self.recipe, self.inputs[rows]
+        trees = tree_ensemble(x, layer.split_weight, layer.leaf_weight, layer.split_bias, sum_trees=False)
+        output = torch.einsum("gt,btk->bgk", self.members, trees)
+        loss = (self.task.loss(output, self.targets[rows, None]) * self.fitted[rows]).mean()
+        if recipe.hardness:
+            loss = loss + recipe.hardness * routing_entropy(x, layer.split_weight, layer.split_bias).mean()
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        shrink_splits(layer.split_weight, recipe.learning_rate * self._shrinkage(step))
+        for average, current in zip(self.average, weights(layer), strict=True):
+            average.lerp_(current, max(1 / AVERAGED_STEPS, 4 / (step + 3)))
+
+    def _shrinkage(self, step: int) -> float | Tensor:
+        if not self.recipe.sparsity:
+            return SHRINKAGE
+        # Adam divides the loss's gradient by its running size, so the penalty's must be divided too.
+        weight = self.layer.split_weight
+        size = (self.optimizer.state[weight]["exp_avg_sq"] / (1 - BETAS[1] ** step)).sqrt_() + 1e-8
+        return SHRINKAGE + self.recipe.sparsity / (weight.shape[0] * weight.shape[1]) / size
+
+    def snapshot(self) -> list[Tensor]:
+        """The averaged weights. An average never quite returns to zero, so it takes today's zeros."""
+        weight, leaves, bias = self.average
+        return [weight * (self.layer.split_weight != 0), leaves.clone(), bias.clone()]
+
+    def validate(self, parameters: Sequence[Tensor]) -> float:
+        """The objective on held-out rows, penalties included: a stop before they bite would ignore them."""
+        total = self.recipe.sparsity * split_penalty(parameters[0]).mean()
+        for group, rows, share in self.folds:
+            weight, leaves, bias = (tensor[group :: self.task.groups] for tensor in parameters)
+            x = self.inputs[rows]
+            loss = self.task.loss(tree_ensemble(x, weight, leaves, bias), self.targets[rows])
+            if self.recipe.hardness:
+                loss += self.recipe.hardness * routing_entropy(x, weight, bias).mean(1)
+            total += share @ loss
+        return total.item()
+
+
+def _batches(
+    weight: np.ndarray, size: int, device: torch.device, rng: np.random.Generator
+) -> Iterator[Tensor]:
+    """Rows drawn in proportion to their weights, so that no heavy row jolts a step.
+
+    The draws of a pass are evenly spaced: with equal weights, a pass is a shuffle.
+    """
+    edges, draws = weight.cumsum()[:-1], len(weight) * -(-size // len(weight))
+    while True:
+        rows = rng.permutation(edges.searchsorted((np.arange(draws) + rng.random()) / draws))
+        yield from torch.from_numpy(rows).to(device).tensor_split(round(draws / size))
