@@ -63,7 +63,7 @@ def plot_tree(
             f"a picture holds at most {MOST_LEAVES} leaves, and tree {tree} has {leaves}; "
             "prune it, or use export_text"
         )
-    box = _boxes(reading, tree, root, None if row is None else reading.read_row(row)[0], max_terms)
+    box = _boxes(reading, tree, root, None if row is None else reading.read_row(row).inputs, max_terms)
     key = KEYS[reading.layer.routing]
     if reading.layer.num_trees > 1:
         key = f"Tree {tree} of {reading.layer.num_trees}. {key}"

@@ -4,18 +4,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Unpack
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .attribution import attribute
 from .census import by_column
 from .leaves import describe_leaf, describe_prediction
-from .reading import Model, Names, Reading, check_limit, read
+from .reading import Model, Names, Reading, Row, check_limit, read
 from .rules import describe_split, percent
 from .structure import Leaf, Node, left_share, unpack
 
 Output = Any  # a float where the layer has one output, and otherwise an array of them
-PRINTED = 5  # the leaves and the columns that an explanation prints
+PRINTED_LEAVES, PRINTED_COLUMNS = 3, 5
 
 
 @dataclass(frozen=True)
@@ -68,71 +69,71 @@ def explain(
     """
     check_limit("max_terms", max_terms)
     reading = read(model, x, y, **names)
-    inputs, values = reading.read_row(row)
-    leaves = [
-        membership
-        for tree in range(reading.layer.num_trees)
-        for membership in _memberships(reading, tree, inputs, values, max_terms)
-    ]
-    # In one tree the reader asks where the row belongs; among many, which leaves matter.
-    leaves.sort(key=lambda m: -m.degree if reading.layer.num_trees == 1 else -_size(m.contribution))
-    output, baseline = (_forward(reading, point) for point in (inputs, reading.mean))
-    parts = attribute(reading.layer, inputs[None], reading.mean)
+    row = reading.read_row(row)
+    trees = range(reading.layer.num_trees)
+    leaves = [membership for tree in trees for membership in _memberships(reading, tree, row, max_terms)]
+    output, baseline = (_forward(reading, point) for point in (row.inputs, reading.mean))
+    parts = attribute(reading.layer, row.inputs[None], reading.mean)
     parts = by_column(parts, reading.term_columns, len(reading.columns))[0]
-    order = parts.abs().sum(1).argsort(descending=True, stable=True).tolist()
 
-    # With several outputs, the printed account follows the largest.
-    focus = int(output.argmax())
-    lines = [describe_prediction(reading, output), "", f"By leaf, {_subject(reading, output, focus)}:"]
-    lines += _leaf_lines(reading, leaves, focus)
-    lines += ["", "By column:", f"  {baseline[focus]:+10.4g}  baseline"]
-    used = [i for i in order if parts[i, focus]]
-    used.sort(key=lambda i: -abs(parts[i, focus].item()))
-    lines += [
-        f"  {parts[i, focus]:+10.4g}  {reading.columns[i]} = {_value(values[i])}" for i in used[:PRINTED]
+    focus = int(output.argmax())  # of several outputs, the order and the printed account follow the largest
+    # In one tree the reader asks where the row belongs; among many, which leaves matter.
+    leaves.sort(key=lambda m: -m.degree if len(trees) == 1 else -abs(_amount(m, focus)))
+    columns = parts[:, focus].abs().argsort(descending=True, stable=True).tolist()
+    by_leaves = [(_amount(m, focus), _leaf_text(m, len(trees))) for m in leaves]
+    amounts = parts[:, focus].tolist()
+    by_columns = [(baseline[focus].item(), "baseline")] + [
+        (amounts[i], f"{reading.columns[i]} = {_value(row.values[i])}")
+        for i in columns
+        if abs(amounts[i]) > 1e-6 * abs(amounts[columns[0]])  # the rest is rounding
     ]
-    if rest := used[PRINTED:]:
-        lines.append(f"  {parts[rest, focus].sum():+10.4g}  {len(rest)} more")
-    probabilities = reading.probabilities(output).tolist() if reading.logits else []
+    lines = [
+        describe_prediction(reading, output),
+        f"\n{_subject(reading, output, focus)}, by leaf:",
+        *_account(by_leaves, PRINTED_LEAVES),
+        "\nThe same by column:",
+        *_account(by_columns, 1 + PRINTED_COLUMNS),
+    ]
     return Explanation(
         _as_output(output),
-        dict(zip(reading.classes, probabilities, strict=False)),
+        dict(zip(reading.classes, reading.probabilities(output).tolist(), strict=True))
+        if reading.logits
+        else {},
         leaves,
         _as_output(baseline),
-        {reading.columns[i]: _as_output(parts[i]) for i in order},
+        {reading.columns[i]: _as_output(parts[i]) for i in columns},
         "\n".join(lines),
     )
 
 
-def _memberships(
-    reading: Reading, tree: int, inputs: Tensor, values: Any, max_terms: int | None
-) -> Iterator[Membership]:
+def _memberships(reading: Reading, tree: int, row: Row, max_terms: int | None) -> Iterator[Membership]:
     def descend(node: Node, degree: float, path: tuple[Condition, ...]) -> Iterator[Membership]:
         if isinstance(node, Leaf):
             summary = "; ".join(describe_leaf(reading, tree, node))
             yield Membership(tree, node.index, degree, _as_output(degree * node.value), path, summary)
             return
-        to_left = left_share(reading.layer, node.weight @ inputs + node.bias).item()
+        to_left = left_share(reading.layer, node.weight @ row.inputs + node.bias).item()
         for child, is_left, share in ((node.left, True, to_left), (node.right, False, 1 - to_left)):
             if share > 0:
-                rule = describe_split(reading, node, max_terms, is_left)
-                named = {reading.columns[column]: values[column] for column in rule.columns}
+                rule = describe_split(reading, node, max_terms, left=is_left, row=row)
+                named = {reading.columns[column]: row.values[column] for column in rule.columns}
                 condition = Condition(rule.sentence(is_left), share, named)
                 yield from descend(child, degree * share, (*path, condition))
 
     return descend(unpack(reading.layer, tree), 1.0, ())
 
 
-def _leaf_lines(reading: Reading, leaves: list[Membership], focus: int) -> Iterator[str]:
-    amounts = [torch.tensor(m.contribution, dtype=torch.float64).flatten()[focus].item() for m in leaves]
-    for membership, amount in zip(leaves[:PRINTED], amounts, strict=False):
-        tree = f" of tree {membership.tree}" * (reading.layer.num_trees > 1)
-        place = f"{percent(membership.degree)} in leaf {membership.leaf}{tree}"
-        yield f"  {amount:+10.4g}  {place}: {membership.summary}"
-        for condition in membership.conditions:
-            yield from (f"{'':14}{line}" for line in str(condition).splitlines())
-    if rest := amounts[PRINTED:]:
-        yield f"  {sum(rest):+10.4g}  {len(rest)} more"
+def _leaf_text(membership: Membership, trees: int) -> str:
+    place = f"leaf {membership.leaf}" + f" of tree {membership.tree}" * (trees > 1)
+    heading = f"{percent(membership.degree)} in {place}: {membership.summary}"
+    return "\n".join([heading, *map(str, membership.conditions)])
+
+
+def _account(entries: list[tuple[float, str]], most: int) -> Iterator[str]:
+    """The first entries and the sum of the rest, so that what is printed adds up too."""
+    if len(rest := entries[most:]) > 1:
+        entries = [*entries[:most], (sum(amount for amount, _ in rest), f"{len(rest)} more")]
+    return (f"{amount:+10.4g}  {text}".replace("\n", "\n" + 12 * " ") for amount, text in entries)
 
 
 def _subject(reading: Reading, output: Tensor, focus: int) -> str:
@@ -142,7 +143,7 @@ def _subject(reading: Reading, output: Tensor, focus: int) -> str:
         name = f"{'logit of' if reading.logits else 'output for'} {reading.classes[focus]}"
     else:
         name = f"output y{focus}"
-    return f"the {name}, {output[focus]:+.4g}"
+    return f"The {name}, {output[focus]:+.4g}"
 
 
 @torch.no_grad()
@@ -154,8 +155,8 @@ def _as_output(values: Tensor) -> Output:
     return values.item() if len(values) == 1 else values.numpy()
 
 
-def _size(output: Output) -> float:
-    return torch.tensor(output).abs().sum().item()
+def _amount(membership: Membership, focus: int) -> float:
+    return np.atleast_1d(membership.contribution)[focus].item()
 
 
 def _value(value: Any) -> str:

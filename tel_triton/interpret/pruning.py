@@ -1,6 +1,6 @@
 """Collapsing the branches that rows do not support."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -31,7 +31,8 @@ def prune(model: M, x: Any, y: Any = None, *, min_rows: float = 5, alpha: float 
     roots = [pruner.prune(unpack(reading.layer, tree), everyone) for tree in range(reading.layer.num_trees)]
     pruned: Any
     if isinstance(model, Estimator):
-        pruned = model._with_layer(pack(roots, reading.layer), inputs, targets)
+        smaller = replace(reading, layer=pack(roots, reading.layer))
+        pruned = model._with_trees(smaller.counted(inputs, targets), inputs)
     else:
         assert isinstance(model, TreeEnsemble)
         pruned = pack(roots, model)

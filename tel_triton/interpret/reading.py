@@ -25,6 +25,16 @@ class Names(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
+class Row:
+    inputs: Tensor  # the layer's
+    values: Sequence[Any]  # the columns', with None for a gap
+
+    @property
+    def gaps(self) -> set[int]:
+        return {column for column, value in enumerate(self.values) if value is None}
+
+
+@dataclass(frozen=True)
 class Reading:
     layer: TreeEnsemble  # in float64, on the CPU
     columns: Sequence[str]
@@ -33,7 +43,7 @@ class Reading:
     logits: bool
     census: Census | None
     read_rows: Callable[[Any], Tensor]  # the user's rows -> the layer's inputs
-    read_row: Callable[[Any], tuple[Tensor, Sequence[Any]]]  # one row -> its inputs and its columns' values
+    read_row: Callable[[Any], Row]
     read_targets: Callable[[Any], Tensor]  # the user's y -> [rows, targets], one-hot for classes
 
     @cached_property
@@ -55,6 +65,13 @@ class Reading:
             raise ValueError(f"y must have one entry for each of the {len(inputs)} rows, got {len(targets)}")
         return inputs, targets
 
+    def counted(self, inputs: Tensor, targets: Tensor | None) -> "Reading":
+        """With these rows behind the leaves. Known means and spreads stay, and so the rules' wording does."""
+        census = take_census(self.layer, inputs, targets, unit_weights(inputs))
+        return replace(
+            self, census=replace(census, mean=self.mean, spread=self.spread) if self.census else census
+        )
+
     def importances(self, inputs: Tensor, weight: Tensor) -> np.ndarray:
         columns = self.term_columns, len(self.columns)
         return column_importances(self.layer, inputs, weight, self.mean, *columns).numpy()
@@ -71,7 +88,7 @@ class Reading:
 class Estimator(Protocol):
     def _reading(self) -> Reading: ...
 
-    def _with_layer(self, layer: TreeEnsemble, inputs: Tensor, targets: Tensor | None) -> Self: ...
+    def _with_trees(self, reading: Reading, inputs: Tensor) -> Self: ...
 
 
 Model = TreeEnsemble | Estimator
@@ -95,8 +112,7 @@ def read(model: Model, x: Any = None, y: Any = None, **names: Unpack[Names]) -> 
         count = len(reading.classes) or max(2, reading.layer.out_features)
         reading = replace(reading, classes=_as_names("class_names", given, count))
     if x is not None:
-        inputs, targets = reading.data(x, y)
-        return replace(reading, census=take_census(reading.layer, inputs, targets, unit_weights(inputs)))
+        return reading.counted(*reading.data(x, y))
     if y is not None:
         raise ValueError("y needs the rows x that it belongs to")
     return reading
@@ -133,11 +149,11 @@ def _read_layer(layer: TreeEnsemble, y: Any, logits: bool) -> Reading:
             raise ValueError(f"a bare layer's inputs must be finite, got NaN or infinity in features {bad}")
         return rows
 
-    def read_row(row: Any) -> tuple[Tensor, Sequence[Any]]:
+    def read_row(row: Any) -> Row:
         rows = read_rows(row)
         if len(rows) != 1:
             raise ValueError(f"row must be one row, got {len(rows)}")
-        return rows[0], rows[0].tolist()
+        return Row(rows[0], rows[0].tolist())
 
     def read_targets(y: Any) -> Tensor:
         targets = _as_tensor(y)

@@ -1,16 +1,20 @@
 """A split in words, in the columns' own names and units."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from math import ceil, inf, log10
+from math import ceil, inf, log10, nan
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .reading import Reading
+from .reading import Reading, Row
 from .structure import Split, left_share
 from .terms import Term
 
 OPPOSITE = {"≥": "<", "≤": ">", "is": "is not", "is not": "is"}
+REST = 0.5  # a value that is present, and no category's code
 
 
 @dataclass(frozen=True)
@@ -34,103 +38,129 @@ def percent(share: float) -> str:
     return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
-def describe_split(reading: Reading, split: Split, max_terms: int | None, left: bool = True) -> Rule:
-    """The split's rule. Its notes speak of the left branch, or of the right one if `left` is false."""
+def describe_split(
+    reading: Reading, split: Split, max_terms: int | None, *, left: bool = True, row: Row | None = None
+) -> Rule:
+    """The split's rule. Its notes speak of the right branch if `left` is false, and only of `row`'s gaps."""
     size = split.weight.abs() * reading.spread
     used = [i for i in size.argsort(descending=True, stable=True).tolist() if split.weight[i].item()]
     terms = [reading.terms[i] for i in used]
     if not used:
         return Rule(("the share of every row",), "is", _branch_percent(reading, split.bias, True), (), ())
-    if all(term.column == terms[0].column and term.kind in ("category", "missing") for term in terms):
-        return _describe_levels(reading, split, terms[0].column, left)
-    return _describe_sum(reading, split, used, max_terms, left)
+    has_levels = all(
+        term.column == terms[0].column and term.kind in ("category", "missing") for term in terms
+    )
+    rule = _describe_levels(reading, split, terms[0].column, left) if has_levels else None
+    return rule or _describe_sum(reading, split, used, max_terms, left, row)
 
 
-def _describe_levels(reading: Reading, split: Split, column: int, left: bool) -> Rule:
-    """A split on one column's categories, or only on whether it is missing."""
+def _describe_levels(reading: Reading, split: Split, column: int, left: bool) -> Rule | None:
+    """A split on one column's categories or gaps, as a set of levels. None if all lean the same way."""
     own = {i: term for i, term in enumerate(reading.terms) if term.column == column}
-    levels = {str(term.category): term.low for term in own.values() if term.kind == "category"}
-    levels = levels or {"present": 0.0}
-    if any(term.kind == "missing" for term in own.values()):
-        levels["missing"] = torch.nan
-    codes = torch.tensor(list(levels.values()), dtype=torch.float64).numpy()
+    levels = [(str(term.category), term.low) for term in own.values() if term.kind == "category"]
+    has_rest = len(levels) < 2  # the second of two categories, or any number, has no term to name it
+    levels += [("missing", nan) for term in own.values() if term.kind == "missing"]
+    levels += [("otherwise", REST)] * has_rest
+    codes = np.array([code for _, code in levels], float)
     logits = split.bias + sum(
         split.weight[i] * torch.from_numpy((term.of(codes) - term.center) / term.scale).nan_to_num()
         for i, term in own.items()
     )
-    yes = [level for level, logit in zip(levels, logits, strict=True) if logit >= 0]
-    no = [level for level in levels if level not in yes]
-    is_positive = 0 < len(yes) <= len(no) or not no
-    by_share: dict[str, list[str]] = {}
-    for level, logit in zip(levels, logits, strict=True):
-        by_share.setdefault(_branch_percent(reading, logit, left), []).append(level)
-    notes = [
+    leans_left = (logits >= 0).tolist()
+    if len(set(leans_left)) == 1:
+        return None
+    names_left = not leans_left[-1] if has_rest else 2 * sum(leans_left) <= len(levels)
+    named = [name for (name, _), side in zip(levels, leans_left, strict=True) if side == names_left]
+    by_share = defaultdict(list)
+    for (name, _), logit in zip(levels, logits, strict=True):
+        by_share[_branch_percent(reading, logit, left)].append(name)
+    notes = tuple(
         f"{', '.join(names) if len(names) <= 3 else f'{len(names)} categories'}: {share} yes"
         for share, names in by_share.items()
-        if share not in ("0%", "100%")
-    ]
-    relation, named = ("is", yes) if is_positive else ("is not", no)
+        if share not in ("0%", "<1%", ">99%", "100%")
+    )
     bound = named[0] if len(named) == 1 else f"one of {', '.join(named)}"
-    return Rule((reading.columns[column],), relation, bound, tuple(notes), (column,))
+    return Rule((reading.columns[column],), "is" if names_left else "is not", bound, notes, (column,))
 
 
-def _describe_sum(reading: Reading, split: Split, used: list[int], max_terms: int | None, left: bool) -> Rule:
-    terms, layer = reading.terms, reading.layer
-    shown = used[:max_terms]
-    # A column's missing term is told in a note on its first term, and needs no place in the sum.
-    first = {terms[i].column: i for i in reversed(shown) if terms[i].kind != "missing"}
-    gaps = {t.column: i for i, t in enumerate(terms) if t.kind == "missing" and t.column in first}
-    shown = [i for i in shown if i not in gaps.values()]
+def _describe_sum(
+    reading: Reading, split: Split, used: list[int], max_terms: int | None, left: bool, row: Row | None
+) -> Rule:
+    terms, mean = reading.terms, reading.mean
+    shown, gaps = _choose_terms(terms, used, max_terms)
     hidden = [i for i in used if i not in shown and i not in gaps.values()]
-
     lead = split.weight[shown[0]].item() / terms[shown[0]].scale
     factor = {i: split.weight[i].item() / terms[i].scale / lead for i in (*shown, *gaps.values())}
     factor |= {i: float(f"{factor[i]:.3g}") for i in shown}
     # Solved at the mean row, which makes up for the terms that are hidden and the factors' rounding.
-    mean_sum = sum(factor[i] * (terms[i].center + terms[i].scale * reading.mean[i].item()) for i in factor)
-    threshold = mean_sum - (split.weight @ reading.mean + split.bias).item() / lead
-    band = layer.gamma / 2 / abs(lead)
-    if layer.routing == "hard":
-        bound = f"{threshold:.7g}"
-    else:
-        resolution = min(band, terms[shown[0]].scale * reading.spread[shown[0]].item() or band) / 20
-        bound = f"{_rounded(threshold, resolution)} ± {float(f'{band:.2g}'):g}"
+    mean_sum = sum(factor[i] * (terms[i].center + terms[i].scale * mean[i].item()) for i in factor)
+    threshold = mean_sum - (split.weight @ mean + split.bias).item() / lead
+    band = reading.layer.gamma / 2 / abs(lead)
+    resolution = min(band, terms[shown[0]].scale * reading.spread[shown[0]].item() or band) / 20
+    bound = f"{_rounded(threshold, resolution)} ± {float(f'{band:.2g}'):.15g}"
 
+    stand_ins = {i: terms[i].center for i in shown if terms[i].kind != "missing"}
+    for i, gap in gaps.items():
+        stand_ins[i] += factor[gap] / factor[i]
+    gappy = {terms[i].column for i in gaps} if row is None else row.gaps
+    stand_ins = {i: value for i, value in stand_ins.items() if terms[i].column in gappy}
     notes = []
-    for column, gap in gaps.items():
-        for i in (i for i in shown if terms[i].column == column):
-            stand_in = terms[i].center + (factor[gap] / factor[i] if i == first[column] else 0)
-            if len(shown) == 1 and not hidden:
-                logit = torch.tensor(lead * (stand_in - threshold))
-                notes.append(f"if missing, {_branch_percent(reading, logit, left)} yes")
-            else:
-                value = _rounded(stand_in, band / abs(factor[i]) / 20)
-                notes.append(f"{_label(reading, terms[i])} counts as {value} if missing")
+    if stand_ins and len(shown) == 1 and not hidden:
+        logit = torch.tensor(lead * (stand_ins[shown[0]] - threshold))
+        notes.append(f"if missing, {_branch_percent(reading, logit, left)} yes")
+    elif stand_ins:
+        values = {i: _rounded(value, resolution / abs(factor[i])) for i, value in stand_ins.items()}
+        notes.append("if missing, " + ", ".join(f"{_label(reading, terms[i])} = {values[i]}" for i in values))
     if hidden:
         size = split.weight.abs() * reading.spread
-        share = 1 - (size[hidden].sum() / size.sum()).nan_to_num().item()
-        count = len(used) - len(hidden)
-        notes.append(f"largest {count} of {len(used)} terms, {min(share, 0.99):.0%} of the weight")
+        share = percent(1 - (size[hidden].sum() / size.sum()).nan_to_num().item())
+        notes.append(f"largest {len(shown)} of {len(shown) + len(hidden)} terms, {share} of the weight")
+        if row is not None:
+            rest = (split.weight * (row.inputs - mean))[hidden].sum().item() / lead
+            notes.append(f"here the others add {_rounded(rest, resolution)}")
+
     subject = [_label(reading, terms[shown[0]])]
     subject += [f"{'−+'[factor[i] > 0]} {abs(factor[i]):g} × {_label(reading, terms[i])}" for i in shown[1:]]
-    columns = tuple(dict.fromkeys(terms[i].column for i in shown))
-    return Rule(tuple(subject), "≥" if lead > 0 else "≤", bound, tuple(notes), columns)
+    return Rule(
+        tuple(subject),
+        "≥" if lead > 0 else "≤",
+        f"{threshold:.7g}" if reading.layer.routing == "hard" else bound,
+        tuple(notes),
+        tuple(dict.fromkeys(terms[i].column for i in shown)),
+    )
+
+
+def _choose_terms(
+    terms: Sequence[Term], used: list[int], most: int | None
+) -> tuple[list[int], dict[int, int]]:
+    """The terms of the sum, and for each column's first, the missing term that a note will tell instead."""
+    missing = {term.column: i for i, term in enumerate(terms) if term.kind == "missing"}
+    shown: list[int] = []
+    gaps: dict[int, int] = {}
+    for i in used:
+        if len(shown) == most:
+            break
+        gap = missing.get(terms[i].column, i)
+        if gap != i and gap not in gaps.values():
+            gaps[i] = gap
+        shown = [j for j in (*shown, i) if j not in gaps.values()]
+    return shown, gaps
 
 
 def _label(reading: Reading, term: Term) -> str:
     name = reading.columns[term.column]
     match term.kind:
         case "step":
-            return f"[{name} > {term.low:.10g}]"
+            return f"[{name} > {term.low:.7g}]"
         case "category":
             return f"[{name} is {term.category}]"
         case "missing":
             return f"[{name} is missing]"
     if term.low == -inf:
-        return name if term.high == inf else f"min({name}, {term.high:.10g})"
+        return name if term.high == inf else f"min({name}, {term.high:.7g})"
     if term.high == inf:
-        return f"max({name}, {term.low:.10g})"
-    return f"clip({name}, {term.low:.10g}, {term.high:.10g})"
+        return f"max({name}, {term.low:.7g})"
+    return f"clip({name}, {term.low:.7g}, {term.high:.7g})"
 
 
 def _branch_percent(reading: Reading, logit: Tensor, left: bool) -> str:

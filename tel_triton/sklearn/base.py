@@ -1,7 +1,7 @@
 """What the classifier and the regressor share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from copy import copy
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -20,7 +20,7 @@ from .. import interpret
 from ..checks import MAX_DEPTH
 from ..functional import tree_ensemble
 from ..interpret.census import CHUNK_ELEMENTS, take_census
-from ..interpret.reading import Reading, unit_weights
+from ..interpret.reading import Reading, Row, unit_weights
 from ..interpret.structure import weights
 from ..layer import TreeEnsemble
 from .encoding import choose_terms, encode
@@ -45,7 +45,8 @@ class TELEstimator(BaseEstimator, ABC):
         encoding: "linear" gives the splits each number as it is; "piecewise" adds ramps between its
             quartiles and steps at sharp thresholds. "auto" is linear for a single tree.
         sparsity: the strength of a penalty on all but each split's largest weight.
-        hardness: the strength of a penalty on rows that are shared among leaves.
+        hardness: for a single tree, the share of the loss that each leaf bears alone. At 1 a leaf predicts
+            the mean of its rows and splits turn sharp; at 0 only the blend of the leaves means anything.
         learning_rate: Adam's, for the splits. The leaves' follows it.
         batch_size: "auto" is 1/32 of the rows, within 256 to 1,024.
         max_steps: the most steps of gradient descent.
@@ -68,7 +69,7 @@ class TELEstimator(BaseEstimator, ABC):
         "init": [StrOptions({"auto", "random", "greedy"})],
         "encoding": [StrOptions({"auto", "linear", "piecewise"})],
         "sparsity": [Interval(Real, 0, None, closed="left")],
-        "hardness": [Interval(Real, 0, None, closed="left")],
+        "hardness": [Interval(Real, 0, 1, closed="both")],
         "learning_rate": [Interval(Real, 0, None, closed="neither")],
         "batch_size": [StrOptions({"auto"}), Interval(Integral, 1, None, closed="left")],
         "max_steps": [Interval(Integral, 1, None, closed="left")],
@@ -87,7 +88,7 @@ class TELEstimator(BaseEstimator, ABC):
         init: str = "auto",
         encoding: str = "auto",
         sparsity: float = 0.0,
-        hardness: float = 0.0,
+        hardness: float = 0.25,
         learning_rate: float = 0.005,
         batch_size: int | str = "auto",
         max_steps: int = 3000,
@@ -198,24 +199,23 @@ class TELEstimator(BaseEstimator, ABC):
         history = train(layer, task, self._recipe(sample), device, rng)
         self.n_iter_, self.best_step_, self.validation_loss_ = history
         self._restore_units(layer.double(), sample)
-        observed = torch.from_numpy(self._observed(sample.y))
-        self._adopt(layer, task.inputs, observed, torch.from_numpy(sample.weight))
+        observed, support = torch.from_numpy(self._observed(sample.y)), torch.from_numpy(sample.weight)
+        self.layer_, self._census = layer, take_census(layer, task.inputs, observed, support)
+        self.feature_importances_ = self._reading().importances(task.inputs, support)
 
     def _recipe(self, sample: Sample) -> Recipe:
         rows, steps = len(sample.y), self.max_steps
         batch_size = min(max(rows // 32, 256), 1024) if self.batch_size == "auto" else int(self.batch_size)
         if self.validation_fraction and sample.copies.sum() < FEWEST_ROWS:
             steps = min(steps, self.patience)  # there are too few rows to show any progress
-        penalties = float(self.sparsity), float(self.hardness)
+        penalties = float(self.sparsity), float(self.hardness) if self.num_trees == 1 else 0.0
         return Recipe(float(self.learning_rate), batch_size, steps, self.patience, *penalties, self.verbose)
 
-    def _adopt(self, layer: TreeEnsemble, inputs: Tensor, observed: Tensor | None, weight: Tensor) -> None:
-        self.layer_, self._census = layer, take_census(layer, inputs, observed, weight)
-        self.feature_importances_ = self._reading().importances(inputs, weight)
-
-    def _with_layer(self, layer: TreeEnsemble, inputs: Tensor, targets: Tensor | None) -> Self:
+    def _with_trees(self, reading: Reading, inputs: Tensor) -> Self:
         other = copy(self)
-        other._adopt(layer, inputs, targets, unit_weights(inputs))
+        assert reading.census is not None
+        other.layer_, other._census = reading.layer, reading.census
+        other.feature_importances_ = reading.importances(inputs, unit_weights(inputs))
         return other
 
     def _reading(self) -> Reading:
@@ -233,7 +233,7 @@ class TELEstimator(BaseEstimator, ABC):
             lambda y: torch.from_numpy(self._observed(self._read_targets(_without_gaps(y)))),
         )
 
-    def _read_row(self, row: Any) -> tuple[Tensor, Sequence[Any]]:
+    def _read_row(self, row: Any) -> Row:
         has_names = hasattr(self, "feature_names_in_")
         if isinstance(row, (Mapping, pd.Series)) and has_names:
             known = list(self.feature_names_in_)
@@ -249,7 +249,7 @@ class TELEstimator(BaseEstimator, ABC):
         if len(inputs) != 1:
             raise ValueError(f"row must be one row, got {len(inputs)}")
         values = as_frame(row, self).astype(object).iloc[0]
-        return inputs[0], [None if pd.isna(value) else value for value in values]
+        return Row(inputs[0], [None if pd.isna(value) else value for value in values])
 
     def _matrix(self, X: Any) -> ndarray:
         check_is_fitted(self)

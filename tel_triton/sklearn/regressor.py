@@ -16,7 +16,7 @@ from .sample import Sample
 
 
 class TELRegressor(RegressorMixin, TELEstimator):
-    """Soft decision trees whose leaves add up to one target or several. The arguments are `TELEstimator`'s."""
+    """Soft decision trees whose leaves add up to one target or several. See `TELEstimator`."""
 
     def predict(self, X: Any) -> ndarray:
         output = self._output(X)

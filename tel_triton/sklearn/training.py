@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot, softplus
 from tqdm.auto import trange
 
-from ..functional import routing_entropy, tree_ensemble
+from ..functional import tree_ensemble
 from ..interpret.sparsity import shrink_splits, split_penalty
 from ..interpret.structure import weights
 from ..layer import TreeEnsemble
@@ -60,6 +60,16 @@ class Task:
         if self.has_classes:
             return output.logsumexp(-1) - (output * targets).sum(-1)
         return (output - targets).square().mean(-1)
+
+    def disagreement(self, x: Tensor, weight: Tensor, leaves: Tensor, bias: Tensor, output: Tensor) -> Tensor:
+        """For a single tree, the mean loss of a row's leaves less the loss of their mean, `output`.
+
+        Without it the splits grow so soft, and the leaves so extreme, that no leaf describes its rows.
+        The target enters each loss linearly and cancels, so any will do.
+        """
+        target = output.new_zeros(self.targets.shape[1])
+        leaf_loss = tree_ensemble(x, weight, self.loss(leaves, target)[..., None], bias)
+        return leaf_loss[:, 0] - self.loss(output, target)
 
 
 @dataclass(frozen=True)
@@ -131,13 +141,14 @@ class _Trainer:
 
     def step(self, rows: Tensor, step: int) -> None:
         layer, recipe, x = self.layer, self.recipe, self.inputs[rows]
-        trees = tree_ensemble(x, layer.split_weight, layer.leaf_weight, layer.split_bias, sum_trees=False)
-        output = torch.einsum("gt,btk->bgk", self.members, trees)
-        loss = (self.task.loss(output, self.targets[rows, None]) * self.fitted[rows]).mean()
+        assert layer.split_bias is not None
+        parameters = layer.split_weight, layer.leaf_weight, layer.split_bias
+        output = torch.einsum("gt,btk->bgk", self.members, tree_ensemble(x, *parameters, sum_trees=False))
+        loss = self.task.loss(output, self.targets[rows, None])
         if recipe.hardness:
-            loss = loss + recipe.hardness * routing_entropy(x, layer.split_weight, layer.split_bias).mean()
+            loss = loss + recipe.hardness * self.task.disagreement(x, *parameters, output[:, 0])[:, None]
         self.optimizer.zero_grad()
-        loss.backward()
+        (loss * self.fitted[rows]).mean().backward()
         self.optimizer.step()
         shrink_splits(layer.split_weight, recipe.learning_rate * self._shrinkage(step))
         for average, current in zip(self.average, weights(layer), strict=True):
@@ -162,9 +173,10 @@ class _Trainer:
         for group, rows, share in self.folds:
             weight, leaves, bias = (tensor[group :: self.task.groups] for tensor in parameters)
             x = self.inputs[rows]
-            loss = self.task.loss(tree_ensemble(x, weight, leaves, bias), self.targets[rows])
+            output = tree_ensemble(x, weight, leaves, bias)
+            loss = self.task.loss(output, self.targets[rows])
             if self.recipe.hardness:
-                loss += self.recipe.hardness * routing_entropy(x, weight, bias).mean(1)
+                loss += self.recipe.hardness * self.task.disagreement(x, weight, leaves, bias, output)
             total += share @ loss
         return total.item()
 
