@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 MOST_LEAVES = 64  # a taller picture cannot be read
 WRAP = 34  # characters
+GLUE = "\N{NO-BREAK SPACE}"
 FONT, LINE, PADDING, ROW_GAP, COLUMN_GAP = 9, 12, 6, 8, 62  # points
 
 
@@ -67,6 +68,8 @@ def plot_tree(
     key = KEYS[reading.layer.routing]
     if reading.layer.num_trees > 1:
         key = f"Tree {tree} of {reading.layer.num_trees}. {key}"
+    if row is not None:
+        key += " Percentages on branches are the given row's membership."
     return _draw(box, key, ax)
 
 
@@ -105,7 +108,13 @@ def _boxes(reading: Reading, tree: int, root: Node, inputs: Tensor | None, max_t
 
 def _wrapped(lines: list[str], notes: list[str]) -> list[tuple[str, bool]]:
     groups = (lines, False), (notes, True)
-    return [(part, is_note) for group, is_note in groups for line in group for part in wrap(line, WRAP)]
+    return [(part, is_note) for group, is_note in groups for line in group for part in _wrap(line)]
+
+
+def _wrap(line: str) -> list[str]:
+    """Break at commas where that is enough, so that a number stays beside its name."""
+    clauses = [c.replace(" ", GLUE) if len(c) < WRAP else c for c in line.split(", ")]
+    return [part.replace(GLUE, " ") for part in wrap(", ".join(clauses), WRAP, break_on_hyphens=False)]
 
 
 def _stack(box: _Box, top: float) -> float:
@@ -157,7 +166,7 @@ def _draw(root: _Box, key: str, ax: "Axes | None") -> "Axes":
         fill = [
             1 - 0.35 * alpha * strength * (1 - channel) for channel in to_rgb(COLORS[color % len(COLORS)])
         ]
-        style = {
+        style: dict[str, Any] = {
             "boxstyle": "round,pad=0,rounding_size=4",
             "fc": fill,
             "ec": (GREY, alpha),

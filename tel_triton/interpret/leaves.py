@@ -8,6 +8,7 @@ from torch import Tensor
 from .reading import Reading
 from .structure import Leaf
 
+FEWEST_ROWS = 0.05  # fewer print as 0, and nothing is observed in them
 MOST_CLASSES = 4  # beyond that, only the largest are named
 
 
@@ -29,7 +30,7 @@ def describe_leaf(reading: Reading, tree: int, leaf: Leaf) -> list[str]:
 def observed_targets(reading: Reading, tree: int, leaf: Leaf) -> Tensor | None:
     """The mean target of the leaf's rows, each counted by its membership."""
     census = reading.census
-    if not census or not census.target_sum.numel() or not census.support[tree, leaf.index] > 0:
+    if not census or not census.target_sum.numel() or census.support[tree, leaf.index] < FEWEST_ROWS:
         return None
     return census.target_sum[tree, leaf.index] / census.support[tree, leaf.index]
 

@@ -7,26 +7,29 @@ import torch
 from torch import Tensor
 
 from ..layer import TreeEnsemble
-from .reading import Estimator, Model, read, unit_weights
+from .reading import Estimator, Model, Reading, read, unit_weights
 from .structure import Leaf, Node, Split, leaves_of, left_share, pack, unpack
 
 M = TypeVar("M", bound=Model)
 
 
-def prune(model: M, x: Any, y: Any = None, *, min_rows: float = 5, alpha: float = 0.05) -> M:
+def prune(
+    model: M, x: Any, y: Any = None, *, min_rows: float = 5, alpha: float = 0.05, logits: bool = False
+) -> M:
     """A copy of the model without the branches that the held-out rows x do not support.
 
     A branch goes if the memberships of its rows add up to less than `min_rows`, and they follow its sibling.
     Given y, two sibling leaves also merge, from the bottom up, unless their targets differ at the level
-    `alpha`. A pruned estimator reports support and importances on x.
+    `alpha`. A pruned estimator reports support and importances on x. `logits` says of a bare layer that its
+    outputs are logits, so that a single tree's leaves merge as probabilities.
     """
     if not min_rows > 0:
         raise ValueError(f"min_rows must be positive, got {min_rows}")
     if not 0 < alpha <= 1:
         raise ValueError(f"alpha must be above 0 and at most 1, got {alpha}")
-    reading = read(model, x, y)
+    reading = read(model, x, y, logits=logits)
     inputs, targets = reading.data(x, y)
-    pruner = _Pruner(reading.layer, inputs, targets, min_rows, alpha)
+    pruner = _Pruner(reading, inputs, targets, min_rows, alpha)
     everyone = _Rows(torch.arange(len(inputs)), unit_weights(inputs))
     roots = [pruner.prune(unpack(reading.layer, tree), everyone) for tree in range(reading.layer.num_trees)]
     pruned: Any
@@ -76,7 +79,7 @@ class _Rows:
 
 @dataclass(frozen=True)
 class _Pruner:
-    layer: TreeEnsemble
+    reading: Reading
     inputs: Tensor
     targets: Tensor | None
     min_rows: float
@@ -97,19 +100,28 @@ class _Pruner:
             # A split above one that stays must stay too, though its sides may be alike on average.
             if isinstance(left, Split) or isinstance(right, Split) or self._sides_differ(rows, share):
                 return Split(node.weight, node.bias, left, right)
-        return Leaf(next(leaves_of(node)).index, self._total(node, rows) / rows.membership.sum())
+        return Leaf(next(leaves_of(node)).index, self._merged(node, rows))
 
     def _share(self, split: Split, rows: _Rows) -> Tensor:
-        return left_share(self.layer, self.inputs[rows.index] @ split.weight + split.bias)
+        return left_share(self.reading.layer, self.inputs[rows.index] @ split.weight + split.bias)
 
     def _sides_differ(self, rows: _Rows, share: Tensor) -> bool:
         return self.targets is None or p_value(rows.membership, share, self.targets[rows.index]) <= self.alpha
 
-    def _total(self, node: Node, rows: _Rows) -> Tensor:
-        """What the subtree adds to the outputs of all its rows."""
+    def _merged(self, node: Node, rows: _Rows) -> Tensor:
+        """The mean of a subtree's leaves over its rows."""
+        support = torch.stack(self._support(node, rows)) / rows.membership.sum()
+        values = torch.stack([leaf.value for leaf in leaves_of(node)])
+        if not self.reading.logits or self.reading.layer.num_trees > 1:
+            return support @ values
+        # In a mean of logits, one confident leaf with few rows would outvote the others.
+        logits = (self.reading.log_probabilities(values) + support.log()[:, None]).logsumexp(0)
+        return logits.diff() if values.shape[1] == 1 else logits - logits.mean() + support @ values.mean(1)
+
+    def _support(self, node: Node, rows: _Rows) -> list[Tensor]:
         if isinstance(node, Leaf):
-            return node.value * rows.membership.sum()
-        if not len(rows.index):
-            return self.inputs.new_zeros(self.layer.out_features)
+            return [rows.membership.sum()]
         share = self._share(node, rows)
-        return self._total(node.left, rows.scaled(share)) + self._total(node.right, rows.scaled(1 - share))
+        return self._support(node.left, rows.scaled(share)) + self._support(
+            node.right, rows.scaled(1 - share)
+        )

@@ -76,8 +76,11 @@ class Reading:
         columns = self.term_columns, len(self.columns)
         return column_importances(self.layer, inputs, weight, self.mean, *columns).numpy()
 
+    def log_probabilities(self, logits: Tensor) -> Tensor:
+        return (logits if logits.shape[-1] > 1 else torch.cat([logits * 0, logits], -1)).log_softmax(-1)
+
     def probabilities(self, logits: Tensor) -> Tensor:
-        return (logits if len(logits) > 1 else torch.cat([logits * 0, logits])).softmax(0)
+        return self.log_probabilities(logits).exp()
 
     def check_tree(self, tree: int) -> None:
         if tree not in range(self.layer.num_trees):

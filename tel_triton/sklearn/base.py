@@ -88,7 +88,7 @@ class TELEstimator(BaseEstimator, ABC):
         init: str = "auto",
         encoding: str = "auto",
         sparsity: float = 0.0,
-        hardness: float = 0.25,
+        hardness: float = 0.5,
         learning_rate: float = 0.005,
         batch_size: int | str = "auto",
         max_steps: int = 3000,
@@ -107,7 +107,7 @@ class TELEstimator(BaseEstimator, ABC):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to an array or a frame. A whole-number weight acts exactly as that many copies of its row."""
         self._validate_params()
-        vars(self).pop("layer_", None)  # if this fit fails, the last one's trees must not meet its columns
+        self.__dict__.pop("layer_", None)  # if this fit fails, the last one's trees must not meet its columns
         device, frame = _find_device(self.device), as_frame(X, self)
         validate_data(self, X, y, skip_check_array=True)
         y = self._learn_targets(_without_gaps(y))
@@ -193,6 +193,7 @@ class TELEstimator(BaseEstimator, ABC):
             torch.from_numpy(weight / weight.sum()),
             torch.from_numpy(hold_out(sample, strata, groups, self.validation_fraction, rng)),
             has_classes,
+            int(sample.copies.sum()),
         )
         is_greedy = is_single if self.init == "auto" else self.init == "greedy"
         layer = (greedy_trees if is_greedy else random_trees)(task, self.num_trees, self.depth, rng)

@@ -36,7 +36,7 @@ class TELClassifier(ClassifierMixin, TELEstimator):
         init: str = "auto",
         encoding: str = "auto",
         sparsity: float = 0.0,
-        hardness: float = 0.25,
+        hardness: float = 0.5,
         learning_rate: float = 0.005,
         batch_size: int | str = "auto",
         max_steps: int = 3000,

@@ -17,7 +17,7 @@ MOST_VALIDATION_ROWS = 4096  # more would stop no better, and are of more use in
 class Sample:
     matrix: ndarray
     y: ndarray  # [rows, targets]; one column of codes for classes
-    weight: ndarray
+    weight: ndarray  # adding up to the number of rows
     copies: ndarray  # how many independent observations each row stands for
 
 
@@ -33,7 +33,8 @@ def merge_rows(matrix: ndarray, y: ndarray, weight: ndarray) -> Sample:
     rows[np.isinf(rows)] = np.nan
     y, matrix = rows[:, : y.shape[1]], np.asfortranarray(rows[:, y.shape[1] :])
     counts, weight = (np.bincount(origin.ravel(), w[weight > 0]) for w in (row_counts(weight), weight))
-    return Sample(matrix, y, weight, counts.astype(int) if _is_coarse(matrix) else np.ones(len(y), int))
+    copies = counts.astype(int) if _is_coarse(matrix) else np.ones(len(y), int)
+    return Sample(matrix, y, weight * (counts.sum() / weight.sum()), copies)
 
 
 def hold_out(

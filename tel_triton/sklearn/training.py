@@ -23,6 +23,7 @@ from ..layer import TreeEnsemble
 # The constants were chosen on splits of the PMLB sets other than those of benchmarks/estimator_defaults.py.
 LEAF_RATE = {True: 6.0, False: 2.0}  # a group's rate over the splits', for classes and for real targets
 SHRINKAGE = 0.15  # of a full step: a weight stays at zero unless its gradient keeps its sign
+LOGIT_SPREAD = 4.0  # of a normal prior: a pure leaf of 100 rows says 0.997
 AVERAGED_STEPS = 32
 BETAS = 0.9, 0.99
 CHECK_EVERY = 20  # steps
@@ -36,6 +37,7 @@ class Task:
     weight: Tensor  # [rows], adding up to 1
     held: Tensor  # [rows, groups]: see `hold_out`
     has_classes: bool
+    observations: int
 
     @property
     def groups(self) -> int:
@@ -122,6 +124,7 @@ class _Trainer:
         self.layer, self.task, self.recipe = layer, task, recipe
         device = layer.split_weight.device
         self.inputs, self.targets = task.inputs.to(device), task.targets.to(device)
+        self.constant = task.constant.to(device)
         self.fitted = (1 - task.held).float().to(device)
         self.members = one_hot(torch.arange(layer.num_trees) % task.groups).T.float().to(device)
         held = task.weight[:, None] * task.held
@@ -148,11 +151,18 @@ class _Trainer:
         if recipe.hardness:
             loss = loss + recipe.hardness * self.task.disagreement(x, *parameters, output[:, 0])[:, None]
         self.optimizer.zero_grad()
-        (loss * self.fitted[rows]).mean().backward()
+        ((loss * self.fitted[rows]).mean() + self._prior()).backward()
         self.optimizer.step()
         shrink_splits(layer.split_weight, recipe.learning_rate * self._shrinkage(step))
         for average, current in zip(self.average, weights(layer), strict=True):
             average.lerp_(current, max(1 / AVERAGED_STEPS, 4 / (step + 3)))
+
+    def _prior(self) -> float | Tensor:
+        """A single tree's leaves are read as probabilities, and a few pure rows must not claim certainty."""
+        if self.layer.num_trees > 1 or not self.task.has_classes:
+            return 0.0
+        distance = (self.layer.leaf_weight - self.constant) / LOGIT_SPREAD
+        return distance.square().sum() / (2 * self.task.observations)
 
     def _shrinkage(self, step: int) -> float | Tensor:
         if not self.recipe.sparsity:
