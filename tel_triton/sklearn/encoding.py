@@ -18,6 +18,8 @@ from .table import Column
 # The constants were chosen on splits of the PMLB sets other than those of benchmarks/estimator_defaults.py.
 RAMPS = 4  # eight did better on large tables and worse on small ones
 FEW_VALUES = 8  # up to here, a ramp between each pair of values lets integer codes act as categories
+MOST_CODES = 64
+CODE_SIGNIFICANCE = 3  # noise alone bends under a tenth of the levels this much; half of them must be
 WIDE = 128  # columns; a wider table gets no ramps, which would make it five times as large
 STEPS = 32
 STEP_SIGNIFICANCE = 20  # a chi-squared that the best of many useless thresholds seldom reaches
@@ -39,6 +41,8 @@ def choose_terms(sample: Sample, columns: Sequence[Column], targets: ndarray, pi
         elif is_present.any():
             has_ramps = piecewise and len(columns) <= WIDE
             terms += _number_terms(index, values[is_present], sample.weight[is_present], has_ramps)
+            if piecewise:
+                terms += _codes(index, values[is_present], targets[is_present], sample.copies[is_present])
         terms.append(Term(index, "missing"))
     if piecewise:
         terms += _steps(sample, columns, targets)
@@ -73,6 +77,20 @@ def _number_terms(column: int, values: ndarray, weight: ndarray, has_ramps: bool
         if len(knots) == 2:  # most rows share one value
             knots.insert(1, distinct[len(distinct) // 2])
         yield from (Term(column, "number", start, end) for start, end in pairwise(knots))
+
+
+def _codes(column: int, values: ndarray, targets: ndarray, copies: ndarray) -> list[Term]:
+    """An indicator for each value, if the column is whole numbers whose order says nothing of the target."""
+    levels, level = np.unique(values, return_inverse=True)
+    if not FEW_VALUES < len(levels) <= MOST_CODES or levels[0] < 0 or (levels % 1).any():
+        return []
+    rows = np.bincount(level, copies)
+    means = np.stack([np.bincount(level, copies * target) / rows for target in targets.T], axis=1)
+    noise = np.average(((targets - means[level]) ** 2).sum(1), weights=copies)
+    # Under a smooth trend, each level lies between its neighbours to within noise.
+    bends, expected = (np.diff(means, 2, axis=0) ** 2).sum(1), np.convolve(noise / rows, [1, 4, 1], "valid")
+    is_jagged = np.mean(bends > CODE_SIGNIFICANCE * expected) >= 0.5
+    return [Term(column, "category", code, category=int(code)) for code in levels.tolist()] * bool(is_jagged)
 
 
 def _steps(sample: Sample, columns: Sequence[Column], targets: ndarray) -> list[Term]:

@@ -107,7 +107,7 @@ def train(
                 raise ValueError(f"training diverged; lower learning_rate, which is {recipe.learning_rate}")
             if losses:
                 losses[step] = trainer.validate(candidate)
-                if losses[step] < losses[best_step] * (1 - PROGRESS[0]) - PROGRESS[1]:
+                if losses[step] < losses[last_progress] * (1 - PROGRESS[0]) - PROGRESS[1]:
                     last_progress = step
             if not losses or losses[step] < losses[best_step]:
                 best, best_step = candidate, step
