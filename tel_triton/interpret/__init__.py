@@ -3,8 +3,8 @@
 from .drawing import plot_tree
 from .explanation import Condition, Explanation, Membership, explain
 from .importance import feature_importances
+from .penalty import shrink_splits, split_penalty
 from .pruning import count_leaves, prune
-from .sparsity import shrink_splits, split_penalty
 from .text import export_text
 
 __all__ = [

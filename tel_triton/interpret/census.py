@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..functional import tree_ensemble
+from .. import tree_ensemble
 from ..layer import TreeEnsemble
 from .attribution import attribute
 from .structure import Node, leaves_of, weights

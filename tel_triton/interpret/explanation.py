@@ -49,7 +49,7 @@ class Explanation:
     """
 
     output: Output
-    probabilities: dict[str, float]  # empty unless the outputs are logits
+    probabilities: dict[Any, float]  # by label; empty unless the outputs are logits
     leaves: list[Membership]
     baseline: Output
     contributions: dict[str, Output]
@@ -138,9 +138,9 @@ def _account(entries: list[tuple[float, str]], most: int) -> Iterator[str]:
 
 def _subject(reading: Reading, output: Tensor, focus: int) -> str:
     if len(output) == 1:
-        name = f"log-odds of {reading.classes[1]}" if reading.logits else "output"
+        name = f"log-odds of {reading.class_names[1]}" if reading.logits else "output"
     elif len(output) == len(reading.classes):
-        name = f"{'logit of' if reading.logits else 'output for'} {reading.classes[focus]}"
+        name = f"{'logit of' if reading.logits else 'output for'} {reading.class_names[focus]}"
     else:
         name = f"output y{focus}"
     return f"The {name}, {output[focus]:+.4g}"

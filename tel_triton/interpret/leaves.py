@@ -20,8 +20,8 @@ def describe_leaf(reading: Reading, tree: int, leaf: Leaf) -> list[str]:
     if reading.census:
         lines.append(describe_rows(reading.census.rows(tree, leaf)))
         if (observed := observed_targets(reading, tree, leaf)) is not None:
-            if reading.classes:
-                lines.append(f"observed {_by_class(reading.classes, observed, '{value:.0%} {name}')}")
+            if reading.class_names:
+                lines.append(f"observed {_by_class(reading.class_names, observed, '{value:.0%} {name}')}")
             else:
                 lines.append(f"observed mean {', '.join(f'{value:.5g}' for value in observed)}")
     return lines
@@ -42,15 +42,19 @@ def describe_rows(rows: float) -> str:
 
 def describe_prediction(reading: Reading, output: Tensor) -> str:
     if reading.logits:
-        return _by_class(reading.classes, reading.probabilities(output), "P({name}) = {value:.3f}")
+        return _by_class(reading.class_names, reading.probabilities(output), "P({name}) = {value:.3f}")
     return f"predicts {describe_output(reading, output, '.5g')}"
 
 
 def describe_output(reading: Reading, output: Tensor, style: str) -> str:
     if len(output) == 1:
-        unit = f" to the log-odds of {reading.classes[1]}" if reading.logits else ""
+        unit = f" to the log-odds of {reading.class_names[1]}" if reading.logits else ""
         return f"{output.item():{style}}{unit}"
-    names = reading.classes if len(reading.classes) == len(output) else [f"y{i}" for i in range(len(output))]
+    names = (
+        reading.class_names
+        if len(reading.class_names) == len(output)
+        else [f"y{i}" for i in range(len(output))]
+    )
     return _largest(names, output, f"{{name}} {{value:{style}}}")
 
 

@@ -39,12 +39,17 @@ class Reading:
     layer: TreeEnsemble  # in float64, on the CPU
     columns: Sequence[str]
     terms: Sequence[Term]  # one for each of the layer's inputs
-    classes: Sequence[str]  # none for real targets
+    classes: Sequence[Any]  # the labels; none for real targets
     logits: bool
     census: Census | None
     read_rows: Callable[[Any], Tensor]  # the user's rows -> the layer's inputs
     read_row: Callable[[Any], Row]
     read_targets: Callable[[Any], Tensor]  # the user's y -> [rows, targets], one-hot for classes
+
+    @cached_property
+    def class_names(self) -> list[str]:
+        """A label that is a number would be lost among the other numbers."""
+        return [str(label) if isinstance(label, (str, bool)) else f"class {label}" for label in self.classes]
 
     @cached_property
     def term_columns(self) -> Tensor:
@@ -140,11 +145,11 @@ def _as_names(argument: str, given: Sequence[Any], count: int) -> list[str]:
 def _read_layer(layer: TreeEnsemble, y: Any, logits: bool) -> Reading:
     features, outputs = layer.in_features, layer.out_features
     classes = max(2, outputs) if logits else 0
-    if y is not None and _are_labels(labels := _as_tensor(y), outputs) and not logits:
+    if y is not None and _are_labels(labels := _as_tensor("y", y), outputs) and not logits:
         classes = max(2, outputs, int(labels.max()) + 1)
 
     def read_rows(x: Any) -> Tensor:
-        rows = _as_tensor(x).to(layer.split_weight.dtype).double()  # rounded as the layer would get them
+        rows = _as_tensor("x", x).to(layer.split_weight.dtype).double()  # rounded as the layer would get them
         if rows.shape[-1:] != (features,) or not rows.numel():
             raise ValueError(f"x must have shape [rows >= 1, {features}], got {list(rows.shape)}")
         rows = rows.reshape(-1, features)
@@ -159,7 +164,7 @@ def _read_layer(layer: TreeEnsemble, y: Any, logits: bool) -> Reading:
         return Row(rows[0], rows[0].tolist())
 
     def read_targets(y: Any) -> Tensor:
-        targets = _as_tensor(y)
+        targets = _as_tensor("y", y)
         if not targets.isfinite().all():
             raise ValueError("y must be finite, got NaN or infinity")
         if classes and targets.dim() == 1:
@@ -174,7 +179,7 @@ def _read_layer(layer: TreeEnsemble, y: Any, logits: bool) -> Reading:
         copy,
         [f"x{i}" for i in range(features)],
         [Term(i) for i in range(features)],
-        [f"class {i}" for i in range(classes)],
+        range(classes),
         logits,
         None,
         read_rows,
@@ -188,5 +193,9 @@ def _are_labels(y: Tensor, outputs: int) -> bool:
     return y.dim() == 1 and not y.is_floating_point() and (outputs > 1 or set(y.tolist()) <= {0, 1})
 
 
-def _as_tensor(values: Any) -> Tensor:
-    return values.detach().cpu() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+def _as_tensor(name: str, values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach().cpu()
+    if (array := np.array(values)).dtype.kind not in "biuf":
+        raise TypeError(f"for a bare layer, {name} must be numbers, got dtype {array.dtype}")
+    return torch.from_numpy(array)

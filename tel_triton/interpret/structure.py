@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .. import leaf_probabilities
 from ..checks import MAX_GAMMA
-from ..functional import leaf_probabilities
 from ..layer import TreeEnsemble
 
 ALWAYS_LEFT = MAX_GAMMA  # a padding split's bias: outside the band at any gamma, so it gets no gradient

@@ -16,9 +16,8 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from .. import interpret
+from .. import interpret, tree_ensemble
 from ..checks import MAX_DEPTH
-from ..functional import tree_ensemble
 from ..interpret.census import CHUNK_ELEMENTS, take_census
 from ..interpret.reading import Reading, Row, unit_weights
 from ..interpret.structure import weights
@@ -26,7 +25,7 @@ from ..layer import TreeEnsemble
 from .encoding import choose_terms, encode
 from .sample import FEWEST_ROWS, Sample, hold_out, merge_rows, row_counts
 from .start import greedy_trees, random_trees
-from .table import as_frame, find_columns, to_matrix
+from .table import as_frame, column_names, find_columns, to_matrix
 from .training import Recipe, Task, train
 
 if TYPE_CHECKING:
@@ -106,15 +105,14 @@ class TELEstimator(BaseEstimator, ABC):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to an array or a frame. A whole-number weight acts exactly as that many copies of its row."""
-        self._validate_params()
         self.__dict__.pop("layer_", None)  # if this fit fails, the last one's trees must not meet its columns
+        self._validate_params()
         device, frame = _find_device(self.device), as_frame(X, self)
         validate_data(self, X, y, skip_check_array=True)
         y = self._learn_targets(_without_gaps(y))
         check_consistent_length(frame, y)
         weight = _check_weight(sample_weight, len(y))
-        names = getattr(self, "feature_names_in_", [f"x{i}" for i in range(frame.shape[1])])
-        self._columns = find_columns(frame, names, row_counts(weight))
+        self._columns = find_columns(frame, row_counts(weight))
         sample = merge_rows(to_matrix(frame, self._columns), y, weight)
         # Training must not depend on the mode that the caller's own PyTorch code has left on.
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
@@ -168,9 +166,6 @@ class TELEstimator(BaseEstimator, ABC):
     def _restore_units(self, layer: TreeEnsemble, sample: Sample) -> None:
         """Undo in the leaves what `_objective` did to the targets."""
 
-    def _class_names(self) -> list[str]:
-        return [str(label) for label in getattr(self, "classes_", [])]
-
     def _fit_sample(self, sample: Sample, device: torch.device) -> None:
         rng, is_single, has_classes = (
             _generator(self.random_state),
@@ -209,6 +204,7 @@ class TELEstimator(BaseEstimator, ABC):
         batch_size = min(max(rows // 32, 256), 1024) if self.batch_size == "auto" else int(self.batch_size)
         if self.validation_fraction and sample.copies.sum() < FEWEST_ROWS:
             steps = min(steps, self.patience)  # there are too few rows to show any progress
+        batch_size = min(batch_size, max(rows, 256))  # a larger one would only repeat the rows
         penalties = float(self.sparsity), float(self.hardness) if self.num_trees == 1 else 0.0
         return Recipe(float(self.learning_rate), batch_size, steps, self.patience, *penalties, self.verbose)
 
@@ -221,7 +217,7 @@ class TELEstimator(BaseEstimator, ABC):
 
     def _reading(self) -> Reading:
         check_is_fitted(self)
-        classes = self._class_names()
+        classes = getattr(self, "classes_", np.empty(0)).tolist()
         return Reading(
             self.layer_,
             [column.name for column in self._columns],
@@ -255,15 +251,13 @@ class TELEstimator(BaseEstimator, ABC):
     def _matrix(self, X: Any) -> ndarray:
         check_is_fitted(self)
         frame = as_frame(X, self)
-        known = list(getattr(self, "feature_names_in_", []))
-        if known != list(frame.columns) and set(known) == set(frame.columns):
-            expected, got = next(
-                pair for pair in zip(known, frame.columns, strict=True) if len(set(pair)) > 1
-            )
+        known, names = [column.name for column in self._columns], column_names(frame)
+        if known != names and sorted(known) == sorted(names) and isinstance(X, pd.DataFrame):
+            expected, got = next(pair for pair in zip(known, names, strict=True) if pair[0] != pair[1])
             raise ValueError(
                 "The feature names should match those that were passed during fit.\n"
                 "Feature names must be in the same order as they were in fit.\n"
-                f"Got {got!r} in the place of {expected!r}; pass X[estimator.feature_names_in_]"
+                f"Got {got!r} in the place of {expected!r}"
             )
         validate_data(self, X, reset=False, skip_check_array=True)
         return to_matrix(frame, self._columns)

@@ -1,5 +1,6 @@
 """The regressor."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,10 @@ class TELRegressor(RegressorMixin, TELEstimator):
 
     def _read_targets(self, y: ndarray) -> ndarray:
         y = check_array(y, ensure_2d=False, dtype=np.float64, copy=True, input_name="y")
-        return y.reshape(len(y), -1)
+        y, targets = y.reshape(len(y), -1), prod(self._target_shape)
+        if y.shape[1] != targets:
+            raise ValueError(f"y must have as many targets as in fit, {targets}, got {y.shape[1]}")
+        return y
 
     def _observed(self, y: ndarray) -> ndarray:
         return y

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ class Column:
             return np.full(len(values), np.nan)
         if self.categories is None:
             return self._numbers(values, kind)
+        if kind in NUMBERS:
+            self._numbers(values, kind)  # infinity is a mistake here too, and not a new category
         positions, present = pd.factorize(values)
         codes = {category: code for code, category in enumerate(self.categories)}
         if (
@@ -57,6 +60,8 @@ def as_frame(table: Any, estimator: Any) -> pd.DataFrame:
     if not isinstance(table, pd.DataFrame):
         if isinstance(table, (list, tuple)):  # NumPy would turn the numbers beside a string into strings
             table = np.array(table, dtype=object)
+        elif np.ma.isMaskedArray(table):  # check_array would drop the mask
+            table = pd.DataFrame(table).to_numpy()
         return pd.DataFrame(check_array(table, dtype=None, ensure_all_finite=False, estimator=estimator))
     if not table.size:
         raise ValueError(f"X must have at least one row and one column, got shape {table.shape}")
@@ -65,10 +70,14 @@ def as_frame(table: Any, estimator: Any) -> pd.DataFrame:
     return table
 
 
-def find_columns(frame: pd.DataFrame, names: Sequence[str], counts: ndarray) -> list[Column]:
+def column_names(frame: pd.DataFrame) -> list[str]:
+    return [f"x{label}" if isinstance(label, Integral) else str(label) for label in frame.columns]
+
+
+def find_columns(frame: pd.DataFrame, counts: ndarray) -> list[Column]:
     """Each column's type and categories. Row i stands for `counts[i]` rows."""
     columns = []
-    for name, (_, values) in zip(names, frame.items(), strict=True):
+    for name, (_, values) in zip(column_names(frame), frame.items(), strict=True):
         kind = _kind(name, values)
         if kind == "string":
             _refuse_measurements(name, values)

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn.functional import one_hot, softplus
 from tqdm.auto import trange
 
-from ..functional import tree_ensemble
-from ..interpret.sparsity import shrink_splits, split_penalty
+from .. import tree_ensemble
+from ..interpret.penalty import shrink_splits, split_penalty
 from ..interpret.structure import weights
 from ..layer import TreeEnsemble
 
@@ -24,6 +24,7 @@ from ..layer import TreeEnsemble
 LEAF_RATE = {True: 6.0, False: 2.0}  # a group's rate over the splits', for classes and for real targets
 SHRINKAGE = 0.15  # of a full step: a weight stays at zero unless its gradient keeps its sign
 LOGIT_SPREAD = 4.0  # of a normal prior: a pure leaf of 100 rows says 0.997
+NEGLIGIBLE = 0.03  # of the band: the noise of batches lifts useless weights about this far from zero
 AVERAGED_STEPS = 32
 BETAS = 0.9, 0.99
 CHECK_EVERY = 20  # steps
@@ -175,7 +176,10 @@ class _Trainer:
     def snapshot(self) -> list[Tensor]:
         """The averaged weights. An average never quite returns to zero, so it takes today's zeros."""
         weight, leaves, bias = self.average
-        return [weight * (self.layer.split_weight != 0), leaves.clone(), bias.clone()]
+        is_kept = self.layer.split_weight != 0
+        if self.recipe.sparsity:
+            is_kept &= weight.abs() >= weight.abs().amax(2, keepdim=True).clamp(max=NEGLIGIBLE)
+        return [weight * is_kept, leaves.clone(), bias.clone()]
 
     def validate(self, parameters: Sequence[Tensor]) -> float:
         """The objective on held-out rows, penalties included: a stop before they bite would ignore them."""

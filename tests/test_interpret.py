@@ -1,0 +1,252 @@
+"""Rules, pictures and explanations say what the model does."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from matplotlib import pyplot
+from sklearn.datasets import load_iris
+from sklearn.exceptions import NotFittedError
+from sklearn.tree import DecisionTreeClassifier
+
+from tel_triton import TreeEnsemble, leaf_probabilities
+from tel_triton.interpret import explain, export_text, feature_importances, plot_tree
+from tel_triton.sklearn import TELClassifier, TELRegressor
+
+
+@pytest.fixture(autouse=True)
+def headless():
+    pyplot.switch_backend("Agg")
+    yield
+    pyplot.close("all")
+
+
+@pytest.fixture(scope="module")
+def patients():
+    rng, rows = np.random.default_rng(0), 500
+    table = pd.DataFrame(
+        {
+            "born": rng.normal(1960, 12, rows),
+            "dose $ per $": rng.lognormal(-6, 0.5, rows),
+            "smoker": rng.choice(["never", "former", "current"], rows),
+            "noise": rng.random(rows),
+        }
+    )
+    risk = (1960 - table.born) / 8 + 400 * table["dose $ per $"] + 2 * (table.smoker == "current")
+    return table.mask(rng.random(table.shape) < 0.1), risk + rng.normal(0, 0.5, rows)
+
+
+@pytest.fixture(scope="module", params=["tree", "classes", "regressor", "two targets"])
+def model(request, patients):
+    table, risk = patients
+    estimator, y = {
+        "tree": (TELClassifier(1, 3), np.where(risk > 2, "ill", "well")),
+        "classes": (TELClassifier(16, 2), np.digitize(risk, [-1, 0.5, 1.5, 2.5, 4])),
+        "regressor": (TELRegressor(3, 3), 100 + 10 * risk),
+        "two targets": (TELRegressor(1, 2), np.column_stack([risk, risk**2])),
+    }[request.param]
+    return estimator.set_params(max_steps=80, learning_rate=0.02).fit(table, y)
+
+
+def random_layer(*shape, **options):
+    layer = TreeEnsemble(*shape, dtype=torch.float64, **options)
+    generator = torch.Generator().manual_seed(0)
+    for parameter in layer.parameters():
+        torch.nn.init.normal_(parameter, std=0.4, generator=generator)
+    return layer
+
+
+def stump(weight, bias, leaves, **options):
+    layer = TreeEnsemble(len(weight), 1, 1, 1, **options)
+    for parameter, values in zip(layer.parameters(), (weight, bias, leaves), strict=True):
+        parameter.detach().flatten().copy_(torch.tensor(values))
+    return layer
+
+
+def as_a_reader_would(rule, row):
+    """Work out from a printed sum and a row how much of the row takes the branch."""
+    total, relation, threshold, band, notes = re.fullmatch(r"(.+) ([≥≤<>]) (\S+) ± (\S+)(.*)", rule).groups()
+    value = float(rest[1]) if (rest := re.search(r"others add ([-\d.e]+)", notes)) else 0.0
+    for sign, factor, term in re.findall(r"(?:^|([+−]) (\S+) × )(.+?)(?= [+−] |$)", total):
+        column = next(name for name in row.index if name in term)
+        if term.endswith("is missing]"):
+            number = pd.isna(row[column])
+        elif pd.isna(row[column]):
+            number = float(re.search(re.escape(term) + r" = ([-\d.e]+)", notes)[1])
+        elif " is " in term:
+            number = term == f"[{column} is {row[column]}]"
+        else:
+            number = eval(term.strip("[]").replace(column, "x"), {"x": row[column], "clip": np.clip})
+        value += number * float(factor or 1) * (-1 if sign == "−" else 1)
+    u = np.clip((value - float(threshold)) / float(band) / 2 * (1 if relation in "≥>" else -1) + 0.5, 0, 1)
+    return u * u * (3 - 2 * u)
+
+
+@pytest.mark.parametrize("max_terms", [2, None])
+def test_printed_rules_reproduce_the_routing(model, patients, max_terms):
+    rows = [row for _, row in patients[0][: 8 + 40 // model.num_trees].iterrows()]
+    checks = [
+        (as_a_reader_would(condition.rule, row), condition.degree)
+        for row in rows
+        for leaf in model.explain(row, max_terms=max_terms).leaves[:10]
+        for condition in leaf.conditions
+        if "±" in condition.rule and "% yes" not in condition.rule
+    ]
+    assert any(row.isna().any() for row in rows)
+    assert any(0.1 < degree < 0.9 for _, degree in checks)
+    np.testing.assert_allclose(*zip(*checks, strict=True), atol=0.05)  # the numbers are rounded for print
+
+
+def test_both_accounts_add_up_to_the_prediction(model, patients):
+    table = patients[0][:6]
+    outputs = getattr(model, "decision_function", model.predict)(table)
+    layer = model.layer_
+    memberships = leaf_probabilities(model.encode(table), layer.split_weight, layer.split_bias).detach()
+    for index, output in enumerate(outputs):
+        why = model.explain(table.iloc[index])
+        np.testing.assert_allclose(why.output, output)
+        np.testing.assert_allclose(sum(leaf.contribution for leaf in why.leaves), output)
+        np.testing.assert_allclose(why.baseline + sum(why.contributions.values()), output)
+        assert len(why.leaves) == memberships[index].count_nonzero()
+        for leaf in why.leaves:
+            assert leaf.degree == pytest.approx(memberships[index, leaf.tree, leaf.leaf].item())
+            assert leaf.degree == pytest.approx(np.prod([c.degree for c in leaf.conditions]))
+        if isinstance(model, TELClassifier):
+            probabilities = [why.probabilities[label] for label in model.classes_]
+            np.testing.assert_allclose(probabilities, model.predict_proba(table)[index])
+        for account in str(why).split("\n\n")[1:]:
+            printed = [float(line[:11]) for line in account.splitlines()[1:] if line[:11].strip()]
+            assert sum(printed) == pytest.approx(np.max(output), abs=1e-3 * np.abs(printed).sum())
+
+
+def test_a_row_may_come_in_any_form(model, patients):
+    table = patients[0]
+    index = table.smoker.isna().argmax()
+    row = table.iloc[index]
+    forms = table.iloc[[index]], row, row[::-1], row.to_dict(), row.tolist(), row.to_numpy()
+    assert len({str(model.explain(form)) for form in forms}) == 1
+    with pytest.raises(ValueError, match="one row"):
+        model.explain(table)
+    with pytest.raises(ValueError, match="noise"):
+        model.explain(row.drop("noise"))
+
+
+def test_importances_rank_noise_last(model, patients):
+    assert model.feature_importances_.argmin() == 3
+    np.testing.assert_allclose(feature_importances(model, patients[0]), model.feature_importances_, atol=1e-5)
+
+
+def test_leaves_account_for_every_row(model, patients):
+    for table, rows in ((None, 500), (patients[0][:70], 70)):
+        supports = re.findall(r"leaf \d+: .*; ([\d.]+) rows?", model.export_text(table, tree=0))
+        assert sum(map(float, supports)) == pytest.approx(rows, abs=0.4)
+
+
+def test_text_is_in_the_tables_names_and_units():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"income": rng.uniform(0, 1e5, 900), "job": rng.choice(["a", "b", "c"], 900)})
+    y = np.where(table.job == "b", 0, np.where(table.income > 70_000, 200, 100))
+    text = (
+        TELRegressor(1, 2, sparsity=1, hardness=1, max_steps=300, learning_rate=0.02)
+        .fit(table, y)
+        .export_text()
+    )
+    assert re.match(r"job is (not )?b; 900 rows", text)
+    assert float(re.search(r"income ≤ (\S+) ±", text)[1]) == pytest.approx(70_000, abs=1500)
+    predictions = sorted(map(float, re.findall(r"predicts ([^;]+)", text)))
+    assert [predictions[0], predictions[-2], predictions[-1]] == pytest.approx([0, 100, 200], abs=5)
+
+
+def test_a_split_on_a_gap_says_so():
+    table = pd.DataFrame({"lactate": [1.0, 2.0, 3.0, np.nan] * 20})
+    text = TELClassifier(1, 1, sparsity=1, max_steps=20).fit(table, table.lactate.isna()).export_text()
+    assert re.match(r"lactate is not missing; 80 rows\n.*yes: .* 60 rows; observed 0% True", text)
+
+
+def test_a_long_split_says_what_it_leaves_out():
+    layer = stump([-1.0, 4.0, 2.0, 1.0], [-8.0], [1.0, -1.0])
+    assert export_text(layer, max_terms=2, feature_names="abcd", logits=True).splitlines()[:3] == [
+        "b + 0.5 × c ≥ 2 ± 0.12 (largest 2 of 4 terms, 75% of the weight)",
+        "├─ yes: leaf 0: P(class 1) = 0.731",
+        "└─ no: leaf 1: P(class 1) = 0.269",
+    ]
+    assert export_text(layer, max_terms=None).startswith("x1 + 0.5 × x2 − 0.25 × x0 + 0.25 × x3 ≥ 2 ± 0.12\n")
+
+
+def test_a_converted_tree_reads_as_the_original():
+    iris = load_iris()
+    tree = DecisionTreeClassifier(max_depth=2, random_state=0).fit(iris.data[:, 3:], iris.target)
+    names = {"feature_names": ["width"], "class_names": "SEV"}
+    assert export_text(
+        TreeEnsemble.from_sklearn(tree), iris.data[:, 3:], iris.target, **names
+    ).splitlines() == [
+        "width ≤ 0.8; 150 rows",
+        "├─ yes: leaf 0: predicts S 1, E 0, V 0; 50 rows; observed 100% S, 0% E, 0% V",
+        "└─ no: width ≤ 1.75; 100 rows",
+        "   ├─ yes: leaf 2: predicts S 0, E 0.90741, V 0.092593; 54 rows; observed 0% S, 91% E, 9% V",
+        "   └─ no: leaf 3: predicts S 0, E 0.021739, V 0.97826; 46 rows; observed 0% S, 2% E, 98% V",
+        "",
+        "Each row goes one way.",
+    ]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"routing": "hard"}, {"routing": "logistic"}, {"bias": False, "gamma": 3.0}, {"sum_trees": False}],
+)
+def test_a_bare_layer_is_explained_exactly(options):
+    layer = random_layer(5, 3, 4, 3, **options)
+    layer.split_weight.detach()[..., 2] = 0
+    x = torch.randn(
+        20, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0), requires_grad=True
+    )
+    why = explain(layer, x[0], x)
+    output, baseline = (layer(row).reshape(-1, 3).sum(0).detach() for row in (x[0], x.mean(0)))
+    np.testing.assert_allclose(why.baseline, baseline)
+    np.testing.assert_allclose(why.baseline + sum(why.contributions.values()), output)
+    np.testing.assert_allclose(sum(leaf.contribution for leaf in why.leaves), output)
+    assert (feature_importances(layer, x) == 0).tolist() == [False, False, True, False, False]
+
+
+def test_contributions_divide_as_the_terms_do():
+    why = explain(stump([1.0, 3.0], [-2.0], [8.0, 0.0]), [1.0, 1.0])
+    assert (why.baseline, why.contributions) == (0, {"x1": 6, "x0": 2})
+
+
+@pytest.mark.parametrize("size", [None, (4, 3)])
+def test_pictures_hold_their_text(model, patients, size):
+    given = size and pyplot.subplots(figsize=size, dpi=400)[1]
+    ax = model.plot_tree(row=patients[0].iloc[0], ax=given)
+    ax.figure.canvas.draw()
+    texts = [text.get_window_extent() for text in ax.texts]
+    boxes = [patch.get_window_extent() for patch in ax.patches]
+    assert len(boxes) == 2 * model.export_text(tree=0).count("leaf ") - 1
+    assert any("dose $ per $" in text.get_text() for text in ax.texts)
+    assert all(box.count_overlaps(boxes) == 1 for box in boxes)
+    for text in texts:
+        assert ax.figure.bbox.count_contains(text.corners()) == 4
+        assert all(box.count_contains(text.corners()) == 4 for box in boxes if box.overlaps(text))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda layer: export_text(layer, tree=2), ValueError, "tree must be from 0 to 1"),
+        (lambda layer: export_text(layer, max_terms=0), ValueError, "max_terms"),
+        (lambda layer: export_text(layer, feature_names="aab"), ValueError, "3 different names"),
+        (lambda layer: export_text(layer, features="abc"), TypeError, "features"),
+        (lambda layer: export_text(layer, np.ones((4, 2))), ValueError, r"\[rows >= 1, 3\]"),
+        (lambda layer: export_text(layer, np.ones((4, 3)), [0, 1]), ValueError, "each of the 4 rows"),
+        (lambda layer: export_text(layer, np.ones((2, 3)), ["a", "b"]), TypeError, "y must be numbers"),
+        (lambda layer: export_text(layer, y=[0, 1]), ValueError, "y needs"),
+        (lambda layer: explain(layer, [0, np.nan, 0]), ValueError, r"features \[1\]"),
+        (lambda layer: plot_tree(layer), ValueError, "at most 64 leaves"),
+        (lambda _: export_text(DecisionTreeClassifier()), TypeError, "DecisionTreeClassifier"),
+        (lambda _: TELClassifier().export_text(), NotFittedError, "not fitted"),
+    ],
+)
+def test_mistakes_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call(random_layer(3, 2, 2, 7))
