@@ -17,11 +17,11 @@ def measure() -> Iterator[Result]:
     for dataset, seed in product(PMLB_CLASSIFICATION + PMLB_REGRESSION, SEEDS):
         x, x_test, y, y_test = split(dataset, seed)
         if dataset in PMLB_CLASSIFICATION:
-            models = {"tel": TELClassifier, "xgboost": xgboost.XGBClassifier}
+            models = {"tel": TELClassifier(), "xgboost": xgboost.XGBClassifier()}
         else:
-            models = {"tel": TELRegressor, "xgboost": xgboost.XGBRegressor}
+            models = {"tel": TELRegressor(), "xgboost": xgboost.XGBRegressor()}
         for name, model in models.items():
-            yield {"dataset": dataset, "seed": seed, "model": name} | score(model().fit(x, y), x_test, y_test)
+            yield {"dataset": dataset, "seed": seed, "model": name} | score(model.fit(x, y), x_test, y_test)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ SEEDS = range(2)
 def with_gaps(x: np.ndarray, y: np.ndarray, median: np.ndarray, mechanism: str, seed: int) -> np.ndarray:
     """Erase cells: at random, mostly the high values, or more often in one class than in the other."""
     chance = {
-        "random": 0.3,
+        "random": np.full(x.shape, 0.3),
         "value": np.where(x > median, 0.6, 0.1),
         "outcome": np.where(y == 1, 0.4, 0.2)[:, None],
     }[mechanism]

@@ -262,7 +262,6 @@ def test_bad_settings_are_named_and_leave_no_model(options, message):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("num_trees", [1, 16])
 def test_training_uses_the_gpu_and_leaves_the_model_on_the_cpu(num_trees):
     torch.cuda.reset_peak_memory_stats()

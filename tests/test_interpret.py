@@ -17,8 +17,7 @@ from tel_triton.sklearn import TELClassifier, TELRegressor
 
 
 @pytest.fixture(autouse=True)
-def headless():
-    pyplot.switch_backend("Agg")
+def closed_figures():
     yield
     pyplot.close("all")
 
