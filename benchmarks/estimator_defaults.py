@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import product
+from typing import Any
 
 import xgboost
 
@@ -16,6 +17,7 @@ SEEDS = range(3)
 def measure() -> Iterator[Result]:
     for dataset, seed in product(PMLB_CLASSIFICATION + PMLB_REGRESSION, SEEDS):
         x, x_test, y, y_test = split(dataset, seed)
+        models: dict[str, Any]
         if dataset in PMLB_CLASSIFICATION:
             models = {"tel": TELClassifier(), "xgboost": xgboost.XGBClassifier()}
         else:

@@ -12,6 +12,7 @@ from sklearn.tree import DecisionTreeClassifier
 from tel_triton import TreeEnsemble
 from tel_triton.datasets import PMLB_CLASSIFICATION
 from tel_triton.greedy import soften
+from tel_triton.sklearn import TELClassifier
 
 from .tables import Result, auc, record, split
 
@@ -44,7 +45,11 @@ def measure() -> Iterator[Result]:
             refine(layer, torch.from_numpy(x), torch.from_numpy(y))
             refined = layer(torch.from_numpy(x_test)).detach().double().softmax(1).numpy()
             result: Result = {"dataset": dataset, "seed": seed, "model": name, "conversion_error": error}
-            for stage, probability in (("greedy", greedy), ("refined", refined)):
+            stages = {"greedy": greedy, "refined": refined}
+            if name == "forest":  # single_tree.py measures the estimator's one tree
+                stopped = TELClassifier(20, 6, init="greedy", encoding="linear", random_state=seed).fit(x, y)
+                stages["stopped"] = stopped.predict_proba(x_test)
+            for stage, probability in stages.items():
                 result[f"{stage}_auc"] = auc(y_test, probability)
                 result[f"{stage}_accuracy"] = np.mean(probability.argmax(1) == y_test)
             yield result
