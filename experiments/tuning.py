@@ -31,17 +31,11 @@ def tune(run: Run, space: Space, validate: Callable[[Row], Row], *, seed: int, *
     for number in range(rounds):
         proposal = study.ask(tuned)
         settings = space | proposal.params
-        trials.append(
-            run.once(partial(validate, settings), seed=seed, round=number, settings=settings, **cell)
-        )
+        trials.append(run.once(partial(validate, settings), seed=seed, round=number, settings=settings, **cell))
         study.tell(proposal, trials[-1]["score"])
     best = max(trials, key=lambda trial: (trial["score"], -trial["loss"]))
     return best | {"cpu_seconds": sum(trial["cpu_seconds"] for trial in trials)}
 
 
 def tuning_columns(run: Run, best: Row) -> Row:
-    return {
-        "rounds": run.budget.rounds,
-        "tuning_cpu_seconds": best["cpu_seconds"],
-        "optuna": optuna.__version__,
-    }
+    return {"rounds": run.budget.rounds, "tuning_cpu_seconds": best["cpu_seconds"], "optuna": optuna.__version__}

@@ -19,7 +19,7 @@ def judged(suite: pd.DataFrame) -> pd.DataFrame:
     """Forward and backward: by CUDA graph where there is one, but "small" with Python's time."""
     has_graphs = (suite["mode"] == "graph").any()
     mode = np.where(has_graphs & (suite.workload != "small"), "graph", "eager")
-    return suite[(suite.step == "forward_backward") & (suite["mode"] == mode)]
+    return suite[(suite.step == "forward_backward") & (suite["mode"] == mode) & (suite.status == "ok")]
 
 
 def compare(rows: pd.DataFrame, index: list[str]) -> pd.DataFrame:
@@ -66,9 +66,7 @@ def scaling_table(rows: pd.DataFrame) -> pd.DataFrame:
 
 def markdown(table: pd.DataFrame) -> str:
     def cell(value: object) -> str:
-        return (
-            "" if pd.isna(value) else f"{float(f'{value:.3g}'):g}" if isinstance(value, float) else str(value)
-        )
+        return "" if pd.isna(value) else f"{float(f'{value:.3g}'):g}" if isinstance(value, float) else str(value)
 
     table = table.reset_index()
     lines = [table.columns, ["---"] * table.shape[1], *table.itertuples(index=False)]
@@ -81,13 +79,9 @@ def draw_targets(rows: pd.DataFrame) -> Figure:
     for i, method in enumerate(methods):
         own = rows[rows.method == method]
         at = own.workload.map(names.index) + (i - len(methods) / 2 + 0.5) * 0.16
-        axes.bar(
-            at, own.median_ms, 0.16, yerr=[own.median_ms - own.q1_ms, own.q3_ms - own.median_ms], label=method
-        )
+        axes.bar(at, own.median_ms, 0.16, yerr=[own.median_ms - own.q1_ms, own.q3_ms - own.median_ms], label=method)
     axes.set(
-        yscale="log",
-        ylabel="Forward + backward (ms)",
-        title=f"{rows.device.iloc[0]}, float32; medians and quartiles",
+        yscale="log", ylabel="Forward + backward (ms)", title=f"{rows.device.iloc[0]}, float32; medians and quartiles"
     )
     axes.set_xticks(range(len(names)), [name.replace(", ", ",\n") for name in names])
     figure.legend(loc="outside lower center", ncols=len(methods))
@@ -101,14 +95,7 @@ def draw_map(rows: pd.DataFrame) -> Figure:
     image = axes.imshow(ratio, cmap="RdBu", norm=LogNorm(1 / 30, 30), origin="lower", aspect="auto")
     for (i, j), value in np.ndenumerate(ratio):
         color = "black" if 1 / 8 < value < 8 else "white"
-        axes.text(
-            j,
-            i,
-            "" if np.isnan(value) else f"{float(f'{value:.2g}'):g}×",
-            ha="center",
-            va="center",
-            color=color,
-        )
+        axes.text(j, i, "" if np.isnan(value) else f"{float(f'{value:.2g}'):g}×", ha="center", va="center", color=color)
     axes.set_xticks(range(ratio.shape[1]), [f"{gamma:g}" for gamma in ratio.columns])
     axes.set_yticks(range(len(ratio)), ratio.index)
     axes.set(xlabel="γ", ylabel="Depth", title=f"Where sparse beats dense: {rows.device.iloc[0]}")
@@ -140,9 +127,7 @@ def main() -> None:
                 draw_targets(rows).savefig(out / "targets.png")
             sections.append(f"## {str(part).capitalize()}\n\n{text}")
     if len(untimed := suite[suite.status != "ok"]):
-        sections.append(
-            f"## Not timed\n\n{markdown(untimed.set_index('part')[['workload', 'method', 'status']])}"
-        )
+        sections.append(f"## Not timed\n\n{markdown(untimed.set_index('part')[['workload', 'method', 'status']])}")
     (out / "report.md").write_text(text := "\n\n".join(sections) + "\n")
     print(text)
 

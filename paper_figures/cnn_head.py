@@ -10,9 +10,7 @@ TITLES = {"mnist": "MNIST", "fashion-mnist": "Fashion-MNIST", "cifar-10": "CIFAR
 
 def draw(frame: pd.DataFrame) -> Figure:
     figure, grid = panels(2, frame.dataset.nunique(), height=4.4, sharex=True)
-    for (loss, accuracy), (dataset, results) in zip(
-        grid.T, frame.groupby("dataset", sort=False), strict=True
-    ):
+    for (loss, accuracy), (dataset, results) in zip(grid.T, frame.groupby("dataset", sort=False), strict=True):
         for head, runs in results.groupby("head", sort=False):
             for axes, values in ((loss, runs.loss), (accuracy, 100 * runs.accuracy)):
                 style = look(head) | {"linestyle": "none", "markersize": 6, "capsize": 3}
@@ -20,11 +18,7 @@ def draw(frame: pd.DataFrame) -> Figure:
         loss.set(title=TITLES[dataset], ylabel="Test loss (cross-entropy)")
         accuracy.set(xlabel="Parameters of the whole network", ylabel="Test accuracy (%)", xscale="log")
     legend_above(figure, grid[0, 0])
-    footnote(
-        figure,
-        frame,
-        f"Each head tuned in {frame.rounds[0]} rounds, then trained for {frame.epochs[0]} epochs.",
-    )
+    footnote(figure, frame, f"Each head tuned in {frame.rounds[0]} rounds, then trained for {frame.epochs[0]} epochs.")
     return figure
 
 
@@ -42,9 +36,7 @@ def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
                 if head == "dense"
                 else signed(runs.loss.mean() / dense.loss.mean() - 1, ".0%"),
                 "Parameters": f"{runs.parameters.mean():,.0f}",
-                "Saving": ""
-                if head == "dense"
-                else f"{dense.parameters.mean() / runs.parameters.mean():.1f}×",
+                "Saving": "" if head == "dense" else f"{dense.parameters.mean() / runs.parameters.mean():.1f}×",
             }
         )
     return {"cnn_head": pd.DataFrame(rows)}

@@ -20,18 +20,11 @@ def draw(frame: pd.DataFrame) -> Figure:
     lead = (paired.smooth_step - paired.logistic).groupby("dataset")
     difference.axvline(0, color="black", linewidth=0.8)
     difference.errorbar(
-        lead.mean()[datasets],
-        range(len(datasets)),
-        xerr=lead.sem()[datasets],
-        fmt="D",
-        color=GREY,
-        elinewidth=1,
+        lead.mean()[datasets], range(len(datasets)), xerr=lead.sem()[datasets], fmt="D", color=GREY, elinewidth=1
     )
     difference.set_xlabel("Smooth-step − logistic, by split")
     legend_above(figure, level)
-    footnote(
-        figure, frame, f"{frame.trees[0]} trees of depth {frame.depth[0]}, {frame.rounds[0]} tuning rounds."
-    )
+    footnote(figure, frame, f"{frame.trees[0]} trees of depth {frame.depth[0]}, {frame.rounds[0]} tuning rounds.")
     return figure
 
 

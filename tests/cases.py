@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tel_triton as tel
-from tel_triton.backends import HAS_TRITON
+from tel_triton.dispatch import HAS_TRITON
 
 ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -27,8 +27,7 @@ def make(rows, features, outputs, trees, depth, *, bias=True, dtype=torch.float3
     shapes = (rows, features), (trees, splits, features), (trees, splits + 1, outputs), (trees, splits)
     scales = 1, features**-0.5, 1, 0.3
     tensors = [
-        (torch.randn(shape, generator=generator) * scale).to(dtype)
-        for shape, scale in zip(shapes, scales, strict=True)
+        (torch.randn(shape, generator=generator) * scale).to(dtype) for shape, scale in zip(shapes, scales, strict=True)
     ]
     return tensors if bias else tensors[:3]
 
@@ -68,11 +67,7 @@ def assert_close(got, expected, tolerance=1e-4):
 
 def assert_accurate(tensors, backend, **options):
     """The promise: 1e-4, or four times the float32 reference's own error where that is larger."""
-    results = (
-        run(tensors, backend, **options),
-        run(tensors, "reference", **options),
-        exact(tensors, **options),
-    )
+    results = (run(tensors, backend, **options), run(tensors, "reference", **options), exact(tensors, **options))
     for got, single, double in zip(*results, strict=True):
         assert got.dtype == torch.float32
         assert error(got, double) <= max(1e-4, 4 * error(single, double))

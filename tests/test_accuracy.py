@@ -38,9 +38,7 @@ def test_matches_the_authors(backend, path, monkeypatch):
             data = cheapest_rows(data)
     tensors, gamma = [data["x"], data["split_weight"], data["leaf_weight"]], data["gamma"].item()
     names = "output", "grad_x", "grad_split_weight", "grad_leaf_weight"
-    assert_close(
-        run(tensors, backend, gamma=gamma, grad_y=data["grad_output"]), [data[name] for name in names]
-    )
+    assert_close(run(tensors, backend, gamma=gamma, grad_y=data["grad_output"]), [data[name] for name in names])
     x, split_weight, leaf_weight = (tensor.to(device_of(backend)) for tensor in tensors)
     per_tree = tel.tree_ensemble(x, split_weight, leaf_weight, gamma=gamma, sum_trees=False, backend=backend)
     leaves = tel.reached_leaves(x, split_weight, gamma=gamma, backend=backend)
@@ -64,11 +62,7 @@ def cheapest_rows(data):
     assert keep.sum() > 10
     data = data | {name: data[name][keep] for name in ("x", "grad_output", "output", "tree_output", "grad_x")}
     summed = exact([data["x"], *weights], gamma=gamma, grad_y=data["grad_output"])[2:]
-    return data | {
-        "grad_split_weight": summed[0],
-        "grad_leaf_weight": summed[1],
-        "mean_reachable_leaves": leaves[keep],
-    }
+    return data | {"grad_split_weight": summed[0], "grad_leaf_weight": summed[1], "mean_reachable_leaves": leaves[keep]}
 
 
 def problems(rows, features, outputs, trees, depth):
@@ -84,7 +78,7 @@ def problems(rows, features, outputs, trees, depth):
     return st.tuples(tensors, st.fixed_dictionaries(options))
 
 
-@pytest.mark.parametrize("backend", [*CPU, "auto"])
+@pytest.mark.parametrize("backend", [*CPU, "auto"] if DEVICE == "cpu" else CPU)  # a GPU compiles for each example
 @settings(max_examples=100)
 @given(problems(300, 80, 40, 9, 8))
 def test_any_shape_and_regime(backend, two_threads, problem):
@@ -92,7 +86,7 @@ def test_any_shape_and_regime(backend, two_threads, problem):
 
 
 @needs_triton
-@settings(max_examples=25)
+@settings(max_examples=25 if DEVICE == "cpu" else 12)
 @given(problems(70, 80, 40, 5, 8))
 def test_dense_kernels_on_any_shape_and_regime(problem):
     assert_accurate(problem[0], "triton_dense", **problem[1])
@@ -134,9 +128,7 @@ def test_each_name_runs_its_own_kernels(backend, launches):
 @pytest.mark.parametrize("routing", ROUTINGS)
 @pytest.mark.parametrize("depth", [3, 6])
 def test_wide_rows_take_library_products(depth, routing, sum_trees, launches):
-    assert_accurate(
-        make(21, 260, 7, 3, depth, bias=sum_trees), "triton_dense", routing=routing, sum_trees=sum_trees
-    )
+    assert_accurate(make(21, 260, 7, 3, depth, bias=sum_trees), "triton_dense", routing=routing, sum_trees=sum_trees)
     assert [name for name, *_ in launches] == ["route", "route"]
 
 
@@ -169,9 +161,7 @@ def test_reference_follows_the_formulas():
     expected = {
         "smooth_step": [left, 0, (1 - left) ** 2, (1 - left) * left],
         "hard": [1, 0, 0, 0],
-        "logistic": [
-            a * b for a, b in zip(sigmoid(1.5, 1.5, -1.5, -1.5), sigmoid(6, -6, -1.5, 1.5), strict=True)
-        ],
+        "logistic": [a * b for a, b in zip(sigmoid(1.5, 1.5, -1.5, -1.5), sigmoid(6, -6, -1.5, 1.5), strict=True)],
     }
     for routing, probabilities in expected.items():
         assert tel.leaf_probabilities(x, split_weight, routing=routing).flatten().tolist() == pytest.approx(

@@ -90,9 +90,7 @@ def test_callers_on_several_threads(two_threads):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.skipif(
-    torch.cuda.is_available(), reason="PyTorch refuses autograd after a fork once it has used a GPU"
-)
+@pytest.mark.skipif(torch.cuda.is_available(), reason="PyTorch refuses autograd after a fork once it has used a GPU")
 def test_a_forked_child_still_has_threads(kernels):
     tensors = make(256, 8, 2, 10, 6)  # small enough that PyTorch itself stays off OpenMP
     expected = run(tensors, "cpu")
@@ -105,3 +103,9 @@ def test_a_forked_child_still_has_threads(kernels):
     process.start()
     process.join(120)
     assert process.exitcode == 0
+
+
+@pytest.mark.parametrize("name", CPU)
+def test_sums_over_millions_of_rows(name):
+    tensors, options = make(2**22, 2, 1, 1, 2), {"grad_y": torch.ones(2**22, 1)}
+    assert_close(run(tensors, name, **options), exact(tensors, **options))

@@ -4,17 +4,7 @@ import itertools
 
 import pytest
 import torch
-from cases import (
-    BACKENDS,
-    KERNELS,
-    ROUTINGS,
-    assert_accurate,
-    assert_close,
-    device_of,
-    exact,
-    make,
-    run,
-)
+from cases import BACKENDS, KERNELS, ROUTINGS, assert_accurate, assert_close, device_of, exact, make, run
 
 import tel_triton as tel
 
@@ -34,7 +24,7 @@ def test_extreme_inputs_stay_finite(backend, kind, routing):
     assert_close(results[:1], exact([x, *weights], **options)[:1])
 
 
-@pytest.mark.parametrize("gamma", [0.1, 1e-6, 3.0])
+@pytest.mark.parametrize("gamma", [41 / 512, 2**-20, 3.0])  # edges that three TF32 products hold exactly
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_edges_of_the_band(backend, gamma):
     edge = torch.tensor([gamma, -gamma]) / 2
@@ -62,11 +52,7 @@ def test_a_nan_row_is_not_swallowed(backend, routing):
     assert torch.equal(y[[0, 1, 3, 4]], clean[[0, 1, 3, 4]])
     assert not gradients[1].isfinite().all()
     if routing != "hard":  # a gradient scaler must see it even when the leaves are frozen
-        assert (
-            not run([x, *weights], backend, routing=routing, wanted=[False, True, False, False])[1]
-            .isfinite()
-            .all()
-        )
+        assert not run([x, *weights], backend, routing=routing, wanted=[False, True, False, False])[1].isfinite().all()
 
 
 @pytest.mark.parametrize("depth", [3, 8])  # at 8, the split is an ancestor of the dense kernels' blocks
@@ -84,9 +70,7 @@ def test_a_nan_split_spoils_only_the_rows_that_reach_it(backend, depth):
 def test_nan_counts_as_going_left_only(backend):
     x, split_weight = torch.full((1, 2), NAN, device=device_of(backend)), make(1, 2, 1, 2, 7)[1]
     assert tel.reached_leaves(x, split_weight.to(x.device), backend=backend).tolist() == [[1, 1]]
-    assert tel.decision_path(x, split_weight[:1].to(x.device)).node.tolist() == [
-        2**level - 1 for level in range(8)
-    ]
+    assert tel.decision_path(x, split_weight[:1].to(x.device)).node.tolist() == [2**level - 1 for level in range(8)]
 
 
 @pytest.mark.parametrize("backend", KERNELS)
@@ -109,9 +93,14 @@ def test_strided_tensors(backend):
     expected = exact(tensors, grad_y=torch.ones(6, 3))
     x, split_weight, leaf_weight, split_bias = (tensor.to(device_of(backend)) for tensor in tensors)
     layouts = [
-        [x.repeat_interleave(2, 1)[:, ::2], split_weight.mT.contiguous().mT, leaf_weight.repeat(1, 1, 2)[..., :3], split_bias.T.contiguous().T],
+        [
+            x.repeat_interleave(2, 1)[:, ::2],
+            split_weight.mT.contiguous().mT,
+            leaf_weight.repeat(1, 1, 2)[..., :3],
+            split_bias.T.contiguous().T,
+        ],
         [x.T.contiguous().T, *(torch.cat([tensor, tensor])[2:] for tensor in (split_weight, leaf_weight, split_bias))],
-    ]  # fmt: skip
+    ]
     losses = [torch.sum, lambda y: torch.cat([y, y.detach()], 1).mul(torch.ones(6, 6).to(y)).sum()]
     for inputs, loss in zip(layouts, losses, strict=True):
         y = tel.tree_ensemble(*(tensor.requires_grad_() for tensor in inputs), backend=backend)
@@ -149,9 +138,7 @@ def test_backward_uses_the_gamma_of_forward(backend):
     layer.gamma = 0.01
     y.sum().backward()
     weights = [layer.split_weight, layer.leaf_weight, layer.split_bias]
-    assert_close(
-        [weight.grad for weight in weights], exact([x, *weights], gamma=2.0, grad_y=torch.ones(5, 2))[2:]
-    )
+    assert_close([weight.grad for weight in weights], exact([x, *weights], gamma=2.0, grad_y=torch.ones(5, 2))[2:])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -191,3 +178,29 @@ def test_many_rows_on_one_leaf_repeat_bitwise(backend, two_threads, deterministi
     x, *weights = make(rows, 4, 2, 2, 2)
     tensors = [x[:1] + 1e-3 * x, *weights]
     assert all(map(torch.equal, run(tensors, backend), run(tensors, backend)))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_hard_splits_place_rows_on_their_thresholds(backend):
+    threshold = torch.randn(16, 1)
+    tensors = [threshold, -torch.ones(16, 1, 1), torch.tensor([[[1.0], [0.0]]]).repeat(16, 1, 1), threshold]
+    for x, goes_left in ((threshold, 1), (threshold.nextafter(torch.tensor(INF)), 0)):
+        y = run([x, *tensors[1:]], backend, routing="hard", sum_trees=False, wanted=[False, False, True, False])[0]
+        assert y[..., 0].diagonal().eq(goes_left).all()
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_a_row_on_a_hard_split_goes_one_way(backend):
+    """Here rounding decides the sign, and with misaligned leaves several GPU threads share each row's sum."""
+    x, split_weight, leaf_weight = make(2048 if device_of(backend) == "cuda" else 16, 5, 8, 1, 1, bias=False)
+    x -= (x @ split_weight[0].T) * split_weight[0] / split_weight.square().sum()
+    storage = torch.cat([torch.zeros(1), leaf_weight.flatten()]).to(device_of(backend))
+    y = run([x, split_weight, storage[1:].view(1, 2, 8)], backend, routing="hard")[0]
+    assert torch.isclose(y[:, None], leaf_weight).all(2).any(1).all()
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_autograds_lazy_zeros(backend):
+    x, *weights = (tensor.to(device_of(backend)).requires_grad_() for tensor in make(3, 2, 2, 1, 2))
+    tel.tree_ensemble(x, *weights, backend=backend).sgn().sum().backward()
+    assert not x.grad.any()

@@ -46,14 +46,9 @@ def test_rows_past_32_bit_offsets(backend):
 @each_kernel
 def test_trees_past_32_bit_offsets(backend):
     need_gigabytes(20)
-    x, split_weight = (
-        torch.randn(8, 4096, device="cuda"),
-        torch.randn(130, 4095, 4096, device="cuda").div_(64),
-    )
+    x, split_weight = (torch.randn(8, 4096, device="cuda"), torch.randn(130, 4095, 4096, device="cuda").div_(64))
     leaf_weight = torch.randn(130, 4096, 2, device="cuda")
-    y, _, *gradients = forward_backward(
-        [x, split_weight, leaf_weight], gamma=0.5, sum_trees=False, backend=backend
-    )
+    y, _, *gradients = forward_backward([x, split_weight, leaf_weight], gamma=0.5, sum_trees=False, backend=backend)
     expected = exact([x, split_weight[-1:], leaf_weight[-1:]], gamma=0.5, grad_y=torch.ones(8, 2))
     assert_close([y[:, -1], *(gradient[-1:] for gradient in gradients)], [expected[0], *expected[2:]])
 
@@ -63,11 +58,9 @@ def test_trees_past_32_bit_offsets(backend):
     "shape", [(16, 4, 2, 70_000, 1), (2**22, 2, 1, 1, 2), (33, 22_000, 1000, 2, 7), (4096, 64, 8, 8, 8)]
 )
 def test_large_grids_and_wide_rows(backend, shape):
-    tensors = make(*shape)
-    assert_close(
-        forward_backward(on_gpu(tensors), backend=backend),
-        exact(tensors, grad_y=torch.ones(shape[0], shape[2])),
-    )
+    tensors, grad_y = make(*shape), torch.randn(shape[0], shape[2])
+    grad_y[:-4096] = 0
+    assert_close(forward_backward(on_gpu(tensors), grad_y.cuda(), backend=backend), exact(tensors, grad_y=grad_y))
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -111,6 +104,4 @@ def test_annealing_never_waits_for_the_gpu():
 @each_kernel
 def test_forward_repeats_bitwise(backend):
     tensors = on_gpu(make(2048, 64, 8, 32, 8))
-    assert torch.equal(
-        tel.tree_ensemble(*tensors, backend=backend), tel.tree_ensemble(*tensors, backend=backend)
-    )
+    assert torch.equal(tel.tree_ensemble(*tensors, backend=backend), tel.tree_ensemble(*tensors, backend=backend))

@@ -5,7 +5,7 @@ import torch
 from cases import DEVICE, TRITON, assert_accurate, make, run
 
 import tel_triton as tel
-from tel_triton import backends
+from tel_triton import dispatch
 from tel_triton.problem import WORKSPACE_BYTES, Shape
 
 pytest.importorskip("triton")
@@ -37,12 +37,7 @@ def test_sparse_backward_writes_only_fractional_nodes_and_reached_leaves(traffic
 @pytest.mark.parametrize("name", TRITON)
 def test_frozen_parts_cost_less(name, traffic):
     work = []
-    for wanted in (
-        [True] * 4,
-        [False, False, True, False],
-        [False, True, False, True],
-        [True, False, False, False],
-    ):
+    for wanted in ([True] * 4, [False, False, True, False], [False, True, False, True], [True, False, False, False]):
         traffic.update(load=0, atomic=0)
         run(make(4, 8, 2, 1, 2), name, gamma=9, wanted=wanted)
         work.append(traffic["load"] + traffic["atomic"])
@@ -73,19 +68,14 @@ def test_the_device_chooses_by_sparsity(gamma, loser, sum_trees, launches, monke
 
 def test_the_probe_estimates_the_splits_reached():
     x, split_weight, leaf_weight, split_bias = (tensor.to(DEVICE) for tensor in make(300, 8, 1, 5, 8))
-    problem = backends.Problem(
-        x, split_weight, leaf_weight, split_bias, torch.tensor(1.0, device=DEVICE), 0, True
-    )
-    estimate = choice.probe(
-        problem, tiles.plan(problem.shape, True, False, tiles.Settings()).walk, 1.0
-    ).mean()
+    problem = dispatch.Problem(x, split_weight, leaf_weight, split_bias, torch.tensor(1.0, device=DEVICE), 0, True)
+    estimate = choice.probe(problem, tiles.plan(problem.shape, True, False, tiles.Settings()).walk, 1.0).mean()
     splits = (tel.decision_path(x, split_weight, split_bias).node < 255).sum() / (300 * 5)
     assert 0.75 < estimate / splits < 1.33
 
 
 @pytest.mark.parametrize(
-    ("depth", "routing", "kernel"),
-    [(4, "smooth_step", "dense"), (8, "logistic", "dense"), (8, "hard", "sparse")],
+    ("depth", "routing", "kernel"), [(4, "smooth_step", "dense"), (8, "logistic", "dense"), (8, "hard", "sparse")]
 )
 def test_some_shapes_need_no_probe(depth, routing, kernel, launches, monkeypatch):
     monkeypatch.setattr(tiles, "settings_for", lambda _: tiles.Settings())
@@ -107,19 +97,15 @@ def test_some_shapes_need_no_probe(depth, routing, kernel, launches, monkeypatch
 def test_launches_and_workspace_are_bounded(shape, name, monkeypatch):
     grids, allocated = [], []
     monkeypatch.setattr(
-        KernelInterface,
-        "__getitem__",
-        lambda _, grid: lambda *args, **__: grids.append(grid) or allocated.extend(args),
+        KernelInterface, "__getitem__", lambda _, grid: lambda *args, **__: grids.append(grid) or allocated.extend(args)
     )
     problem = offline.meta_problem(Shape(*shape))
-    y, memo = backends.forward(problem, name, keep=True)
-    gradients = backends.backward(problem, name, memo, y, [True] * 4)
+    y, memo = dispatch.forward(problem, name, keep=True)
+    gradients = dispatch.backward(problem, name, memo, y, [True] * 4)
     assert len(grids) <= 5
     assert all(len(grid) == 1 and 0 < grid[0] < 2**31 for grid in grids)
     own = {id(tensor) for tensor in (*problem, y, *gradients)}
-    workspace = {
-        id(tensor): tensor.nbytes for tensor in allocated if torch.is_tensor(tensor) and id(tensor) not in own
-    }
+    workspace = {id(tensor): tensor.nbytes for tensor in allocated if torch.is_tensor(tensor) and id(tensor) not in own}
     assert sum(workspace.values()) <= WORKSPACE_BYTES
 
 
@@ -142,4 +128,4 @@ def test_precision_follows_pytorch(launches):
             tel.tree_ensemble(*(tensor.to(DEVICE) for tensor in make(1, 1, 1, 1, 1)), backend="triton_dense")
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert [options["EXACT"] for *_, options in launches] == [True, False]
+    assert [options["PRODUCTS"] for *_, options in launches] == [3, 1]

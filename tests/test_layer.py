@@ -58,10 +58,7 @@ def test_param_groups_make_training_the_same_at_any_gamma(optimizer, adaptive):
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("depth", [10, 14])
 def test_deep_trees_start_sparse_and_differ(depth, bias):
-    layer, x = (
-        tel.TreeEnsemble(20, 1, depth=depth, gamma=0.1, bias=bias, sum_trees=False),
-        torch.randn(100, 20),
-    )
+    layer, x = (tel.TreeEnsemble(20, 1, depth=depth, gamma=0.1, bias=bias, sum_trees=False), torch.randn(100, 20))
     assert 16 < layer.sparsity_report(x).reached_leaves < 200
     assert layer(x).squeeze(-1).T.corrcoef().triu(1).abs().max() < 0.9
 
@@ -91,9 +88,7 @@ def test_a_bad_gamma_is_refused_and_the_old_one_kept():
     assert layer.gamma == 0.3
 
 
-@pytest.mark.parametrize(
-    "cast", [nn.Module.half, nn.Module.bfloat16, lambda model: model.to(DEVICE, torch.float16)]
-)
+@pytest.mark.parametrize("cast", [nn.Module.half, nn.Module.bfloat16, lambda model: model.to(DEVICE, torch.float16)])
 def test_casting_does_not_round_gamma(cast):
     layer = cast(nn.Sequential(tel.TreeEnsemble(3, 2, gamma=1e-4)))[0]
     assert layer.split_weight.itemsize == 2
@@ -143,12 +138,6 @@ def test_keras_weights_give_the_keras_output():
     layer = tel.TreeEnsemble.from_keras_weights(weights)
     assert layer.gamma == pytest.approx(1 / weights[-1].item())
     assert_close([layer(torch.tensor(data["x"]))], [torch.tensor(data["output"])], 2e-5)
-    for broken in (
-        weights[:-1],
-        weights[1:],
-        [],
-        [weights[1], weights[0], weights[-1]],
-        [*weights[:-1], 0.0],
-    ):
+    for broken in (weights[:-1], weights[1:], [], [weights[1], weights[0], weights[-1]], [*weights[:-1], 0.0]):
         with pytest.raises(ValueError, match="weights must be"):
             tel.TreeEnsemble.from_keras_weights(broken)

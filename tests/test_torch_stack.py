@@ -7,7 +7,6 @@ import pytest
 import torch
 from cases import DEVICE, KERNELS, assert_close, device_of, exact, make, python
 from torch import func, nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
@@ -110,6 +109,16 @@ def test_forward_mode_on_a_named_backend_names_the_way_out(backend):
         tel.tree_ensemble(forward_ad.make_dual(x, x), *weights, backend=backend)
 
 
+def test_forward_mode_that_reaches_the_kernels_raises():
+    layer, x = small_layer(), torch.randn(4, 3, device=DEVICE, requires_grad=True)
+    y, exported = layer(x), torch.export.export(layer, (x.detach(),)).module()
+    with forward_ad.dual_level():
+        with pytest.raises(NotImplementedError, match="backend='reference'"):
+            exported(forward_ad.make_dual(x.detach(), x))
+        with pytest.raises(NotImplementedError, match="backend='reference'"):
+            torch.autograd.grad(y, x, forward_ad.make_dual(y.detach(), y.detach()))
+
+
 @pytest.mark.parametrize("backend", KERNELS)
 def test_opcheck(backend):
     tensors = [tensor.to(device_of(backend)).requires_grad_() for tensor in make(3, 2, 2, 1, 2)]
@@ -121,10 +130,7 @@ def test_opcheck(backend):
 
 @pytest.mark.parametrize(
     ("backend", "compiler"),
-    [
-        ("auto", "inductor"),
-        *((each, "aot_eager") for each in ("cpu", "cpu_dense", "triton_sparse", "triton_dense")),
-    ],
+    [("auto", "inductor"), *((each, "aot_eager") for each in ("cpu", "cpu_dense", "triton_sparse", "triton_dense"))],
 )
 def test_compile_equals_eager(backend, compiler, no_reference):
     if backend.startswith("triton"):
@@ -137,10 +143,11 @@ def test_compile_equals_eager(backend, compiler, no_reference):
         assert_close(with_gradients(compiled, layer, x), with_gradients(layer, layer, x), 1e-5)
 
 
-def test_batch_sizes_and_gammas_do_not_recompile():
-    layer, counter = small_layer(), CompileCounterWithBackend("aot_eager")
+def test_batch_sizes_and_gammas_do_not_recompile(monkeypatch):
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 2)  # past it, fullgraph raises
+    layer = small_layer()
     compiled, scheduler = (
-        torch.compile(layer, fullgraph=True, backend=counter),
+        torch.compile(layer, fullgraph=True, backend="aot_eager"),
         tel.GammaScheduler(layer, 0.1, 100),
     )
     for step in range(100):
@@ -148,11 +155,8 @@ def test_batch_sizes_and_gammas_do_not_recompile():
         y, expected = compiled(x), with_gradients(layer, layer, x.clone())
         scheduler.step()  # between forward and backward
         assert_close(
-            [y, *torch.autograd.grad(y.square().sum(), list(layer.parameters()))],
-            [expected[0], *expected[2:]],
-            1e-5,
+            [y, *torch.autograd.grad(y.square().sum(), list(layer.parameters()))], [expected[0], *expected[2:]], 1e-5
         )
-    assert counter.frame_count <= 2
 
 
 def test_a_float_gamma_compiles():
@@ -187,10 +191,13 @@ def test_make_fx_records_the_operator():
 def test_activation_checkpointing(backend, reentrant):
     layer, x = small_layer(backend), torch.randn(5, 3, device=device_of(backend), requires_grad=True)
     layer.backend = backend
-    checkpoint(layer, x, use_reentrant=reentrant).square().sum().backward()
-    assert_close(
-        [tensor.grad for tensor in (x, *layer.parameters())], with_gradients(layer, layer, x)[1:], 1e-6
-    )
+    layer.gamma = 2.0
+    expected = with_gradients(layer, layer, x)[1:]
+    y = checkpoint(layer, x, use_reentrant=reentrant)
+    layer.gamma = 0.5  # the second forward pass must not see this, and the next step must
+    y.square().sum().backward()
+    assert_close([tensor.grad for tensor in (x, *layer.parameters())], expected, 1e-6)
+    assert not torch.allclose(layer(x), y)
 
 
 def test_a_gradient_scaler_skips_a_nan_step():
@@ -222,9 +229,7 @@ def test_two_processes_train_as_one_does(tmp_path):
             "--local-addr=127.0.0.1",
         )
         path = tmp_path / f"{processes}.pt"
-        python(
-            *launcher, f"--nproc-per-node={processes}", "-m", "examples.distributed", path, env=environment
-        )
+        python(*launcher, f"--nproc-per-node={processes}", "-m", "examples.distributed", path, env=environment)
         states.append(torch.load(path))
     assert states[0]["gamma_value"] == 0.5
     assert states[0]["leaf_weight"].std() > 0.05  # it starts at 0.01
