@@ -38,12 +38,8 @@ def measure() -> Iterator[Result]:
             models[name] = TELClassifier(num_trees=1, depth=DEPTH, sparsity=sparsity).fit(x, y)
             models[f"{name}, pruned"] = models[name].prune(x_held, y_held)
         for name, model in models.items():
-            yield (
-                {"dataset": dataset, "seed": seed, "model": name} | score(model, x_test, y_test) | size(model)
-            )
+            yield ({"dataset": dataset, "seed": seed, "model": name} | score(model, x_test, y_test) | size(model))
 
 
 if __name__ == "__main__":
-    print(
-        record("single_tree", measure()).pivot_table(["auc", "leaves", "terms_per_split"], "model").round(4)
-    )
+    print(record("single_tree", measure()).pivot_table(["auc", "leaves", "terms_per_split"], "model").round(4))

@@ -61,8 +61,7 @@ def test_default_classifier_beats_boosting():
 def test_default_regressor_beats_boosting():
     x, y = make_friedman1(1000, noise=1, random_state=0)
     ours, theirs = (
-        m.fit(x[::2], y[::2]).score(x[1::2], y[1::2])
-        for m in (TELRegressor(), HistGradientBoostingRegressor())
+        m.fit(x[::2], y[::2]).score(x[1::2], y[1::2]) for m in (TELRegressor(), HistGradientBoostingRegressor())
     )
     assert ours > theirs
 
@@ -114,9 +113,7 @@ def test_training_stops_early_on_noise_and_keeps_its_best_step():
 
 
 def test_a_batch_is_no_larger_than_the_table():
-    huge, whole = (
-        TELClassifier(**QUICK, batch_size=n).fit(*WINE).decision_function(WINE[0]) for n in (10**9, 256)
-    )
+    huge, whole = (TELClassifier(**QUICK, batch_size=n).fit(*WINE).decision_function(WINE[0]) for n in (10**9, 256))
     np.testing.assert_array_equal(huge, whole)
 
 
@@ -172,13 +169,7 @@ def test_weights_act_as_copies_in_any_order(init):
 
 @pytest.mark.parametrize(
     ("class_weight", "rare_weight", "expected"),
-    [
-        (None, 1, 0.1),
-        ("balanced", 1, 0.5),
-        ("balanced", 2.5, 0.5),
-        ({"rare": 3}, 1, 0.25),
-        (None, 4.5, 1 / 3),
-    ],
+    [(None, 1, 0.1), ("balanced", 1, 0.5), ("balanced", 2.5, 0.5), ({"rare": 3}, 1, 0.25), (None, 4.5, 1 / 3)],
 )
 def test_weights_set_the_odds(class_weight, rare_weight, expected):
     y = np.array(["rare"] * 100 + ["common"] * 900)

@@ -143,11 +143,7 @@ def test_mistakes_at_prediction_name_their_column(patients, model, change, error
         (lambda t: t.assign(dose=-np.inf), ValueError, "'dose' holds an infinite value"),
         (lambda t: np.where(np.eye(600, 3, 2), np.inf, 0), ValueError, "'x2' holds an infinite value"),
         (lambda t: t.assign(seen=pd.Timestamp("2020-01-01")), TypeError, "'seen' holds Timestamp"),
-        (
-            lambda t: t.assign(lactate=[f"{v:.2f}" for v in t.lactate]),
-            ValueError,
-            "'lactate' holds numbers as",
-        ),
+        (lambda t: t.assign(lactate=[f"{v:.2f}" for v in t.lactate]), ValueError, "'lactate' holds numbers as"),
         (lambda t: t.rename(columns={"dose": "age"}), ValueError, "several columns named 'age'"),
         (lambda t: sparse.eye(600).tocsr(), TypeError, "dense"),
     ],

@@ -71,9 +71,7 @@ def test_max_depth_predicts_the_mean_of_each_cut_node():
     x, y = load_diabetes(return_X_y=True)
     layer = TreeEnsemble.from_sklearn(DecisionTreeRegressor(random_state=0).fit(x, y), max_depth=2)
     assert layer.depth == 2
-    np.testing.assert_allclose(
-        run(layer, x)[:, 0], DecisionTreeRegressor(max_depth=2).fit(x, y).predict(x), 1e-6
-    )
+    np.testing.assert_allclose(run(layer, x)[:, 0], DecisionTreeRegressor(max_depth=2).fit(x, y).predict(x), 1e-6)
 
 
 def test_a_deep_forest_is_refused_with_the_depth_that_fits():

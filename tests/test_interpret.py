@@ -147,11 +147,7 @@ def test_text_is_in_the_tables_names_and_units():
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"income": rng.uniform(0, 1e5, 900), "job": rng.choice(["a", "b", "c"], 900)})
     y = np.where(table.job == "b", 0, np.where(table.income > 70_000, 200, 100))
-    text = (
-        TELRegressor(1, 2, sparsity=1, hardness=1, max_steps=300, learning_rate=0.02)
-        .fit(table, y)
-        .export_text()
-    )
+    text = TELRegressor(1, 2, sparsity=1, hardness=1, max_steps=300, learning_rate=0.02).fit(table, y).export_text()
     assert re.match(r"job is (not )?b; 900 rows", text)
     assert float(re.search(r"income ≤ (\S+) ±", text)[1]) == pytest.approx(70_000, abs=1500)
     predictions = sorted(map(float, re.findall(r"predicts ([^;]+)", text)))
@@ -178,9 +174,7 @@ def test_a_converted_tree_reads_as_the_original():
     iris = load_iris()
     tree = DecisionTreeClassifier(max_depth=2, random_state=0).fit(iris.data[:, 3:], iris.target)
     names = {"feature_names": ["width"], "class_names": "SEV"}
-    assert export_text(
-        TreeEnsemble.from_sklearn(tree), iris.data[:, 3:], iris.target, **names
-    ).splitlines() == [
+    assert export_text(TreeEnsemble.from_sklearn(tree), iris.data[:, 3:], iris.target, **names).splitlines() == [
         "width ≤ 0.8; 150 rows",
         "├─ yes: leaf 0: predicts S 1, E 0, V 0; 50 rows; observed 100% S, 0% E, 0% V",
         "└─ no: width ≤ 1.75; 100 rows",
@@ -192,15 +186,12 @@ def test_a_converted_tree_reads_as_the_original():
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"routing": "hard"}, {"routing": "logistic"}, {"bias": False, "gamma": 3.0}, {"sum_trees": False}],
+    "options", [{}, {"routing": "hard"}, {"routing": "logistic"}, {"bias": False, "gamma": 3.0}, {"sum_trees": False}]
 )
 def test_a_bare_layer_is_explained_exactly(options):
     layer = random_layer(5, 3, 4, 3, **options)
     layer.split_weight.detach()[..., 2] = 0
-    x = torch.randn(
-        20, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0), requires_grad=True
-    )
+    x = torch.randn(20, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0), requires_grad=True)
     why = explain(layer, x[0], x)
     output, baseline = (layer(row).reshape(-1, 3).sum(0).detach() for row in (x[0], x.mean(0)))
     np.testing.assert_allclose(why.baseline, baseline)

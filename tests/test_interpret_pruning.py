@@ -88,13 +88,9 @@ def test_an_overgrown_tree_shrinks_and_predicts_better():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(3000, 5)).astype(np.float32)
     y = (x[:, 0] > 0) ^ (rng.random(3000) < 0.2)
-    layer = TreeEnsemble.from_sklearn(
-        DecisionTreeClassifier(max_depth=7, random_state=0).fit(x[:500], y[:500])
-    )
+    layer = TreeEnsemble.from_sklearn(DecisionTreeClassifier(max_depth=7, random_state=0).fit(x[:500], y[:500]))
     pruned = prune(layer, x[500:1000], y[500:1000], alpha=0.01)
-    before, after = (
-        (tree(torch.tensor(x[1000:])).argmax(1).numpy() == y[1000:]).mean() for tree in (layer, pruned)
-    )
+    before, after = ((tree(torch.tensor(x[1000:])).argmax(1).numpy() == y[1000:]).mean() for tree in (layer, pruned))
     assert count_leaves(pruned) == 2 < count_leaves(layer) / 10
     assert after > before + 0.02
 

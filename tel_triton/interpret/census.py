@@ -26,9 +26,7 @@ class Census:
 
 
 def take_census(layer: TreeEnsemble, x: Tensor, targets: Tensor | None, weight: Tensor) -> Census:
-    values = (
-        weight[:, None] if targets is None else torch.cat([weight[:, None], weight[:, None] * targets], 1)
-    )
+    values = weight[:, None] if targets is None else torch.cat([weight[:, None], weight[:, None] * targets], 1)
     step = max(1, CHUNK_ELEMENTS // x.shape[1])
     chunks = list(zip(x.split(step), values.split(step), strict=True))
     mean = torch.stack([part[:, 0] @ rows.double() for rows, part in chunks]).sum(0) / weight.sum()

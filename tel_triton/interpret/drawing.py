@@ -61,8 +61,7 @@ def plot_tree(
     root = unpack(reading.layer, tree)
     if (leaves := len(list(leaves_of(root)))) > MOST_LEAVES:
         raise ValueError(
-            f"a picture holds at most {MOST_LEAVES} leaves, and tree {tree} has {leaves}; "
-            "prune it, or use export_text"
+            f"a picture holds at most {MOST_LEAVES} leaves, and tree {tree} has {leaves}; prune it, or use export_text"
         )
     box = _boxes(reading, tree, root, None if row is None else reading.read_row(row).inputs, max_terms)
     key = KEYS[reading.layer.routing]
@@ -163,9 +162,7 @@ def _draw(root: _Box, key: str, ax: "Axes | None") -> "Axes":
     for box in boxes:
         left, top, alpha = starts[box.level], box.middle - box.height / 2, 0.4 if box.degree == 0 else 1.0
         color, strength = box.tint or (0, 0.0)
-        fill = [
-            1 - 0.35 * alpha * strength * (1 - channel) for channel in to_rgb(COLORS[color % len(COLORS)])
-        ]
+        fill = [1 - 0.35 * alpha * strength * (1 - channel) for channel in to_rgb(COLORS[color % len(COLORS)])]
         style: dict[str, Any] = {
             "boxstyle": "round,pad=0,rounding_size=4",
             "fc": fill,
@@ -180,9 +177,7 @@ def _draw(root: _Box, key: str, ax: "Axes | None") -> "Axes":
             thickness = 0.7 + 4 * (child.rows if child.degree is None else child.degree)
             path = [start, start + 10, start + 10, end], [box.middle, box.middle, child.middle, child.middle]
             shade = "#CCCCCC" if child.degree == 0 else GREY
-            ax.plot(
-                *path, color=shade, lw=thickness * scale, solid_capstyle="butt", zorder=1 + thickness / 10
-            )
+            ax.plot(*path, color=shade, lw=thickness * scale, solid_capstyle="butt", zorder=1 + thickness / 10)
             label = f"{answer} {percent(child.degree)}" if child.degree else answer
             write(end - 3, child.middle - 9, label, False, 0.4 if child.degree == 0 else 1.0, "right")
     write(PADDING, height - PADDING - LINE / 2, key, True)

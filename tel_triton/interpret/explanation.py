@@ -87,18 +87,17 @@ def explain(
         for i in columns
         if abs(amounts[i]) > 1e-6 * abs(amounts[columns[0]])  # the rest is rounding
     ]
+    notable = sum(m.degree >= 0.01 for m in leaves)
     lines = [
         describe_prediction(reading, output),
         f"\n{_subject(reading, output, focus)}, by leaf:",
-        *_account(by_leaves, PRINTED_LEAVES),
+        *_account(by_leaves, max(1, min(notable, PRINTED_LEAVES))),
         "\nThe same by column:",
         *_account(by_columns, 1 + PRINTED_COLUMNS),
     ]
     return Explanation(
         _as_output(output),
-        dict(zip(reading.classes, reading.probabilities(output).tolist(), strict=True))
-        if reading.logits
-        else {},
+        dict(zip(reading.classes, reading.probabilities(output).tolist(), strict=True)) if reading.logits else {},
         leaves,
         _as_output(baseline),
         {reading.columns[i]: _as_output(parts[i]) for i in columns},

@@ -50,11 +50,7 @@ def describe_output(reading: Reading, output: Tensor, style: str) -> str:
     if len(output) == 1:
         unit = f" to the log-odds of {reading.class_names[1]}" if reading.logits else ""
         return f"{output.item():{style}}{unit}"
-    names = (
-        reading.class_names
-        if len(reading.class_names) == len(output)
-        else [f"y{i}" for i in range(len(output))]
-    )
+    names = reading.class_names if len(reading.class_names) == len(output) else [f"y{i}" for i in range(len(output))]
     return _largest(names, output, f"{{name}} {{value:{style}}}")
 
 
@@ -65,8 +61,6 @@ def _by_class(classes: Sequence[str], shares: Tensor, template: str) -> str:
 
 
 def _largest(names: Sequence[str], values: Tensor, template: str) -> str:
-    order = (
-        torch.arange(len(values)) if len(values) <= MOST_CLASSES else values.topk(MOST_CLASSES - 1).indices
-    )
+    order = torch.arange(len(values)) if len(values) <= MOST_CLASSES else values.topk(MOST_CLASSES - 1).indices
     parts = [template.format(name=names[i], value=values[i].item()) for i in order]
     return ", ".join(parts + [f"{len(values) - len(order)} smaller"] * (len(order) < len(values)))

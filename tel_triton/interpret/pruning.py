@@ -13,9 +13,7 @@ from .structure import Leaf, Node, Split, leaves_of, left_share, pack, unpack
 M = TypeVar("M", bound=Model)
 
 
-def prune(
-    model: M, x: Any, y: Any = None, *, min_rows: float = 5, alpha: float = 0.05, logits: bool = False
-) -> M:
+def prune(model: M, x: Any, y: Any = None, *, min_rows: float = 5, alpha: float = 0.05, logits: bool = False) -> M:
     """A copy of the model without the branches that the held-out rows x do not support.
 
     A branch goes if the memberships of its rows add up to less than `min_rows`, and they follow its sibling.
@@ -122,6 +120,4 @@ class _Pruner:
         if isinstance(node, Leaf):
             return [rows.membership.sum()]
         share = self._share(node, rows)
-        return self._support(node.left, rows.scaled(share)) + self._support(
-            node.right, rows.scaled(1 - share)
-        )
+        return self._support(node.left, rows.scaled(share)) + self._support(node.right, rows.scaled(1 - share))

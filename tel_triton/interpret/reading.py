@@ -73,9 +73,7 @@ class Reading:
     def counted(self, inputs: Tensor, targets: Tensor | None) -> "Reading":
         """With these rows behind the leaves. Known means and spreads stay, and so the rules' wording does."""
         census = take_census(self.layer, inputs, targets, unit_weights(inputs))
-        return replace(
-            self, census=replace(census, mean=self.mean, spread=self.spread) if self.census else census
-        )
+        return replace(self, census=replace(census, mean=self.mean, spread=self.spread) if self.census else census)
 
     def importances(self, inputs: Tensor, weight: Tensor) -> np.ndarray:
         columns = self.term_columns, len(self.columns)
@@ -111,9 +109,7 @@ def read(model: Model, x: Any = None, y: Any = None, **names: Unpack[Names]) -> 
     elif isinstance(model, Estimator):
         reading = model._reading()
     else:
-        raise TypeError(
-            f"model must be a TreeEnsemble, TELClassifier or TELRegressor, got {type(model).__name__}"
-        )
+        raise TypeError(f"model must be a TreeEnsemble, TELClassifier or TELRegressor, got {type(model).__name__}")
     if (given := names.get("feature_names")) is not None:
         reading = replace(reading, columns=_as_names("feature_names", given, len(reading.columns)))
     if (given := names.get("class_names")) is not None:

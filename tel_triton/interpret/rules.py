@@ -47,9 +47,7 @@ def describe_split(
     terms = [reading.terms[i] for i in used]
     if not used:
         return Rule(("the share of every row",), "is", _branch_percent(reading, split.bias, True), (), ())
-    has_levels = all(
-        term.column == terms[0].column and term.kind in ("category", "missing") for term in terms
-    )
+    has_levels = all(term.column == terms[0].column and term.kind in ("category", "missing") for term in terms)
     rule = _describe_levels(reading, split, terms[0].column, left) if has_levels else None
     return rule or _describe_sum(reading, split, used, max_terms, left, row)
 
@@ -130,9 +128,7 @@ def _describe_sum(
     )
 
 
-def _choose_terms(
-    terms: Sequence[Term], used: list[int], most: int | None
-) -> tuple[list[int], dict[int, int]]:
+def _choose_terms(terms: Sequence[Term], used: list[int], most: int | None) -> tuple[list[int], dict[int, int]]:
     """The terms of the sum, and for each column's first, the missing term that a note will tell instead."""
     missing = {term.column: i for i, term in enumerate(terms) if term.kind == "missing"}
     shown: list[int] = []

@@ -167,11 +167,7 @@ class TELEstimator(BaseEstimator, ABC):
         """Undo in the leaves what `_objective` did to the targets."""
 
     def _fit_sample(self, sample: Sample, device: torch.device) -> None:
-        rng, is_single, has_classes = (
-            _generator(self.random_state),
-            self.num_trees == 1,
-            hasattr(self, "classes_"),
-        )
+        rng, is_single, has_classes = (_generator(self.random_state), self.num_trees == 1, hasattr(self, "classes_"))
         targets, weight = self._objective(sample)
         piecewise = not is_single if self.encoding == "auto" else self.encoding == "piecewise"
         self._terms = choose_terms(sample, self._columns, targets, piecewise)
@@ -268,11 +264,7 @@ class TELEstimator(BaseEstimator, ABC):
         for start in range(0, len(matrix), step):
             inputs = encode(matrix[start : start + step], self._terms, torch.float64)
             # "auto" would choose by the batch's size, and the two ways round differently.
-            options: dict[str, Any] = {
-                "gamma": self.layer_.gamma,
-                "routing": self.layer_.routing,
-                "backend": "cpu",
-            }
+            options: dict[str, Any] = {"gamma": self.layer_.gamma, "routing": self.layer_.routing, "backend": "cpu"}
             outputs.append(tree_ensemble(inputs, *weights(self.layer_), **options))
         return torch.cat(outputs).numpy()
 
@@ -288,9 +280,7 @@ def _find_device(device: str | torch.device) -> torch.device:
 
 
 def _generator(random_state: int | np.random.RandomState | None) -> np.random.Generator:
-    return np.random.default_rng(
-        None if random_state is None else check_random_state(random_state).randint(2**31 - 1)
-    )
+    return np.random.default_rng(None if random_state is None else check_random_state(random_state).randint(2**31 - 1))
 
 
 def _without_gaps(y: Any) -> ndarray:

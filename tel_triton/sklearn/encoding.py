@@ -34,9 +34,7 @@ def choose_terms(sample: Sample, columns: Sequence[Column], targets: ndarray, pi
     for index, (column, values) in enumerate(zip(columns, sample.matrix.T, strict=True)):
         is_present = ~np.isnan(values)
         if column.categories is not None:
-            indicators = [
-                Term(index, "category", code, category=c) for code, c in enumerate(column.categories)
-            ]
+            indicators = [Term(index, "category", code, category=c) for code, c in enumerate(column.categories)]
             terms += indicators[1:] if len(indicators) == 2 else indicators  # one of two says it all
         elif is_present.any():
             has_ramps = piecewise and len(columns) <= WIDE

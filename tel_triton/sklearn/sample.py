@@ -37,9 +37,7 @@ def merge_rows(matrix: ndarray, y: ndarray, weight: ndarray) -> Sample:
     return Sample(matrix, y, weight * (counts.sum() / weight.sum()), copies)
 
 
-def hold_out(
-    sample: Sample, strata: ndarray, groups: int, fraction: float, rng: np.random.Generator
-) -> ndarray:
+def hold_out(sample: Sample, strata: ndarray, groups: int, fraction: float, rng: np.random.Generator) -> ndarray:
     """[rows, groups]: the share of each row that each group of trees validates on, and does not fit."""
     rows = int(sample.copies.sum())
     if rows < FEWEST_ROWS:

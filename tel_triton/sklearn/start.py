@@ -13,9 +13,7 @@ from .training import Task
 
 def random_trees(task: Task, trees: int, depth: int, rng: np.random.Generator) -> TreeEnsemble:
     """Soft splits near the middle of the data, and leaves that add up to the best constant."""
-    layer = blank_layer(
-        TreeEnsemble, task.inputs.shape[1], len(task.constant), trees, depth, dtype=torch.float32
-    )
+    layer = blank_layer(TreeEnsemble, task.inputs.shape[1], len(task.constant), trees, depth, dtype=torch.float32)
     norm = task.inputs.var(0, correction=0).sum().sqrt().item() or 1.0
     for parameter, spread in zip(weights(layer), (0.3 / norm, 0.01, 0.15), strict=True):
         parameter += spread * torch.from_numpy(rng.standard_normal(parameter.shape, np.float32))
@@ -45,9 +43,7 @@ def greedy_trees(task: Task, trees: int, depth: int, rng: np.random.Generator) -
 
 
 def _as_log_odds(layer: TreeEnsemble) -> TreeEnsemble:
-    binary = blank_layer(
-        TreeEnsemble, layer.in_features, 1, layer.num_trees, layer.depth, dtype=torch.float32
-    )
+    binary = blank_layer(TreeEnsemble, layer.in_features, 1, layer.num_trees, layer.depth, dtype=torch.float32)
     binary.load_state_dict(layer.state_dict() | {"leaf_weight": layer.leaf_weight.diff(dim=2)})
     return binary
 

@@ -32,11 +32,7 @@ class Column:
             self._numbers(values, kind)  # infinity is a mistake here too, and not a new category
         positions, present = pd.factorize(values)
         codes = {category: code for code, category in enumerate(self.categories)}
-        if (
-            codes
-            and _are_text(present) != _are_text(self.categories)
-            and not any(v in codes for v in present)
-        ):
+        if codes and _are_text(present) != _are_text(self.categories) and not any(v in codes for v in present):
             raise ValueError(
                 f"column {self.name!r} held values such as {self.categories[0]!r} in fit, got {present[0]!r}"
             )

@@ -92,9 +92,7 @@ class History(NamedTuple):
     validation_loss: dict[int, float]
 
 
-def train(
-    layer: TreeEnsemble, task: Task, recipe: Recipe, device: torch.device, rng: np.random.Generator
-) -> History:
+def train(layer: TreeEnsemble, task: Task, recipe: Recipe, device: torch.device, rng: np.random.Generator) -> History:
     """Train the layer in place, and leave it on the CPU as the mean of its groups."""
     trainer = _Trainer(layer.to(device), task, recipe)
     best, best_step, last_progress = [tensor.clone() for tensor in trainer.average], 0, 0
@@ -130,11 +128,7 @@ class _Trainer:
         self.members = one_hot(torch.arange(layer.num_trees) % task.groups).T.float().to(device)
         held = task.weight[:, None] * task.held
         self.folds = [
-            (
-                group,
-                held[:, group].nonzero()[:, 0].to(device),
-                (share[share > 0] / held.sum()).float().to(device),
-            )
+            (group, held[:, group].nonzero()[:, 0].to(device), (share[share > 0] / held.sum()).float().to(device))
             for group, share in enumerate(held.T)
             if share.any()
         ]
@@ -195,9 +189,7 @@ class _Trainer:
         return total.item()
 
 
-def _batches(
-    weight: np.ndarray, size: int, device: torch.device, rng: np.random.Generator
-) -> Iterator[Tensor]:
+def _batches(weight: np.ndarray, size: int, device: torch.device, rng: np.random.Generator) -> Iterator[Tensor]:
     """Rows drawn in proportion to their weights, so that no heavy row jolts a step.
 
     The draws of a pass are evenly spaced: with equal weights, a pass is a shuffle.
