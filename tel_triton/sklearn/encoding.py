@@ -15,7 +15,8 @@ from ..interpret.terms import Term
 from .sample import Sample
 from .table import Column
 
-# The constants were chosen on splits of the PMLB sets other than those of benchmarks/estimator_defaults.py.
+# RAMPS, FEW_VALUES, CODE_SIGNIFICANCE and LINE_SPREAD were compared on PMLB splits that no benchmark uses.
+# The others have no measurement yet.
 RAMPS = 4  # eight did better on large tables and worse on small ones
 FEW_VALUES = 8  # up to here, a ramp between each pair of values lets integer codes act as categories
 MOST_CODES = 64

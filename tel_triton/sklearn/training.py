@@ -20,7 +20,7 @@ from ..interpret.penalty import shrink_splits, split_penalty
 from ..interpret.structure import weights
 from ..layer import TreeEnsemble
 
-# The constants were chosen on splits of the PMLB sets other than those of benchmarks/estimator_defaults.py.
+# LEAF_RATE and SHRINKAGE were compared on PMLB splits that no benchmark uses; the others were not tuned.
 LEAF_RATE = {True: 6.0, False: 2.0}  # a group's rate over the splits', for classes and for real targets
 SHRINKAGE = 0.15  # of a full step: a weight stays at zero unless its gradient keeps its sign
 LOGIT_SPREAD = 4.0  # of a normal prior: a pure leaf of 100 rows says 0.997
