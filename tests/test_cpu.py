@@ -9,7 +9,7 @@ from cases import CPU, assert_accurate, assert_close, exact, make, run
 
 import tel_triton as tel
 from tel_triton.bench import timing
-from tel_triton.cpu import backend, threads
+from tel_triton.cpu import backend, threads, walk
 from tel_triton.problem import WORKSPACE_BYTES
 
 
@@ -50,8 +50,8 @@ def test_backward_walks_again_when_the_tape_is_too_small(kernels, monkeypatch):
 
 @pytest.mark.parametrize("gamma", [4, 1000])
 def test_a_row_too_large_for_one_list_is_walked_in_pieces(gamma):
-    tensors = make(3, 2, 2, 2, 17)
-    assert tel.reached_leaves(*tensors[:2], tensors[3], gamma=gamma, backend="cpu").max() > 2**15
+    tensors = make(3, 2, 2, 2, 15)
+    assert tel.reached_leaves(*tensors[:2], tensors[3], gamma=gamma, backend="cpu").max() > walk.MAX_PATHS
     assert_accurate(tensors, "cpu", gamma=gamma)
 
 

@@ -2,7 +2,7 @@
 
 One product gives every logit, each level is one product and one concatenation of contiguous slabs, and one
 product adds up the leaves. Its weights are stored level by level for that, at no cost to its timings. Under
-torch.compile this was 10% to 25% faster on a CPU than the same steps in the layer's own layout.
+torch.compile this took 8% to 22% less time on a CPU than the same steps in the layer's own layout.
 """
 
 import torch

@@ -14,7 +14,7 @@ from . import baseline, timing
 
 BASELINES = ("dense_compiled", "dense_eager")  # where memory holds only one, the faster comes first
 REFERENCE_LEAVES = {"cpu": 2**21, "cuda": 2**26}  # (row, leaf) pairs that the float64 check takes
-BASELINE_NUMBERS_PER_LEAF = 12  # the eager baseline was measured at 9 to 10
+BASELINE_NUMBERS_PER_LEAF = 12  # the eager baseline was measured at 8 to 9
 CPU_MEMORY_BYTES = 4 * 10**9
 HALF_TOLERANCE = 3e-2  # bfloat16 rounds to 4e-3, and the baseline does so at every level
 

@@ -29,6 +29,7 @@ PLAIN = FuncFormatter(lambda value, _: f"{value:,g}")
 def draw(frame: pd.DataFrame) -> Figure:
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(12.5, 5.6))
+        figure.set_layout_engine("constrained", wspace=0.06, hspace=0.06)
         for axes_row, sweep in zip(figure.subplots(2, len(PANELS)), ("depth", "gamma"), strict=True):
             results = frame[(frame.sweep == sweep) & (frame["mode"] == "eager")]
             for axes, (step, column, label) in zip(axes_row, PANELS, strict=True):
@@ -59,8 +60,9 @@ def _panel(axes: Axes, results: pd.DataFrame, sweep: str, column: str) -> None:
         axes.set_ylim(min(0.5, results[column].min() - 0.05), 1)
     else:
         axes.set_yscale("log")
-        low, high = np.log10(axes.get_ylim())  # whole decades, so that at least two ticks have labels
-        axes.set_ylim(0.8 if column == "leaves" else 10 ** np.floor(low), 10 ** max(high, np.floor(low) + 1))
+        # From a whole decade to at least the next, so that two ticks have labels.
+        low = 0.8 if column == "leaves" else 10 ** np.floor(np.log10(results[column].min()))
+        axes.set_ylim(low, max(axes.get_ylim()[1], 12 * low))
         axes.yaxis.set(major_formatter=PLAIN, minor_formatter=NullFormatter())
     if sweep == "gamma":
         axes.set_xscale("log")

@@ -2,7 +2,7 @@
 
 Rows are the last axis of every intermediate, so each step is a vector loop over them. The products are
 our own because library ones, with a routing kernel between them, spent most of their time on page faults
-and on products a few columns wide: three times as long at depth 8 with 32 features.
+and on products a few columns wide: twice as long at depth 8 with 32 features.
 """
 
 import numpy as np

@@ -21,7 +21,7 @@ from numba.extending import intrinsic
 from . import IMPORTING_PROCESS
 from .simd import INT32
 
-MIN_NANOSECONDS_PER_PART = 20_000  # about ten times the cost of starting and joining OpenMP's threads
+MIN_NANOSECONDS_PER_PART = 20_000  # so that starting and joining threads stays a small share; not tuned
 SYMBOLS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
 

@@ -23,8 +23,8 @@ PROBABILITY, FORK_LOGIT, LOGIT, LEFT, RIGHT = range(5)
 # Each list follows a header entry. One of size 0 ends the tape.
 TREE, ROOTS, SIZE = range(3)
 
-MAX_PATHS = 2**15  # in a list; a tile that needs more is halved, and a single row is walked in pieces
-PIECE_DEPTH = 14
+MAX_PATHS = 2**13  # in a list; a tile that needs more is halved, and a single row is walked in pieces
+PIECE_DEPTH = 12  # a piece's leaves, and the other pieces' roots at depth 24, just fit a list
 TILE_PATHS = 2048  # what tiles aim at, so that a list stays in the cache
 PROBE_PATHS = 32
 
