@@ -25,8 +25,7 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
         _run_dense(shape, parts, arguments)
         return torch.from_numpy(y), ()
     keep = keep and shape.rows <= SLAB_ROWS
-    # Three times the estimate, which is rough; pages that are never written take no memory.
-    links, values = _tape(shape, parts, x.dtype, 3 * paths / parts if keep else 0)
+    links, values = _tape(shape, parts, x.dtype, paths / parts if keep else 0)
     threads.run(walk.walk, walk.walk_team, parts, *arguments, links, values)
     is_kept = keep and all(links[:, walk.SIZE, 0].tolist())
     return torch.from_numpy(y), (torch.from_numpy(links), torch.from_numpy(values)) if is_kept else ()
@@ -131,8 +130,9 @@ def _run_dense(shape: Shape, parts: int, arguments: tuple) -> None:
 
 def _tape(shape: Shape, parts: int, dtype: np.dtype, paths: float) -> tuple[ndarray, ndarray]:
     """Room in each part for the longest list, and for this many more paths if the workspace allows."""
-    if parts * paths * (24 + 5 * dtype.itemsize) > WORKSPACE_BYTES // 2:
-        paths = 0
+    room = WORKSPACE_BYTES // 2 // (parts * (24 + 5 * dtype.itemsize))
+    # Three times the estimate, which is rough; pages that are never written take no memory.
+    paths = min(3 * paths, room) if paths < 2 * room else 0
     # The odd multiple of a cache line keeps the tape's rows out of each other's cache sets.
     entries = (int(paths) + min(walk.MAX_PATHS, shape.rows << shape.depth) + 32) // 16 * 16 | 16
     return np.empty((parts, 6, entries), np.uint32), np.empty((parts, 5, entries), dtype)
