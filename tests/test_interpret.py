@@ -137,6 +137,22 @@ def test_importances_rank_noise_last(model, patients):
     np.testing.assert_allclose(feature_importances(model, patients[0]), model.feature_importances_, atol=1e-5)
 
 
+def test_importances_count_repeated_rows():
+    rng, x = np.random.default_rng(0), np.zeros((5000, 2))
+    x[:1000, 0], x[1000:, 1] = rng.normal(size=1000), np.arange(4000) % 2
+    model = TELRegressor(1, 2, max_steps=40).fit(x, x.sum(1))
+    pieces = [feature_importances(model, rows) for rows in (x, np.concatenate([x[:1000:10], x[1000:1400]]))]
+    np.testing.assert_allclose([model.feature_importances_] * 2, pieces, atol=0.05)
+
+
+def test_importances_find_a_rare_column_that_decides_its_rows():
+    x = np.column_stack([np.tile([-1.0, 1.0], 2000), np.isin(np.arange(4000), [3, 1002, 2003, 3002])])
+    layer = TreeEnsemble(2, 1, 2, 1, routing="hard")  # sign(x0) + 1000 × x1, to which both contribute 1 on average
+    for parameter, values in zip(layer.parameters(), ([1, 0, 0, 1], [0, -0.5], [1, -1, 1000, 0]), strict=True):
+        parameter.detach().flatten().copy_(torch.tensor(values))
+    np.testing.assert_allclose(feature_importances(layer, x), [0.5, 0.5], atol=0.02)
+
+
 def test_leaves_account_for_every_row(model, patients):
     for table, rows in ((None, 500), (patients[0][:70], 70)):
         supports = re.findall(r"leaf \d+: .*; ([\d.]+) rows?", model.export_text(table, tree=0))

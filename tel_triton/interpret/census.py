@@ -1,6 +1,7 @@
 """What a set of rows says about a layer, in sums that hold no row."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from .attribution import attribute
 from .structure import Node, leaves_of, weights
 
 CHUNK_ELEMENTS = 2**22
-IMPORTANCE_ROWS = 512  # attribution visits every node, so it takes an even sample
+IMPORTANCE_ROWS = 512  # attribution visits every node, so it takes a sample
+SCREENED_ROWS = 2**14  # those whose outputs guide that sample
 
 
 @dataclass(frozen=True)
@@ -39,18 +41,35 @@ def column_importances(
     layer: TreeEnsemble, x: Tensor, weight: Tensor, mean: Tensor, column: Tensor, columns: int
 ) -> Tensor:
     """Each column's mean absolute contribution, as a share of all. Input i comes from `column[i]`."""
-    sample = torch.linspace(0, len(x) - 1, min(len(x), IMPORTANCE_ROWS), dtype=torch.float64).round().long()
+    sample, weight = _thin(weight, SCREENED_ROWS)
+    # A rare column that decides its few rows would slip through an even sample, so favour unusual outputs.
+    output = partial(tree_ensemble, gamma=layer.gamma, routing=layer.routing)
+    chunks = sample.split(max(1, CHUNK_ELEMENTS // x.shape[1]))
+    outputs = torch.cat([output(x[rows].double(), *weights(layer)) for rows in chunks])
+    change = (outputs - output(mean, *weights(layer))).abs().sum(1)
+    favour = 1 + (change / change.mean()).nan_to_num()
+    kept, weight = _thin(weight * favour, IMPORTANCE_ROWS)
+    sample, weight = sample[kept], weight / favour[kept]
     step = max(1, CHUNK_ELEMENTS // (layer.leaf_weight.numel() + layer.in_features * layer.out_features))
     total = weight.new_zeros(columns)
-    for rows in sample.split(step):
+    for rows, share in zip(sample.split(step), weight.split(step), strict=True):
         parts = by_column(attribute(layer, x[rows].double(), mean), column, columns)
-        total += weight[rows] @ parts.abs().sum(2)
+        total += share @ parts.abs().sum(2)
     return total / total.sum() if total.any() else total
 
 
 def by_column(parts: Tensor, column: Tensor, columns: int) -> Tensor:
     """[rows, features, outputs] -> [rows, columns, outputs]."""
     return parts.new_zeros(len(parts), columns, parts.shape[2]).index_add_(1, column, parts)
+
+
+def _thin(weight: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """Up to `most` rows, drawn evenly in proportion to their weights, and the weights that they stand for."""
+    if len(weight) <= most:
+        return weight.nonzero()[:, 0], weight[weight != 0]
+    draws = (weight.new_ones(most).cumsum(0) - 0.5) * weight.sum() / most
+    rows, counts = torch.searchsorted(weight.cumsum(0), draws).unique(return_counts=True)
+    return rows, counts.to(weight.dtype)
 
 
 @torch.inference_mode(False)
