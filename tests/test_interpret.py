@@ -201,6 +201,23 @@ def test_a_converted_tree_reads_as_the_original():
     ]
 
 
+def test_a_bare_layer_reads_frames_by_name():
+    layer, names = stump([1.0, 3.0], [-2.0], [8.0, 0.0]), {"feature_names": ["dose", "smoker"]}
+    table = pd.DataFrame({"dose": [0.5, -0.5], "smoker": [True, False]})
+    expected = str(explain(layer, [0.5, 1], table.to_numpy(float), **names))
+    for row in (table[:1], table.iloc[0][::-1], {"smoker": True, "dose": 0.5}):
+        assert str(explain(layer, row, table)) == expected
+        assert str(explain(layer, row, table[["smoker", "dose"]], **names)) == expected
+    assert export_text(layer, table, feature_names="ab").startswith("b + 0.333 × a")
+    with pytest.raises(ValueError, match="smoker"):
+        explain(layer, {"dose": 0.5}, table)
+
+
+@pytest.mark.parametrize("y", [[0.0, 2.0, 2.0, 2.0], [[0], [2], [2], [2]], np.eye(3)[[0, 2, 2, 2]]])
+def test_a_bare_layers_labels_may_come_in_any_form(y):
+    assert "observed 25% a, 0% b, 75% c" in export_text(random_layer(1, 3, 1, 1), np.ones((4, 1)), y, class_names="abc")
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"routing": "hard"}, {"routing": "logistic"}, {"bias": False, "gamma": 3.0}, {"sum_trees": False}]
 )

@@ -1,6 +1,6 @@
 """The one view that every reader takes of an estimator or a bare layer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -105,7 +105,7 @@ def read(model: Model, x: Any = None, y: Any = None, **names: Unpack[Names]) -> 
     if unknown := names.keys() - Names.__annotations__.keys():
         raise TypeError(f"unexpected keyword arguments {sorted(unknown)}")
     if isinstance(model, TreeEnsemble):
-        reading = _read_layer(model, y, names.get("logits", False))
+        reading = _read_layer(model, x, y, names)
     elif isinstance(model, Estimator):
         reading = model._reading()
     else:
@@ -138,13 +138,23 @@ def _as_names(argument: str, given: Sequence[Any], count: int) -> list[str]:
     return names
 
 
-def _read_layer(layer: TreeEnsemble, y: Any, logits: bool) -> Reading:
-    features, outputs = layer.in_features, layer.out_features
-    classes = max(2, outputs) if logits else 0
-    if y is not None and _are_labels(labels := _as_tensor("y", y), outputs) and not logits:
+def _read_layer(layer: TreeEnsemble, x: Any, y: Any, names: Names) -> Reading:
+    features, outputs, logits = layer.in_features, layer.out_features, names.get("logits", False)
+    classes = max(2, outputs) if logits or names.get("class_names") is not None else 0
+    if y is not None and _are_labels(labels := _as_tensor("y", y), outputs) and not classes:
         classes = max(2, outputs, int(labels.max()) + 1)
+    columns = [f"x{i}" for i in range(features)]
+    if (given := names.get("feature_names")) is not None:
+        columns = _as_names("feature_names", given, features)
+    elif len(given := getattr(x, "columns", [])) == features and all(isinstance(name, str) for name in given):
+        columns = _as_names("the columns of x", given, features)
 
     def read_rows(x: Any) -> Tensor:
+        keys = {str(key): key for key, _ in x.items()} if hasattr(x, "items") else {}
+        if keys.keys() == set(columns):
+            x = np.array([x[keys[name]] for name in columns]).T
+        elif isinstance(x, Mapping):
+            raise ValueError(f"a dict's keys must be the feature names, {columns}, got {list(keys)}")
         rows = _as_tensor("x", x).to(layer.split_weight.dtype).double()  # rounded as the layer would get them
         if rows.shape[-1:] != (features,) or not rows.numel():
             raise ValueError(f"x must have shape [rows >= 1, {features}], got {list(rows.shape)}")
@@ -163,17 +173,18 @@ def _read_layer(layer: TreeEnsemble, y: Any, logits: bool) -> Reading:
         targets = _as_tensor("y", y)
         if not targets.isfinite().all():
             raise ValueError("y must be finite, got NaN or infinity")
-        if classes and targets.dim() == 1:
-            if not torch.isin(targets.double(), torch.arange(classes)).all():
+        targets = targets.double().reshape(len(targets), -1)
+        if classes and targets.shape[1] != classes:
+            if targets.shape[1] != 1 or not set(targets.unique().tolist()) <= set(range(classes)):
                 raise ValueError(f"y must hold class labels from 0 to {classes - 1}")
-            return torch.nn.functional.one_hot(targets.long(), classes).double()
-        return targets.double().reshape(len(targets), -1)
+            return torch.nn.functional.one_hot(targets[:, 0].long(), classes).double()
+        return targets
 
     copy = deepcopy(layer).to("cpu", torch.float64)
     copy.backend = "auto"  # a GPU backend asked for by name would refuse the copy
     return Reading(
         copy,
-        [f"x{i}" for i in range(features)],
+        columns,
         [Term(i) for i in range(features)],
         range(classes),
         logits,
@@ -192,6 +203,8 @@ def _are_labels(y: Tensor, outputs: int) -> bool:
 def _as_tensor(name: str, values: Any) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach().cpu()
-    if (array := np.array(values)).dtype.kind not in "biuf":
+    if (array := np.array(values)).dtype == object:  # as a frame of numbers and booleans is
+        array = np.array(array.tolist())
+    if array.dtype.kind not in "biuf":
         raise TypeError(f"for a bare layer, {name} must be numbers, got dtype {array.dtype}")
     return torch.from_numpy(array)
