@@ -80,6 +80,10 @@ def test_numbered_columns_keep_their_numbers():
     assert model.export_text().startswith("x2019 ≤")
     with pytest.raises(ValueError, match="'x2020' in the place of 'x2019'"):
         model.predict(table[[2020, 2019]])
+    with pytest.raises(ValueError, match="'x2021' in the place of 'x2020'"):
+        model.predict(table.rename(columns={2020: 2021}))
+    for row in (table.iloc[39][::-1], {2020: 1.0, 2019: 39.0}):
+        assert model.explain(row).output == pytest.approx(model.predict(table)[39])
 
 
 def test_what_training_never_saw_counts_as_average():

@@ -25,7 +25,7 @@ from ..layer import TreeEnsemble
 from .encoding import choose_terms, encode
 from .sample import FEWEST_ROWS, Sample, hold_out, merge_rows, row_counts
 from .start import greedy_trees, random_trees
-from .table import as_frame, column_names, find_columns, to_matrix
+from .table import are_positions, as_frame, column_names, find_columns, to_matrix
 from .training import Recipe, Task, train
 
 if TYPE_CHECKING:
@@ -227,11 +227,11 @@ class TELEstimator(BaseEstimator, ABC):
         )
 
     def _read_row(self, row: Any) -> Row:
-        has_names = hasattr(self, "feature_names_in_")
-        if isinstance(row, (Mapping, pd.Series)) and has_names:
-            known = list(self.feature_names_in_)
-            order = known if set(dict(row)) == set(known) else None  # names leave no doubt about the order
-            row = pd.DataFrame([dict(row)], columns=order)
+        has_names, known = hasattr(self, "feature_names_in_"), [column.name for column in self._columns]
+        if isinstance(row, (Mapping, pd.Series)) and (has_names or not are_positions(known)):
+            row = pd.DataFrame([dict(row)])
+            if sorted(names := column_names(row)) == sorted(known):  # names leave no doubt about the order
+                row = row.iloc[:, [names.index(name) for name in known]]
         elif isinstance(row, Mapping):
             raise TypeError("row cannot be a dict, because the estimator was fitted without column names")
         elif np.ndim(row) == 1:
@@ -248,12 +248,20 @@ class TELEstimator(BaseEstimator, ABC):
         check_is_fitted(self)
         frame = as_frame(X, self)
         known, names = [column.name for column in self._columns], column_names(frame)
-        if known != names and sorted(known) == sorted(names) and isinstance(X, pd.DataFrame):
+        is_shuffled = sorted(known) == sorted(names)
+        # Scikit-learn compares only names that are strings.
+        is_unchecked = not (hasattr(self, "feature_names_in_") or are_positions(known) or are_positions(names))
+        if (
+            known != names
+            and len(known) == len(names)
+            and (is_shuffled or is_unchecked)
+            and isinstance(X, pd.DataFrame)
+        ):
             expected, got = next(pair for pair in zip(known, names, strict=True) if pair[0] != pair[1])
             raise ValueError(
                 "The feature names should match those that were passed during fit.\n"
-                "Feature names must be in the same order as they were in fit.\n"
-                f"Got {got!r} in the place of {expected!r}"
+                + "Feature names must be in the same order as they were in fit.\n" * is_shuffled
+                + f"Got {got!r} in the place of {expected!r}"
             )
         validate_data(self, X, reset=False, skip_check_array=True)
         return to_matrix(frame, self._columns)

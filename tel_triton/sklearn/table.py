@@ -70,6 +70,11 @@ def column_names(frame: pd.DataFrame) -> list[str]:
     return [f"x{label}" if isinstance(label, Integral) else str(label) for label in frame.columns]
 
 
+def are_positions(names: Sequence[str]) -> bool:
+    """Whether these are the names that an array's columns get."""
+    return all(name == f"x{position}" for position, name in enumerate(names))
+
+
 def find_columns(frame: pd.DataFrame, counts: ndarray) -> list[Column]:
     """Each column's type and categories. Row i stands for `counts[i]` rows."""
     columns = []
