@@ -86,6 +86,15 @@ def test_numbered_columns_keep_their_numbers():
         assert model.explain(row).output == pytest.approx(model.predict(table)[39])
 
 
+@pytest.mark.parametrize("levels", [pd.interval_range(0, 2), pd.date_range("2020", periods=2), [1, "many"]])
+def test_categories_of_any_type_survive_the_loss_of_their_dtype(levels):
+    table = pd.DataFrame({"band": pd.Categorical.from_codes([0, 1] * 20, levels), "size": 1.0})
+    model = TELRegressor(1, 1, max_steps=20).fit(table, [0, 1] * 20)
+    expected = model.predict(table)
+    np.testing.assert_array_equal(model.predict(table.astype(object)), expected)
+    assert model.explain(table.iloc[1]).output == pytest.approx(expected[1])
+
+
 def test_what_training_never_saw_counts_as_average():
     table = pd.DataFrame({"kind": ["a", "b", "c"] * 40, "size": np.arange(120.0)})
     model = TELRegressor(**QUICK, encoding="linear").fit(table, table["size"] + 50 * (table.kind == "a"))

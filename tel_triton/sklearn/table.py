@@ -23,7 +23,7 @@ class Column:
     categories: tuple[Hashable, ...] | None  # None for numbers
 
     def encode(self, values: pd.Series) -> ndarray:
-        kind = _kind(self.name, values)
+        kind = _kind(self.name, values, self.categories or ())
         if kind == "empty":
             return np.full(len(values), np.nan)
         if self.categories is None:
@@ -91,15 +91,17 @@ def to_matrix(frame: pd.DataFrame, columns: Sequence[Column]) -> ndarray:
     return np.stack([column.encode(values) for column, (_, values) in pairs]).T
 
 
-def _kind(name: str, values: pd.Series) -> str:
+def _kind(name: str, values: pd.Series, categories: Sequence[Hashable] = ()) -> str:
     if values.dtype == object:  # pandas has several marks for a gap, and infer_dtype does not skip them all
         values = values.dropna()
     kind = "empty" if values.isna().all() else infer_dtype(values)
     if kind not in (*NUMBERS, *LABELS, "empty"):
-        types = " and ".join(sorted({type(value).__name__ for value in values.dropna()}))
+        types = {type(value).__name__ for value in values.dropna()}
+        if types <= {type(category).__name__ for category in categories}:
+            return "categorical"  # a row on its own has lost the dtype that marked, say, intervals as categories
         raise TypeError(
-            f"column {name!r} holds {types}, but each column of the argument must be all strings, "
-            "all booleans or all numbers"
+            f"column {name!r} holds {' and '.join(sorted(types))}, but each column of the argument must be "
+            "all strings, all booleans or all numbers"
         )
     return kind
 
