@@ -105,6 +105,8 @@ def test_an_unseen_category_is_not_a_gap():
     table = pd.DataFrame({"kind": ["a", "b", "c", None] * 30})
     model = TELClassifier(**QUICK).fit(table, table.kind.isna())
     assert model.predict(pd.DataFrame({"kind": ["z", None]})).tolist() == [False, True]
+    notes = ["is a new or rare category" in str(model.explain({"kind": kind})) for kind in ("z", "a", None)]
+    assert notes == [True, False, False]
 
 
 @pytest.mark.parametrize("num_trees", [1, 4])

@@ -90,6 +90,10 @@ def explain(
     notable = sum(m.degree >= 0.01 for m in leaves)
     lines = [
         describe_prediction(reading, output),
+        *(
+            f"{reading.columns[i]} = {row.values[i]} is a new or rare category, and counts as average."
+            for i in row.unknown
+        ),
         f"\n{_subject(reading, output, focus)}, by leaf:",
         *_account(by_leaves, max(1, min(notable, PRINTED_LEAVES))),
         "\nThe same by column:",

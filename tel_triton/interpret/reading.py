@@ -28,6 +28,7 @@ class Names(TypedDict, total=False):
 class Row:
     inputs: Tensor  # the layer's
     values: Sequence[Any]  # the columns', with None for a gap
+    unknown: Sequence[int] = ()  # the columns whose category has no term
 
     @property
     def gaps(self) -> set[int]:

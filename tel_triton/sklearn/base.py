@@ -25,7 +25,7 @@ from ..layer import TreeEnsemble
 from .encoding import choose_terms, encode
 from .sample import FEWEST_ROWS, Sample, hold_out, merge_rows, row_counts
 from .start import greedy_trees, random_trees
-from .table import are_positions, as_frame, column_names, find_columns, to_matrix
+from .table import UNKNOWN, are_positions, as_frame, column_names, find_columns, to_matrix
 from .training import Recipe, Task, train
 
 if TYPE_CHECKING:
@@ -238,11 +238,12 @@ class TELEstimator(BaseEstimator, ABC):
             row = pd.DataFrame([row.tolist() if hasattr(row, "tolist") else list(row)])
             if has_names and row.shape[1] == self.n_features_in_:
                 row.columns = self.feature_names_in_
-        inputs = self.encode(row)
-        if len(inputs) != 1:
-            raise ValueError(f"row must be one row, got {len(inputs)}")
-        values = as_frame(row, self).astype(object).iloc[0]
-        return Row(inputs[0], [None if pd.isna(value) else value for value in values])
+        matrix = self._matrix(row)
+        if len(matrix) != 1:
+            raise ValueError(f"row must be one row, got {len(matrix)}")
+        values = [None if pd.isna(value) else value for value in as_frame(row, self).astype(object).iloc[0]]
+        unknown = [i for i, column in enumerate(self._columns) if column.categories and matrix[0, i] == UNKNOWN]
+        return Row(encode(matrix, self._terms, torch.float64)[0], values, unknown)
 
     def _matrix(self, X: Any) -> ndarray:
         check_is_fitted(self)
