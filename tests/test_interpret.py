@@ -170,6 +170,13 @@ def test_text_is_in_the_tables_names_and_units():
     assert [predictions[0], predictions[-2], predictions[-1]] == pytest.approx([0, 100, 200], abs=5)
 
 
+def test_large_numbers_keep_the_digits_that_differ():
+    table = pd.DataFrame({"day": 20200101.0 + np.arange(120) % 30})
+    model = TELClassifier(2, 1, max_steps=20).fit(table, table.day > 20200112)
+    assert "[day > 20200112.5]" in model.export_text(max_terms=None)
+    assert "day = 20200103" in str(model.explain(table.iloc[2]))
+
+
 def test_a_split_on_a_gap_says_so():
     table = pd.DataFrame({"lactate": [1.0, 2.0, 3.0, np.nan] * 20})
     text = TELClassifier(1, 1, sparsity=1, max_steps=20).fit(table, table.lactate.isna()).export_text()

@@ -12,7 +12,7 @@ from .attribution import attribute
 from .census import by_column
 from .leaves import describe_leaf, describe_prediction
 from .reading import Model, Names, Reading, Row, check_limit, read
-from .rules import describe_split, percent
+from .rules import describe_split, number, percent
 from .structure import Leaf, Node, left_share, unpack
 
 Output = Any  # a float where the layer has one output, and otherwise an array of them
@@ -163,4 +163,4 @@ def _amount(membership: Membership, focus: int) -> float:
 
 
 def _value(value: Any) -> str:
-    return "missing" if value is None else f"{value:.7g}" if isinstance(value, float) else str(value)
+    return "missing" if value is None else number(value) if isinstance(value, float) else str(value)

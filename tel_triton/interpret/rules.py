@@ -38,6 +38,12 @@ def percent(share: float) -> str:
     return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
+def number(value: float) -> str:
+    """Seven digits, or more to reach the first decimal: dates and times as numbers differ only in their last."""
+    digits = len(f"{abs(value):.0f}") + 1
+    return f"{value:.{digits if 7 < digits <= 15 else 7}g}"
+
+
 def describe_split(
     reading: Reading, split: Split, max_terms: int | None, *, left: bool = True, row: Row | None = None
 ) -> Rule:
@@ -122,7 +128,7 @@ def _describe_sum(
     return Rule(
         tuple(subject),
         "≥" if lead > 0 else "≤",
-        f"{threshold:.7g}" if reading.layer.routing == "hard" else bound,
+        number(threshold) if reading.layer.routing == "hard" else bound,
         tuple(notes),
         tuple(dict.fromkeys(terms[i].column for i in shown)),
     )
@@ -147,16 +153,16 @@ def _label(reading: Reading, term: Term) -> str:
     name = reading.columns[term.column]
     match term.kind:
         case "step":
-            return f"[{name} > {term.low:.7g}]"
+            return f"[{name} > {number(term.low)}]"
         case "category":
             return f"[{name} is {term.category}]"
         case "missing":
             return f"[{name} is missing]"
     if term.low == -inf:
-        return name if term.high == inf else f"min({name}, {term.high:.7g})"
+        return name if term.high == inf else f"min({name}, {number(term.high)})"
     if term.high == inf:
-        return f"max({name}, {term.low:.7g})"
-    return f"clip({name}, {term.low:.7g}, {term.high:.7g})"
+        return f"max({name}, {number(term.low)})"
+    return f"clip({name}, {number(term.low)}, {number(term.high)})"
 
 
 def _branch_percent(reading: Reading, logit: Tensor, left: bool) -> str:
