@@ -178,6 +178,11 @@ def test_weights_set_the_odds(class_weight, rare_weight, expected):
     assert model.predict_proba([[0]])[0, 1] == pytest.approx(expected, abs=0.03)
 
 
+def test_class_weights_may_name_labels_that_look_like_numbers():
+    model = TELClassifier(**QUICK, class_weight={"0": 1, "1": 3, "2": 5}).fit(np.zeros((400, 1)), ["0", "1"] * 200)
+    assert model.predict_proba([[0]])[0, 1] == pytest.approx(0.75, abs=0.03)
+
+
 def test_a_single_trees_leaves_predict_what_their_rows_show():
     # A linear target tempts a tree to blend two extreme leaves, neither of which describes a row.
     x = np.random.default_rng(0).normal(size=(500, 2))
@@ -241,6 +246,7 @@ def test_the_layer_computes_the_decision_function():
         ({"device": "gpu"}, "device"),
         ({"learning_rate": 1e37}, "learning_rate"),
         ({"class_weight": {0: -1}}, "class_weight"),
+        ({"class_weight": {"0": 2}}, "class_weight names"),
         ({"class_weight": {0: 0, 1: 0}}, "two classes"),
     ],
 )

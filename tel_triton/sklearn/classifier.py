@@ -9,7 +9,6 @@ from numpy import ndarray
 from sklearn.base import ClassifierMixin
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils._param_validation import StrOptions
-from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from .base import TELEstimator
@@ -110,7 +109,11 @@ class TELClassifier(ClassifierMixin, TELEstimator):
         if self.class_weight == "balanced":
             weight = sample.weight / np.bincount(codes, sample.weight)[codes]
         else:
-            factors = compute_class_weight(self.class_weight, classes=self.classes_, y=self.classes_)
+            given, labels = self.class_weight if isinstance(self.class_weight, dict) else {}, self.classes_.tolist()
+            # A fold may lack a class, so a spare key is a mistake only while some class has none.
+            if (spare := [key for key in given if key not in labels]) and set(labels) - set(given):
+                raise ValueError(f"class_weight names {spare}, but the classes are {labels}")
+            factors = np.array([given.get(label, 1) for label in labels], float)
             if not (np.isfinite(factors) & (factors >= 0)).all():
                 raise ValueError(f"class_weight must be finite and not negative, got {self.class_weight}")
             weight = sample.weight * factors[codes]
