@@ -224,13 +224,16 @@ def test_the_seed_decides_the_model():
     assert (first != other).all()
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")]
+)
 def test_the_callers_torch_modes_do_not_reach_the_model(mode):
     model = TELClassifier(**QUICK, device="cpu")
     expected = clone(model).fit(*WINE)
     with mode():
         assert (model.fit(*WINE).predict_proba(WINE[0]) == expected.predict_proba(WINE[0])).all()
         assert model.prune(*WINE).export_text() == expected.prune(*WINE).export_text()
+        assert str(model.explain(WINE[0][0])) == str(expected.explain(WINE[0][0]))
 
 
 def test_the_layer_computes_the_decision_function():

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from .reading import Reading
@@ -61,6 +60,6 @@ def _by_class(classes: Sequence[str], shares: Tensor, template: str) -> str:
 
 
 def _largest(names: Sequence[str], values: Tensor, template: str) -> str:
-    order = torch.arange(len(values)) if len(values) <= MOST_CLASSES else values.topk(MOST_CLASSES - 1).indices
+    order = range(len(values)) if len(values) <= MOST_CLASSES else values.topk(MOST_CLASSES - 1).indices.tolist()
     parts = [template.format(name=names[i], value=values[i].item()) for i in order]
     return ", ".join(parts + [f"{len(values) - len(order)} smaller"] * (len(order) < len(values)))

@@ -28,7 +28,7 @@ def prune(model: M, x: Any, y: Any = None, *, min_rows: float = 5, alpha: float 
     reading = read(model, x, y, logits=logits)
     inputs, targets = reading.data(x, y)
     pruner = _Pruner(reading, inputs, targets, min_rows, alpha)
-    everyone = _Rows(torch.arange(len(inputs)), unit_weights(inputs))
+    everyone = _Rows(torch.arange(len(inputs), device="cpu"), unit_weights(inputs))
     roots = [pruner.prune(unpack(reading.layer, tree), everyone) for tree in range(reading.layer.num_trees)]
     pruned: Any
     if isinstance(model, Estimator):

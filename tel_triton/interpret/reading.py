@@ -54,12 +54,12 @@ class Reading:
 
     @cached_property
     def term_columns(self) -> Tensor:
-        return torch.tensor([term.column for term in self.terms])
+        return torch.tensor([term.column for term in self.terms], device="cpu")
 
     @cached_property
     def mean(self) -> Tensor:
         """Without rows to count, the inputs are taken to be standardised."""
-        return self.census.mean if self.census else torch.zeros(len(self.terms), dtype=torch.float64)
+        return self.census.mean if self.census else self.layer.split_weight.new_zeros(len(self.terms))
 
     @cached_property
     def spread(self) -> Tensor:
@@ -124,7 +124,7 @@ def read(model: Model, x: Any = None, y: Any = None, **names: Unpack[Names]) -> 
 
 
 def unit_weights(inputs: Tensor) -> Tensor:
-    return torch.ones(len(inputs), dtype=torch.float64)
+    return inputs.new_ones(len(inputs), dtype=torch.float64)
 
 
 def check_limit(name: str, value: int | None) -> None:

@@ -110,7 +110,7 @@ def _describe_sum(
     stand_ins = {i: value for i, value in stand_ins.items() if terms[i].column in gappy}
     notes = []
     if stand_ins and len(shown) == 1 and not hidden:
-        logit = torch.tensor(lead * (stand_ins[shown[0]] - threshold))
+        logit = mean.new_tensor(lead * (stand_ins[shown[0]] - threshold))
         notes.append(f"if missing, {_branch_percent(reading, logit, left)} yes")
     elif stand_ins:
         values = {i: _rounded(value, resolution / abs(factor[i])) for i, value in stand_ins.items()}

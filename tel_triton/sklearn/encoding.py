@@ -50,7 +50,7 @@ def choose_terms(sample: Sample, columns: Sequence[Column], targets: ndarray, pi
 
 
 def encode(matrix: ndarray, terms: Sequence[Term], dtype: torch.dtype) -> Tensor:
-    inputs = torch.empty(len(terms), len(matrix), dtype=dtype)
+    inputs = torch.empty(len(terms), len(matrix), dtype=dtype, device="cpu")
     with np.errstate(over="ignore"):
         for row, term in zip(inputs.numpy(), terms, strict=True):
             row[:] = (term.of(matrix[:, term.column]) - term.center) / term.scale

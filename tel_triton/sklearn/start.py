@@ -49,5 +49,5 @@ def _as_log_odds(layer: TreeEnsemble) -> TreeEnsemble:
 
 
 def _group_sizes(trees: int, groups: int) -> Tensor:
-    group = torch.arange(trees) % groups
+    group = torch.arange(trees, device="cpu") % groups
     return group.bincount()[group, None, None]

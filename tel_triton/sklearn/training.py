@@ -125,7 +125,7 @@ class _Trainer:
         self.inputs, self.targets = task.inputs.to(device), task.targets.to(device)
         self.constant = task.constant.to(device)
         self.fitted = (1 - task.held).float().to(device)
-        self.members = one_hot(torch.arange(layer.num_trees) % task.groups).T.float().to(device)
+        self.members = one_hot(torch.arange(layer.num_trees, device=device) % task.groups).T.float()
         held = task.weight[:, None] * task.held
         self.folds = [
             (group, held[:, group].nonzero()[:, 0].to(device), (share[share > 0] / held.sum()).float().to(device))
