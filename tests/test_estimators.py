@@ -22,7 +22,13 @@ from sklearn.utils.estimator_checks import check_dataframe_column_names_consiste
 from tel_triton.sklearn import TELClassifier, TELRegressor
 from tel_triton.sklearn.sample import hold_out, merge_rows
 
-QUICK = {"num_trees": 4, "depth": 2, "max_steps": 40, "learning_rate": 0.03}
+QUICK = {
+    "num_trees": 4,
+    "depth": 2,
+    "max_steps": 40,
+    "learning_rate": 0.03,
+    "device": "cpu",
+}  # a GPU rounds anew each run
 WINE = load_wine(return_X_y=True)
 
 
@@ -228,7 +234,7 @@ def test_the_seed_decides_the_model():
     "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")]
 )
 def test_the_callers_torch_modes_do_not_reach_the_model(mode):
-    model = TELClassifier(**QUICK, device="cpu")
+    model = TELClassifier(**QUICK)
     expected = clone(model).fit(*WINE)
     with mode():
         assert (model.fit(*WINE).predict_proba(WINE[0]) == expected.predict_proba(WINE[0])).all()
