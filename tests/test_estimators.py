@@ -22,7 +22,13 @@ from sklearn.utils.estimator_checks import check_dataframe_column_names_consiste
 from tel_triton.sklearn import TELClassifier, TELRegressor
 from tel_triton.sklearn.sample import hold_out, merge_rows
 
-QUICK = {"num_trees": 4, "depth": 2, "max_steps": 40, "learning_rate": 0.03}
+QUICK = {
+    "num_trees": 4,
+    "depth": 2,
+    "max_steps": 40,
+    "learning_rate": 0.03,
+    "device": "cpu",
+}  # a GPU rounds anew each run
 WINE = load_wine(return_X_y=True)
 
 
@@ -178,6 +184,11 @@ def test_weights_set_the_odds(class_weight, rare_weight, expected):
     assert model.predict_proba([[0]])[0, 1] == pytest.approx(expected, abs=0.03)
 
 
+def test_class_weights_may_name_labels_that_look_like_numbers():
+    model = TELClassifier(**QUICK, class_weight={"0": 1, "1": 3, "2": 5}).fit(np.zeros((400, 1)), ["0", "1"] * 200)
+    assert model.predict_proba([[0]])[0, 1] == pytest.approx(0.75, abs=0.03)
+
+
 def test_a_single_trees_leaves_predict_what_their_rows_show():
     # A linear target tempts a tree to blend two extreme leaves, neither of which describes a row.
     x = np.random.default_rng(0).normal(size=(500, 2))
@@ -219,13 +230,16 @@ def test_the_seed_decides_the_model():
     assert (first != other).all()
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")]
+)
 def test_the_callers_torch_modes_do_not_reach_the_model(mode):
-    model = TELClassifier(**QUICK, device="cpu")
+    model = TELClassifier(**QUICK)
     expected = clone(model).fit(*WINE)
     with mode():
         assert (model.fit(*WINE).predict_proba(WINE[0]) == expected.predict_proba(WINE[0])).all()
         assert model.prune(*WINE).export_text() == expected.prune(*WINE).export_text()
+        assert str(model.explain(WINE[0][0])) == str(expected.explain(WINE[0][0]))
 
 
 def test_the_layer_computes_the_decision_function():
@@ -241,6 +255,7 @@ def test_the_layer_computes_the_decision_function():
         ({"device": "gpu"}, "device"),
         ({"learning_rate": 1e37}, "learning_rate"),
         ({"class_weight": {0: -1}}, "class_weight"),
+        ({"class_weight": {"0": 2}}, "class_weight names"),
         ({"class_weight": {0: 0, 1: 0}}, "two classes"),
     ],
 )

@@ -10,7 +10,13 @@ from sklearn.pipeline import make_pipeline
 from tel_triton.sklearn import TELClassifier, TELRegressor
 
 pytestmark = pytest.mark.filterwarnings("error")
-QUICK = {"num_trees": 4, "depth": 2, "max_steps": 60, "learning_rate": 0.03}
+QUICK = {
+    "num_trees": 4,
+    "depth": 2,
+    "max_steps": 60,
+    "learning_rate": 0.03,
+    "device": "cpu",
+}  # a GPU rounds anew each run
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +86,19 @@ def test_numbered_columns_keep_their_numbers():
     assert model.export_text().startswith("x2019 ≤")
     with pytest.raises(ValueError, match="'x2020' in the place of 'x2019'"):
         model.predict(table[[2020, 2019]])
+    with pytest.raises(ValueError, match="'x2021' in the place of 'x2020'"):
+        model.predict(table.rename(columns={2020: 2021}))
+    for row in (table.iloc[39][::-1], {2020: 1.0, 2019: 39.0}):
+        assert model.explain(row).output == pytest.approx(model.predict(table)[39])
+
+
+@pytest.mark.parametrize("levels", [pd.interval_range(0, 2), pd.date_range("2020", periods=2), [1, "many"]])
+def test_categories_of_any_type_survive_the_loss_of_their_dtype(levels):
+    table = pd.DataFrame({"band": pd.Categorical.from_codes([0, 1] * 20, levels), "size": 1.0})
+    model = TELRegressor(1, 1, max_steps=20).fit(table, [0, 1] * 20)
+    expected = model.predict(table)
+    np.testing.assert_array_equal(model.predict(table.astype(object)), expected)
+    assert model.explain(table.iloc[1]).output == pytest.approx(expected[1])
 
 
 def test_what_training_never_saw_counts_as_average():
@@ -92,6 +111,8 @@ def test_an_unseen_category_is_not_a_gap():
     table = pd.DataFrame({"kind": ["a", "b", "c", None] * 30})
     model = TELClassifier(**QUICK).fit(table, table.kind.isna())
     assert model.predict(pd.DataFrame({"kind": ["z", None]})).tolist() == [False, True]
+    notes = ["is a new or rare category" in str(model.explain({"kind": kind})) for kind in ("z", "a", None)]
+    assert notes == [True, False, False]
 
 
 @pytest.mark.parametrize("num_trees", [1, 4])

@@ -137,6 +137,22 @@ def test_importances_rank_noise_last(model, patients):
     np.testing.assert_allclose(feature_importances(model, patients[0]), model.feature_importances_, atol=1e-5)
 
 
+def test_importances_count_repeated_rows():
+    rng, x = np.random.default_rng(0), np.zeros((5000, 2))
+    x[:1000, 0], x[1000:, 1] = rng.normal(size=1000), np.arange(4000) % 2
+    model = TELRegressor(1, 2, max_steps=40).fit(x, x.sum(1))
+    pieces = [feature_importances(model, rows) for rows in (x, np.concatenate([x[:1000:10], x[1000:1400]]))]
+    np.testing.assert_allclose([model.feature_importances_] * 2, pieces, atol=0.05)
+
+
+def test_importances_find_a_rare_column_that_decides_its_rows():
+    x = np.column_stack([np.tile([-1.0, 1.0], 2000), np.isin(np.arange(4000), [3, 1002, 2003, 3002])])
+    layer = TreeEnsemble(2, 1, 2, 1, routing="hard")  # sign(x0) + 1000 × x1, to which both contribute 1 on average
+    for parameter, values in zip(layer.parameters(), ([1, 0, 0, 1], [0, -0.5], [1, -1, 1000, 0]), strict=True):
+        parameter.detach().flatten().copy_(torch.tensor(values))
+    np.testing.assert_allclose(feature_importances(layer, x), [0.5, 0.5], atol=0.02)
+
+
 def test_leaves_account_for_every_row(model, patients):
     for table, rows in ((None, 500), (patients[0][:70], 70)):
         supports = re.findall(r"leaf \d+: .*; ([\d.]+) rows?", model.export_text(table, tree=0))
@@ -152,6 +168,13 @@ def test_text_is_in_the_tables_names_and_units():
     assert float(re.search(r"income ≤ (\S+) ±", text)[1]) == pytest.approx(70_000, abs=1500)
     predictions = sorted(map(float, re.findall(r"predicts ([^;]+)", text)))
     assert [predictions[0], predictions[-2], predictions[-1]] == pytest.approx([0, 100, 200], abs=5)
+
+
+def test_large_numbers_keep_the_digits_that_differ():
+    table = pd.DataFrame({"day": 20200101.0 + np.arange(120) % 30})
+    model = TELClassifier(2, 1, max_steps=20).fit(table, table.day > 20200112)
+    assert "[day > 20200112.5]" in model.export_text(max_terms=None)
+    assert "day = 20200103" in str(model.explain(table.iloc[2]))
 
 
 def test_a_split_on_a_gap_says_so():
@@ -183,6 +206,23 @@ def test_a_converted_tree_reads_as_the_original():
         "",
         "Each row goes one way.",
     ]
+
+
+def test_a_bare_layer_reads_frames_by_name():
+    layer, names = stump([1.0, 3.0], [-2.0], [8.0, 0.0]), {"feature_names": ["dose", "smoker"]}
+    table = pd.DataFrame({"dose": [0.5, -0.5], "smoker": [True, False]})
+    expected = str(explain(layer, [0.5, 1], table.to_numpy(float), **names))
+    for row in (table[:1], table.iloc[0][::-1], {"smoker": True, "dose": 0.5}):
+        assert str(explain(layer, row, table)) == expected
+        assert str(explain(layer, row, table[["smoker", "dose"]], **names)) == expected
+    assert export_text(layer, table, feature_names="ab").startswith("b + 0.333 × a")
+    with pytest.raises(ValueError, match="smoker"):
+        explain(layer, {"dose": 0.5}, table)
+
+
+@pytest.mark.parametrize("y", [[0.0, 2.0, 2.0, 2.0], [[0], [2], [2], [2]], np.eye(3)[[0, 2, 2, 2]]])
+def test_a_bare_layers_labels_may_come_in_any_form(y):
+    assert "observed 25% a, 0% b, 75% c" in export_text(random_layer(1, 3, 1, 1), np.ones((4, 1)), y, class_names="abc")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from .attribution import attribute
 from .census import by_column
 from .leaves import describe_leaf, describe_prediction
 from .reading import Model, Names, Reading, Row, check_limit, read
-from .rules import describe_split, percent
+from .rules import describe_split, number, percent
 from .structure import Leaf, Node, left_share, unpack
 
 Output = Any  # a float where the layer has one output, and otherwise an array of them
@@ -90,6 +90,10 @@ def explain(
     notable = sum(m.degree >= 0.01 for m in leaves)
     lines = [
         describe_prediction(reading, output),
+        *(
+            f"{reading.columns[i]} = {row.values[i]} is a new or rare category, and counts as average."
+            for i in row.unknown
+        ),
         f"\n{_subject(reading, output, focus)}, by leaf:",
         *_account(by_leaves, max(1, min(notable, PRINTED_LEAVES))),
         "\nThe same by column:",
@@ -159,4 +163,4 @@ def _amount(membership: Membership, focus: int) -> float:
 
 
 def _value(value: Any) -> str:
-    return "missing" if value is None else f"{value:.7g}" if isinstance(value, float) else str(value)
+    return "missing" if value is None else number(value) if isinstance(value, float) else str(value)
