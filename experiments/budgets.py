@@ -14,6 +14,7 @@ class Budget:
     # routing_auc, benchmark_auc and compactness
     datasets: tuple[str, ...]
     max_rows: int | None
+    routing_max_rows: int | None
     validation_rows: int | None  # None: all five folds
     max_epochs: int
     compactness_datasets: tuple[str, ...]
@@ -40,6 +41,7 @@ PAPER = Budget(
     min_gamma=1e-4,
     datasets=PMLB_CLASSIFICATION,
     max_rows=None,
+    routing_max_rows=None,
     validation_rows=None,
     max_epochs=100,
     compactness_datasets=("heart_c", "spambase", "crx"),
@@ -64,6 +66,7 @@ STANDARD = replace(
     min_learning_rate=1e-3,
     min_gamma=0.1,
     max_rows=10_000,
+    routing_max_rows=2_000,
     validation_rows=200,
     max_epochs=50,
     compactness_trees=(1, 4, 16, 100, 500),
@@ -82,6 +85,7 @@ SMOKE = replace(
     min_learning_rate=1e-2,
     datasets=("heart_c", "vehicle"),
     max_rows=200,
+    routing_max_rows=200,
     validation_rows=1,
     max_epochs=5,
     compactness_datasets=("heart_c",),
