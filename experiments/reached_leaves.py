@@ -12,9 +12,7 @@ GAMMAS = (0.01, 0.1, 1.0, 10.0)
 SETTINGS: Row = {"trees": 1, "depth": 10, "batch_size": 256, "learning_rate": 0.01}
 
 
-def follow(
-    run: Run, *, dataset: str, seed: int, trees: int, depth: int, gamma: float, **training: Any
-) -> Row:
+def follow(run: Run, *, dataset: str, seed: int, trees: int, depth: int, gamma: float, **training: Any) -> Row:
     rows, _ = standardised(dataset, seed)
     model = OriginalModel(rows, trees=trees, depth=depth, gamma=gamma).to(run.device)
     leaves: list[float] = []
@@ -30,10 +28,5 @@ def follow(
 def measure(run: Run) -> Iterator[Row]:
     budget = run.budget
     for seed, dataset, gamma in run.grid(range(budget.seeds), budget.timing_datasets, GAMMAS):
-        settings = {
-            "dataset": dataset,
-            "seed": seed,
-            "gamma": gamma,
-            "epochs": budget.timing_epochs,
-        } | SETTINGS
+        settings = {"dataset": dataset, "seed": seed, "gamma": gamma, "epochs": budget.timing_epochs} | SETTINGS
         yield run.once(partial(follow, run, **settings), **settings)

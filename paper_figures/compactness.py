@@ -11,9 +11,7 @@ SIZE = ["model", "depths", "max_trees"]
 
 def draw(frame: pd.DataFrame) -> Figure:
     figure, grid = panels(2, frame.dataset.nunique(), height=4.9, sharey="col")
-    for (by_trees, by_size), (dataset, results) in zip(
-        grid.T, frame.groupby("dataset", sort=False), strict=True
-    ):
+    for (by_trees, by_size), (dataset, results) in zip(grid.T, frame.groupby("dataset", sort=False), strict=True):
         for (model, depths), curve in results.groupby(["model", "depths"]):
             style = look(model) | {"label": f"{LOOKS[model].label}, {depths}"}
             if depths == "tuned depth":
@@ -44,13 +42,8 @@ def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
         competitive = points[points.test_auc >= best.test_auc - COMPETITIVE].sort_values("parameters")
         row = {"Data set": dataset, "Best XGBoost": describe(best)}
         for model in ("tel", "xgboost"):
-            label, found = (
-                LOOKS[model].label,
-                competitive[competitive.index.get_level_values("model") == model],
-            )
+            label, found = (LOOKS[model].label, competitive[competitive.index.get_level_values("model") == model])
             row[f"Smallest competitive {label}"] = describe(found.iloc[0]) if len(found) else "none"
-            row[f"Saving, {label}"] = (
-                f"{best.parameters / found.parameters.iloc[0]:.1f}×" if len(found) else ""
-            )
+            row[f"Saving, {label}"] = f"{best.parameters / found.parameters.iloc[0]:.1f}×" if len(found) else ""
         rows.append(row)
     return {"compactness": pd.DataFrame(rows)}

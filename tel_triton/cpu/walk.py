@@ -58,12 +58,7 @@ def _trace(
     linear in the leaves' probabilities, so the pieces add up to the whole.
     """
     x, weight, _, bias, gamma, routing = model
-    row, node, parent, fork_node = (
-        links[ROW][at:],
-        links[NODE][at:],
-        links[PARENT][at:],
-        links[FORK_NODE][at:],
-    )
+    row, node, parent, fork_node = (links[ROW][at:], links[NODE][at:], links[PARENT][at:], links[FORK_NODE][at:])
     probability, fork_logit = values[PROBABILITY][at:], values[FORK_LOGIT][at:]
     logit, left, right, index = values[LOGIT], values[LEFT], values[RIGHT], links[INDEX]
     for i in range(roots):
@@ -84,7 +79,7 @@ def _trace(
         for i in range(size):  # a NaN logit forks too, so that backward meets it, but its NaN paths never do
             index[forks] = i
             forks += np.uintp((left[i] != ZERO) & (right[i] != ZERO) & (probability[i] > ZERO))
-        if size + np.intp(forks) > MAX_PATHS:
+        if size + int(np.intp(forks)) > MAX_PATHS:
             return 0
         for fork in range(forks):
             i, j = index[fork], np.uintp(size) + fork
@@ -94,7 +89,7 @@ def _trace(
             goes_left = left[i] != ZERO
             node[i] = 2 * node[i] + 2 - goes_left
             probability[i] *= left[i] if goes_left else ONE
-        size, width = size + np.intp(forks), 2 * width
+        size, width = size + int(np.intp(forks)), 2 * width
     for i in range(size):
         node[i] -= len(splits)
     return size
@@ -163,11 +158,7 @@ def walk(
                 continue
             links[TREE, at], links[ROOTS, at], links[SIZE, at] = tree, roots, size
             if is_forward:
-                rows, leaves, probability = (
-                    links[ROW][at + 1 :],
-                    links[NODE][at + 1 :],
-                    values[PROBABILITY][at + 1 :],
-                )
+                rows, leaves, probability = (links[ROW][at + 1 :], links[NODE][at + 1 :], values[PROBABILITY][at + 1 :])
                 for i in range(size):
                     add_scaled(y, rows[i] * step + own, probability[i], leaf_weight[tree], leaves[i])
             else:
@@ -198,9 +189,7 @@ def replay(
         at = 0
         while links[writer, SIZE, at]:
             if first_tree <= links[writer, TREE, at] < stop_tree:
-                _backpropagate(
-                    model, grad_y, gradients, part, links[writer], values[writer], at, scratch[part]
-                )
+                _backpropagate(model, grad_y, gradients, part, links[writer], values[writer], at, scratch[part])
             at += 1 + links[writer, SIZE, at]
 
 

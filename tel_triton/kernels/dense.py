@@ -7,17 +7,7 @@ from torch import Tensor
 
 from ..problem import Gradients, Problem
 from . import chunks, matmul
-from .block import (
-    COLUMNS,
-    HEIGHT,
-    ascend,
-    count_blocks,
-    descend,
-    locate,
-    locate_ancestors,
-    product,
-    trees_in_block,
-)
+from .block import COLUMNS, HEIGHT, ascend, count_blocks, descend, locate, locate_ancestors, product, trees_in_block
 from .choice import prefers_dense
 from .program import cdiv, constants, exclusive_passes, is_deterministic, launchable, own_part
 from .routing import branches, load_band, logit_gradient
@@ -32,12 +22,7 @@ def forward(problem: Problem, tile: DenseTile, votes: Tensor | None, y: Tensor, 
 
 
 def backward(
-    problem: Problem,
-    tile: DenseTile,
-    votes: Tensor | None,
-    grad_y: Tensor,
-    gradients: Gradients,
-    row_step: int,
+    problem: Problem, tile: DenseTile, votes: Tensor | None, grad_y: Tensor, gradients: Gradients, row_step: int
 ) -> None:
     rows, _, _, trees, depth = problem.shape
     blocks = count_blocks(trees, depth)
@@ -73,12 +58,10 @@ def _options(problem: Problem, tile: DenseTile) -> dict[str, int]:
 
 @triton.jit
 def _logits(
-    x_row: tl.tensor, is_row: tl.tensor, split_ptr: tl.tensor, bias_ptr: tl.tensor, split: tl.tensor, is_split: tl.tensor,
-    FEATURES: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr,
+    x_row: tl.tensor, is_row: tl.tensor, split_ptr: tl.tensor, bias_ptr: tl.tensor,
+    split: tl.tensor, is_split: tl.tensor, FEATURES: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    logits = matmul.inner_products(
-        x_row, is_row, split_ptr + split * FEATURES, is_split, FEATURES, CHUNK, EXACT
-    )
+    logits = matmul.inner_products(x_row, is_row, split_ptr + split * FEATURES, is_split, FEATURES, CHUNK, EXACT)
     if bias_ptr is not None:
         logits += tl.load(bias_ptr + split, is_split, 0).to(tl.float32)[None, :]
     return logits
@@ -149,16 +132,7 @@ def dense_forward(
             out, is_out, feeds = _output_rows(row, is_row, is_leaf, block, part, trees, DEPTH, SUM_TREES)
             y_row = y_ptr + (group * rows + out if SUM_TREES else out) * OUTPUTS
             y = matmul.add_product(
-                y,
-                y_row,
-                is_out,
-                probability,
-                leaf_ptr + leaf * OUTPUTS,
-                feeds,
-                OUTPUTS,
-                Y_CHUNK,
-                EXACT,
-                False,
+                y, y_row, is_out, probability, leaf_ptr + leaf * OUTPUTS, feeds, OUTPUTS, Y_CHUNK, EXACT, False
             )
         block += 1
     chunks.flush(y, y_ptr + (group * rows + row) * OUTPUTS, is_row, OUTPUTS, False)
@@ -171,7 +145,8 @@ def _blocks(trees: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _spread(
-    gradients: tl.tensor, held: tl.tuple, x_ptr: tl.tensor, split_ptr: tl.tensor, grad_x_ptr: tl.tensor, grad_split_ptr: tl.tensor,
+    gradients: tl.tensor, held: tl.tuple,
+    x_ptr: tl.tensor, split_ptr: tl.tensor, grad_x_ptr: tl.tensor, grad_split_ptr: tl.tensor,
     row: tl.tensor, is_row: tl.tensor, split: tl.tensor, is_split: tl.tensor,
     FEATURES: tl.constexpr, CHUNK: tl.constexpr, EXACT: tl.constexpr, ATOMIC: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
@@ -179,29 +154,11 @@ def _spread(
     row, split = row * FEATURES, split * FEATURES
     if grad_x_ptr is not None:
         matmul.add_product(
-            (),
-            grad_x_ptr + row,
-            is_row,
-            gradients,
-            split_ptr + split,
-            is_split,
-            FEATURES,
-            CHUNK,
-            EXACT,
-            ATOMIC,
+            (), grad_x_ptr + row, is_row, gradients, split_ptr + split, is_split, FEATURES, CHUNK, EXACT, ATOMIC
         )
     if grad_split_ptr is not None:
         held = matmul.add_transposed_product(
-            held,
-            grad_split_ptr + split,
-            is_split,
-            gradients,
-            x_ptr + row,
-            is_row,
-            FEATURES,
-            CHUNK,
-            EXACT,
-            ATOMIC,
+            held, grad_split_ptr + split, is_split, gradients, x_ptr + row, is_row, FEATURES, CHUNK, EXACT, ATOMIC
         )
     return held
 
@@ -224,18 +181,14 @@ def dense_backward(
     if votes_ptr is not None:  # noqa: SIM102
         if not prefers_dense(votes_ptr):
             return
-    THROUGH_SPLITS: tl.constexpr = grad_x_ptr is not None or (
-        grad_split_ptr is not None or grad_bias_ptr is not None
-    )
+    THROUGH_SPLITS: tl.constexpr = grad_x_ptr is not None or (grad_split_ptr is not None or grad_bias_ptr is not None)
     first_row, stop_row, block, stop_block, _group = own_part(rows, row_step, _blocks(trees, DEPTH), step)
     band = load_band(gamma_ptr)
     while block < stop_block:
         split, is_split, leaf, is_leaf = locate(block, trees, DEPTH)
         grad_split = chunks.repeat(tl.zeros([X_CHUNK, COLUMNS], tl.float32), X_HELD)
         grad_leaf = chunks.repeat(tl.zeros([Y_CHUNK, COLUMNS], tl.float32), Y_HELD)
-        grad_bias = tl.zeros(
-            [8, COLUMNS], tl.float32
-        )  # a product's rows lie across 8 threads, so sum those last
+        grad_bias = tl.zeros([8, COLUMNS], tl.float32)  # a product's rows lie across 8 threads, so sum those last
         start = first_row
         while start < stop_row:
             row = start + tl.arange(0, ROWS)
@@ -267,9 +220,7 @@ def dense_backward(
                 if DEPTH > HEIGHT:
                     ancestor, is_ancestor, is_right = locate_ancestors(block, DEPTH)
                     left, right = tl.where(is_right[None, :], 0, mass), tl.where(is_right[None, :], mass, 0)
-                    shares = tl.where(
-                        is_ancestor[None, :], logit_gradient(above, left, right, band, ROUTING), 0
-                    )
+                    shares = tl.where(is_ancestor[None, :], logit_gradient(above, left, right, band, ROUTING), 0)
                     _spread(
                         shares, (), x_ptr, split_ptr, grad_x_ptr, grad_split_ptr, row, is_row, ancestor, is_ancestor,
                         FEATURES, X_CHUNK, EXACT, ATOMIC,
