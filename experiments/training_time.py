@@ -31,8 +31,8 @@ def time_training(
 ) -> Row:
     rows, test = standardised(dataset, seed)
     build = partial(OriginalModel, rows, trees=trees, depth=depth, gamma=gamma, routing=routing)
-    # Untimed, to compile the kernels of both the dense start and the sparse sequel.
-    warm_up: Row = training | {"epochs": 2}
+    # Untimed, to compile. Smooth-step changes kernels as it grows sparse, so it rehearses the whole run.
+    warm_up: Row = training if routing == "smooth_step" else training | {"epochs": 2}
     train(build().to(run.device), rows, anneal=False, **warm_up)
     model = build().to(run.device)
     start = clock(run.device)
