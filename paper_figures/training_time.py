@@ -2,6 +2,7 @@
 
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from .common import LOOKS, footnote, legend_above, line_with_band, look, mean_and_error, panels
 
@@ -18,9 +19,9 @@ def draw(frame: pd.DataFrame) -> Figure:
             line_with_band(axes, curve, "depth", "seconds", **look(routing))
         depth = results.depth.max()
         gain = f"{speed_up(results[results.depth == depth]):.1f}× faster at depth {depth}"
-        axes.text(0.05, 0.95, gain, transform=axes.transAxes, va="top", color=LOOKS["smooth_step"].color)
+        axes.text(0.05, 0.99, gain, transform=axes.transAxes, va="top", color=LOOKS["smooth_step"].color)
         axes.set(title=dataset, xlabel="Tree depth", xticks=results.depth.unique(), yscale="log")
-    row[0].yaxis.set_major_formatter("{x:g}")
+    row[0].yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")
     row[0].set_ylabel("Training time (s)")
     legend_above(figure, row[0])
     first = frame.iloc[0]
@@ -42,7 +43,6 @@ def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
                 "Leaves reached": f"{smooth.reached_leaves.mean():.1f}",
                 "AUC, smooth-step": f"{smooth.test_auc.mean():.3f}",
                 "AUC, logistic": f"{logistic.test_auc.mean():.3f}",
-                "Device": results.device.iloc[0],
             }
         )
-    return {"training_time": pd.DataFrame(rows)}
+    return {"training_time": pd.DataFrame(rows).rename(columns={"Data set": f"On {frame.device[0]}"})}
