@@ -12,5 +12,5 @@ ROUTINGS = ("smooth_step", "logistic")
 
 def measure(run: Run) -> Iterator[Row]:
     run = replace(run, budget=replace(run.budget, max_rows=run.budget.routing_max_rows))
-    for seed, dataset, routing in run.grid(range(run.budget.seeds), run.budget.datasets, ROUTINGS):
+    for seed, dataset, routing in run.grid(range(run.budget.seeds), run.budget.routing_datasets, ROUTINGS):
         yield tune_and_test(run, "tel", dataset, seed, routing=routing, trees=TREES, depth=DEPTH)
