@@ -2,6 +2,7 @@
 
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogLocator
 
 from .common import LOOKS, footnote, legend_above, look, mean_and_error, panels, signed
 
@@ -15,8 +16,10 @@ def draw(frame: pd.DataFrame) -> Figure:
             for axes, values in ((loss, runs.loss), (accuracy, 100 * runs.accuracy)):
                 style = look(head) | {"linestyle": "none", "markersize": 6, "capsize": 3}
                 axes.errorbar(runs.parameters.mean(), values.mean(), values.sem(), **style)
-        loss.set(title=TITLES[dataset], ylabel="Test loss (cross-entropy)")
+        loss.set(title=TITLES[dataset], ylabel="Test loss")
         accuracy.set(xlabel="Parameters of the whole network", ylabel="Test accuracy (%)", xscale="log")
+        accuracy.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter="")
+        accuracy.xaxis.set_major_formatter(EngFormatter(sep=""))
     legend_above(figure, grid[0, 0])
     footnote(figure, frame, f"Each head tuned in {frame.rounds[0]} rounds, then trained for {frame.epochs[0]} epochs.")
     return figure
@@ -34,7 +37,7 @@ def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
                 "Test loss": mean_and_error(runs.loss, 4),
                 "Loss against dense": ""
                 if head == "dense"
-                else signed(runs.loss.mean() / dense.loss.mean() - 1, ".0%"),
+                else signed(runs.loss.mean() / dense.loss.mean() - 1, ".1%"),
                 "Parameters": f"{runs.parameters.mean():,.0f}",
                 "Saving": "" if head == "dense" else f"{dense.parameters.mean() / runs.parameters.mean():.1f}×",
             }
