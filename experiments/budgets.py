@@ -14,8 +14,6 @@ class Budget:
     # routing_auc, benchmark_auc and compactness
     datasets: tuple[str, ...]
     max_rows: int | None
-    routing_datasets: tuple[str, ...]
-    routing_max_rows: int | None
     validation_rows: int | None  # None: all five folds
     max_epochs: int
     compactness_datasets: tuple[str, ...]
@@ -42,8 +40,6 @@ PAPER = Budget(
     min_gamma=1e-4,
     datasets=PMLB_CLASSIFICATION,
     max_rows=None,
-    routing_datasets=PMLB_CLASSIFICATION,
-    routing_max_rows=None,
     validation_rows=None,
     max_epochs=100,
     compactness_datasets=("heart_c", "spambase", "crx"),
@@ -68,11 +64,9 @@ STANDARD = replace(
     min_learning_rate=1e-3,
     min_gamma=0.1,
     max_rows=10_000,
-    routing_datasets=("heart_c", "crx", "yeast", "spambase", "churn"),  # those of compactness and the timings
-    routing_max_rows=2_000,
     validation_rows=200,
     max_epochs=50,
-    compactness_trees=(1, 3, 10, 500),
+    compactness_trees=(1, 3, 10, 30, 100, 500),
     timing_depths=(2, 4, 6, 8, 10),
     image_sets=("mnist", "fashion-mnist"),
     channels=(8, 16),
@@ -88,8 +82,6 @@ SMOKE = replace(
     min_learning_rate=1e-2,
     datasets=("heart_c", "vehicle"),
     max_rows=200,
-    routing_datasets=("heart_c", "vehicle"),
-    routing_max_rows=200,
     validation_rows=1,
     max_epochs=5,
     compactness_datasets=("heart_c",),

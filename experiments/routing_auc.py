@@ -1,7 +1,6 @@
 """Test AUC under smooth-step and logistic routing, each tuned over the same space."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from .run import Row, Run
 from .tabular import tune_and_test
@@ -11,6 +10,5 @@ ROUTINGS = ("smooth_step", "logistic")
 
 
 def measure(run: Run) -> Iterator[Row]:
-    run = replace(run, budget=replace(run.budget, max_rows=run.budget.routing_max_rows))
-    for seed, dataset, routing in run.grid(range(run.budget.seeds), run.budget.routing_datasets, ROUTINGS):
+    for seed, dataset, routing in run.grid(range(run.budget.seeds), run.budget.datasets, ROUTINGS):
         yield tune_and_test(run, "tel", dataset, seed, routing=routing, trees=TREES, depth=DEPTH)
