@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 WORKSPACE_BYTES = 256 * 10**6
+# A weight's gradient is summed apart over each slab: added one by one, four million rows left it wrong by 1e-3.
+SLAB_ROWS = 2**16
 
 # A routing maps a split's logit to the factors on its left and right branch.
 SMOOTH_STEP, LOGISTIC, HARD = 0, 1, 2
@@ -60,6 +62,10 @@ class Gradients(NamedTuple):
     @property
     def through_splits(self) -> bool:
         return self.x is not None or self.split_weight is not None or self.split_bias is not None
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(gradient.nbytes for gradient in self[1:] if gradient is not None)
 
 
 def sum_dtype(x: Tensor) -> torch.dtype:

@@ -63,6 +63,12 @@ def test_large_grids_and_wide_rows(backend, shape):
     assert_close(forward_backward(on_gpu(tensors), grad_y.cuda(), backend=backend), exact(tensors, grad_y=grad_y))
 
 
+@each_kernel
+def test_sums_over_millions_of_rows(backend):
+    tensors = make(2**22, 2, 1, 1, 2)
+    assert_close(forward_backward(on_gpu(tensors), backend=backend), exact(tensors, grad_y=torch.ones(2**22, 1)))
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_runs_on_the_tensors_device():
     tensors = make(40, 8, 2, 3, 8)

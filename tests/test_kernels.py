@@ -54,6 +54,18 @@ def test_forward_and_deterministic_backward_have_no_atomics(name, traffic, reque
     assert traffic["atomic"] == 0
 
 
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_each_slab_of_rows_is_summed_apart(is_deterministic, monkeypatch, request):
+    if is_deterministic:
+        request.getfixturevalue("deterministic")
+    monkeypatch.setattr(tiles, "settings_for", lambda _: tiles.Settings())  # tiles of 16 rows
+    monkeypatch.setattr(sparse, "SLAB_ROWS", 16)
+    assert_accurate(make(20, 3, 2, 2, 2), "triton_sparse")
+    one_leaf, grad_y = [torch.ones(32, 1), torch.ones(1, 1, 1), torch.ones(1, 2, 1)], torch.ones(32, 1)
+    grad_y[:16] = 2**21  # a running total of these is too large to notice a 1
+    assert run(one_leaf, "triton_sparse", grad_y=grad_y)[-1].flatten().tolist() == [2**25 + 16, 0]
+
+
 @pytest.mark.parametrize(("gamma", "loser"), [(0.01, dense), (100, sparse)])
 @pytest.mark.parametrize("sum_trees", [True, False])
 def test_the_device_chooses_by_sparsity(gamma, loser, sum_trees, launches, monkeypatch):
@@ -90,6 +102,7 @@ def test_some_shapes_need_no_probe(depth, routing, kernel, launches, monkeypatch
         (65_536, 64, 8, 256, 10),  # 17 billion leaves
         (16, 4, 1000, 70_000, 1),  # more trees than a grid's second axis takes
         (2**23 + 16, 256, 2, 1, 8),  # and more tiles of rows
+        (2**24, 64, 8, 64, 10),  # too large for a gradient for every slab
         (4096, 1024, 100, 320, 6),  # too large for library products
         (1000, 8, 20_000, 64, 8),  # partial sums would be large
     ],

@@ -7,11 +7,9 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ..problem import HARD, LOGISTIC, WORKSPACE_BYTES, Gradients, Memo, Problem, Shape
+from ..problem import HARD, LOGISTIC, SLAB_ROWS, WORKSPACE_BYTES, Gradients, Memo, Problem, Shape
 from . import dense, threads, walk
 from .arrays import Model
-
-SLAB_ROWS = 2**16  # summed apart: added one by one, four million rows left a gradient wrong by 1e-3
 
 
 def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
@@ -32,10 +30,7 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
 
 
 def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients: Gradients) -> None:
-    if (
-        problem.x.shape[0] <= SLAB_ROWS
-        or sum(total.nbytes for total in gradients[1:] if total is not None) > WORKSPACE_BYTES // 4
-    ):
+    if problem.x.shape[0] <= SLAB_ROWS or gradients.weight_bytes > WORKSPACE_BYTES // 4:
         return _backward(problem, name, memo, grad_y, gradients)
     for start in range(0, len(problem.x), SLAB_ROWS):
         rows = slice(start, start + SLAB_ROWS)

@@ -9,7 +9,7 @@ import triton.language as tl
 from ..problem import Gradients, Problem
 
 # Sizes vary from call to call. Specialising on them would compile again for 1 and for multiples of 16.
-launchable = triton.jit(do_not_specialize=["rows", "trees", "row_step", "step"])
+launchable = triton.jit(do_not_specialize=["rows", "trees", "row_step", "step", "slab_bits"])
 # Triton 3.10 will stop fusing multiplies and adds unless asked. Nothing here has a loop worth pipelining.
 COMPILER_OPTIONS = {"enable_fp_fusion": True, "num_stages": 1}
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..problem import Gradients, Problem
+from ..problem import SLAB_ROWS, WORKSPACE_BYTES, Gradients, Problem
 from . import chunks, lanes
 from .choice import prefers_dense
 from .program import cdiv, constants, exclusive_passes, is_deterministic, launchable, own_part
@@ -31,20 +31,35 @@ def backward(
     problem: Problem, tile: WalkTile, votes: Tensor | None, grad_y: Tensor, gradients: Gradients, tree_step: int
 ) -> None:
     rows, _, _, trees, _ = problem.shape
+    slab_bits, slabs = _slabs(rows, gradients)
 
     def launch(gradients: Gradients, tile: WalkTile, row_step: int, tree_step: int, atomic: bool) -> None:
         sparse_backward[(cdiv(rows, row_step) * cdiv(trees, tree_step),)](
-            *problem[:5], votes, grad_y, *gradients, rows, row_step, trees, tree_step,
+            *problem[:5], votes, grad_y, *gradients, rows, row_step, trees, tree_step, slab_bits,
             **constants(problem), **_options(tile), ATOMIC=atomic,
         )  # fmt: skip
 
-    if not is_deterministic():
-        return launch(gradients, tile, tile.rows, tree_step, True)
-    for own in exclusive_passes(gradients):
-        if own.x is not None:
-            launch(own, tile, tile.rows, trees, False)
-        else:  # a single lane, because two lanes may stand on the same node
-            launch(own, WalkTile(rows=1, warps=1, chunk=128, x_held=0, y_held=0), rows, 1, False)
+    if is_deterministic():
+        for own in exclusive_passes(slabs):
+            if own.x is not None:
+                launch(own, tile, tile.rows, trees, False)
+            else:  # a single lane, because two lanes may stand on the same node
+                launch(own, WalkTile(rows=1, warps=1, chunk=128, x_held=0, y_held=0), rows, 1, False)
+    else:
+        launch(slabs, tile, tile.rows, tree_step, True)
+    for total, parts in zip(gradients[1:], slabs[1:], strict=True):
+        if total is not None and parts is not None and parts is not total:
+            total += parts.sum(0)
+
+
+def _slabs(rows: int, gradients: Gradients) -> tuple[int, Gradients]:
+    """log2 of the rows in a slab, and gradients whose weights' have a copy for each slab, as the workspace allows."""
+    most = 1 if rows <= SLAB_ROWS else max(1, WORKSPACE_BYTES // 2 // max(1, gradients.weight_bytes))
+    bits = (max(SLAB_ROWS, cdiv(rows, most)) - 1).bit_length()
+    if (count := cdiv(rows, 1 << bits)) == 1:
+        return bits, gradients
+    copies = [None if total is None else total.new_zeros(count, *total.shape) for total in gradients[1:]]
+    return bits, Gradients(gradients.x, *copies)
 
 
 def _options(tile: WalkTile) -> dict[str, int]:
@@ -146,7 +161,7 @@ def sparse_backward(
     x_ptr: tl.tensor, split_ptr: tl.tensor, leaf_ptr: tl.tensor, bias_ptr: tl.tensor, gamma_ptr: tl.tensor,
     votes_ptr: tl.tensor, grad_y_ptr: tl.tensor,
     grad_x_ptr: tl.tensor, grad_split_ptr: tl.tensor, grad_leaf_ptr: tl.tensor, grad_bias_ptr: tl.tensor,
-    rows: tl.tensor, row_step: tl.tensor, trees: tl.tensor, step: tl.tensor,
+    rows: tl.tensor, row_step: tl.tensor, trees: tl.tensor, step: tl.tensor, slab_bits: tl.tensor,
     FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, ROUTING: tl.constexpr, SUM_TREES: tl.constexpr,
     ROWS: tl.constexpr, CHUNK: tl.constexpr, X_HELD: tl.constexpr, Y_HELD: tl.constexpr, ATOMIC: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -154,7 +169,8 @@ def sparse_backward(
 
     A lane comes back to each fork for one closing turn, when it knows both subtrees' masses. The fork's stack
     entry is the right child's probability while the lane is on the left, and then the left subtree's mass.
-    Split gradients are written only where they are not zero, and leaf gradients only at reached leaves.
+    Split gradients are written only where they are not zero, and leaf gradients only at reached leaves. Those
+    have a leading axis, with a sum for each slab of 2**slab_bits rows.
     """
     if votes_ptr is not None:  # noqa: SIM102
         if prefers_dense(votes_ptr):
@@ -170,6 +186,8 @@ def sparse_backward(
         x = chunks.hold(x_row, is_row, X_HELD, FEATURES, CHUNK)
         grad_y = chunks.hold(grad_y_ptr + row * OUTPUTS, is_row, Y_HELD, OUTPUTS, CHUNK)
         grad_x = chunks.repeat(tl.zeros([ROWS, CHUNK], band[0].dtype), X_HELD)
+        slab_trees = (first_row >> slab_bits) * trees
+        slab_splits, slab_leaves = slab_trees * (LEAVES - 1), slab_trees * LEAVES
 
         finished = tl.where(is_row, 0, count)
         node, forks, is_back = (tl.full([ROWS], 1, tl.int32), tl.zeros([ROWS], tl.int32), tl.zeros([ROWS], tl.int1))
@@ -190,9 +208,8 @@ def sparse_backward(
             for side in tl.static_range(2):
                 reached, share = at_leaves & (goes_right if side else goes_left), right if side else left
                 if grad_leaf_ptr is not None:
-                    lanes.scatter_add(
-                        grad_leaf_ptr + leaf + side * OUTPUTS, share, grad_y, own, reached, OUTPUTS, CHUNK, ATOMIC
-                    )
+                    grad_leaf_row = grad_leaf_ptr + slab_leaves * OUTPUTS + leaf + side * OUTPUTS
+                    lanes.scatter_add(grad_leaf_row, share, grad_y, own, reached, OUTPUTS, CHUNK, ATOMIC)
                 if THROUGH_SPLITS:
                     share *= lanes.dot(grad_y, own, leaf_ptr + leaf + side * OUTPUTS, reached, OUTPUTS, CHUNK)
                 masses = masses + (share,)
@@ -202,20 +219,13 @@ def sparse_backward(
             gradient = tl.where(closes, logit_gradient(logit, left_mass, right_mass, band, ROUTING), 0)
             moves = is_nonzero(gradient)
             if grad_x_ptr is not None:
-                grad_x = lanes.gather_add(
-                    grad_x,
-                    grad_x_ptr + row * FEATURES,
-                    gradient,
-                    split_ptr + split * FEATURES,
-                    moves,
-                    FEATURES,
-                    CHUNK,
-                    ATOMIC,
-                )
+                grad_x_row, split_row = grad_x_ptr + row * FEATURES, split_ptr + split * FEATURES
+                grad_x = lanes.gather_add(grad_x, grad_x_row, gradient, split_row, moves, FEATURES, CHUNK, ATOMIC)
             if grad_split_ptr is not None:
-                lanes.scatter_add(grad_split_ptr + split * FEATURES, gradient, x, x_row, moves, FEATURES, CHUNK, ATOMIC)
+                grad_split_row = grad_split_ptr + slab_splits * FEATURES + split * FEATURES
+                lanes.scatter_add(grad_split_row, gradient, x, x_row, moves, FEATURES, CHUNK, ATOMIC)
             if grad_bias_ptr is not None:
-                chunks.add_at(grad_bias_ptr + split, gradient, moves, ATOMIC)
+                chunks.add_at(grad_bias_ptr + slab_splits + split, gradient, moves, ATOMIC)
 
             descends, climbs, mass = active & ~closes, closes & (forks != 0), left_mass + right_mass
             pushes = descends & goes_left & goes_right
