@@ -24,7 +24,7 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
         return torch.from_numpy(y), ()
     keep = keep and shape.rows <= SLAB_ROWS
     links, values = _tape(shape, parts, x.dtype, paths / parts if keep else 0)
-    threads.run(walk.walk, walk.walk_team, parts, *arguments, links, values)
+    threads.run(walk.walk, walk.walk_team, parts, *arguments, links, values, _scratch(shape, parts, x.dtype))
     is_kept = keep and all(links[:, walk.SIZE, 0].tolist())
     return torch.from_numpy(y), (torch.from_numpy(links), torch.from_numpy(values)) if is_kept else ()
 
@@ -64,11 +64,10 @@ def _backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients
     arguments = model, grad_y.numpy().reshape(-1, shape.outputs), arrays
     if is_dense:
         _run_dense(shape, parts, arguments)
-    elif memo:
-        scratch = _tape(shape, parts, x.dtype, 0)[1]
-        threads.run(walk.replay, walk.replay_team, parts, *arguments, memo[0].numpy(), memo[1].numpy(), scratch)
     else:
-        threads.run(walk.walk, walk.walk_team, parts, *arguments, *_tape(shape, parts, x.dtype, 0))
+        kernels = (walk.replay, walk.replay_team) if memo else (walk.walk, walk.walk_team)
+        tape = map(Tensor.numpy, memo) if memo else _tape(shape, parts, x.dtype, 0)
+        threads.run(*kernels, parts, *arguments, *tape, _scratch(shape, parts, x.dtype))
     if gradients.x is not None and parts > 1:
         np.add.reduce(partial_x, out=gradients.x.numpy())
 
@@ -125,9 +124,17 @@ def _run_dense(shape: Shape, parts: int, arguments: tuple) -> None:
 
 def _tape(shape: Shape, parts: int, dtype: np.dtype, paths: float) -> tuple[ndarray, ndarray]:
     """Room in each part for the longest list, and for this many more paths if the workspace allows."""
-    room = WORKSPACE_BYTES // 2 // (parts * (24 + 5 * dtype.itemsize))
+    room = WORKSPACE_BYTES // 2 // (parts * (16 + 2 * dtype.itemsize))
     # Three times the estimate, which is rough; pages that are never written take no memory.
     paths = min(3 * paths, room) if paths < 2 * room else 0
-    # The odd multiple of a cache line keeps the tape's rows out of each other's cache sets.
-    entries = (int(paths) + min(walk.MAX_PATHS, shape.rows << shape.depth) + 32) // 16 * 16 | 16
-    return np.empty((parts, 6, entries), np.uint32), np.empty((parts, 5, entries), dtype)
+    entries = _entries(shape, int(paths))
+    return np.empty((parts, 4, entries), np.uint32), np.empty((parts, 2, entries), dtype)
+
+
+def _scratch(shape: Shape, parts: int, dtype: np.dtype) -> ndarray:
+    return np.empty((parts, walk.SCRATCH_ROWS, _entries(shape, 0)), dtype)
+
+
+def _entries(shape: Shape, extra: int) -> int:
+    """The longest list and `extra`, in an odd number of cache lines, which keeps rows out of each other's sets."""
+    return (extra + min(walk.MAX_PATHS, shape.rows << shape.depth) + 32) // 16 * 16 | 16

@@ -17,6 +17,7 @@ from numpy import ndarray
 
 INT32 = ir.IntType(32)
 FLAGS = ("reassoc", "contract")  # not all of fastmath, which assumes that there is no NaN
+CACHE_LINE = 64
 PANEL = 4  # rows of a product at a time: with 16 columns, 8 of AVX2's 16 registers hold sums
 
 # Kernels allocate nothing, so they do without Numba's runtime, whose atomic reference counts would make
@@ -108,6 +109,21 @@ def add_scaled(_: Any, a: Any, i: Any, scale: Any, b: Any, j: Any) -> Any:
             target.add(values[1], column, _times(builder, values[2], source.load(values[4], column, lanes)))
 
     return numba.void(a, numba.intp, a.dtype, b, numba.intp), emit
+
+
+@intrinsic
+def prefetch(_: Any, a: Any) -> Any:
+    """Start loading all of a contiguous array into the second-level cache."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        array = context.make_array(a)(context, builder, values[0])
+        start, size = builder.bitcast(array.data, cgutils.voidptr_t), builder.mul(array.nitems, array.itemsize)
+        kind = ir.FunctionType(ir.VoidType(), [start.type, INT32, INT32, INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for offset in _loop(builder, size.type(0), size, CACHE_LINE):
+            builder.call(function, [builder.gep(start, [offset]), INT32(0), INT32(2), INT32(1)])
+
+    return numba.void(a), emit
 
 
 @intrinsic

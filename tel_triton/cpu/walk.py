@@ -14,18 +14,20 @@ from numpy import ndarray
 
 from .arrays import Gradients, Model, output_rows, share
 from .routing import ONE, ZERO, branches, logit_gradients
-from .simd import add_scaled, dot, kernel
+from .simd import add_scaled, dot, kernel, prefetch
 from .threads import fork_join
 
-# A tape is links [parts, 6, entries] and values [parts, 5, entries], with these rows. The later ones are scratch.
-ROW, NODE, PARENT, FORK_NODE, INDEX, IS_FORK = range(6)
-PROBABILITY, FORK_LOGIT, LOGIT, LEFT, RIGHT = range(5)
+# A tape is links [parts, 4, entries] and values [parts, 2, entries], with these rows.
+ROW, NODE, PARENT, FORK_NODE = range(4)
+PROBABILITY, FORK_LOGIT = range(2)
+SCRATCH_ROWS = 5  # in each part, each as long as the longest list
 # Each list follows a header entry. One of size 0 ends the tape.
 TREE, ROOTS, SIZE = range(3)
 
 MAX_PATHS = 2**13  # in a list; a tile that needs more is halved, and a single row is walked in pieces
 PIECE_DEPTH = 12  # a piece's leaves, and the other pieces' roots at depth 24, just fit a list
 TILE_PATHS = 2048  # what tiles aim at, so that a list stays in the cache
+WARM_BYTES = 2**19  # a second-level cache
 PROBE_PATHS = 32
 
 
@@ -50,8 +52,9 @@ def estimate(model: Model) -> tuple[float, float]:
 
 @kernel
 def _trace(
-    model: Model, tree: int, first_row: int, roots: int, piece: int, links: ndarray, values: ndarray, at: int
-) -> int:
+    model: Model, tree: int, first_row: int, roots: int, piece: int,
+    links: ndarray, values: ndarray, at: int, scratch: ndarray,
+) -> int:  # fmt: skip
     """Make these rows' list at entry `at`, and return its size, or 0 if that would pass MAX_PATHS.
 
     Given a piece, only that subtree of depth PIECE_DEPTH keeps its probability. Outputs and gradients are
@@ -60,7 +63,8 @@ def _trace(
     x, weight, _, bias, gamma, routing = model
     row, node, parent, fork_node = (links[ROW][at:], links[NODE][at:], links[PARENT][at:], links[FORK_NODE][at:])
     probability, fork_logit = values[PROBABILITY][at:], values[FORK_LOGIT][at:]
-    logit, left, right, index, is_fork = values[LOGIT], values[LEFT], values[RIGHT], links[INDEX], links[IS_FORK]
+    logit, left, right = scratch[0], scratch[1], scratch[2]
+    index, is_fork = scratch[3].view(np.uint32), scratch[4].view(np.uint32)
     for i in range(roots):
         row[i], node[i], probability[i] = first_row + i, 0, ONE
     size, width, splits = roots, 1, weight[tree]
@@ -98,15 +102,9 @@ def _trace(
 
 @kernel
 def _backpropagate(
-    model: Model,
-    grad_y: ndarray,
-    gradients: Gradients,
-    part: int,
-    links: ndarray,
-    values: ndarray,
-    at: int,
-    scratch: ndarray,
-) -> None:
+    model: Model, grad_y: ndarray, gradients: Gradients, part: int,
+    links: ndarray, values: ndarray, at: int, scratch: ndarray,
+) -> None:  # fmt: skip
     """Add the gradients of the list whose header is at entry `at`."""
     x, weight, leaf_weight, _, gamma, routing = model
     grad_x, grad_weight, grad_leaf, grad_bias = gradients
@@ -119,7 +117,7 @@ def _backpropagate(
             add_scaled(grad_leaf[tree], leaf[i], probability[i], grad_y, row[i] * step + own)
     if not (len(grad_x) or len(grad_weight) or len(grad_bias)):
         return
-    mass, left, gradient = scratch[LOGIT], scratch[LEFT], scratch[RIGHT]
+    mass, left, gradient = scratch[0], scratch[1], scratch[2]
     for i in range(len(row)):
         mass[i] = probability[i] * dot(grad_y, row[i] * step + own, leaf_weight[tree], leaf[i])
     row, node, parent, right = links[ROW][forks], links[FORK_NODE][forks], links[PARENT][forks], mass[roots:]
@@ -140,30 +138,42 @@ def _backpropagate(
 
 
 @kernel
+def _warm(model: Model, gradients: Gradients, tree: int, paths: int) -> None:
+    """Stream a tree into the cache, if the last one had paths enough to gather most of it line by line."""
+    _, weight, leaf_weight = model[:3]
+    if paths > weight.shape[1] and weight[tree].nbytes + leaf_weight[tree].nbytes <= WARM_BYTES:
+        for array in (weight, leaf_weight, gradients[1], gradients[2]):
+            prefetch(array[tree : tree + 1])
+
+
+@kernel
 def walk(
-    part: int, parts: int, model: Model, y: ndarray, gradients: Gradients, links: ndarray, values: ndarray
-) -> None:
+    part: int, parts: int, model: Model, y: ndarray, gradients: Gradients,
+    links: ndarray, values: ndarray, scratch: ndarray,
+) -> None:  # fmt: skip
     """Add a share of the outputs to y, and keep the lists if they fit; or with y as grad_y, add gradients."""
     x, _, leaf_weight = model[:3]
-    links, values = links[part], values[part]
+    links, values, scratch = links[part], values[part], scratch[part]
     is_forward, first_row, stop_row, first_tree, stop_tree = share(part, parts, model, gradients)
-    at, keeps, tile = 0, is_forward, 128
+    at, keeps, tile, paths = 0, is_forward, 128, 0
     for tree in range(first_tree, stop_tree):
         step, own = output_rows(y, x, tree)
-        row, piece = first_row, -1
+        _warm(model, gradients, tree, paths)
+        row, piece, paths = first_row, -1, 0
         while row < stop_row:
             roots = min(tile, stop_row - row)
-            size = _trace(model, tree, row, roots, piece, links, values, at + 1)
+            size = _trace(model, tree, row, roots, piece, links, values, at + 1, scratch)
             if size == 0:
                 tile, piece = max(1, roots // 2), -1 if roots > 1 else 0
                 continue
             links[TREE, at], links[ROOTS, at], links[SIZE, at] = tree, roots, size
+            paths += size
             if is_forward:
                 rows, leaves, probability = (links[ROW][at + 1 :], links[NODE][at + 1 :], values[PROBABILITY][at + 1 :])
                 for i in range(size):
                     add_scaled(y, rows[i] * step + own, probability[i], leaf_weight[tree], leaves[i])
             else:
-                _backpropagate(model, y, gradients, part, links, values, at, values)
+                _backpropagate(model, y, gradients, part, links, values, at, scratch)
             keeps = keeps and at + size + 2 + min(MAX_PATHS, len(x) * leaf_weight.shape[1]) <= links.shape[1]
             at = at + 1 + size if keeps else 0
             if piece >= 0 and piece + 1 < leaf_weight.shape[1] >> PIECE_DEPTH:
@@ -175,23 +185,26 @@ def walk(
 
 @kernel
 def replay(
-    part: int,
-    parts: int,
-    model: Model,
-    grad_y: ndarray,
-    gradients: Gradients,
-    links: ndarray,
-    values: ndarray,
-    scratch: ndarray,
-) -> None:
+    part: int, parts: int, model: Model, grad_y: ndarray, gradients: Gradients,
+    links: ndarray, values: ndarray, scratch: ndarray,
+) -> None:  # fmt: skip
     """Add the gradients of a share of the trees, from the tape that forward kept."""
     first_tree, stop_tree = share(part, parts, model, gradients)[3:]
-    for writer in range(len(links)):
-        at = 0
-        while links[writer, SIZE, at]:
-            if first_tree <= links[writer, TREE, at] < stop_tree:
-                _backpropagate(model, grad_y, gradients, part, links[writer], values[writer], at, scratch[part])
-            at += 1 + links[writer, SIZE, at]
+    scratch = scratch[part]
+    cursors = scratch[3].view(np.uint32)[: len(links)]  # one in the tape of each of forward's parts
+    cursors[:] = 0
+    paths = 0
+    for tree in range(stop_tree):
+        if tree >= first_tree:
+            _warm(model, gradients, tree, paths)
+        paths = 0
+        for writer in range(len(links)):
+            at = np.intp(cursors[writer])
+            while links[writer, SIZE, at] and links[writer, TREE, at] == tree:
+                if tree >= first_tree:
+                    _backpropagate(model, grad_y, gradients, part, links[writer], values[writer], at, scratch)
+                paths, at = paths + links[writer, SIZE, at], at + 1 + links[writer, SIZE, at]
+            cursors[writer] = at
 
 
 _fork_walk, _fork_replay = fork_join(walk), fork_join(replay)
