@@ -67,6 +67,9 @@ class Gradients(NamedTuple):
     def weight_bytes(self) -> int:
         return sum(gradient.nbytes for gradient in self[1:] if gradient is not None)
 
+    def of_rows(self, rows: slice) -> "Gradients":
+        return self if self.x is None else self._replace(x=self.x[rows])
+
 
 def sum_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32

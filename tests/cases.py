@@ -16,7 +16,11 @@ ROUTINGS = ["smooth_step", "logistic", "hard"]
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 TRITON = [pytest.param(name, marks=needs_triton) for name in ("triton_sparse", "triton_dense")]
 CPU = ["cpu", "cpu_dense"]
-KERNELS = [*CPU, *TRITON]
+WIDE = [
+    pytest.param("cpu_dense", marks=pytest.mark.wide("cpu"), id="cpu_wide"),
+    pytest.param("triton_dense", marks=[pytest.mark.wide("kernels"), needs_triton], id="triton_wide"),
+]
+KERNELS = [*CPU, *TRITON, *WIDE]
 BACKENDS = [*KERNELS, "reference"]
 
 

@@ -41,6 +41,12 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _wide(request, monkeypatch):
+    if mark := request.node.get_closest_marker("wide"):
+        monkeypatch.setattr(f"tel_triton.{mark.args[0]}.wide.MIN_WIDTH", 0)
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """The (kernel's name, grid, keyword arguments) of every Triton launch in the test."""

@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from cases import CPU, assert_accurate, assert_close, exact, make, run
+from cases import CPU, ROUTINGS, assert_accurate, assert_close, exact, make, run
 
 import tel_triton as tel
 from tel_triton.bench import timing
-from tel_triton.cpu import backend, threads, walk
+from tel_triton.cpu import backend, threads, walk, wide
 from tel_triton.problem import WORKSPACE_BYTES
 
 
@@ -40,6 +40,23 @@ def test_auto_chooses_by_sparsity_and_a_name_does_not(name, gamma, expected, ker
     monkeypatch.setattr("cases.DEVICE", "cpu")
     assert_accurate(make(200, 32, 4, 9, 7), name, gamma=gamma)
     assert kernels == [(kernel, 2) for kernel in expected]
+
+
+@pytest.mark.parametrize("sum_trees", [True, False])
+@pytest.mark.parametrize("routing", ROUTINGS)
+@pytest.mark.parametrize("chunks", [1, 3])
+def test_wide_rows_take_library_products_in_chunks(chunks, routing, sum_trees, kernels, monkeypatch):
+    if chunks > 1:
+        monkeypatch.setattr(wide, "_chunk_rows", lambda *_: 70)
+    tensors = make(200, 260, 7, 9, 5, bias=sum_trees)
+    assert_accurate(tensors, "cpu_dense", routing=routing, sum_trees=sum_trees)
+    assert [name for name, _ in kernels] == ["route_trees"] * 2 * chunks
+
+
+def test_wide_rows_stay_within_the_workspace(kernels):
+    tensors = make(4096, 192, 1, 32, 9)  # one float32 for each row and leaf would be 268 MB
+    assert timing.peak_bytes(lambda: run(tensors, "cpu_dense"), torch.device("cpu")) < WORKSPACE_BYTES * 0.6
+    assert {name for name, _ in kernels} == {"route_trees"}
 
 
 def test_backward_walks_again_when_the_tape_is_too_small(kernels, monkeypatch):

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 import torch._dynamo
-from cases import DEVICE, KERNELS, assert_close, device_of, exact, make, python
+from cases import DEVICE, KERNELS, TRITON, assert_close, device_of, exact, make, python
 from torch import func, nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -103,7 +103,7 @@ def test_vmap_over_an_ensemble_of_layers():
     assert_close(y, [layer(x) for layer in layers])
 
 
-@pytest.mark.parametrize("backend", ["cpu", KERNELS[-1]])
+@pytest.mark.parametrize("backend", ["cpu", TRITON[-1]])
 def test_forward_mode_on_a_named_backend_names_the_way_out(backend):
     x, *weights = (tensor.to(device_of(backend)) for tensor in make(2, 3, 2, 1, 2))
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="backend='auto' or 'reference'"):

@@ -8,7 +8,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from ..problem import HARD, LOGISTIC, SLAB_ROWS, WORKSPACE_BYTES, Gradients, Memo, Problem, Shape
-from . import dense, threads, walk
+from . import dense, threads, walk, wide
 from .arrays import Model
 
 
@@ -16,6 +16,8 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
     shape, model = problem.shape, _model(problem)
     x, weight, _, bias = model[:4]
     is_dense, nanoseconds, paths = _choose(name, shape, model)
+    if is_dense and wide.suits(shape, x.itemsize):
+        return wide.forward(_as_problem(model, problem.sum_trees))
     y, nothing = np.zeros(problem.output_shape, x.dtype), weight[:0]
     arguments = model, y.reshape(-1, shape.outputs), (nothing, nothing, nothing, bias[:0])
     parts = threads.count(nanoseconds / 2, shape.rows)
@@ -35,7 +37,7 @@ def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients:
     for start in range(0, len(problem.x), SLAB_ROWS):
         rows = slice(start, start + SLAB_ROWS)
         sums = [None if total is None else torch.zeros_like(total) for total in gradients[1:]]
-        slab = Gradients(None if gradients.x is None else gradients.x[rows], *sums)
+        slab = Gradients(gradients.of_rows(rows).x, *sums)
         _backward(problem._replace(x=problem.x[rows]), name, (), grad_y[rows], slab)
         for total, part in zip(gradients[1:], sums, strict=True):
             if total is not None and part is not None:
@@ -45,11 +47,13 @@ def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients:
 def _backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients: Gradients) -> None:
     shape, model = problem.shape, _model(problem)
     x, weight, _, bias = model[:4]
-    if memo:
-        is_dense, parts = False, min(memo[0].shape[0], shape.trees)
+    if memo:  # the walk's tape, or else `wide`'s logits
+        is_dense, parts = len(memo) == 1, min(memo[0].shape[0], shape.trees)
     else:
         is_dense, nanoseconds, _ = _choose(name, shape, model)
         parts = threads.count(nanoseconds, shape.trees)
+    if is_dense and wide.suits(shape, x.itemsize):
+        return wide.backward(_as_problem(model, problem.sum_trees), memo, grad_y, gradients)
 
     partial_x = weight[:0]
     if gradients.x is not None:  # parts share the rows, so each needs a gradient of its own
@@ -85,6 +89,12 @@ def _model(problem: Problem) -> Model:
         x.dtype.type(gamma if gamma > 0 else np.nan),
         problem.routing,
     )
+
+
+def _as_problem(model: Model, sum_trees: bool) -> Problem:
+    """The model's arrays as tensors, which now all have the dtype of sums."""
+    x, split_weight, leaf_weight, bias, gamma = (torch.from_numpy(np.asarray(array)) for array in model[:5])
+    return Problem(x, split_weight, leaf_weight, bias if len(bias) else None, gamma, model[5], sum_trees)
 
 
 def _choose(name: str, shape: Shape, model: Model) -> tuple[bool, float, float]:

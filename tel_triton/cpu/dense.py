@@ -2,7 +2,7 @@
 
 Rows are the last axis of every intermediate, so each step is a vector loop over them. The products are
 our own because library ones, with a routing kernel between them, spent most of their time on page faults
-and on products a few columns wide: twice as long at depth 8 with 32 features.
+and on products a few columns wide: twice as long at depth 8 with 32 features. Wide rows go to `wide`.
 """
 
 import numpy as np
@@ -57,15 +57,11 @@ def _sum(vector: ndarray) -> float:
 
 
 @kernel
-def _descend(model: Model, tree: int, x_tile: ndarray, logits: ndarray, children: ndarray) -> None:
-    """Fill in the tree's logits, and the probabilities of each split's children: [2, splits, rows], left first.
+def descend(logits: ndarray, gamma: float, routing: int, children: ndarray) -> None:
+    """From one tree's logits, fill in the probabilities of each split's children: [2, splits, rows], left first.
 
     The routing takes the whole tree in one loop. Its scalar tail mispredicts, which a loop for each node felt.
     """
-    _, weight, _, bias, gamma, routing = model
-    for node in range(len(logits)):
-        _fill(logits[node : node + 1], bias[tree, node] if len(bias) else ZERO)
-    add_product(logits, weight[tree], x_tile)
     branches(logits.reshape(-1), gamma, routing, children[0].reshape(-1), children[1].reshape(-1))
     has_nan = np.isnan(_sum(children[0].reshape(-1)))
     for node in range(1, len(logits)):
@@ -78,8 +74,8 @@ def _descend(model: Model, tree: int, x_tile: ndarray, logits: ndarray, children
 
 
 @kernel
-def _ascend(model: Model, logits: ndarray, children: ndarray, values: ndarray) -> None:
-    """From the leaves' values, turn the children's probabilities into masses, and the values into gradients."""
+def ascend(logits: ndarray, gamma: float, routing: int, children: ndarray, values: ndarray, out: ndarray) -> None:
+    """From the leaves' values, turn the children's probabilities into masses, and fill in the logits' gradients."""
     for leaf in range(len(values)):
         mass, value = children[leaf % 2, (len(logits) + leaf - 1) // 2], values[leaf]
         for row in range(len(mass)):
@@ -88,16 +84,15 @@ def _ascend(model: Model, logits: ndarray, children: ndarray, values: ndarray) -
         parent, left, right = children[(node - 1) % 2, (node - 1) // 2], children[0, node], children[1, node]
         for row in range(len(parent)):
             parent[row] = left[row] + right[row]
-    gamma, routing = model[4:]
     logit_gradients(
-        logits.reshape(-1), gamma, routing, children[0].reshape(-1), children[1].reshape(-1), values.reshape(-1)
+        logits.reshape(-1), gamma, routing, children[0].reshape(-1), children[1].reshape(-1), out.reshape(-1)
     )
 
 
 @kernel
 def visit(part: int, parts: int, model: Model, y: ndarray, gradients: Gradients, scratch: ndarray) -> None:
     """Add a share of the outputs to y, or with y as grad_y, add a share of the gradients."""
-    x, weight, leaf_weight = model[:3]
+    x, weight, leaf_weight, bias, gamma, routing = model
     grad_x, grad_weight, grad_leaf, grad_bias = gradients
     is_forward, first_row, stop_row, first_tree, stop_tree = share(part, parts, model, gradients)
     (_, splits, features), leaves = weight.shape, leaf_weight.shape[1]
@@ -112,7 +107,10 @@ def visit(part: int, parts: int, model: Model, y: ndarray, gradients: Gradients,
             _fill(grad_x_tile, ZERO)
         for tree in range(first_tree, stop_tree):
             step, own = output_rows(y, x, tree)
-            _descend(model, tree, x_tile, logits, children)
+            for node in range(splits):
+                _fill(logits[node : node + 1], bias[tree, node] if len(bias) else ZERO)
+            add_product(logits, weight[tree], x_tile)
+            descend(logits, gamma, routing, children)
             if is_forward:
                 if step > 1 or tree == first_tree:
                     _fill(y_tile, ZERO)
@@ -130,7 +128,7 @@ def visit(part: int, parts: int, model: Model, y: ndarray, gradients: Gradients,
                 _transpose(y_tile, y, first * step + own, step, rows)
             _fill(values, ZERO)
             add_product(values, leaf_weight[tree], y_tile)
-            _ascend(model, logits, children, values)
+            ascend(logits, gamma, routing, children, values, values)
             if len(grad_x):
                 add_product(grad_x_tile, weight[tree].T, values[:splits])
             if len(grad_weight):

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from triton.runtime import JITFunction
 
+from .. import wide
 from ..problem import HARD, LOGISTIC, Gradients, Memo, Problem, Shape
-from . import choice, dense, sparse, tiles, wide
+from . import choice, dense, sparse, tiles
 from .program import cdiv
+from .wide import launch_route, suits_wide
 
 INTERPRETED = not isinstance(sparse.sparse_forward, JITFunction)
 
@@ -25,7 +27,7 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
     shape, method, plan, break_even = _prepare(problem, name)
     with _on_device(problem.x, name):
         if method is Method.WIDE:
-            return wide.forward(problem)
+            return wide.forward(problem, launch_route)
         votes = choice.probe(problem, plan.walk, break_even) if method is Method.PROBE else None
         groups = cdiv(shape.trees, plan.tree_step) if problem.sum_trees else 1
         held = min(plan.walk.y_held * plan.walk.chunk, plan.dense_forward.y_held * plan.dense_forward.y_chunk)
@@ -43,7 +45,7 @@ def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients:
     _, method, plan, break_even = _prepare(problem, name)
     with _on_device(problem.x, name):
         if method is Method.WIDE:
-            return wide.backward(problem, memo, grad_y, gradients)
+            return wide.backward(problem, launch_route, memo, grad_y, gradients)
         votes = None
         if method is Method.PROBE:
             votes = memo[0] if memo else choice.probe(problem, plan.walk, break_even)
@@ -59,7 +61,7 @@ def _prepare(problem: Problem, name: str) -> tuple[Shape, Method, tiles.Plan, fl
     break_even = settings.dense_share * (2**shape.depth - 1)  # splits reached by a row in a tree
     if name == "triton_sparse" or (name == "triton" and (is_double or problem.routing == HARD)):
         method = Method.SPARSE
-    elif wide.suits(problem):
+    elif suits_wide(problem):
         method = Method.WIDE
     elif name == "triton_dense" or problem.routing == LOGISTIC or shape.depth > break_even:
         method = Method.DENSE
