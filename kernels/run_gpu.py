@@ -34,16 +34,8 @@ def stages(out: Path, is_rehearsal: bool) -> dict[str, list[list[str]]]:
     ]
 
     def suite(part: str, names: tuple[str, ...] = ()) -> list[list[str]]:
-        return [
-            [
-                python,
-                "kernels/suite.py",
-                str(out),
-                f"--part={part}",
-                *(f"--workload={name}" for name in names),
-                *rehearse,
-            ]
-        ]
+        only = [f"--workload={name}" for name in names]
+        return [[python, "kernels/suite.py", str(out), f"--part={part}", *only, *rehearse]]
 
     return {
         "tests": [[*tests, f"--shard={shard}/{shards}"] for shard in range(shards)],
@@ -51,6 +43,7 @@ def stages(out: Path, is_rehearsal: bool) -> dict[str, list[list[str]]]:
         "targets-2": suite("targets", HALVES[1]),
         "map": suite("map"),
         "sweep": [[python, "kernels/sweep.py", str(out), *rehearse]],
+        "warm-speed": [[python, "kernels/warm_speed.py", *rehearse]],
         "speed": [[python, "-m", "tel_triton", "speed", "--out", str(out), *(["--quick"] * is_rehearsal)]],
         "sanitizer": [small_cases] if is_rehearsal else sanitizers,
         "bfloat16-1": suite("bfloat16", HALVES[0]),
@@ -98,10 +91,8 @@ def main() -> None:
     for name in arguments.stage or names:
         # Without its cache, PyTorch gives each tensor an allocation of its own, whose bounds the sanitizer knows.
         extra = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if name == "sanitizer" else {}
-        start, verdict = (
-            time.monotonic(),
-            run_stage(stages(out, arguments.rehearse)[name], out / f"{name}.log", environment | extra),
-        )
+        start = time.monotonic()
+        verdict = run_stage(stages(out, arguments.rehearse)[name], out / f"{name}.log", environment | extra)
         print(f"{name}: {verdict} after {time.monotonic() - start:.0f} s; see {out / name}.log", flush=True)
         failed |= verdict != "passed"
     raise SystemExit(failed)

@@ -46,7 +46,7 @@ class Data(NamedTuple):
 def run(out: Path, settings: Settings, dataset: str = "digits") -> pd.DataFrame:
     """Write speed.csv and speed.png to `out`, and print the table."""
     device = environment.timing_device()
-    data, facts = _load(dataset, device), environment.describe(device)
+    data, facts = load(dataset, device), environment.describe(device)
     out.mkdir(parents=True, exist_ok=True)
     print(
         f"{dataset}: {'Triton kernels' if device.type == 'cuda' else 'no GPU, so the CPU backend'} on {facts['device']}"
@@ -56,7 +56,7 @@ def run(out: Path, settings: Settings, dataset: str = "digits") -> pd.DataFrame:
     rows: list[dict[str, Any]] = []
     for sweep, depth, gamma in (progress := tqdm(points, unit="model")):
         progress.set_description(f"depth {depth}, gamma {gamma:g}")
-        rows += _measure_point(data, settings, sweep, depth, gamma)
+        rows += measure_point(data, settings, sweep, depth, gamma)
         frame = pd.DataFrame(rows).assign(dataset=dataset, **facts)
         frame.to_csv(out / "speed.csv", index=False, float_format="%.5g")
     print(_table(frame))
@@ -67,7 +67,7 @@ def run(out: Path, settings: Settings, dataset: str = "digits") -> pd.DataFrame:
     return frame
 
 
-def _load(dataset: str, device: torch.device) -> Data:
+def load(dataset: str, device: torch.device) -> Data:
     x, y = load_digits(return_X_y=True) if dataset == "digits" else load_pmlb(dataset)
     if not np.issubdtype(y.dtype, np.integer):
         raise ValueError(f"dataset must be for classification, but {dataset} is for regression")
@@ -97,7 +97,7 @@ def _accuracy(layer: TreeEnsemble, data: Data) -> float:
     return (layer(data.x_test).argmax(1) == data.y_test).double().mean().item()
 
 
-def _measure_point(data: Data, settings: Settings, sweep: str, depth: int, gamma: float) -> Iterator[dict[str, Any]]:
+def measure_point(data: Data, settings: Settings, sweep: str, depth: int, gamma: float) -> Iterator[dict[str, Any]]:
     layer = _train(data, depth, gamma, "smooth_step", settings.steps)
     accuracy = {"auto": _accuracy(layer, data)}
     if sweep == "gamma":
