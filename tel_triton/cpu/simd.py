@@ -1,12 +1,13 @@
-"""Row operations and a small matrix product, in explicit vectors.
+"""Operations on lists of rows, and a small matrix product, in explicit vectors.
 
 LLVM's own vector loop takes 32 floats a step and leaves the rest to scalar code, which is most of a
 short row. These step down through narrower vectors instead. They check no bounds, and each row of a
 matrix must be contiguous.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial, reduce
 from typing import Any
 
 import numba
@@ -16,38 +17,45 @@ from numba.extending import intrinsic
 from numpy import ndarray
 
 INT32 = ir.IntType(32)
-FLAGS = ("reassoc", "contract")  # not all of fastmath, which assumes that there is no NaN
+FLAGS = ("contract",)  # not all of fastmath, which assumes that there is no NaN
 CACHE_LINE = 64
 PANEL = 4  # rows of a product at a time: with 16 columns, 8 of AVX2's 16 registers hold sums
 
 # Kernels allocate nothing, so they do without Numba's runtime, whose atomic reference counts would make
 # threads fight over each array that they share. The "numpy" error model spares a check on each division.
 OPTIONS = {"nogil": True, "cache": True, "error_model": "numpy", "_nrt": False}
-kernel = numba.njit(**OPTIONS, fastmath={"contract"})
-summing_kernel = numba.njit(**OPTIONS, fastmath=set(FLAGS))  # may reorder a sum, so that it vectorises
+kernel = numba.njit(**OPTIONS, fastmath={*FLAGS})
+summing_kernel = numba.njit(**OPTIONS, fastmath={*FLAGS, "reassoc"})  # may reorder a sum, so that it vectorises
 
 
-class _Matrix:
-    """Emits the loads and stores of a Numba array."""
+class _Array:
+    """Emits the loads and stores of a Numba vector, or of a row of a matrix."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
         self.context, self.builder, self.kind = context, builder, kind
-        self.array, self.element = (
-            context.make_array(kind)(context, builder, value),
-            context.get_data_type(kind.dtype),
-        )
-        self.width = builder.extract_value(self.array.shape, 1)
+        self.array, self.element = context.make_array(kind)(context, builder, value), context.get_data_type(kind.dtype)
+        self.width = builder.extract_value(self.array.shape, kind.ndim - 1)
 
-    def at(self, row: Any, column: Any, lanes: int | None = None) -> Any:
-        pointer = cgutils.get_item_pointer(self.context, self.builder, self.kind, self.array, [row, column])
+    def at(self, column: Any, lanes: int | None = None, row: Any = None) -> Any:
+        indices = [column] if row is None else [row, column.type(0)]
+        pointer = cgutils.get_item_pointer(self.context, self.builder, self.kind, self.array, indices)
+        pointer = pointer if row is None else self.builder.gep(pointer, [column])
         return self.builder.bitcast(pointer, ir.VectorType(self.element, lanes).as_pointer()) if lanes else pointer
 
-    def load(self, row: Any, column: Any, lanes: int) -> Any:
-        return self.builder.load(self.at(row, column, lanes), align=1)
+    def index(self, column: Any) -> Any:
+        return self.builder.zext(self.builder.load(self.at(column)), column.type)
 
-    def add(self, row: Any, column: Any, vector: Any) -> None:
-        total = self.builder.fadd(self.load(row, column, vector.type.count), vector, flags=FLAGS)
-        self.builder.store(total, self.at(row, column, vector.type.count), align=1)
+    def load(self, column: Any, lanes: int, row: Any) -> Any:
+        return self.builder.load(self.at(column, lanes, row), align=1)
+
+    def add(self, column: Any, vector: Any, row: Any) -> None:
+        total = self.builder.fadd(self.load(column, vector.type.count, row), vector, flags=FLAGS)
+        self.builder.store(total, self.at(column, vector.type.count, row), align=1)
+
+
+def _arrays(context: Any, builder: Any, signature: Any, values: Any) -> list[_Array]:
+    pairs = zip(signature.args, values, strict=True)
+    return [_Array(context, builder, kind, value) for kind, value in pairs if isinstance(kind, numba.types.Array)]
 
 
 def _loop(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any]:
@@ -62,15 +70,21 @@ def _loop(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any]:
     last.terminator.set_metadata("llvm.loop", loop)
 
 
-def _columns(builder: Any, width: Any, sizes: tuple[int, ...]) -> Iterator[tuple[Any, int]]:
-    """Yield (column, lanes) in one loop for each size of vector, which together cover the width."""
-    done = width.type(0)
+def _spans(builder: Any, width: Any, sizes: tuple[int, ...]) -> Iterator[tuple[Any, Any, int]]:
+    """Yield (start, stop, lanes) for each size of vector that is needed to cover the width."""
+    start = width.type(0)
     with ExitStack() as conditions:
         for lanes in sizes:
             stop = builder.and_(width, width.type(-lanes))
-            yield from ((column, lanes) for column in _loop(builder, done, stop, lanes))
+            with builder.if_then(builder.icmp_signed("<", start, stop)):
+                yield start, stop, lanes
             conditions.enter_context(builder.if_then(builder.icmp_signed("<", stop, width)))
-            done = stop
+            start = stop
+
+
+def _columns(builder: Any, width: Any, sizes: tuple[int, ...]) -> Iterator[tuple[Any, int]]:
+    for start, stop, lanes in _spans(builder, width, sizes):
+        yield from ((column, lanes) for column in _loop(builder, start, stop, lanes))
 
 
 def _times(builder: Any, scale: Any, vector: Any) -> Any:
@@ -80,35 +94,68 @@ def _times(builder: Any, scale: Any, vector: Any) -> Any:
     )
 
 
+def _pick(builder: Any, a: Any, b: Any, lanes: Sequence[int]) -> Any:
+    return builder.shuffle_vector(a, b, ir.VectorType(INT32, len(lanes))(list(lanes)))
+
+
+def _fold(builder: Any, terms: Any) -> Any:
+    """A vector of 8 with the same sum."""
+    count, zeros = terms.type.count, terms.type(None)
+    eights = [[min(lane, count) for lane in range(start, start + 8)] for start in range(0, count, 8)]
+    return reduce(partial(builder.fadd, flags=FLAGS), (_pick(builder, terms, zeros, lanes) for lanes in eights))
+
+
+def _four_sums(builder: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Each vector of 8 is summed in the same order, so a row's result does not depend on its place."""
+
+    def add_neighbours(a: Any, b: Any) -> Any:
+        even = [0, 2, 8, 10, 4, 6, 12, 14]
+        return builder.fadd(_pick(builder, a, b, even), _pick(builder, a, b, [lane + 1 for lane in even]))
+
+    halves = add_neighbours(add_neighbours(a, b), add_neighbours(c, d))
+    return builder.fadd(_pick(builder, halves, halves, range(4)), _pick(builder, halves, halves, range(4, 8)))
+
+
 @intrinsic
-def dot(_: Any, a: Any, i: Any, b: Any, j: Any) -> Any:
-    """a[i] · b[j]"""
+def dots(_: Any, out: Any, a: Any, i: Any, b: Any, j: Any, bias: Any) -> Any:
+    """out[n] = a[i[n]] · b[j[n]] + bias[j[n]] for each n in i. It writes in fours, and bias may be empty."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        left, right = _Matrix(context, builder, a, values[0]), _Matrix(context, builder, b, values[2])
-        total = cgutils.alloca_once_value(builder, left.element(0))
-        for column, lanes in _columns(builder, left.width, (32, 8, 4, 1)):
-            terms = builder.fmul(left.load(values[1], column, lanes), right.load(values[3], column, lanes), flags=FLAGS)
-            kind = ir.FunctionType(left.element, [left.element, terms.type])
-            reduce = cgutils.get_or_insert_function(
-                builder.module, kind, f"llvm.vector.reduce.fadd.v{lanes}f{a.dtype.bitwidth}"
-            )
-            builder.store(builder.call(reduce, [builder.load(total), terms], fastmath=FLAGS), total)
-        return builder.load(total)
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        sums, left, left_rows, right, right_rows, biases = _arrays(context, builder, signature, values)
+        count, vector = left_rows.width, ir.VectorType(left.element, 8)
+        for first in _loop(builder, count.type(0), count, 4):
+            places = [builder.add(first, count.type(n)) for n in range(4)]
+            places = [builder.select(builder.icmp_signed("<", n, count), n, first) for n in places]
+            pairs = [(left_rows.index(n), right_rows.index(n)) for n in places]
+            totals = [cgutils.alloca_once_value(builder, vector(None)) for _ in pairs]
+            for column, lanes in _columns(builder, left.width, (32, 8, 4, 1)):
+                for (one, other), total in zip(pairs, totals, strict=True):
+                    terms = builder.fmul(left.load(column, lanes, one), right.load(column, lanes, other), flags=FLAGS)
+                    builder.store(builder.fadd(builder.load(total), _fold(builder, terms), flags=FLAGS), total)
+            four = _four_sums(builder, *map(builder.load, totals))
+            builder.store(four, sums.at(first, 4), align=1)
+            with builder.if_then(builder.icmp_signed(">", biases.width, count.type(0))):
+                gathered = four.type(None)
+                for lane, (_, other) in enumerate(pairs):
+                    gathered = builder.insert_element(gathered, builder.load(biases.at(other)), INT32(lane))
+                builder.store(builder.fadd(four, gathered), sums.at(first, 4), align=1)
 
-    return a.dtype(a, numba.intp, b, numba.intp), emit
+    return numba.void(out, a, i, b, j, bias), emit
 
 
 @intrinsic
 def add_scaled(_: Any, a: Any, i: Any, scale: Any, b: Any, j: Any) -> Any:
-    """a[i] += scale * b[j]"""
+    """a[i[n]] += scale[n] * b[j[n]] for each n in i, in order."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        target, source = _Matrix(context, builder, a, values[0]), _Matrix(context, builder, b, values[3])
-        for column, lanes in _columns(builder, target.width, (32, 8, 4, 1)):
-            target.add(values[1], column, _times(builder, values[2], source.load(values[4], column, lanes)))
+        target, target_rows, scales, source, source_rows = _arrays(context, builder, signature, values)
+        for start, stop, lanes in _spans(builder, target.width, (32, 8, 4, 2, 1)):
+            for n in _loop(builder, stop.type(0), target_rows.width, 1):
+                to, factor, of = target_rows.index(n), builder.load(scales.at(n)), source_rows.index(n)
+                for column in _loop(builder, start, stop, lanes):
+                    target.add(column, _times(builder, factor, source.load(column, lanes, of)), to)
 
-    return numba.void(a, numba.intp, a.dtype, b, numba.intp), emit
+    return numba.void(a, i, scale, b, j), emit
 
 
 @intrinsic
@@ -131,7 +178,7 @@ def _add_panel(_: Any, c: Any, i: Any, a: Any, b: Any) -> Any:
     """c[i : i + PANEL] += a[i : i + PANEL] @ b. A short last panel repeats its last row, and drops the copies."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        target, left, right = (_Matrix(context, builder, kind, values[n]) for kind, n in ((c, 0), (a, 2), (b, 3)))
+        target, left, right = _arrays(context, builder, signature, values)
         rows, exists = [values[1]], [cgutils.true_bit]
         for _ in range(PANEL - 1):
             row = builder.add(rows[-1], rows[-1].type(1))
@@ -140,13 +187,17 @@ def _add_panel(_: Any, c: Any, i: Any, a: Any, b: Any) -> Any:
         for column, lanes in _columns(builder, target.width, (16, 8, 4, 2, 1)):
             sums = [cgutils.alloca_once_value(builder, ir.VectorType(target.element, lanes)(None)) for _ in rows]
             for inner in _loop(builder, left.width.type(0), left.width, 1):
-                vector = right.load(inner, column, lanes)
+                vector = right.load(column, lanes, inner)
                 for row, total in zip(rows, sums, strict=True):
-                    term = _times(builder, builder.load(left.at(row, inner)), vector)
-                    builder.store(builder.fadd(builder.load(total), term, flags=("contract",)), total)
+                    term = _times(
+                        builder,
+                        builder.load(cgutils.get_item_pointer(context, builder, a, left.array, [row, inner])),
+                        vector,
+                    )
+                    builder.store(builder.fadd(builder.load(total), term, flags=FLAGS), total)
             for row, is_row, total in zip(rows, exists, sums, strict=True):
                 with builder.if_then(is_row, likely=True):
-                    target.add(row, column, builder.load(total))
+                    target.add(column, builder.load(total), row)
 
     return numba.void(c, numba.intp, a, b), emit
 

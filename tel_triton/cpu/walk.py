@@ -14,7 +14,7 @@ from numpy import ndarray
 
 from .arrays import Gradients, Model, output_rows, share
 from .routing import ONE, ZERO, branches, logit_gradients
-from .simd import add_scaled, dot, kernel, prefetch
+from .simd import add_scaled, dots, kernel, prefetch, summing_kernel
 from .threads import fork_join
 
 # A tape is links [parts, 4, entries] and values [parts, 2, entries], with these rows.
@@ -31,6 +31,14 @@ WARM_BYTES = 2**19  # a second-level cache
 PROBE_PATHS = 32
 
 
+@summing_kernel
+def _dot(a: ndarray, b: ndarray) -> float:
+    total = ZERO
+    for i in range(len(a)):
+        total += a[i] * b[i]
+    return total
+
+
 @kernel
 def estimate(model: Model) -> tuple[float, float]:
     """The mean numbers of splits and of leaves that a row reaches in a tree under smooth-step routing.
@@ -42,7 +50,7 @@ def estimate(model: Model) -> tuple[float, float]:
     for path in range(PROBE_PATHS):
         row, tree, node, paths = path * len(x) // PROBE_PATHS, path * 7919 % len(weight), 0, 1.0
         while node < weight.shape[1]:
-            logit = dot(x, row, weight[tree], node) + (bias[tree, node] if len(bias) else ZERO)
+            logit = _dot(x[row], weight[tree, node]) + (bias[tree, node] if len(bias) else ZERO)
             forks, random = abs(logit) < gamma / 2, random * 48271 & 0xFFFFFFFF
             splits, paths = splits + paths, paths * (1 + forks)
             node = 2 * node + 1 + (random >> 31 if forks else int(logit < 0))
@@ -72,12 +80,7 @@ def _trace(
         if piece >= 0 and width << PIECE_DEPTH == len(splits) + 1:
             for i in range(size):
                 probability[i] = probability[i] if node[i] == width - 1 + piece else ZERO
-        if len(bias):
-            for i in range(size):
-                logit[i] = dot(x, row[i], splits, node[i]) + bias[tree][node[i]]
-        else:
-            for i in range(size):
-                logit[i] = dot(x, row[i], splits, node[i])
+        dots(logit, x, row[:size], splits, node, bias[tree] if len(bias) else logit[:0])
         branches(logit[:size], gamma, routing, left, right)
         for i in range(size):  # a NaN logit forks too, so that backward meets it, but its NaN paths never do
             is_fork[i] = (left[i] != ZERO) & (right[i] != ZERO) & (probability[i] > ZERO)
@@ -113,13 +116,13 @@ def _backpropagate(
     row, leaf, probability = links[ROW][paths], links[NODE][paths], values[PROBABILITY][paths]
     step, own = output_rows(grad_y, x, tree)
     if len(grad_leaf):
-        for i in range(len(row)):
-            add_scaled(grad_leaf[tree], leaf[i], probability[i], grad_y, row[i] * step + own)
+        add_scaled(grad_leaf[tree], leaf, probability, grad_y[own::step], row)
     if not (len(grad_x) or len(grad_weight) or len(grad_bias)):
         return
     mass, left, gradient = scratch[0], scratch[1], scratch[2]
+    dots(mass, grad_y[own::step], row, leaf_weight[tree], leaf, mass[:0])
     for i in range(len(row)):
-        mass[i] = probability[i] * dot(grad_y, row[i] * step + own, leaf_weight[tree], leaf[i])
+        mass[i] *= probability[i]
     row, node, parent, right = links[ROW][forks], links[FORK_NODE][forks], links[PARENT][forks], mass[roots:]
     for later in range(len(row)):  # backwards, so that both subtrees of a fork are complete
         fork = np.uintp(len(row) - 1 - later)
@@ -127,11 +130,9 @@ def _backpropagate(
         mass[parent[fork]] += right[fork]
     logit_gradients(values[FORK_LOGIT][forks], gamma, routing, left, right, gradient)
     if len(grad_x):
-        for i in range(len(row)):
-            add_scaled(grad_x[part], row[i], gradient[i], weight[tree], node[i])
+        add_scaled(grad_x[part], row, gradient, weight[tree], node)
     if len(grad_weight):
-        for i in range(len(row)):
-            add_scaled(grad_weight[tree], node[i], gradient[i], x, row[i])
+        add_scaled(grad_weight[tree], node, gradient, x, row)
     if len(grad_bias):
         for i in range(len(row)):
             grad_bias[tree][node[i]] += gradient[i]
@@ -170,8 +171,7 @@ def walk(
             paths += size
             if is_forward:
                 rows, leaves, probability = (links[ROW][at + 1 :], links[NODE][at + 1 :], values[PROBABILITY][at + 1 :])
-                for i in range(size):
-                    add_scaled(y, rows[i] * step + own, probability[i], leaf_weight[tree], leaves[i])
+                add_scaled(y[own::step], rows[:size], probability, leaf_weight[tree], leaves)
             else:
                 _backpropagate(model, y, gradients, part, links, values, at, scratch)
             keeps = keeps and at + size + 2 + min(MAX_PATHS, len(x) * leaf_weight.shape[1]) <= links.shape[1]
