@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from functools import cache
 from types import ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +24,7 @@ from .problem import HARD, Gradients, Memo, Problem
 
 BACKENDS = ("auto", "triton", "triton_dense", "triton_sparse", "cpu", "cpu_dense", "reference")
 HAS_TRITON = importlib.util.find_spec("triton") is not None
+FRESH_PAGES_BYTES = 2**25  # from here on, glibc maps new pages for every allocation
 
 
 def resolve(name: str, x: Tensor) -> str:
@@ -51,6 +53,15 @@ def _contiguous(problem: Problem) -> Problem:
     return Problem(x.contiguous(), split_weight.contiguous(), leaf_weight.contiguous(), split_bias, *problem[4:])
 
 
+def _zeros_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    size = tensor.numel() * dtype.itemsize
+    if size < FRESH_PAGES_BYTES or not tensor.is_cpu:
+        return torch.zeros_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+    # PyTorch would fault in every small page to write zeros over zeros. NumPy asks for large pages, and writes none.
+    memory = np.zeros(size + 64, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % 64 :][:size].view(f"f{dtype.itemsize}").reshape(tensor.shape))
+
+
 def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
     if problem.x.shape[0] == 0:
         return problem.gamma.new_zeros(problem.output_shape), ()
@@ -59,12 +70,8 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
 
 def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Sequence[bool]) -> Gradients:
     dtype = problem.gamma.dtype
-    zeros = [
-        torch.zeros_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
-        if want and tensor is not None
-        else None
-        for tensor, want in zip(problem[:4], wanted, strict=True)
-    ]
+    pairs = zip(problem[:4], wanted, strict=True)
+    zeros = [_zeros_like(tensor, dtype) if want and tensor is not None else None for tensor, want in pairs]
     gradients = Gradients(None, None, zeros[2], None) if problem.routing == HARD else Gradients(*zeros)
     is_zero = problem.x.shape[0] == 0 or grad_y._is_zerotensor()  # autograd's lazy zeros have no memory to read
     if not is_zero and (gradients.through_splits or gradients.leaf_weight is not None):

@@ -8,6 +8,7 @@ import torch
 from cases import CPU, ROUTINGS, assert_accurate, assert_close, exact, make, run
 
 import tel_triton as tel
+from tel_triton import dispatch
 from tel_triton.bench import timing
 from tel_triton.cpu import backend, threads, walk, wide
 from tel_triton.problem import WORKSPACE_BYTES
@@ -76,6 +77,15 @@ def test_a_row_too_large_for_one_list_is_walked_in_pieces(gamma):
 def test_memory_when_every_leaf_is_reached(name, two_threads):
     tensors = make(2048, 2, 1, 40, 10)  # one float32 for each row and leaf would be 335 MB
     assert timing.peak_bytes(lambda: run(tensors, name, gamma=1e3), torch.device("cpu")) < WORKSPACE_BYTES / 8
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float64, 1e-12)])
+def test_large_gradients_start_as_fresh_pages(dtype, tolerance):
+    tensors = make(4, 1100, 2, 1, 13, dtype=dtype)
+    assert tensors[1].nbytes > dispatch.FRESH_PAGES_BYTES
+    results = run(tensors, "cpu")
+    assert_close(results, exact(tensors), tolerance)
+    assert (results[2].dtype, results[2].data_ptr() % 64) == (dtype, 0)
 
 
 def test_dense_refuses_what_it_has_no_room_for():
