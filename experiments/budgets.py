@@ -67,7 +67,6 @@ STANDARD = replace(
     validation_rows=200,
     max_epochs=50,
     compactness_trees=(1, 3, 10, 30, 100, 500),
-    timing_depths=(2, 4, 6, 8, 10),
     image_sets=("mnist", "fashion-mnist"),
     channels=(8, 16),
     cnn_epochs=10,
