@@ -1,0 +1,94 @@
+"""Figures and tables from the committed results, and the arithmetic of the summaries."""
+
+import re
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from matplotlib.image import imread
+
+from experiments import NAMES, RESULTS
+from experiments.budgets import STANDARD
+from paper_figures import compactness, markup, paired
+from paper_figures.__main__ import main
+from paper_figures.fractional_tree import fractional_parents
+
+ROOT = Path(__file__).parents[1]
+TABLES = ROOT / "paper_figures/tables"
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_committed_results_draw_and_give_the_committed_tables(name, tmp_path):
+    main([name, "--out", str(tmp_path)])
+    assert imread(tmp_path / "figures" / f"{name}.png")[..., :3].std() > 0.05  # not blank
+    assert (tmp_path / "figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
+    for table in (tmp_path / "tables").iterdir():
+        assert table.read_bytes() == (TABLES / table.name).read_bytes(), "run `make figures`"
+
+
+def test_the_docs_quote_the_tables_as_they_are():
+    page = (ROOT / "docs/paper.md").read_text(encoding="utf-8")
+    quotes = re.findall(r"<!-- paper_figures/tables/(\S+) -->\n((?:\|.*\n)+)", page)
+    assert len(quotes) >= 3
+    for name, quote in quotes:
+        assert set(quote.splitlines()) <= set((TABLES / name).read_text(encoding="utf-8").splitlines()), name
+
+
+@pytest.mark.parametrize(("name", "by", "models"), [("benchmark_auc", "model", 4), ("routing_auc", "routing", 2)])
+def test_committed_comparisons_are_complete_and_tuned_alike(name, by, models):
+    results = pd.read_csv(RESULTS / f"{name}.csv")
+    assert set(results.dataset) == set(STANDARD.datasets)
+    assert results.groupby(["dataset", "seed"])[by].nunique().eq(models).all()
+    assert results.rounds.nunique() == 1
+
+
+def test_a_missing_results_file_is_named_before_anything_is_drawn(tmp_path, capsys):
+    (tmp_path / "activations.csv").write_bytes((RESULTS / "activations.csv").read_bytes())
+    with pytest.raises(SystemExit):
+        main(["--results", str(tmp_path)])
+    assert "python -m experiments fractional_tree" in capsys.readouterr().err
+    assert not (tmp_path / "figures").exists()
+
+
+def test_the_fractional_tree_skips_one_way_splits():
+    # Depth 3: the root splits; node 1 goes right to 4, which splits; node 2 goes left, and left again.
+    parents = fractional_parents({0, 1, 2, 4, 5, 9, 10, 11}, depth=3)
+    assert parents == {0: None, 4: 0, 9: 4, 10: 4, 11: 0}
+    assert fractional_parents({0, 2, 5}, depth=2) == {5: None}
+
+
+def test_the_paired_test_counts_data_sets_and_not_splits():
+    leads = [0.01, 0.02, 0.03, 0.04, 0.0005]
+    rows = [
+        {"dataset": dataset, "seed": seed, "model": model, "test_auc": 0.9 + lead * (model == "tel")}
+        for dataset, lead in enumerate(leads)
+        for seed in range(3)
+        for model in ("tel", "cart")
+    ]
+    cart = paired.summary_table(pd.DataFrame(rows), "model", ours="tel").iloc[1]
+    assert cart["Wins / ties / losses"] == "4 / 1 / 0"
+    assert cart["TEL's lead"].startswith("+0.0201")
+    assert float(cart["Wilcoxon p"]) == pytest.approx(2 / 2**5, abs=1e-3)
+
+
+@pytest.mark.parametrize(("tel_auc", "saving"), [(0.897, "20.0×"), (0.89, "")])
+def test_a_saving_counts_only_at_competitive_auc(tel_auc, saving):
+    points = pd.DataFrame(
+        [
+            ("xgboost", 100, 2000, 0.90, 0.95),  # validates best, so it is the reference
+            ("xgboost", 10, 500, 0.91, 0.93),
+            ("tel", 4, 100, tel_auc, 0.9),
+            ("tel", 1, 25, 0.80, 0.99),
+        ],
+        columns=["model", "max_trees", "parameters", "test_auc", "validation_auc"],
+    )
+    row = compactness.tables(points.assign(dataset="any", depths="depth 2"))["compactness"].iloc[0]
+    assert (row["Saving, TEL"], row["Saving, XGBoost"]) == (saving, "4.0×")
+
+
+def test_latex_escapes_what_the_tables_hold():
+    table = pd.DataFrame({"Data set": ["heart_c"], "Loss (%)": ["−7 ± 1"], "Saving": ["8×"]})
+    lines = markup.latex(table).splitlines()
+    assert lines[0] == r"\begin{tabular}{lrr}"
+    assert lines[2] == r"Data set & Loss (\%) & Saving \\"
+    assert lines[4] == r"heart\_c & $-$7 $\pm$ 1 & 8$\times$ \\"
