@@ -22,13 +22,8 @@ from sklearn.utils.estimator_checks import check_dataframe_column_names_consiste
 from tel_triton.sklearn import TELClassifier, TELRegressor
 from tel_triton.sklearn.sample import hold_out, merge_rows
 
-QUICK = {
-    "num_trees": 4,
-    "depth": 2,
-    "max_steps": 40,
-    "learning_rate": 0.03,
-    "device": "cpu",
-}  # a GPU rounds anew each run
+# On the CPU, because a GPU rounds anew each run.
+QUICK = {"num_trees": 4, "depth": 2, "max_steps": 40, "learning_rate": 0.03, "device": "cpu"}
 WINE = load_wine(return_X_y=True)
 
 

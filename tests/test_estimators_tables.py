@@ -10,13 +10,8 @@ from sklearn.pipeline import make_pipeline
 from tel_triton.sklearn import TELClassifier, TELRegressor
 
 pytestmark = pytest.mark.filterwarnings("error")
-QUICK = {
-    "num_trees": 4,
-    "depth": 2,
-    "max_steps": 60,
-    "learning_rate": 0.03,
-    "device": "cpu",
-}  # a GPU rounds anew each run
+# On the CPU, because a GPU rounds anew each run.
+QUICK = {"num_trees": 4, "depth": 2, "max_steps": 60, "learning_rate": 0.03, "device": "cpu"}
 
 
 @pytest.fixture(scope="module")

@@ -189,11 +189,8 @@ def _add_panel(_: Any, c: Any, i: Any, a: Any, b: Any) -> Any:
             for inner in _loop(builder, left.width.type(0), left.width, 1):
                 vector = right.load(column, lanes, inner)
                 for row, total in zip(rows, sums, strict=True):
-                    term = _times(
-                        builder,
-                        builder.load(cgutils.get_item_pointer(context, builder, a, left.array, [row, inner])),
-                        vector,
-                    )
+                    scale = builder.load(cgutils.get_item_pointer(context, builder, a, left.array, [row, inner]))
+                    term = _times(builder, scale, vector)
                     builder.store(builder.fadd(builder.load(total), term, flags=FLAGS), total)
             for row, is_row, total in zip(rows, exists, sums, strict=True):
                 with builder.if_then(is_row, likely=True):

@@ -21,6 +21,8 @@ from .threads import fork_join
 ROW, NODE, PARENT, FORK_NODE = range(4)
 PROBABILITY, FORK_LOGIT = range(2)
 SCRATCH_ROWS = 5  # in each part, each as long as the longest list
+LOGIT, LEFT, RIGHT, INDEX, IS_FORK = range(SCRATCH_ROWS)
+CURSORS = INDEX  # `replay` traces nothing, so this row is free there
 # Each list follows a header entry. One of size 0 ends the tape.
 TREE, ROOTS, SIZE = range(3)
 
@@ -71,8 +73,8 @@ def _trace(
     x, weight, _, bias, gamma, routing = model
     row, node, parent, fork_node = (links[ROW][at:], links[NODE][at:], links[PARENT][at:], links[FORK_NODE][at:])
     probability, fork_logit = values[PROBABILITY][at:], values[FORK_LOGIT][at:]
-    logit, left, right = scratch[0], scratch[1], scratch[2]
-    index, is_fork = scratch[3].view(np.uint32), scratch[4].view(np.uint32)
+    logit, left, right = scratch[LOGIT], scratch[LEFT], scratch[RIGHT]
+    index, is_fork = scratch[INDEX].view(np.uint32), scratch[IS_FORK].view(np.uint32)
     for i in range(roots):
         row[i], node[i], probability[i] = first_row + i, 0, ONE
     size, width, splits = roots, 1, weight[tree]
@@ -119,7 +121,7 @@ def _backpropagate(
         add_scaled(grad_leaf[tree], leaf, probability, grad_y[own::step], row)
     if not (len(grad_x) or len(grad_weight) or len(grad_bias)):
         return
-    mass, left, gradient = scratch[0], scratch[1], scratch[2]
+    mass, left, gradient = scratch[LOGIT], scratch[LEFT], scratch[RIGHT]
     dots(mass, grad_y[own::step], row, leaf_weight[tree], leaf, mass[:0])
     for i in range(len(row)):
         mass[i] *= probability[i]
@@ -191,7 +193,7 @@ def replay(
     """Add the gradients of a share of the trees, from the tape that forward kept."""
     first_tree, stop_tree = share(part, parts, model, gradients)[3:]
     scratch = scratch[part]
-    cursors = scratch[3].view(np.uint32)[: len(links)]  # one in the tape of each of forward's parts
+    cursors = scratch[CURSORS].view(np.uint32)[: len(links)]  # one in the tape of each of forward's parts
     cursors[:] = 0
     paths = 0
     for tree in range(stop_tree):

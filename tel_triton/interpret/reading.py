@@ -109,10 +109,10 @@ def read(model: Model, x: Any = None, y: Any = None, **names: Unpack[Names]) -> 
         reading = _read_layer(model, x, y, names)
     elif isinstance(model, Estimator):
         reading = model._reading()
+        if (given := names.get("feature_names")) is not None:
+            reading = replace(reading, columns=_as_names("feature_names", given, len(reading.columns)))
     else:
         raise TypeError(f"model must be a TreeEnsemble, TELClassifier or TELRegressor, got {type(model).__name__}")
-    if (given := names.get("feature_names")) is not None:
-        reading = replace(reading, columns=_as_names("feature_names", given, len(reading.columns)))
     if (given := names.get("class_names")) is not None:
         count = len(reading.classes) or max(2, reading.layer.out_features)
         reading = replace(reading, classes=_as_names("class_names", given, count))

@@ -108,7 +108,7 @@ class TELClassifier(ClassifierMixin, TELEstimator):
         codes = sample.y[:, 0].astype(int)
         if self.class_weight == "balanced":
             weight = sample.weight / np.bincount(codes, sample.weight)[codes]
-        else:
+        else:  # not by compute_class_weight, which takes the label "1" for the number 1
             given, labels = self.class_weight if isinstance(self.class_weight, dict) else {}, self.classes_.tolist()
             # A fold may lack a class, so a spare key is a mistake only while some class has none.
             if (spare := [key for key in given if key not in labels]) and set(labels) - set(given):
