@@ -274,5 +274,5 @@ def test_training_uses_the_gpu_and_leaves_the_model_on_the_cpu(num_trees):
 
 def test_reading_a_layer_loads_no_heavy_library():
     code = "import sys, tel_triton.interpret; print({'sklearn', 'pandas', 'matplotlib'} & set(sys.modules))"
-    output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1], text=True)
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True)
     assert output.strip() == "set()"

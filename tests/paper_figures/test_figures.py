@@ -13,7 +13,7 @@ from paper_figures import compactness, markup, paired
 from paper_figures.__main__ import main
 from paper_figures.fractional_tree import fractional_parents
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 TABLES = ROOT / "paper_figures/tables"
 
 
