@@ -1,0 +1,78 @@
+"""The one writer of results files, and of Markdown tables."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from tel_triton.bench import environment, results
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "new folder" / "results.csv"
+
+
+def test_every_row_ends_in_its_environment_unless_it_brings_its_own(path):
+    facts = environment.describe(CPU)
+    table = results.write(path, [{"device": "another", "a": 1}, {"a": 2, "b": np.float64(1 / 3)}], CPU)
+    assert list(table) == ["a", "b", *facts]
+    assert list(table.device) == ["another", facts["device"]]
+    assert list(table.torch) == [torch.__version__] * 2
+    assert table.b[1] == 0.3333333
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_without_a_key_the_file_is_replaced(path):
+    results.write(path, [{"a": 1}], CPU)
+    assert list(results.write(path, [{"a": 2}], CPU).a) == [2]
+
+
+def test_new_rows_replace_those_with_any_of_their_keys(path):
+    def write(*rows):
+        rows = (dict(zip(("name", "gamma", "ms"), row, strict=True)) for row in rows)
+        return list(results.write(path, rows, CPU, key=["name", "gamma"]).ms)
+
+    write(("a", 1 / 3, 1), ("a", 1 / 3, 2), ("a", 1, 3), ("b", 1 / 3, 4), ("b", None, 5), ("b", 1, 6))
+    assert write(("a", 1 / 3, 7), ("b", None, 8), ("b", 1.0, 9)) == [3, 4, 7, 8, 9]
+
+
+def test_earlier_rows_keep_their_text_and_their_counts(path):
+    first = {"name": "None", "commit": "001234e5", "triton": "3.10", "bytes": 123456789012}
+    results.write(path, [first, first | {"name": "NA", "bytes": None}], CPU)
+    table = results.write(path, [first | {"name": "b", "dtype": "half"}], CPU, key=["name", "dtype"])
+    assert list(table.name) == ["None", "NA", "b"]
+    assert table.iloc[0][list(first)].to_dict() == first
+
+
+def test_a_file_is_not_continued_on_another_device(path):
+    results.write(path, [{"a": 1, "device": "H100"}], CPU)
+    with pytest.raises(ValueError, match="holds results from H100"):
+        results.write(path, [{"a": 1}], CPU, key=["a"])
+    assert list(results.read(path).device) == ["H100"]
+
+
+def test_an_interrupted_or_empty_write_loses_nothing(path, monkeypatch):
+    def stop_halfway(table, file, **_):
+        file.write_text("a,")
+        raise KeyboardInterrupt
+
+    results.write(path, [{"a": 1}], CPU)
+    with pytest.raises(ValueError, match="no rows"):
+        results.write(path, [], CPU)
+    monkeypatch.setattr(pd.DataFrame, "to_csv", stop_halfway)
+    with pytest.raises(KeyboardInterrupt):
+        results.write(path, [{"a": 2}], CPU)
+    assert list(results.read(path).a) == [1]
+
+
+def test_markdown_rounds_floats_and_keeps_text_in_its_cell():
+    table = pd.DataFrame({"name": ["a|b\nc", "d"], "ms": [1234.5, np.nan], "rows": [65536, 1], 2: [0.012345, 2.0]})
+    assert results.markdown(table).splitlines() == [
+        "| name | ms | rows | 2 |",
+        "| --- | ---: | ---: | ---: |",
+        r"| a\|b c | 1230 | 65536 | 0.0123 |",
+        "| d |  | 1 | 2 |",
+    ]
