@@ -1,9 +1,22 @@
 """From a backend's name to its code, and the work that all backends share.
 
-A backend is a module with
-    forward(problem, name, keep) -> (y, memo)
-    backward(problem, name, memo, grad_y, gradients)
-`keep` says whether backward will be given the memo. Backward must also do with an empty one.
+A backend is a module with these functions. It gets contiguous tensors with at least one row, and gamma as a Python
+float or as a 0-d tensor of any float dtype on x's device.
+
+forward(problem, name, keep) -> (y, memo)
+    y is in `problem.output_dtype` or in the dtype of sums. Without `keep` the memo is ignored. With it, the memo
+    starts with a copy of gamma, 0-d and in the dtype of sums, since a schedule may change gamma before backward.
+    The backend makes the copy, as a kernel can do so without another launch. The rest of the memo is its own affair.
+
+backward(problem, name, memo, grad_y, wanted) -> Gradients
+    `problem.gamma` is that copy. The memo is the whole of forward's, or else empty. grad_y is in
+    `problem.output_dtype`. At least one gradient is wanted, and never one that the routing makes zero. The backend
+    allocates each, contiguous, in its input's dtype or in the dtype of sums.
+
+memo_like(problem, name) -> memo
+    Optional: it lets the memo survive torch.compile, where backward otherwise gets an empty one. It allocates what
+    forward would keep, which must then be gamma and at most one tensor more, the tape, in separate storage.
+    It is called on fake tensors, and must not branch on their number of rows. With no rows, it is the real memo.
 
 This file cannot be called backends.py: torch.compile skips any path that ends in "triton/backends".
 """
@@ -14,17 +27,15 @@ from collections.abc import Sequence
 from functools import cache
 from types import ModuleType
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from . import cpu, kernels
 from .checks import check_choice
-from .problem import HARD, Gradients, Memo, Problem
+from .problem import HARD, Gradients, Memo, Problem, Wanted
 
 BACKENDS = ("auto", "triton", "triton_dense", "triton_sparse", "cpu", "cpu_dense", "reference")
 HAS_TRITON = importlib.util.find_spec("triton") is not None
-FRESH_PAGES_BYTES = 2**25  # from here on, glibc maps new pages for every allocation
 
 
 def resolve(name: str, x: Tensor) -> str:
@@ -47,33 +58,44 @@ def _module(name: str) -> ModuleType:
     return importlib.import_module(".backend", (kernels if name.startswith("triton") else cpu).__name__)
 
 
-def _contiguous(problem: Problem) -> Problem:
-    x, split_weight, leaf_weight, split_bias = problem[:4]
+def _prepared(problem: Problem) -> Problem:
+    x, split_weight, leaf_weight, split_bias, gamma, *settings = problem
+    if isinstance(gamma, Tensor) and gamma.is_cpu and not x.is_cpu:
+        gamma = gamma.to(x.device, non_blocking=True)
     split_bias = None if split_bias is None else split_bias.contiguous()
-    return Problem(x.contiguous(), split_weight.contiguous(), leaf_weight.contiguous(), split_bias, *problem[4:])
+    return Problem._make(
+        (x.contiguous(), split_weight.contiguous(), leaf_weight.contiguous(), split_bias, gamma, *settings)
+    )
 
 
-def _zeros_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    size = tensor.numel() * dtype.itemsize
-    if size < FRESH_PAGES_BYTES or not tensor.is_cpu:
-        return torch.zeros_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
-    # PyTorch would fault in every small page to write zeros over zeros. NumPy asks for large pages, and writes none.
-    memory = np.zeros(size + 64, np.uint8)
-    return torch.from_numpy(memory[-memory.ctypes.data % 64 :][:size].view(f"f{dtype.itemsize}").reshape(tensor.shape))
+def has_fixed_memo(name: str) -> bool:
+    return hasattr(_module(name), "memo_like")
+
+
+def memo_like(problem: Problem, name: str) -> Memo:
+    return _module(name).memo_like(problem, name) if has_fixed_memo(name) else ()
 
 
 def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
+    """y, in `problem.output_dtype`, and the memo, which is empty without `keep`."""
     if problem.x.shape[0] == 0:
-        return problem.gamma.new_zeros(problem.output_shape), ()
-    return _module(name).forward(_contiguous(problem), name, keep)
+        y, memo = problem.x.new_empty(problem.output_shape), memo_like(problem, name) or (problem.copy_of_gamma(),)
+    else:
+        y, memo = _module(name).forward(_prepared(problem), name, keep)
+    return y if y.dtype is problem.output_dtype else y.to(problem.output_dtype), memo if keep else ()
 
 
-def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Sequence[bool]) -> Gradients:
-    dtype = problem.gamma.dtype
-    pairs = zip(problem[:4], wanted, strict=True)
-    zeros = [_zeros_like(tensor, dtype) if want and tensor is not None else None for tensor, want in pairs]
-    gradients = Gradients(None, None, zeros[2], None) if problem.routing == HARD else Gradients(*zeros)
-    is_zero = problem.x.shape[0] == 0 or grad_y._is_zerotensor()  # autograd's lazy zeros have no memory to read
-    if not is_zero and (gradients.through_splits or gradients.leaf_weight is not None):
-        _module(name).backward(_contiguous(problem), name, memo, grad_y.contiguous(), gradients)
-    return Gradients(*zeros)
+def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor | None, wanted: Sequence[bool]) -> Gradients:
+    """The wanted gradients. A grad_y of None stands for zeros."""
+    wanted = nonzero = Wanted(*wanted)
+    if problem.routing == HARD:
+        nonzero = Wanted(False, False, wanted.leaf_weight, False)
+    gradients = Gradients(None, None, None, None)
+    if grad_y is not None and problem.x.shape[0] > 0 and any(nonzero):
+        gradients = _module(name).backward(_prepared(problem), name, memo, grad_y.contiguous(), nonzero)
+        if nonzero is wanted:
+            return gradients
+    return Gradients._make(
+        tensor.new_zeros(tensor.shape) if want and found is None and tensor is not None else found
+        for tensor, want, found in zip(problem.inputs, wanted, gradients, strict=True)
+    )

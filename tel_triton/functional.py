@@ -5,7 +5,7 @@ from torch import Tensor
 
 from . import op
 from .checks import check_choice, check_leaves, check_splits, is_autocast
-from .problem import ROUTINGS, Problem, sum_dtype
+from .problem import ROUTINGS, Problem
 
 
 def tree_ensemble(
@@ -37,35 +37,24 @@ def tree_ensemble(
     check_splits(x, split_weight, split_bias, gamma)
     check_leaves(x, split_weight, leaf_weight)
     check_choice("routing", routing, ROUTINGS)
-    y = evaluate(x, split_weight, leaf_weight, split_bias, gamma, ROUTINGS[routing], bool(sum_trees), backend)
     dtype = torch.get_autocast_dtype(x.device.type) if is_autocast(x) else x.dtype
-    return y if y.dtype == dtype else y.to(dtype)
+    return evaluate(
+        Problem(x, split_weight, leaf_weight, split_bias, gamma, ROUTINGS[routing], bool(sum_trees), dtype), backend
+    )
 
 
-def gamma_tensor(gamma: float | Tensor, x: Tensor) -> Tensor:
+def evaluate(problem: Problem, backend: str) -> Tensor:
+    """Run the operator on checked arguments, where x may have any leading dimensions and gamma a gradient."""
+    x, split_weight, _, split_bias, gamma, *_ = problem
     if isinstance(gamma, Tensor):
-        return gamma
-    if torch.compiler.is_compiling():  # a product takes gamma as a variable, where `full` compiles for each value
-        return x.new_ones((), dtype=sum_dtype(x)) * gamma
-    return torch.full((), float(gamma), dtype=sum_dtype(x), device=x.device)
-
-
-def evaluate(
-    x: Tensor,
-    split_weight: Tensor,
-    leaf_weight: Tensor,
-    split_bias: Tensor | None,
-    gamma: float | Tensor,
-    routing: int,
-    sum_trees: bool,
-    backend: str,
-) -> Tensor:
-    """Run the operator on checked arguments, with any leading dimensions. The result has the dtype of sums."""
-    gamma = gamma_tensor(gamma, x)
-    if gamma.requires_grad:
-        # The output depends on logit / gamma alone, so a factor that equals 1 can carry gamma's gradient.
-        one, gamma = gamma.detach() / gamma, gamma.detach()
-        split_weight, split_bias = split_weight * one, None if split_bias is None else split_bias * one
-    rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
-    y = op.tree_ensemble(Problem(rows, split_weight, leaf_weight, split_bias, gamma, routing, sum_trees), backend)
-    return y if x.dim() == 2 else y.reshape(*x.shape[:-1], *y.shape[1:])
+        if gamma.requires_grad:
+            # The output depends on logit / gamma alone, so a factor that equals 1 can carry gamma's gradient.
+            one = gamma.detach() / gamma
+            split_bias = None if split_bias is None else split_bias * one
+            problem = problem._replace(split_weight=split_weight * one, split_bias=split_bias, gamma=gamma.detach())
+    elif not isinstance(gamma, float):
+        problem = problem._replace(gamma=float(gamma))
+    if x.dim() == 2:
+        return op.tree_ensemble(problem, backend)
+    y = op.tree_ensemble(problem._replace(x=x.reshape(-1, x.shape[-1])), backend)
+    return y.reshape(*x.shape[:-1], *y.shape[1:])

@@ -1,9 +1,9 @@
-"""The backends as a differentiable operator.
+"""The backends as a differentiable operator. This is the only file that touches PyTorch's private API.
 
 There are three ways in, sharing their derivative formulas:
+  * eager code takes a plain autograd Function, which costs the least Python time;
   * tracers (torch.compile, torch.export, dispatch modes) see the registered operators;
-  * torch.func needs autograd Functions with vmap rules;
-  * eager code takes a plain Function, which costs far less Python time and hands backward the memo.
+  * torch.func needs autograd Functions with vmap rules, which wrap the operators' bodies.
 
 The first derivative is itself an operator, so it stays sparse with grad mode on. Only differentiating
 it again goes through the dense reference.
@@ -19,11 +19,11 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from . import dispatch, reference
-from .problem import Gradients, Memo, Problem, sum_dtype
+from .problem import Gradients, Memo, Problem, Wanted, sum_dtype
 
 
 def tree_ensemble(problem: Problem, backend: str) -> Tensor:
-    """The output in the dtype of sums. The tensors may be strided, and gamma may be on the CPU."""
+    """The output, in `problem.output_dtype`. The tensors may be strided, and gamma may be on the CPU."""
     resolved = dispatch.resolve(backend, problem.x)
     compiling = torch.compiler.is_compiling()
     transformed = torch._C._are_functorch_transforms_active()
@@ -36,17 +36,74 @@ def tree_ensemble(problem: Problem, backend: str) -> Tensor:
             )
         resolved = "reference"
     if resolved == "reference":
-        return reference.tree_ensemble(*problem)
+        return reference.tree_ensemble(problem)
+    keep = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in problem.inputs)
     if transformed:
-        return _TransformableForward.apply(*problem, resolved)[0]
-    if compiling or is_in_torch_dispatch_mode():
-        return forward_op(*problem, resolved)[0]
-    return _EagerForward.apply(*problem, resolved, torch.is_grad_enabled())
+        y, *_ = _TransformableForward.apply(*_flatten(problem), resolved, False)
+    elif compiling or is_in_torch_dispatch_mode():  # an exported program must not depend on a tape's layout
+        y, *_ = forward_op(*_flatten(problem), resolved, keep and not torch.compiler.is_exporting())
+    elif keep:
+        y = _EagerForward.apply(*problem.inputs, problem, resolved)
+    else:
+        y, _ = dispatch.forward(problem, resolved, False)
+    return y
 
 
-# Forward's inputs are a Problem's seven fields and the backend's name.
-# Backward's are those eight, grad_y, and whether each of the four gradients is wanted.
-# An operator returns only tensors, so there an unwanted gradient is an empty one.
+# The operators' bodies. An operator takes and returns only tensors and plain values.
+
+
+def _flatten(problem: Problem) -> tuple[Any, ...]:
+    return *problem.inputs, problem.gamma_tensor(), str(problem.routing), problem.sum_trees, problem.output_dtype
+
+
+def _unflatten(arguments: Sequence[Any]) -> tuple[Problem, list[Any]]:
+    """The problem at the start of an operator's arguments, and the rest of them."""
+    x, split_weight, leaf_weight, split_bias, gamma, routing, sum_trees, output_dtype, *rest = arguments
+    return Problem(x, split_weight, leaf_weight, split_bias, gamma, int(routing), sum_trees, output_dtype), rest
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    _refuse_tangents()
+    problem, (backend, keep) = _unflatten(arguments)
+    return _forward_outputs(problem, *dispatch.forward(problem, backend, keep and dispatch.has_fixed_memo(backend)))
+
+
+def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    problem, (backend, keep) = _unflatten(arguments)
+    y = problem.x.new_empty(problem.output_shape, dtype=problem.output_dtype)
+    return _forward_outputs(problem, y, dispatch.memo_like(problem, backend) if keep else ())
+
+
+def _forward_outputs(problem: Problem, y: Tensor, memo: Memo) -> tuple[Tensor, Tensor, Tensor]:
+    """y, forward's gamma, and the tape, which is empty where none is kept."""
+    gamma, *tapes = memo or (problem.copy_of_gamma(),)
+    (tape,) = tapes or (y.new_empty(0, dtype=torch.uint8),)
+    return y, gamma, tape
+
+
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+    """The gradients have their inputs' dtypes and share no storage. An unwanted one is empty."""
+    problem, (backend, tape, grad_y, *wanted) = _unflatten(arguments)
+    memo = (problem.gamma_tensor(), tape) if tape is not None and tape.numel() else ()
+    gradients = _run_backward(problem, backend, memo, grad_y, Wanted(*wanted))
+    return tuple(
+        grad_y.new_empty(0) if tensor is None or found is None else found.to(tensor, copy=found.storage_offset() > 0)
+        for tensor, found in zip(problem.inputs, gradients, strict=True)
+    )
+
+
+def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    problem, (_backend, _tape, grad_y, *wanted) = _unflatten(arguments)
+    return tuple(
+        tensor.new_empty(tensor.shape) if want and tensor is not None else grad_y.new_empty(0)
+        for tensor, want in zip(problem.inputs, wanted, strict=True)
+    )
+
+
+def _run_backward(problem: Problem, backend: str, memo: Memo, grad_y: Tensor, wanted: Wanted) -> Gradients:
+    _refuse_tangents()
+    # Autograd's lazy zeros have no memory to read.
+    return dispatch.backward(problem, backend, memo, None if grad_y._is_zerotensor() else grad_y, wanted)
 
 
 def _refuse_tangents() -> None:
@@ -55,158 +112,175 @@ def _refuse_tangents() -> None:
         raise NotImplementedError("this forward-mode derivative needs a layer with backend='reference'")
 
 
-def _forward(inputs: Sequence[Any], keep: bool) -> tuple[Tensor, Tensor, Memo]:
-    _refuse_tangents()
-    x, split_weight, leaf_weight, split_bias, gamma, routing, sum_trees, backend = inputs
-    # Backward gets this copy, so it uses forward's gamma even if a schedule has stepped in between.
-    gamma = gamma.to(x.device, sum_dtype(x), non_blocking=True, copy=True)
-    problem = Problem(x, split_weight, leaf_weight, split_bias, gamma, routing, sum_trees)
-    y, memo = dispatch.forward(problem, backend, keep)
-    return y, gamma, memo
+# The derivative formulas.
 
 
-def _backward(inputs: Sequence[Any], memo: Memo) -> Gradients:
-    _refuse_tangents()
-    return dispatch.backward(Problem(*inputs[:7]), inputs[7], memo, inputs[8], inputs[9:])
+def _save(ctx: Any, problem: Problem, *tensors: Tensor) -> None:
+    ctx.save_for_backward(*problem.inputs, *tensors)
+    ctx.settings = problem.routing, problem.sum_trees, problem.output_dtype
+
+
+def _saved(ctx: Any) -> tuple[Problem, Memo]:
+    """The problem, and the tensors that were saved with it. The first of them is its gamma."""
+    x, split_weight, leaf_weight, split_bias, gamma, *rest = ctx.saved_tensors
+    return Problem(x, split_weight, leaf_weight, split_bias, gamma, *ctx.settings), (gamma, *rest)
 
 
 def _save_forward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:4], *output[1:])
-    ctx.settings = inputs[5:8]
-
-
-def _save_traced_forward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    _save_forward(ctx, inputs, output)
-    ctx.mark_non_differentiable(output[1])
+    problem, (ctx.backend, _keep) = _unflatten(inputs)
+    _y, *memo = output
+    _save(ctx, problem, *memo)
+    ctx.mark_non_differentiable(*memo)
+    ctx.set_materialize_grads(False)  # or else autograd would fill a gradient of the tape's size with zeros
 
 
 def _save_backward(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    ctx.save_for_backward(*inputs[:5], inputs[8])
-    ctx.settings, ctx.wanted = inputs[5:7], inputs[9:]
+    problem, (_backend, _tape, grad_y, *ctx.wanted) = _unflatten(inputs)
+    _save(ctx, problem, problem.gamma_tensor(), grad_y)
 
 
-def _first_derivative(ctx: Any, grad_y: Tensor, operator: Callable[..., Sequence[Tensor]] | None) -> tuple[Any, ...]:
-    needs, saved = ctx.needs_input_grad, ctx.saved_tensors
-    if needs[4]:
+def _first_derivative(ctx: Any, grad_y: Tensor | None, operator: Callable[..., Any] | None) -> tuple[Any, ...]:
+    """The gradients of forward's arguments, through an operator, or straight from the backend without one."""
+    problem, memo = _saved(ctx)
+    x, split_weight, leaf_weight, split_bias, gamma, *rest = ctx.needs_input_grad
+    if gamma:
         raise NotImplementedError("this derivative with respect to gamma needs backend='reference'")
-    wanted = [want and tensor is not None for want, tensor in zip(needs[:4], saved[:4], strict=True)]
-    inputs = (*saved[:5], *ctx.settings, grad_y, *wanted)
-    if operator is None:
-        return *_backward(inputs, saved[5:]), *[None] * (len(needs) - 4)
-    gradients = [gradient if want else None for gradient, want in zip(operator(*inputs), wanted, strict=True)]
-    return *gradients, *[None] * (len(needs) - 4)
+    wanted = Wanted(x, split_weight, leaf_weight, split_bias and problem.split_bias is not None)
+    if grad_y is None:
+        gradients = Gradients(None, None, None, None)
+    elif operator is None:
+        gradients = _run_backward(problem, ctx.backend, memo, grad_y, wanted)
+    else:
+        _gamma, *tapes = memo
+        (tape,) = tapes if tapes and dispatch.has_fixed_memo(ctx.backend) else (None,)
+        found = operator(*_flatten(problem), ctx.backend, tape, grad_y, *wanted)
+        gradients = Gradients(*(gradient if want else None for gradient, want in zip(found, wanted, strict=True)))
+    return *gradients, None, *[None] * len(rest)
 
 
 def _second_derivative(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
-    x, split_weight, leaf_weight, split_bias, gamma, grad_y = ctx.saved_tensors
-    bias = gamma.new_zeros(split_weight.shape[:2]) if split_bias is None else split_bias
-    primals = [tensor.to(gamma.dtype) for tensor in (x, split_weight, leaf_weight, bias)]
+    problem, (_gamma, grad_y) = _saved(ctx)
+    names = [name for name, tensor in zip(Wanted._fields, problem.inputs, strict=True) if tensor is not None]
+    wanted = list(compress(Wanted._fields, ctx.wanted))
 
-    def first_derivative(primals: list[Tensor], grad_y: Tensor) -> list[Tensor]:
-        def output(four: list[Tensor]) -> Tensor:
-            return reference.tree_ensemble(four[0], four[1], four[2], four[3], gamma, *ctx.settings)
+    def output(inputs: dict[str, Any]) -> Tensor:
+        return reference.tree_ensemble(problem._replace(**inputs))
 
-        pull_back = torch.func.vjp(output, primals)[1]
-        return list(compress(pull_back(grad_y)[0], ctx.wanted))
+    def first_derivative(inputs: dict[str, Tensor], grad_y: Tensor) -> list[Tensor]:
+        _, pull_back, *_ = torch.func.vjp(output, inputs)
+        (gradients,) = pull_back(grad_y)
+        return [gradients[name] for name in wanted]
 
-    gradients, grad_grad_y = torch.func.vjp(first_derivative, primals, grad_y)[1](
-        list(compress(cotangents, ctx.wanted))
-    )
-    if split_bias is None:
-        gradients[3] = None
-    return *gradients, *[None] * 4, grad_grad_y, *[None] * 4
+    _, pull_back, *_ = torch.func.vjp(first_derivative, {name: getattr(problem, name) for name in names}, grad_y)
+    gradients, grad_grad_y = pull_back(list(compress(cotangents, ctx.wanted)))
+    gradients["grad_y"] = grad_grad_y
+    return tuple(map(gradients.get, (*Problem._fields, "backend", "tape", "grad_y", *[None] * len(ctx.wanted))))
+
+
+# The three ways in.
 
 
 class _EagerForward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        y, gamma, memo = _forward(inputs[:8], keep=inputs[8] and any(ctx.needs_input_grad))
-        _save_forward(ctx, inputs, (y, gamma, *memo))
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *_inputs, problem, ctx.backend = arguments  # autograd follows only the tensors that are passed one by one
+        y, memo = dispatch.forward(problem, ctx.backend, True)
+        _save(ctx, problem, *memo)
         return y
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
-        if torch._C._functorch.is_legacy_batchedtensor(grads[0]):  # is_grads_batched loops over operators
-            return _first_derivative(ctx, grads[0], backward_op)
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+        if torch._C._functorch.is_legacy_batchedtensor(grad_y):  # is_grads_batched loops over operators
+            return _first_derivative(ctx, grad_y, backward_op)
         if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
-            return _first_derivative(ctx, grads[0], _TransformableBackward.apply)
-        return _first_derivative(ctx, grads[0], None)
+            return _first_derivative(ctx, grad_y, _TransformableBackward.apply)
+        return _first_derivative(ctx, grad_y, None)
 
 
 class _TransformableForward(torch.autograd.Function):
-    setup_context = staticmethod(_save_traced_forward)
+    forward = staticmethod(_forward)
+    setup_context = staticmethod(_save_forward)
 
     @staticmethod
-    def forward(*inputs: Any) -> tuple[Tensor, Tensor]:
-        return _forward(inputs, keep=False)[:2]
+    def backward(ctx: Any, grad_y: Tensor, *_: Any) -> tuple[Any, ...]:  # type: ignore[override]
+        return _first_derivative(ctx, grad_y, _TransformableBackward.apply)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
-        return _first_derivative(ctx, grads[0], _TransformableBackward.apply)
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Sequence[int | None], *inputs: Any) -> tuple[Any, ...]:
-        if in_dims[0] is None or any(dim is not None for dim in in_dims[1:]):
-            return _each_sample(_TransformableForward.apply, info.batch_size, in_dims, inputs)
-        x = inputs[0].movedim(in_dims[0], 0)
-        y, gamma = _TransformableForward.apply(x.flatten(0, 1), *inputs[1:])
-        return (y.unflatten(0, x.shape[:2]), gamma), (0, None)
+    def vmap(info: Any, in_dims: Sequence[int | None], *arguments: Any) -> tuple[Any, ...]:
+        (x, *rest), (x_dim, *other_dims) = arguments, in_dims
+        if x_dim is None or any(dim is not None for dim in other_dims):
+            return _each_sample(_TransformableForward.apply, info.batch_size, in_dims, arguments)
+        x = x.movedim(x_dim, 0)
+        y, gamma, tape = _TransformableForward.apply(x.flatten(0, 1), *rest)
+        return (y.unflatten(0, x.shape[:-1]), gamma, tape), (0, None, None)
 
 
 class _TransformableBackward(torch.autograd.Function):
+    forward = staticmethod(_backward)
     setup_context = staticmethod(_save_backward)
+    backward = staticmethod(_second_derivative)
 
     @staticmethod
-    def forward(*inputs: Any) -> tuple[Tensor, ...]:
-        return tuple(inputs[4].new_empty(0) if found is None else found for found in _backward(inputs, ()))
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
-        return _second_derivative(ctx, *cotangents)
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Sequence[int | None], *inputs: Any) -> tuple[Any, ...]:
-        return _each_sample(_TransformableBackward.apply, info.batch_size, in_dims, inputs)
+    def vmap(info: Any, in_dims: Sequence[int | None], *arguments: Any) -> tuple[Any, ...]:
+        return _each_sample(_TransformableBackward.apply, info.batch_size, in_dims, arguments)
 
 
 def _each_sample(
-    function: Callable[..., Any], size: int, in_dims: Sequence[int | None], inputs: Any
+    function: Callable[..., Any], size: int, in_dims: Sequence[int | None], arguments: Sequence[Any]
 ) -> tuple[Any, ...]:
     """The vmap rule that makes one call per sample."""
-    pairs = list(zip(inputs, in_dims, strict=True))
+    pairs = list(zip(arguments, in_dims, strict=True))
     calls = (function(*(value if dim is None else value.select(dim, i) for value, dim in pairs)) for i in range(size))
     outputs = tuple(map(torch.stack, zip(*calls, strict=True)))
     return outputs, (0,) * len(outputs)
 
 
-_INPUTS = (
-    "Tensor x, Tensor split_weight, Tensor leaf_weight, Tensor? split_bias, Tensor gamma, "
-    "int routing, bool sum_trees, str backend"
+# Exported programs hold the operators' names and schemas, so every one below is stored format.
+_TENSORS = "Tensor x, Tensor split_weight, Tensor leaf_weight, Tensor? split_bias, Tensor gamma"
+_PROBLEM = f"{_TENSORS}, str routing, bool sum_trees, ScalarType output_dtype, str backend"
+_CODED_PROBLEM = f"{_TENSORS}, int routing, bool sum_trees, str backend"
+_GRADIENTS = (
+    "Tensor grad_y, bool want_x, bool want_split_weight, bool want_leaf_weight, bool want_split_bias) "
+    "-> (Tensor, Tensor, Tensor, Tensor)"
 )
-# These drop the memo: its size depends on the data, which a traced graph leaves open.
+
 forward_op = torch.library.custom_op(
-    "tel_triton::forward", _TransformableForward.forward, mutates_args=(), schema=f"({_INPUTS}) -> (Tensor, Tensor)"
+    "tel_triton::forward_with_memo",
+    _forward,
+    mutates_args=(),
+    schema=f"({_PROBLEM}, bool keep) -> (Tensor, Tensor, Tensor)",
 )
 backward_op = torch.library.custom_op(
-    "tel_triton::backward",
-    _TransformableBackward.forward,
-    mutates_args=(),
-    schema=f"({_INPUTS}, Tensor grad_y, bool want_x, bool want_split_weight, bool want_leaf_weight, "
-    "bool want_split_bias) -> (Tensor, Tensor, Tensor, Tensor)",
+    "tel_triton::backward_with_memo", _backward, mutates_args=(), schema=f"({_PROBLEM}, Tensor? tape, {_GRADIENTS}"
 )
+forward_op.register_fake(_forward_shapes)
+backward_op.register_fake(_backward_shapes)
 forward_op.register_autograd(
-    lambda ctx, grad_y, _: _first_derivative(ctx, grad_y, backward_op), setup_context=_save_traced_forward
+    lambda ctx, grad_y, *_: _first_derivative(ctx, grad_y, backward_op), setup_context=_save_forward
 )
 backward_op.register_autograd(_second_derivative, setup_context=_save_backward)
 
 
-@forward_op.register_fake
-def _forward_shapes(x: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
-    shape = Problem(x, *inputs[:6]).output_shape
-    return x.new_empty(shape, dtype=sum_dtype(x)), x.new_empty((), dtype=sum_dtype(x))
+def _decode(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
+    """Version 0.1 gave a routing by its code, and took every result in the dtype of sums."""
+    x, split_weight, leaf_weight, split_bias, gamma, code, sum_trees, backend, *rest = arguments
+    dtype = sum_dtype(x)
+    inputs = [None if tensor is None else tensor.to(dtype) for tensor in (x, split_weight, leaf_weight, split_bias)]
+    return (*inputs, gamma, str(code), sum_trees, dtype, backend), rest
 
 
-@backward_op.register_fake
-def _backward_shapes(*inputs: Any) -> tuple[Tensor, ...]:
-    gamma, wanted = inputs[4], inputs[9:]
-    return tuple(gamma.new_empty(tensor.shape if want else 0) for tensor, want in zip(inputs[:4], wanted, strict=True))
+def _coded_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    problem, _ = _decode(arguments)
+    y, gamma, _tape = forward_op(*problem, False)
+    return y, gamma
+
+
+def _coded_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    problem, rest = _decode(arguments)
+    return backward_op(*problem, None, *rest)
+
+
+torch.library.define("tel_triton::forward", f"({_CODED_PROBLEM}) -> (Tensor, Tensor)")
+torch.library.define("tel_triton::backward", f"({_CODED_PROBLEM}, {_GRADIENTS}")
+torch.library.impl("tel_triton::forward", "CompositeImplicitAutograd", _coded_forward)
+torch.library.impl("tel_triton::backward", "CompositeImplicitAutograd", _coded_backward)

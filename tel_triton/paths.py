@@ -7,8 +7,7 @@ from torch import Tensor
 
 from . import reference
 from .checks import check_choice, check_splits
-from .functional import gamma_tensor
-from .problem import LOGISTIC, ROUTINGS, WORKSPACE_BYTES, sum_dtype
+from .problem import LOGISTIC, ROUTINGS, WORKSPACE_BYTES, as_tensor, sum_dtype
 
 
 def leaf_probabilities(
@@ -22,7 +21,7 @@ def leaf_probabilities(
     """The probability of every leaf: [..., trees, leaves]. For deep trees, `decision_path` is far smaller."""
     check_splits(x, split_weight, split_bias, gamma)
     check_choice("routing", routing, ROUTINGS)
-    rows, gamma = x.reshape(-1, x.shape[-1]), gamma_tensor(gamma, x)
+    rows, gamma = x.reshape(-1, x.shape[-1]), as_tensor(gamma, x)
     probability = reference.leaf_probabilities(rows, split_weight, split_bias, gamma, ROUTINGS[routing])
     return probability.reshape(*x.shape[:-1], *probability.shape[1:]).to(x.dtype)
 
@@ -49,7 +48,7 @@ def decision_path(
     check_choice("routing", routing, ROUTINGS)
     trees, splits, features = split_weight.shape
     dtype = sum_dtype(x)
-    rows, gamma = x.reshape(-1, features).to(dtype), gamma_tensor(gamma, x).to(dtype)
+    rows, gamma = x.reshape(-1, features).to(dtype), as_tensor(gamma, x).to(dtype)
     pair = torch.arange(len(rows) * trees, device=x.device)
     levels = [DecisionPath(pair // trees, pair % trees, torch.zeros_like(pair), torch.ones_like(pair, dtype=dtype))]
     most_entries = max(1, WORKSPACE_BYTES // (32 * features))

@@ -17,7 +17,7 @@ SQUARED = 4  # smooth-step's factors squared: the output is the sum of P(leaf)²
 
 ROUTINGS = {"smooth_step": SMOOTH_STEP, "logistic": LOGISTIC, "hard": HARD}
 
-Memo = tuple[Tensor, ...]  # what a backend's forward keeps to spare its backward some work
+Memo = tuple[Tensor, ...]  # what a backend's forward keeps for its backward: see `dispatch`
 
 
 class Shape(NamedTuple):
@@ -29,15 +29,21 @@ class Shape(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """Checked, contiguous inputs with at least one row."""
+    """One call's checked arguments."""
 
     x: Tensor  # [rows, features]
     split_weight: Tensor  # [trees, leaves - 1, features]
     leaf_weight: Tensor  # [trees, leaves, outputs]
     split_bias: Tensor | None  # [trees, leaves - 1]
-    gamma: Tensor  # 0-d, on x's device, in the dtype of sums
+    gamma: float | Tensor  # 0-d
     routing: int
     sum_trees: bool
+    output_dtype: torch.dtype  # what the caller gets
+
+    @property
+    def inputs(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """The tensors that can have a gradient."""
+        return self.x, self.split_weight, self.leaf_weight, self.split_bias
 
     @property
     def shape(self) -> Shape:
@@ -50,9 +56,25 @@ class Problem(NamedTuple):
         trees, _, outputs = self.leaf_weight.shape
         return (self.x.shape[0], outputs) if self.sum_trees else (self.x.shape[0], trees, outputs)
 
+    def gamma_tensor(self) -> Tensor:
+        return as_tensor(self.gamma, self.x)
+
+    def copy_of_gamma(self) -> Tensor:
+        """On x's device and in the dtype of sums, as a memo holds it."""
+        return self.gamma_tensor().to(self.x.device, sum_dtype(self.x), non_blocking=True, copy=True)
+
+
+class Wanted(NamedTuple):
+    """Whether each gradient is to be found."""
+
+    x: bool
+    split_weight: bool
+    leaf_weight: bool
+    split_bias: bool
+
 
 class Gradients(NamedTuple):
-    """Zeroed tensors in the dtype of sums for a backend to add to; None where no gradient is wanted."""
+    """None where a gradient is not wanted."""
 
     x: Tensor | None
     split_weight: Tensor | None
@@ -73,3 +95,11 @@ class Gradients(NamedTuple):
 
 def sum_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def as_tensor(gamma: float | Tensor, x: Tensor) -> Tensor:
+    if isinstance(gamma, Tensor):
+        return gamma
+    if torch.compiler.is_compiling():  # a product takes gamma as a variable, where `full` compiles for each value
+        return x.new_ones((), dtype=sum_dtype(x)) * gamma
+    return torch.full((), float(gamma), dtype=sum_dtype(x), device=x.device)

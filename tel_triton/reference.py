@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .problem import HARD, LOGISTIC, REACHED, SQUARED, sum_dtype
+from .problem import HARD, LOGISTIC, REACHED, SQUARED, Problem, sum_dtype
 
 
 def branches(logit: Tensor, gamma: Tensor, routing: int) -> tuple[Tensor, Tensor]:
@@ -39,17 +39,11 @@ def leaf_probabilities(
     return probability
 
 
-def tree_ensemble(
-    x: Tensor,
-    split_weight: Tensor,
-    leaf_weight: Tensor,
-    split_bias: Tensor | None,
-    gamma: Tensor,
-    routing: int,
-    sum_trees: bool,
-) -> Tensor:
-    probability = leaf_probabilities(x, split_weight, split_bias, gamma, routing)
-    return _einsum("btl,tlk->bk" if sum_trees else "btl,tlk->btk", probability, leaf_weight.to(probability.dtype))
+def tree_ensemble(problem: Problem) -> Tensor:
+    x, split_weight, leaf_weight, split_bias, _, routing, sum_trees, output_dtype = problem
+    probability = leaf_probabilities(x, split_weight, split_bias, problem.gamma_tensor(), routing)
+    y = _einsum("btl,tlk->bk" if sum_trees else "btl,tlk->btk", probability, leaf_weight.to(probability.dtype))
+    return y.to(output_dtype)
 
 
 def _einsum(equation: str, a: Tensor, b: Tensor) -> Tensor:

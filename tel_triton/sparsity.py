@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .checks import check_splits
 from .functional import evaluate, tree_ensemble
-from .problem import HARD, LOGISTIC, REACHED, ROUTINGS, SQUARED, sum_dtype
+from .problem import HARD, LOGISTIC, REACHED, ROUTINGS, SQUARED, Problem, sum_dtype
 
 
 def reached_leaves(
@@ -77,7 +77,8 @@ def report(
         with torch.inference_mode(False), torch.enable_grad():  # the clones make inference tensors ordinary
             ones = x.new_ones(trees, leaves, 1, dtype=sum_dtype(x)).requires_grad_()
             bias = None if split_bias is None else split_bias.detach().clone()
-            y = evaluate(x.detach().clone(), split_weight.detach().clone(), ones, bias, gamma, counting, True, backend)
+            inputs = x.detach().clone(), split_weight.detach().clone(), ones, bias
+            y = evaluate(Problem(*inputs, gamma, counting, True, ones.dtype), backend)
             rows_per_leaf = torch.autograd.grad(y.sum(), ones)[0].squeeze(-1).long()
     reached = rows_per_leaf.sum().item() / (rows * trees)
     gap = (soft - hard).norm() / soft.norm().clamp(min=torch.finfo(torch.float32).tiny)
@@ -89,4 +90,6 @@ def _sum_paths(
 ) -> Tensor:
     trees, splits, _ = split_weight.shape
     ones = split_weight.new_ones(trees, splits + 1, 1)
-    return evaluate(x, split_weight, ones, split_bias, gamma, routing, False, backend).squeeze(-1)
+    return evaluate(Problem(x, split_weight, ones, split_bias, gamma, routing, False, sum_dtype(x)), backend).squeeze(
+        -1
+    )

@@ -123,10 +123,10 @@ def test_forward_mode_that_reaches_the_kernels_raises():
 @pytest.mark.parametrize("backend", KERNELS)
 def test_opcheck(backend):
     tensors = [tensor.to(device_of(backend)).requires_grad_() for tensor in make(3, 2, 2, 1, 2)]
-    inputs = (*tensors, torch.tensor(2.0, device=device_of(backend)), 0, True, backend)
-    torch.library.opcheck(op.forward_op, inputs)
+    inputs = (*tensors, torch.tensor(2.0, device=device_of(backend)), "0", True, torch.float32, backend)
+    torch.library.opcheck(op.forward_op, (*inputs, True))
     if backend == "cpu":
-        torch.library.opcheck(op.backward_op, (*inputs, torch.randn(3, 2), True, False, True, True))
+        torch.library.opcheck(op.backward_op, (*inputs, None, torch.randn(3, 2), True, False, True, True))
 
 
 @pytest.mark.parametrize(

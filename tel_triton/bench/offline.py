@@ -33,7 +33,9 @@ def meta_problem(shape: Shape, dtype: torch.dtype = torch.float32) -> Problem:
     rows, features, outputs, trees, depth = shape
     sizes = ((rows, features), (trees, 2**depth - 1, features), (trees, 2**depth, outputs), (trees, 2**depth - 1))
     x, split_weight, leaf_weight, split_bias = (torch.empty(size, dtype=dtype, device="meta") for size in sizes)
-    return Problem(x, split_weight, leaf_weight, split_bias, x.new_empty((), dtype=sum_dtype(x)), SMOOTH_STEP, True)
+    return Problem(
+        x, split_weight, leaf_weight, split_bias, x.new_empty((), dtype=sum_dtype(x)), SMOOTH_STEP, True, dtype
+    )
 
 
 def compile_launches(

@@ -7,12 +7,38 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ..problem import HARD, LOGISTIC, SLAB_ROWS, WORKSPACE_BYTES, Gradients, Memo, Problem, Shape
+from ..problem import HARD, LOGISTIC, SLAB_ROWS, WORKSPACE_BYTES, Gradients, Memo, Problem, Shape, Wanted, sum_dtype
 from . import dense, threads, walk, wide
 from .arrays import Model
 
+FRESH_PAGES_BYTES = 2**25  # from here on, glibc maps new pages for every allocation
+
 
 def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
+    y, tapes = _forward(problem, name, keep)
+    return y, (problem.copy_of_gamma(), *tapes) if keep else ()
+
+
+def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wanted) -> Gradients:
+    dtype = sum_dtype(problem.x)
+    gradients = Gradients._make(
+        _zeros_like(tensor, dtype) if want and tensor is not None else None
+        for tensor, want in zip(problem.inputs, wanted, strict=True)
+    )
+    _add_slabs(problem, name, memo[1:], grad_y.to(dtype), gradients)
+    return gradients
+
+
+def _zeros_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    size = tensor.numel() * dtype.itemsize
+    if size < FRESH_PAGES_BYTES:
+        return torch.zeros_like(tensor, dtype=dtype)
+    # PyTorch would fault in every small page to write zeros over zeros. NumPy asks for large pages, and writes none.
+    memory = np.zeros(size + 64, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % 64 :][:size].view(f"f{dtype.itemsize}").reshape(tensor.shape))
+
+
+def _forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
     shape, model = problem.shape, _model(problem)
     x, weight, _, bias = model[:4]
     is_dense, nanoseconds, paths = _choose(name, shape, model)
@@ -31,7 +57,7 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
     return torch.from_numpy(y), (torch.from_numpy(links), torch.from_numpy(values)) if is_kept else ()
 
 
-def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients: Gradients) -> None:
+def _add_slabs(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients: Gradients) -> None:
     if problem.x.shape[0] <= SLAB_ROWS or gradients.weight_bytes > WORKSPACE_BYTES // 4:
         return _backward(problem, name, memo, grad_y, gradients)
     for start in range(0, len(problem.x), SLAB_ROWS):
@@ -77,9 +103,9 @@ def _backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients
 
 
 def _model(problem: Problem) -> Model:
-    dtype, gamma = problem.gamma.dtype, problem.gamma.item()
+    dtype, gamma = sum_dtype(problem.x), float(problem.gamma)
     x, split_weight, leaf_weight, *bias = [
-        (tensor if tensor.dtype is dtype else tensor.to(dtype)).numpy() for tensor in problem[:4] if tensor is not None
+        tensor.detach().to(dtype).numpy() for tensor in problem.inputs if tensor is not None
     ]
     return (
         x,
@@ -94,7 +120,7 @@ def _model(problem: Problem) -> Model:
 def _as_problem(model: Model, sum_trees: bool) -> Problem:
     """The model's arrays as tensors, which now all have the dtype of sums."""
     x, split_weight, leaf_weight, bias, gamma = (torch.from_numpy(np.asarray(array)) for array in model[:5])
-    return Problem(x, split_weight, leaf_weight, bias if len(bias) else None, gamma, model[5], sum_trees)
+    return Problem(x, split_weight, leaf_weight, bias if len(bias) else None, gamma, model[5], sum_trees, x.dtype)
 
 
 def _choose(name: str, shape: Shape, model: Model) -> tuple[bool, float, float]:

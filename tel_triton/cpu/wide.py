@@ -46,7 +46,7 @@ def route(problem: Problem, logits: Tensor, leaves: Tensor, grad_logits: Tensor 
     arrays = logits.numpy(), leaves.numpy(), (logits[:0] if grad_logits is None else grad_logits).numpy()
     parts = threads.count(leaves.numel(), len(leaves))  # about a nanosecond each
     scratch = np.empty((parts, 3 * leaves.shape[1], leaves.shape[2]), arrays[0].dtype)
-    gamma = problem.gamma.numpy()[()]
+    gamma = problem.gamma_tensor().numpy()[()]
     threads.run(route_trees, route_team, parts, gamma, problem.routing, *arrays, scratch)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from triton.runtime import JITFunction
 
 from .. import wide
-from ..problem import HARD, LOGISTIC, Gradients, Memo, Problem, Shape
+from ..problem import HARD, LOGISTIC, Gradients, Memo, Problem, Shape, Wanted, sum_dtype
 from . import choice, dense, sparse, tiles
 from .program import cdiv
 from .wide import launch_route, suits_wide
@@ -24,6 +24,22 @@ class Method(Enum):
 
 
 def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
+    gamma = problem.copy_of_gamma()
+    y, tapes = _forward(problem._replace(gamma=gamma), name)
+    return y, (gamma, *tapes)
+
+
+def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wanted) -> Gradients:
+    dtype = sum_dtype(problem.x)
+    gradients = Gradients._make(
+        torch.zeros_like(tensor, dtype=dtype) if want and tensor is not None else None
+        for tensor, want in zip(problem.inputs, wanted, strict=True)
+    )
+    _backward(problem, name, memo[1:], grad_y.to(dtype), gradients)
+    return gradients
+
+
+def _forward(problem: Problem, name: str) -> tuple[Tensor, Memo]:
     shape, method, plan, break_even = _prepare(problem, name)
     with _on_device(problem.x, name):
         if method is Method.WIDE:
@@ -31,7 +47,8 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
         votes = choice.probe(problem, plan.walk, break_even) if method is Method.PROBE else None
         groups = cdiv(shape.trees, plan.tree_step) if problem.sum_trees else 1
         held = min(plan.walk.y_held * plan.walk.chunk, plan.dense_forward.y_held * plan.dense_forward.y_chunk)
-        allocate = problem.gamma.new_empty if shape.outputs <= held else problem.gamma.new_zeros
+        gamma = problem.gamma_tensor()
+        allocate = gamma.new_empty if shape.outputs <= held else gamma.new_zeros
         y = allocate(problem.output_shape if groups == 1 else (groups, *problem.output_shape))
         if method is not Method.DENSE:
             sparse.forward(problem, plan.walk, votes, y, plan.tree_step)
@@ -41,7 +58,7 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
         return y if groups == 1 else y.sum(0), () if votes is None else (votes,)
 
 
-def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients: Gradients) -> None:
+def _backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients: Gradients) -> None:
     _, method, plan, break_even = _prepare(problem, name)
     with _on_device(problem.x, name):
         if method is Method.WIDE:

@@ -8,7 +8,6 @@ import torch
 from cases import CPU, ROUTINGS, assert_accurate, assert_close, exact, make, run
 
 import tel_triton as tel
-from tel_triton import dispatch
 from tel_triton.bench import timing
 from tel_triton.cpu import backend, threads, walk, wide
 from tel_triton.problem import WORKSPACE_BYTES
@@ -82,7 +81,7 @@ def test_memory_when_every_leaf_is_reached(name, two_threads):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float64, 1e-12)])
 def test_large_gradients_start_as_fresh_pages(dtype, tolerance):
     tensors = make(4, 1100, 2, 1, 13, dtype=dtype)
-    assert tensors[1].nbytes > dispatch.FRESH_PAGES_BYTES
+    assert tensors[1].nbytes > backend.FRESH_PAGES_BYTES
     results = run(tensors, "cpu")
     assert_close(results, exact(tensors), tolerance)
     assert (results[2].dtype, results[2].data_ptr() % 64) == (dtype, 0)

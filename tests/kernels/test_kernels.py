@@ -80,7 +80,9 @@ def test_the_device_chooses_by_sparsity(gamma, loser, sum_trees, launches, monke
 
 def test_the_probe_estimates_the_splits_reached():
     x, split_weight, leaf_weight, split_bias = (tensor.to(DEVICE) for tensor in make(300, 8, 1, 5, 8))
-    problem = dispatch.Problem(x, split_weight, leaf_weight, split_bias, torch.tensor(1.0, device=DEVICE), 0, True)
+    problem = dispatch.Problem(
+        x, split_weight, leaf_weight, split_bias, torch.tensor(1.0, device=DEVICE), 0, True, x.dtype
+    )
     estimate = choice.probe(problem, tiles.plan(problem.shape, True, False, tiles.Settings()).walk, 1.0).mean()
     splits = (tel.decision_path(x, split_weight, split_bias).node < 255).sum() / (300 * 5)
     assert 0.75 < estimate / splits < 1.33
