@@ -10,7 +10,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from tel_triton.bench.measure import BASELINES
-from tel_triton.bench.style import STYLE
+from tel_triton.style import STYLE
 
 SPARSE, DENSE = ["triton_sparse", "cpu"], ["triton_dense", "cpu_dense"]
 

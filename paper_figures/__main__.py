@@ -8,7 +8,7 @@ import matplotlib
 import pandas as pd
 
 from experiments import NAMES, RESULTS
-from tel_triton.bench.style import STYLE
+from tel_triton.style import STYLE
 
 from .markup import latex, markdown
 

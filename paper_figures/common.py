@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tel_triton.bench.style import BLUE, GREEN, GREY, ORANGE, SKY, VERMILION
+from tel_triton.style import BLUE, GREEN, GREY, ORANGE, SKY, VERMILION
 
 WIDTH = 7.0  # inches: a two-column page
 

@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tel_triton.bench.style import BLUE, GREEN, GREY, ORANGE
+from tel_triton.style import BLUE, GREEN, GREY, ORANGE
 
 from .common import legend_above, panels
 

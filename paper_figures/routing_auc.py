@@ -3,7 +3,7 @@
 import pandas as pd
 from matplotlib.figure import Figure
 
-from tel_triton.bench.style import GREY
+from tel_triton.style import GREY
 
 from .common import footnote, legend_above, panels
 from .paired import auc_table, dots_by_dataset, summary_table

@@ -1,5 +1,6 @@
 """The Tree Ensemble Layer (Hazimeh et al., 2020) for PyTorch, with conditional computation."""
 
+from .checks import MAX_DEPTH, MAX_GAMMA
 from .functional import tree_ensemble
 from .layer import TreeEnsemble
 from .paths import DecisionPath, decision_path, leaf_probabilities
@@ -7,6 +8,8 @@ from .schedule import GammaScheduler
 from .sparsity import SparsityReport, reached_leaves, routing_entropy
 
 __all__ = [
+    "MAX_DEPTH",
+    "MAX_GAMMA",
     "DecisionPath",
     "GammaScheduler",
     "SparsityReport",

@@ -160,9 +160,14 @@ class TreeEnsemble(nn.Module):
     @classmethod
     def from_sklearn(cls, fitted: Any, max_depth: int | None = None) -> Self:
         """A hard-routed layer that predicts as a fitted scikit-learn decision tree or forest does."""
-        from .greedy import convert  # importing scikit-learn takes a second
+        from .cart import complete_trees  # importing scikit-learn takes a second
 
-        return convert(cls, fitted, max_depth)
+        weight, bias, leaves = map(torch.from_numpy, complete_trees(fitted, max_depth))
+        (trees, splits, features), outputs = weight.shape, leaves.shape[2]
+        # Built on the meta device, the layer draws nothing from PyTorch's global generator.
+        layer = cls(features, outputs, trees, splits.bit_length(), routing="hard", device="meta").to_empty(device="cpu")
+        layer.split_weight, layer.split_bias, layer.leaf_weight = map(nn.Parameter, (weight, bias, leaves))
+        return layer
 
     def extra_repr(self) -> str:
         return (

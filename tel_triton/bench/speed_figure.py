@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from .style import BLUE, GREEN, GREY, STYLE, VERMILION
+from ..style import BLUE, GREEN, GREY, STYLE, VERMILION
 
 METHODS = {  # label, colour, marker
     "auto": ("Smooth-step (this library)", BLUE, "o"),

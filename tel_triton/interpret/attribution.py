@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..layer import TreeEnsemble
+from .. import TreeEnsemble
 from .structure import left_share, weights
 
 

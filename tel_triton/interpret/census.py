@@ -6,8 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .. import tree_ensemble
-from ..layer import TreeEnsemble
+from .. import TreeEnsemble, tree_ensemble
 from .attribution import attribute
 from .structure import Node, leaves_of, weights
 
@@ -29,8 +28,8 @@ class Census:
 
 def take_census(layer: TreeEnsemble, x: Tensor, targets: Tensor | None, weight: Tensor) -> Census:
     values = weight[:, None] if targets is None else torch.cat([weight[:, None], weight[:, None] * targets], 1)
-    step = max(1, CHUNK_ELEMENTS // x.shape[1])
-    chunks = list(zip(x.split(step), values.split(step), strict=True))
+    chunk_rows = max(1, CHUNK_ELEMENTS // x.shape[1])
+    chunks = list(zip(x.split(chunk_rows), values.split(chunk_rows), strict=True))
     mean = torch.stack([part[:, 0] @ rows.double() for rows, part in chunks]).sum(0) / weight.sum()
     squares = torch.stack([part[:, 0] @ (rows - mean).square() for rows, part in chunks]).sum(0)
     sums = torch.stack([_leaf_sums(layer, rows.double(), part) for rows, part in chunks]).sum(0)
@@ -50,9 +49,9 @@ def column_importances(
     favour = 1 + (change / change.mean()).nan_to_num()
     kept, weight = _thin(weight * favour, IMPORTANCE_ROWS)
     sample, weight = sample[kept], weight / favour[kept]
-    step = max(1, CHUNK_ELEMENTS // (layer.leaf_weight.numel() + layer.in_features * layer.out_features))
+    chunk_rows = max(1, CHUNK_ELEMENTS // (layer.leaf_weight.numel() + layer.in_features * layer.out_features))
     total = weight.new_zeros(columns)
-    for rows, share in zip(sample.split(step), weight.split(step), strict=True):
+    for rows, share in zip(sample.split(chunk_rows), weight.split(chunk_rows), strict=True):
         parts = by_column(attribute(layer, x[rows].double(), mean), column, columns)
         total += share @ parts.abs().sum(2)
     return total / total.sum() if total.any() else total

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any, Unpack
 from torch import Tensor
 
 from .leaves import describe_leaf, describe_rows, observed_targets
-from .reading import Model, Names, Reading, check_limit, read
-from .rules import describe_split, percent
+from .reading import Names, Readable, Reading, check_limit, read
+from .rules import describe_routing, describe_split, percent
 from .structure import Leaf, Node, leaves_of, left_share, unpack
-from .text import KEYS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -40,7 +39,7 @@ class _Box:
 
 
 def plot_tree(
-    model: Model,
+    model: Readable,
     x: Any = None,
     y: Any = None,
     *,
@@ -64,7 +63,7 @@ def plot_tree(
             f"a picture holds at most {MOST_LEAVES} leaves, and tree {tree} has {leaves}; prune it, or use export_text"
         )
     box = _boxes(reading, tree, root, None if row is None else reading.read_row(row).inputs, max_terms)
-    key = KEYS[reading.layer.routing]
+    key = describe_routing(reading.layer)
     if reading.layer.num_trees > 1:
         key = f"Tree {tree} of {reading.layer.num_trees}. {key}"
     if row is not None:
@@ -136,7 +135,7 @@ def _draw(root: _Box, key: str, ax: "Axes | None") -> "Axes":
     from matplotlib.patches import FancyBboxPatch
     from matplotlib.textpath import text_to_path
 
-    from ..bench.style import COLORS, GREY
+    from ..style import COLORS, GREY
 
     def measure(text: str) -> float:
         return 1.03 * text_to_path.get_text_width_height_descent(text, FontProperties(size=FONT), False)[0]

@@ -11,7 +11,7 @@ from torch import Tensor
 from .attribution import attribute
 from .census import by_column
 from .leaves import describe_leaf, describe_prediction
-from .reading import Model, Names, Reading, Row, check_limit, read
+from .reading import Case, Names, Readable, Reading, check_limit, read
 from .rules import describe_split, number, percent
 from .structure import Leaf, Node, left_share, unpack
 
@@ -60,7 +60,7 @@ class Explanation:
 
 
 def explain(
-    model: Model, row: Any, x: Any = None, y: Any = None, *, max_terms: int | None = 3, **names: Unpack[Names]
+    model: Readable, row: Any, x: Any = None, y: Any = None, *, max_terms: int | None = 3, **names: Unpack[Names]
 ) -> Explanation:
     """The leaves that a row belongs to, the conditions on the way, and what leaves and columns contribute.
 
@@ -109,7 +109,7 @@ def explain(
     )
 
 
-def _memberships(reading: Reading, tree: int, row: Row, max_terms: int | None) -> Iterator[Membership]:
+def _memberships(reading: Reading, tree: int, row: Case, max_terms: int | None) -> Iterator[Membership]:
     def descend(node: Node, degree: float, path: tuple[Condition, ...]) -> Iterator[Membership]:
         if isinstance(node, Leaf):
             summary = "; ".join(describe_leaf(reading, tree, node))

@@ -4,10 +4,10 @@ from typing import Any
 
 from numpy import ndarray
 
-from .reading import Model, read, unit_weights
+from .reading import Readable, read, unit_weights
 
 
-def feature_importances(model: Model, x: Any) -> ndarray:
+def feature_importances(model: Readable, x: Any) -> ndarray:
     """Each column's mean absolute contribution, as `explain` gives it, over the rows x.
 
     They add up to 1, unless the output never changes.

@@ -20,6 +20,11 @@ def shrink_splits(split_weight: Tensor, amount: float | Tensor) -> None:
 
     Call it after each step of the optimiser. Unlike the penalty's gradient, it leaves exact zeros.
     """
+    if split_weight.grad_fn is not None:
+        raise ValueError(
+            "split_weight is computed from other parameters, so a change to it would be lost; "
+            "add split_penalty to the loss instead"
+        )
     size = split_weight.abs()
     is_largest = size == size.amax(2, keepdim=True)
     split_weight -= size.clamp_(max=amount).copysign_(split_weight).masked_fill_(is_largest, 0)

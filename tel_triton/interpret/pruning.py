@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..layer import TreeEnsemble
-from .reading import Estimator, Model, Reading, read, unit_weights
+from .. import TreeEnsemble
+from .reading import Estimator, Readable, Reading, read, unit_weights
 from .structure import Leaf, Node, Split, leaves_of, left_share, pack, unpack
 
-M = TypeVar("M", bound=Model)
+M = TypeVar("M", bound=Readable)
 
 
 def prune(model: M, x: Any, y: Any = None, *, min_rows: float = 5, alpha: float = 0.05, logits: bool = False) -> M:
@@ -40,7 +40,7 @@ def prune(model: M, x: Any, y: Any = None, *, min_rows: float = 5, alpha: float 
     return pruned
 
 
-def count_leaves(model: Model) -> int:
+def count_leaves(model: Readable) -> int:
     """The number of leaves in all trees, without those that pruning or padding has cut off."""
     layer = read(model).layer
     return sum(1 for tree in range(layer.num_trees) for _ in leaves_of(unpack(layer, tree)))

@@ -1,18 +1,18 @@
 """The one view that every reader takes of an estimator or a bare layer."""
 
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Integral
 from typing import Any, Protocol, Self, TypedDict, Unpack, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..checks import check_count
-from ..layer import TreeEnsemble
+from .. import TreeEnsemble
 from .census import Census, column_importances, take_census
+from .structure import plain_copy
 from .terms import Term
 
 
@@ -25,7 +25,7 @@ class Names(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Row:
+class Case:
     inputs: Tensor  # the layer's
     values: Sequence[Any]  # the columns', with None for a gap
     unknown: Sequence[int] = ()  # the columns whose category has no term
@@ -44,7 +44,7 @@ class Reading:
     logits: bool
     census: Census | None
     read_rows: Callable[[Any], Tensor]  # the user's rows -> the layer's inputs
-    read_row: Callable[[Any], Row]
+    read_row: Callable[[Any], Case]
     read_targets: Callable[[Any], Tensor]  # the user's y -> [rows, targets], one-hot for classes
 
     @cached_property
@@ -98,10 +98,10 @@ class Estimator(Protocol):
     def _with_trees(self, reading: Reading, inputs: Tensor) -> Self: ...
 
 
-Model = TreeEnsemble | Estimator
+Readable = TreeEnsemble | Estimator
 
 
-def read(model: Model, x: Any = None, y: Any = None, **names: Unpack[Names]) -> Reading:
+def read(model: Readable, x: Any = None, y: Any = None, **names: Unpack[Names]) -> Reading:
     """Read a model. Rows and targets, if given, replace those that an estimator has counted."""
     if unknown := names.keys() - Names.__annotations__.keys():
         raise TypeError(f"unexpected keyword arguments {sorted(unknown)}")
@@ -128,8 +128,8 @@ def unit_weights(inputs: Tensor) -> Tensor:
 
 
 def check_limit(name: str, value: int | None) -> None:
-    if value is not None:
-        check_count(name, value)
+    if value is not None and not (isinstance(value, Integral) and value >= 1):
+        raise ValueError(f"{name} must be None or an integer of at least 1, got {value!r}")
 
 
 def _as_names(argument: str, given: Sequence[Any], count: int) -> list[str]:
@@ -156,7 +156,7 @@ def _read_layer(layer: TreeEnsemble, x: Any, y: Any, names: Names) -> Reading:
             x = np.array([x[keys[name]] for name in columns]).T
         elif isinstance(x, Mapping):
             raise ValueError(f"a dict's keys must be the feature names, {columns}, got {list(keys)}")
-        rows = _as_tensor("x", x).to(layer.split_weight.dtype).double()  # rounded as the layer would get them
+        rows = _as_tensor("x", x).to(next(layer.parameters()).dtype).double()  # rounded as the layer would get them
         if rows.shape[-1:] != (features,) or not rows.numel():
             raise ValueError(f"x must have shape [rows >= 1, {features}], got {list(rows.shape)}")
         rows = rows.reshape(-1, features)
@@ -164,11 +164,11 @@ def _read_layer(layer: TreeEnsemble, x: Any, y: Any, names: Names) -> Reading:
             raise ValueError(f"a bare layer's inputs must be finite, got NaN or infinity in features {bad}")
         return rows
 
-    def read_row(row: Any) -> Row:
+    def read_row(row: Any) -> Case:
         rows = read_rows(row)
         if len(rows) != 1:
             raise ValueError(f"row must be one row, got {len(rows)}")
-        return Row(rows[0], rows[0].tolist())
+        return Case(rows[0], rows[0].tolist())
 
     def read_targets(y: Any) -> Tensor:
         targets = _as_tensor("y", y)
@@ -181,10 +181,8 @@ def _read_layer(layer: TreeEnsemble, x: Any, y: Any, names: Names) -> Reading:
             return torch.nn.functional.one_hot(targets[:, 0].long(), classes).double()
         return targets
 
-    copy = deepcopy(layer).to("cpu", torch.float64)
-    copy.backend = "auto"  # a GPU backend asked for by name would refuse the copy
     return Reading(
-        copy,
+        plain_copy(layer),
         columns,
         [Term(i) for i in range(features)],
         range(classes),

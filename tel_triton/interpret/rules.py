@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .reading import Reading, Row
-from .structure import Split, left_share
+from .. import TreeEnsemble
+from .reading import Case, Reading
+from .structure import Split, is_hard, left_share
 from .terms import Term
 
 OPPOSITE = {"≥": "<", "≤": ">", "is": "is not", "is not": "is"}
@@ -44,8 +45,18 @@ def number(value: float) -> str:
     return f"{value:.{digits if 7 < digits <= 15 else 7}g}"
 
 
+def describe_routing(layer: TreeEnsemble) -> str:
+    """What the ± in a rule means."""
+    if is_hard(layer):
+        return "Each row goes one way."
+    at_edge = left_share(layer, layer.split_weight.new_full([1], layer.gamma / 2)).item()
+    if at_edge > 1 - 1e-9:
+        return "Within ± of a threshold, a row goes partly both ways."
+    return f"Every row goes partly both ways; beyond ± of a threshold, over {int(100 * at_edge)}% goes one way."
+
+
 def describe_split(
-    reading: Reading, split: Split, max_terms: int | None, *, left: bool = True, row: Row | None = None
+    reading: Reading, split: Split, max_terms: int | None, *, left: bool = True, row: Case | None = None
 ) -> Rule:
     """The split's rule. Its notes speak of the right branch if `left` is false, and only of `row`'s gaps."""
     size = split.weight.abs() * reading.spread
@@ -88,7 +99,7 @@ def _describe_levels(reading: Reading, split: Split, column: int, left: bool) ->
 
 
 def _describe_sum(
-    reading: Reading, split: Split, used: list[int], max_terms: int | None, left: bool, row: Row | None
+    reading: Reading, split: Split, used: list[int], max_terms: int | None, left: bool, row: Case | None
 ) -> Rule:
     terms, mean = reading.terms, reading.mean
     shown, gaps = _choose_terms(terms, used, max_terms)
@@ -128,7 +139,7 @@ def _describe_sum(
     return Rule(
         tuple(subject),
         "≥" if lead > 0 else "≤",
-        number(threshold) if reading.layer.routing == "hard" else bound,
+        number(threshold) if is_hard(reading.layer) else bound,
         tuple(notes),
         tuple(dict.fromkeys(terms[i].column for i in shown)),
     )
@@ -152,7 +163,7 @@ def _choose_terms(terms: Sequence[Term], used: list[int], most: int | None) -> t
 def _label(reading: Reading, term: Term) -> str:
     name = reading.columns[term.column]
     match term.kind:
-        case "step":
+        case "jump":
             return f"[{name} > {number(term.low)}]"
         case "category":
             return f"[{name} is {term.category}]"

@@ -2,18 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import leaf_probabilities
-from ..checks import MAX_GAMMA
-from ..layer import TreeEnsemble
+from .. import MAX_GAMMA, TreeEnsemble, leaf_probabilities
 
 ALWAYS_LEFT = MAX_GAMMA  # a padding split's bias: outside the band at any gamma, so it gets no gradient
-
-Layer = TypeVar("Layer", bound=TreeEnsemble)
+WEIGHT_NAMES = "split_weight", "leaf_weight", "split_bias"
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,9 +30,9 @@ class Split:
 Node = Leaf | Split
 
 
-def blank_layer(cls: type[Layer], *shape: int, **options: Any) -> Layer:
+def blank_layer(*shape: int, **options: Any) -> TreeEnsemble:
     """A layer of zeros on the CPU, made without drawing from PyTorch's global generator."""
-    layer = cls(*shape, device="meta", **options).to_empty(device="cpu")
+    layer = TreeEnsemble(*shape, device="meta", **options).to_empty(device="cpu")
     for parameter in layer.parameters():
         torch.nn.init.zeros_(parameter)
     return layer
@@ -48,10 +45,38 @@ def weights(layer: TreeEnsemble) -> tuple[Tensor, Tensor, Tensor]:
     return weight, layer.leaf_weight.detach(), bias
 
 
+@torch.no_grad()
+def plain_copy(layer: TreeEnsemble) -> TreeEnsemble:
+    """A float64 layer on the CPU that computes the same, without parametrizations, masks or hooks."""
+    was_training = layer.training
+    layer.eval()  # in training, reading a weight under spectral_norm would change it
+    try:
+        if any(isinstance(value, Tensor) for name, value in vars(layer).items() if name in WEIGHT_NAMES):
+            # torch.nn.utils.prune and weight_norm keep a plain tensor, which is stale until the next forward.
+            layer(next(layer.parameters()).new_zeros(0, layer.in_features))
+        sources = weights(layer)
+    finally:
+        layer.train(was_training)
+    shape = layer.in_features, layer.out_features, layer.num_trees, layer.depth
+    copy = blank_layer(*shape, dtype=torch.float64, **_settings(layer))
+    for target, source in zip(weights(copy), sources, strict=True):
+        target.copy_(source)
+    return copy
+
+
+def _settings(layer: TreeEnsemble) -> dict[str, Any]:
+    return {"gamma": layer.gamma, "routing": layer.routing, "sum_trees": layer.sum_trees}
+
+
 def left_share(layer: TreeEnsemble, logit: Tensor) -> Tensor:
     """How much of a row with this logit the layer sends left."""
     one = logit.new_ones(1, 1, 1)
     return leaf_probabilities(logit[..., None], one, gamma=layer.gamma, routing=layer.routing)[..., 0, 0]
+
+
+def is_hard(layer: TreeEnsemble) -> bool:
+    """Whether a row on a threshold goes wholly one way. Every soft routing halves it."""
+    return left_share(layer, weights(layer)[0].new_zeros(1)).item() == 1
 
 
 def unpack(layer: TreeEnsemble, tree: int) -> Node:
@@ -71,10 +96,9 @@ def unpack(layer: TreeEnsemble, tree: int) -> Node:
 
 def pack(roots: Sequence[Node], like: TreeEnsemble) -> TreeEnsemble:
     """The shallowest layer that holds these trees, with the settings, dtype and device of `like`."""
-    depth = max(1, *map(height, roots))
+    depth, parameter = max(1, *map(height, roots)), next(like.parameters())
     shape = like.in_features, like.out_features, len(roots), depth
-    options = {name: getattr(like, name) for name in ("gamma", "routing", "sum_trees", "backend")}
-    layer = blank_layer(TreeEnsemble, *shape, dtype=like.split_weight.dtype, **options)
+    layer = blank_layer(*shape, dtype=parameter.dtype, backend=like.backend, **_settings(like))
     weight, leaves, bias = weights(layer)
     bias.fill_(min(ALWAYS_LEFT, torch.finfo(bias.dtype).max))
 
@@ -90,7 +114,7 @@ def pack(roots: Sequence[Node], like: TreeEnsemble) -> TreeEnsemble:
 
     for tree, root in enumerate(roots):
         write(tree, root, 0, 0)
-    return layer.to(like.split_weight.device)
+    return layer.to(parameter.device)
 
 
 def height(node: Node) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 from math import inf
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy import ndarray
@@ -14,7 +14,7 @@ class Term:
     """One input of the layer: (a function of one column - center) / scale. The function is, by kind:
 
     number     the value, clipped to [low, high]
-    step       1 if the value is above `low`
+    jump       1 if the value is above `low`
     category   1 if the value is `category`, whose code in the table is `low`
     missing    1 if there is no value
 
@@ -23,19 +23,23 @@ class Term:
     """
 
     column: int
-    kind: Literal["number", "step", "category", "missing"] = "number"
+    kind: Literal["number", "jump", "category", "missing"] = "number"
     low: float = -inf
     high: float = inf
     category: Hashable = None
     center: float = 0.0
     scale: float = 1.0
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of version 0.1.0 call a jump a step."""
+        vars(self).update(state, kind="jump" if state["kind"] == "step" else state["kind"])
+
     def of(self, values: ndarray) -> ndarray:
         """The function, before centring and scaling. NaN where `center` has to stand in."""
         match self.kind:
             case "number":
                 return values.clip(self.low, self.high)
-            case "step":
+            case "jump":
                 return np.where(np.isnan(values), np.nan, values > self.low)
             case "category":
                 return np.where(values >= 0, values == self.low, np.nan)

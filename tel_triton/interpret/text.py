@@ -4,19 +4,13 @@ from collections.abc import Iterator
 from typing import Any, Unpack
 
 from .leaves import describe_leaf, describe_rows
-from .reading import Model, Names, Reading, check_limit, read
-from .rules import describe_split
+from .reading import Names, Readable, Reading, check_limit, read
+from .rules import describe_routing, describe_split
 from .structure import Leaf, Node, unpack
-
-KEYS = {
-    "smooth_step": "Within ± of a threshold, a row goes partly both ways.",
-    "logistic": "Every row goes partly both ways; beyond ± of a threshold, over 95% goes one way.",
-    "hard": "Each row goes one way.",
-}
 
 
 def export_text(
-    model: Model,
+    model: Readable,
     x: Any = None,
     y: Any = None,
     *,
@@ -39,7 +33,7 @@ def export_text(
         if trees > 1:
             lines.append(f"Tree {index} of {trees}")
         lines += [*_lines(reading, index, unpack(reading.layer, index), max_terms, "", ""), ""]
-    return "\n".join([*lines, KEYS[reading.layer.routing]])
+    return "\n".join([*lines, describe_routing(reading.layer)])
 
 
 def _lines(reading: Reading, tree: int, node: Node, max_terms: int | None, branch: str, indent: str) -> Iterator[str]:

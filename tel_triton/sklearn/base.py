@@ -4,35 +4,44 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from copy import copy
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy import ndarray
 from sklearn.base import BaseEstimator
-from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state
-from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state, check_scalar
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from .. import interpret, tree_ensemble
-from ..checks import MAX_DEPTH
+from .. import MAX_DEPTH, TreeEnsemble, interpret, tree_ensemble
 from ..interpret.census import CHUNK_ELEMENTS, take_census
-from ..interpret.reading import Reading, Row, unit_weights
+from ..interpret.reading import Case, Reading, unit_weights
 from ..interpret.structure import weights
-from ..layer import TreeEnsemble
 from .encoding import choose_terms, encode
 from .sample import FEWEST_ROWS, Sample, hold_out, merge_rows, row_counts
 from .start import greedy_trees, random_trees
 from .table import UNKNOWN, are_positions, as_frame, column_names, find_columns, to_matrix
-from .training import Recipe, Task, train
+from .training import Objective, Recipe, train
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MOST_GROUPS, GROUP_TREES = 5, 8
 MOST_WEIGHTS = 2**28  # with their gradients, Adam's moments and two averages, 6 GiB
+LIMITS = {
+    "num_trees": (Integral, 1, None),
+    "depth": (Integral, 1, MAX_DEPTH),
+    "sparsity": (Real, 0, None),
+    "hardness": (Real, 0, 1),
+    "learning_rate": (Real, 1e-12, None),
+    "batch_size": (Integral, 1, None),
+    "max_steps": (Integral, 1, None),
+    "validation_fraction": (Real, 0, 0.5),
+    "patience": (Integral, 1, None),
+}
+CHOICES = {"init": ("auto", "random", "greedy"), "encoding": ("auto", "linear", "piecewise")}
 
 
 class TELEstimator(BaseEstimator, ABC):
@@ -42,7 +51,7 @@ class TELEstimator(BaseEstimator, ABC):
         num_trees, depth: the layer's size. One tree of depth 2 or 3 is a model to be read whole.
         init: "random", or "greedy" to refine CART trees. "auto" is greedy for a single tree.
         encoding: "linear" gives the splits each number as it is; "piecewise" adds ramps between its
-            quartiles and steps at sharp thresholds. "auto" is linear for a single tree.
+            quartiles and jumps at sharp thresholds. "auto" is linear for a single tree.
         sparsity: the strength of a penalty on all but each split's largest weight.
         hardness: for a single tree, the share of the loss that each leaf bears alone. At 1 a leaf predicts
             the mean of its rows and splits turn sharp; at 0 only the blend of the leaves means anything.
@@ -61,23 +70,6 @@ class TELEstimator(BaseEstimator, ABC):
         n_iter_, best_step_: the steps taken, and the step whose weights were kept.
         validation_loss_: the objective on the validation rows, by step.
     """
-
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        "num_trees": [Interval(Integral, 1, None, closed="left")],
-        "depth": [Interval(Integral, 1, MAX_DEPTH, closed="both")],
-        "init": [StrOptions({"auto", "random", "greedy"})],
-        "encoding": [StrOptions({"auto", "linear", "piecewise"})],
-        "sparsity": [Interval(Real, 0, None, closed="left")],
-        "hardness": [Interval(Real, 0, 1, closed="both")],
-        "learning_rate": [Interval(Real, 0, None, closed="neither")],
-        "batch_size": [StrOptions({"auto"}), Interval(Integral, 1, None, closed="left")],
-        "max_steps": [Interval(Integral, 1, None, closed="left")],
-        "validation_fraction": [Interval(Real, 0, 0.5, closed="both")],
-        "patience": [Interval(Integral, 1, None, closed="left")],
-        "device": [str, torch.device],
-        "random_state": ["random_state"],
-        "verbose": ["verbose"],
-    }
 
     def __init__(
         self,
@@ -106,7 +98,7 @@ class TELEstimator(BaseEstimator, ABC):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to an array or a frame. A whole-number weight acts exactly as that many copies of its row."""
         self.__dict__.pop("layer_", None)  # if this fit fails, the last one's trees must not meet its columns
-        self._validate_params()
+        self._check_parameters()
         device, frame = _find_device(self.device), as_frame(X, self)
         validate_data(self, X, y, skip_check_array=True)
         y = self._learn_targets(_without_gaps(y))
@@ -160,15 +152,26 @@ class TELEstimator(BaseEstimator, ABC):
         """What a leaf reports the mean of."""
 
     @abstractmethod
-    def _objective(self, sample: Sample) -> tuple[ndarray, ndarray]:
+    def _targets_and_weights(self, sample: Sample) -> tuple[ndarray, ndarray]:
         """The targets and the rows' weights that training sees."""
 
     def _restore_units(self, layer: TreeEnsemble, sample: Sample) -> None:
-        """Undo in the leaves what `_objective` did to the targets."""
+        """Undo in the leaves what `_targets_and_weights` did to the targets."""
+
+    def _check_parameters(self) -> None:
+        for name, (kind, low, high) in LIMITS.items():
+            value = getattr(self, name)
+            if name != "batch_size" or value != "auto":
+                check_scalar(value, name, kind, min_val=low, max_val=high)
+                if not np.isfinite(value):
+                    raise ValueError(f"{name} must be finite, got {value}")
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {choices}, got {getattr(self, name)!r}")
 
     def _fit_sample(self, sample: Sample, device: torch.device) -> None:
         rng, is_single, has_classes = (_generator(self.random_state), self.num_trees == 1, hasattr(self, "classes_"))
-        targets, weight = self._objective(sample)
+        targets, weight = self._targets_and_weights(sample)
         piecewise = not is_single if self.encoding == "auto" else self.encoding == "piecewise"
         self._terms = choose_terms(sample, self._columns, targets, piecewise)
         if (count := self.num_trees * 2**self.depth * (len(self._terms) + targets.shape[1])) > MOST_WEIGHTS:
@@ -178,7 +181,7 @@ class TELEstimator(BaseEstimator, ABC):
             )
         groups = int(np.clip(self.num_trees // GROUP_TREES, 1, MOST_GROUPS))
         strata = sample.y[:, 0].astype(int) if has_classes else np.zeros(len(weight), int)
-        task = Task(
+        objective = Objective(
             encode(sample.matrix, self._terms, torch.float32),
             torch.from_numpy(targets).float(),
             torch.from_numpy(weight / weight.sum()),
@@ -187,13 +190,13 @@ class TELEstimator(BaseEstimator, ABC):
             int(sample.copies.sum()),
         )
         is_greedy = is_single if self.init == "auto" else self.init == "greedy"
-        layer = (greedy_trees if is_greedy else random_trees)(task, self.num_trees, self.depth, rng)
-        history = train(layer, task, self._recipe(sample), device, rng)
+        layer = (greedy_trees if is_greedy else random_trees)(objective, self.num_trees, self.depth, rng)
+        history = train(layer, objective, self._recipe(sample), device, rng)
         self.n_iter_, self.best_step_, self.validation_loss_ = history
         self._restore_units(layer.double(), sample)
         observed, support = torch.from_numpy(self._observed(sample.y)), torch.from_numpy(sample.weight)
-        self.layer_, self._census = layer, take_census(layer, task.inputs, observed, support)
-        self.feature_importances_ = self._reading().importances(task.inputs, support)
+        self.layer_, self._census = layer, take_census(layer, objective.inputs, observed, support)
+        self.feature_importances_ = self._reading().importances(objective.inputs, support)
 
     def _recipe(self, sample: Sample) -> Recipe:
         rows, steps = len(sample.y), self.max_steps
@@ -226,7 +229,7 @@ class TELEstimator(BaseEstimator, ABC):
             lambda y: torch.from_numpy(self._observed(self._read_targets(_without_gaps(y)))),
         )
 
-    def _read_row(self, row: Any) -> Row:
+    def _read_row(self, row: Any) -> Case:
         has_names, known = hasattr(self, "feature_names_in_"), [column.name for column in self._columns]
         if isinstance(row, (Mapping, pd.Series)) and (has_names or not are_positions(known)):
             row = pd.DataFrame([dict(row)])
@@ -243,7 +246,7 @@ class TELEstimator(BaseEstimator, ABC):
             raise ValueError(f"row must be one row, got {len(matrix)}")
         values = [None if pd.isna(value) else value for value in as_frame(row, self).astype(object).iloc[0]]
         unknown = [i for i, column in enumerate(self._columns) if column.categories and matrix[0, i] == UNKNOWN]
-        return Row(encode(matrix, self._terms, torch.float64)[0], values, unknown)
+        return Case(encode(matrix, self._terms, torch.float64)[0], values, unknown)
 
     def _matrix(self, X: Any) -> ndarray:
         check_is_fitted(self)
@@ -269,9 +272,9 @@ class TELEstimator(BaseEstimator, ABC):
 
     def _output(self, X: Any) -> ndarray:
         matrix, outputs = self._matrix(X), []
-        step = max(1, CHUNK_ELEMENTS // len(self._terms))
-        for start in range(0, len(matrix), step):
-            inputs = encode(matrix[start : start + step], self._terms, torch.float64)
+        chunk_rows = max(1, CHUNK_ELEMENTS // len(self._terms))
+        for start in range(0, len(matrix), chunk_rows):
+            inputs = encode(matrix[start : start + chunk_rows], self._terms, torch.float64)
             # "auto" would choose by the batch's size, and the two ways round differently.
             options: dict[str, Any] = {"gamma": self.layer_.gamma, "routing": self.layer_.routing, "backend": "cpu"}
             outputs.append(tree_ensemble(inputs, *weights(self.layer_), **options))

@@ -1,6 +1,6 @@
 """The classifier."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,7 +8,6 @@ import torch
 from numpy import ndarray
 from sklearn.base import ClassifierMixin
 from sklearn.utils import assert_all_finite, column_or_1d
-from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.multiclass import check_classification_targets
 
 from .base import TELEstimator
@@ -21,11 +20,6 @@ class TELClassifier(ClassifierMixin, TELEstimator):
     Args:
         class_weight: a dict from label to weight, or "balanced" to give each class the same total weight.
     """
-
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        **TELEstimator._parameter_constraints,
-        "class_weight": [dict, StrOptions({"balanced"}), None],
-    }
 
     def __init__(
         self,
@@ -104,12 +98,14 @@ class TELClassifier(ClassifierMixin, TELEstimator):
     def _observed(self, y: ndarray) -> ndarray:
         return (y == np.arange(len(self.classes_))).astype(float)
 
-    def _objective(self, sample: Sample) -> tuple[ndarray, ndarray]:
+    def _targets_and_weights(self, sample: Sample) -> tuple[ndarray, ndarray]:
         codes = sample.y[:, 0].astype(int)
         if self.class_weight == "balanced":
             weight = sample.weight / np.bincount(codes, sample.weight)[codes]
+        elif not isinstance(self.class_weight, dict | None):
+            raise ValueError(f"class_weight must be a dict, 'balanced' or None, got {self.class_weight!r}")
         else:  # not by compute_class_weight, which takes the label "1" for the number 1
-            given, labels = self.class_weight if isinstance(self.class_weight, dict) else {}, self.classes_.tolist()
+            given, labels = self.class_weight or {}, self.classes_.tolist()
             # A fold may lack a class, so a spare key is a mistake only while some class has none.
             if (spare := [key for key in given if key not in labels]) and set(labels) - set(given):
                 raise ValueError(f"class_weight names {spare}, but the classes are {labels}")

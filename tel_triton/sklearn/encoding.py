@@ -22,9 +22,9 @@ FEW_VALUES = 8  # up to here, a ramp between each pair of values lets integer co
 MOST_CODES = 64
 CODE_SIGNIFICANCE = 3  # noise alone bends under a tenth of the levels this much; half of them must be
 WIDE = 128  # columns; a wider table gets no ramps, which would make it five times as large
-STEPS = 32
-STEP_SIGNIFICANCE = 20  # a chi-squared that the best of many useless thresholds seldom reaches
-STEP_ROWS = 20_000
+JUMPS = 32
+JUMP_SIGNIFICANCE = 20  # a chi-squared that the best of many useless thresholds seldom reaches
+JUMP_ROWS = 20_000
 LINE_SPREAD = 0.6  # a whole column's standard deviation where ramps describe it too
 FENCE = 5  # ranges of the middle 90%: a value farther out would flatten the rest of its column
 LARGEST_INPUT = 1e6  # every split has long saturated there, and no logit overflows
@@ -44,9 +44,9 @@ def choose_terms(sample: Sample, columns: Sequence[Column], targets: ndarray, pi
                 terms += _codes(index, values[is_present], targets[is_present], sample.copies[is_present])
         terms.append(Term(index, "missing"))
     if piecewise:
-        terms += _steps(sample, columns, targets)
+        terms += _jumps(sample, columns, targets)
     scaled = [term for unscaled in terms if (term := _scaled(unscaled, sample, piecewise))]
-    return scaled or [Term(0, "step", inf)]  # a layer needs an input, though no column may vary
+    return scaled or [Term(0, "jump", inf)]  # a layer needs an input, though no column may vary
 
 
 def encode(matrix: ndarray, terms: Sequence[Term], dtype: torch.dtype) -> Tensor:
@@ -92,24 +92,24 @@ def _codes(column: int, values: ndarray, targets: ndarray, copies: ndarray) -> l
     return [Term(column, "category", code, category=int(code)) for code in levels.tolist()] * bool(is_jagged)
 
 
-def _steps(sample: Sample, columns: Sequence[Column], targets: ndarray) -> list[Term]:
+def _jumps(sample: Sample, columns: Sequence[Column], targets: ndarray) -> list[Term]:
     """The significant thresholds of a greedy tree. Gradient descent is slow to find a sharp one."""
-    rows = slice(None, None, -(-len(targets) // STEP_ROWS))
+    rows = slice(None, None, -(-len(targets) // JUMP_ROWS))
     levels, ranks = zip(*(np.unique(v, return_inverse=True) for v in sample.matrix[rows].T), strict=True)
     # The tree works in float32, which holds any rank but not any value.
     ranked = np.where(np.isnan(sample.matrix[rows]), np.nan, np.stack(ranks, axis=1))
     weight = sample.weight[rows] * sample.copies[rows].sum() / sample.weight[rows].sum()
-    greedy = DecisionTreeRegressor(max_leaf_nodes=STEPS + 1, min_samples_leaf=5, random_state=0)
+    greedy = DecisionTreeRegressor(max_leaf_nodes=JUMPS + 1, min_samples_leaf=5, random_state=0)
     tree = greedy.fit(ranked, targets[rows], weight).tree_
-    error, steps = tree.weighted_n_node_samples * tree.impurity, set()
+    error, jumps = tree.weighted_n_node_samples * tree.impurity, set()
     for node in np.flatnonzero(tree.children_left >= 0):
         column, rank = int(tree.feature[node]), tree.threshold[node]
         gain = error[node] - error[tree.children_left[node]] - error[tree.children_right[node]]
         values = levels[column][~np.isnan(levels[column])]
         is_fine = columns[column].categories is None and len(values) > FEW_VALUES
-        if is_fine and rank < len(values) - 1 and gain > STEP_SIGNIFICANCE * tree.impurity[node]:
-            steps.add((column, float(values[int(rank)] / 2 + values[int(rank) + 1] / 2)))
-    return [Term(column, "step", threshold) for column, threshold in sorted(steps)]
+        if is_fine and rank < len(values) - 1 and gain > JUMP_SIGNIFICANCE * tree.impurity[node]:
+            jumps.add((column, float(values[int(rank)] / 2 + values[int(rank) + 1] / 2)))
+    return [Term(column, "jump", threshold) for column, threshold in sorted(jumps)]
 
 
 def _scaled(term: Term, sample: Sample, piecewise: bool) -> Term | None:

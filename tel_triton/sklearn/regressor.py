@@ -9,8 +9,8 @@ from numpy import ndarray
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags, check_array
 
+from .. import TreeEnsemble
 from ..interpret.structure import weights
-from ..layer import TreeEnsemble
 from .base import TELEstimator
 from .encoding import moments
 from .sample import Sample
@@ -42,7 +42,7 @@ class TELRegressor(RegressorMixin, TELEstimator):
     def _observed(self, y: ndarray) -> ndarray:
         return y
 
-    def _objective(self, sample: Sample) -> tuple[ndarray, ndarray]:
+    def _targets_and_weights(self, sample: Sample) -> tuple[ndarray, ndarray]:
         mean, spread = moments(sample.y, sample.weight)
         return (sample.y - mean) / np.where(spread > 0, spread, 1), sample.weight
 

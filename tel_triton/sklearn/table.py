@@ -76,7 +76,7 @@ def are_positions(names: Sequence[str]) -> bool:
 
 
 def find_columns(frame: pd.DataFrame, counts: ndarray) -> list[Column]:
-    """Each column's type and categories. Row i stands for `counts[i]` rows."""
+    """Each column's type and categories. Case i stands for `counts[i]` rows."""
     columns = []
     for name, (_, values) in zip(column_names(frame), frame.items(), strict=True):
         kind = _kind(name, values)

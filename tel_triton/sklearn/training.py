@@ -15,10 +15,9 @@ from torch import Tensor
 from torch.nn.functional import one_hot, softplus
 from tqdm.auto import trange
 
-from .. import tree_ensemble
+from .. import TreeEnsemble, tree_ensemble
 from ..interpret.penalty import shrink_splits, split_penalty
 from ..interpret.structure import weights
-from ..layer import TreeEnsemble
 
 # LEAF_RATE and SHRINKAGE were compared on PMLB splits that no benchmark uses; the others were not tuned.
 LEAF_RATE = {True: 6.0, False: 2.0}  # a group's rate over the splits', for classes and for real targets
@@ -32,7 +31,7 @@ PROGRESS = 1e-3, 2e-5  # the relative and absolute fall in loss that renews the 
 
 
 @dataclass(frozen=True)
-class Task:
+class Objective:
     inputs: Tensor  # [rows, features]
     targets: Tensor  # [rows, targets]: class indicators, or standardised values
     weight: Tensor  # [rows], adding up to 1
@@ -92,12 +91,14 @@ class History(NamedTuple):
     validation_loss: dict[int, float]
 
 
-def train(layer: TreeEnsemble, task: Task, recipe: Recipe, device: torch.device, rng: np.random.Generator) -> History:
+def train(
+    layer: TreeEnsemble, objective: Objective, recipe: Recipe, device: torch.device, rng: np.random.Generator
+) -> History:
     """Train the layer in place, and leave it on the CPU as the mean of its groups."""
-    trainer = _Trainer(layer.to(device), task, recipe)
+    trainer = _Trainer(layer.to(device), objective, recipe)
     best, best_step, last_progress = [tensor.clone() for tensor in trainer.average], 0, 0
     losses = {0: trainer.validate(best)} if trainer.folds else {}
-    batches = _batches(task.weight.numpy(), recipe.batch_size, device, rng)
+    batches = _batches(objective.weight.numpy(), recipe.batch_size, device, rng)
     for step in trange(1, recipe.max_steps + 1, disable=not recipe.verbose, unit="step", leave=False):
         trainer.step(next(batches), step)
         if step == recipe.max_steps or (losses and step % CHECK_EVERY == 0):
@@ -112,28 +113,28 @@ def train(layer: TreeEnsemble, task: Task, recipe: Recipe, device: torch.device,
                 best, best_step = candidate, step
             if step - last_progress >= recipe.patience:
                 break
-    best[1] /= task.groups
+    best[1] /= objective.groups
     for parameter, value in zip(weights(layer.cpu()), best, strict=True):
         parameter.copy_(value)
     return History(step, best_step, losses)
 
 
 class _Trainer:
-    def __init__(self, layer: TreeEnsemble, task: Task, recipe: Recipe) -> None:
-        self.layer, self.task, self.recipe = layer, task, recipe
+    def __init__(self, layer: TreeEnsemble, objective: Objective, recipe: Recipe) -> None:
+        self.layer, self.objective, self.recipe = layer, objective, recipe
         device = layer.split_weight.device
-        self.inputs, self.targets = task.inputs.to(device), task.targets.to(device)
-        self.constant = task.constant.to(device)
-        self.fitted = (1 - task.held).float().to(device)
-        self.members = one_hot(torch.arange(layer.num_trees, device=device) % task.groups).T.float()
-        held = task.weight[:, None] * task.held
+        self.inputs, self.targets = objective.inputs.to(device), objective.targets.to(device)
+        self.constant = objective.constant.to(device)
+        self.fitted = (1 - objective.held).float().to(device)
+        self.members = one_hot(torch.arange(layer.num_trees, device=device) % objective.groups).T.float()
+        held = objective.weight[:, None] * objective.held
         self.folds = [
             (group, held[:, group].nonzero()[:, 0].to(device), (share[share > 0] / held.sum()).float().to(device))
             for group, share in enumerate(held.T)
             if share.any()
         ]
         splits, leaves = layer.param_groups(recipe.learning_rate)
-        leaves["lr"] *= LEAF_RATE[task.has_classes] * task.groups / layer.num_trees
+        leaves["lr"] *= LEAF_RATE[objective.has_classes] * objective.groups / layer.num_trees
         self.optimizer = torch.optim.Adam([splits, leaves], betas=BETAS, fused=True)
         self.average = [tensor.clone() for tensor in weights(layer)]
 
@@ -142,9 +143,9 @@ class _Trainer:
         assert layer.split_bias is not None
         parameters = layer.split_weight, layer.leaf_weight, layer.split_bias
         output = torch.einsum("gt,btk->bgk", self.members, tree_ensemble(x, *parameters, sum_trees=False))
-        loss = self.task.loss(output, self.targets[rows, None])
+        loss = self.objective.loss(output, self.targets[rows, None])
         if recipe.hardness:
-            loss = loss + recipe.hardness * self.task.disagreement(x, *parameters, output[:, 0])[:, None]
+            loss = loss + recipe.hardness * self.objective.disagreement(x, *parameters, output[:, 0])[:, None]
         self.optimizer.zero_grad()
         ((loss * self.fitted[rows]).mean() + self._prior()).backward()
         self.optimizer.step()
@@ -154,10 +155,10 @@ class _Trainer:
 
     def _prior(self) -> float | Tensor:
         """A single tree's leaves are read as probabilities, and a few pure rows must not claim certainty."""
-        if self.layer.num_trees > 1 or not self.task.has_classes:
+        if self.layer.num_trees > 1 or not self.objective.has_classes:
             return 0.0
         distance = (self.layer.leaf_weight - self.constant) / LOGIT_SPREAD
-        return distance.square().sum() / (2 * self.task.observations)
+        return distance.square().sum() / (2 * self.objective.observations)
 
     def _shrinkage(self, step: int) -> float | Tensor:
         if not self.recipe.sparsity:
@@ -179,12 +180,12 @@ class _Trainer:
         """The objective on held-out rows, penalties included: a stop before they bite would ignore them."""
         total = self.recipe.sparsity * split_penalty(parameters[0]).mean()
         for group, rows, share in self.folds:
-            weight, leaves, bias = (tensor[group :: self.task.groups] for tensor in parameters)
+            weight, leaves, bias = (tensor[group :: self.objective.groups] for tensor in parameters)
             x = self.inputs[rows]
             output = tree_ensemble(x, weight, leaves, bias)
-            loss = self.task.loss(output, self.targets[rows])
+            loss = self.objective.loss(output, self.targets[rows])
             if self.recipe.hardness:
-                loss += self.recipe.hardness * self.task.disagreement(x, weight, leaves, bias, output)
+                loss += self.recipe.hardness * self.objective.disagreement(x, weight, leaves, bias, output)
             total += share @ loss
         return total.item()
 

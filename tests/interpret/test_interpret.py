@@ -10,9 +10,10 @@ from matplotlib import pyplot
 from sklearn.datasets import load_iris
 from sklearn.exceptions import NotFittedError
 from sklearn.tree import DecisionTreeClassifier
+from torch.nn.utils.prune import l1_unstructured
 
 from tel_triton import TreeEnsemble, leaf_probabilities
-from tel_triton.interpret import explain, export_text, feature_importances, plot_tree
+from tel_triton.interpret import explain, export_text, feature_importances, plot_tree, prune, shrink_splits
 from tel_triton.sklearn import TELClassifier, TELRegressor
 
 
@@ -238,6 +239,42 @@ def test_a_bare_layer_is_explained_exactly(options):
     np.testing.assert_allclose(why.baseline + sum(why.contributions.values()), output)
     np.testing.assert_allclose(sum(leaf.contribution for leaf in why.leaves), output)
     assert (feature_importances(layer, x) == 0).tolist() == [False, False, True, False, False]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        torch.nn.utils.weight_norm,
+        torch.nn.utils.parametrizations.weight_norm,
+        torch.nn.utils.parametrizations.spectral_norm,
+        lambda layer, name: l1_unstructured(layer, name, 0.5),
+    ],
+)
+@pytest.mark.parametrize("name", ["split_weight", "leaf_weight"])
+def test_wrapped_weights_are_read_as_they_are_now(wrap, name):
+    layer = wrap(random_layer(5, 1, 2, 2), name)
+    x = torch.randn(200, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    layer(x).square().mean().backward()
+    torch.optim.Adam(layer.parameters(), lr=0.1).step()  # which leaves a hook's tensor stale
+    before = {key: value.clone() for key, value in layer.state_dict().items()}
+    why, text, pruned = explain(layer, x[0], x), export_text(layer, x), prune(layer, x, min_rows=1e-9)
+    assert layer.training
+    torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
+    assert why.output == pytest.approx(layer.eval()(x[0]).item())
+    torch.testing.assert_close(pruned(x), layer(x))
+    assert text == export_text(pruned, x)
+    with pytest.raises(ValueError, match="would be lost"):
+        shrink_splits(getattr(layer, name), 0.1)
+
+
+@pytest.mark.parametrize(
+    ("routing", "key"), [("smooth_step", "Within ±"), ("logistic", "over 95%"), ("hard", "one way")]
+)
+def test_the_key_describes_the_routing(routing, key):
+    rule, *_, last = export_text(stump([1.0], [0.0], [1.0, 2.0], routing=routing, gamma=0.3)).splitlines()
+    assert key in last
+    assert ("±" in rule) == (routing != "hard")
 
 
 def test_contributions_divide_as_the_terms_do():

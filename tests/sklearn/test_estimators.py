@@ -247,6 +247,10 @@ def test_the_layer_computes_the_decision_function():
     [
         ({"depth": 25}, "depth"),
         ({"depth": 24}, "lower depth"),
+        ({"sparsity": np.nan}, "sparsity"),
+        ({"batch_size": 0}, "batch_size"),
+        ({"init": "forest"}, "init"),
+        ({"class_weight": "equal"}, "class_weight"),
         ({"device": "gpu"}, "device"),
         ({"learning_rate": 1e37}, "learning_rate"),
         ({"class_weight": {0: -1}}, "class_weight"),
