@@ -9,6 +9,7 @@ from torch import Tensor
 MAX_DEPTH = 24
 MIN_GAMMA, MAX_GAMMA = 1e-12, 1e12
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -25,6 +26,7 @@ def check_count(name: str, value: int, most: int | None = None) -> None:
 
 def check_gamma(gamma: float | Tensor, device: torch.device) -> None:
     if isinstance(gamma, Tensor):
+        _refuse_dtensor("gamma", gamma)
         if gamma.dim() != 0:
             raise ValueError(f"gamma must be a float or a 0-d tensor, got shape {list(gamma.shape)}")
         if gamma.dtype not in FLOATS:
@@ -80,6 +82,7 @@ def is_autocast(x: Tensor) -> bool:
 def _check_tensor(name: str, tensor: Tensor, x: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+    _refuse_dtensor(name, tensor)
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}")
     if tensor.dtype not in FLOATS:
@@ -88,3 +91,9 @@ def _check_tensor(name: str, tensor: Tensor, x: Tensor) -> None:
         raise ValueError(f"{name} must be on the device of x, {x.device}, got {tensor.device}")
     if tensor.dtype != x.dtype and not (is_autocast(x) and is_autocast(tensor)):
         raise TypeError(f"{name} must have the dtype of x, {x.dtype}, got {tensor.dtype}")
+
+
+def _refuse_dtensor(name: str, tensor: Tensor) -> None:
+    # By its attribute, since importing the class takes half a second.
+    if type(tensor) not in PLAIN and hasattr(tensor, "device_mesh"):
+        raise TypeError(f"{name} must not be a DTensor: pass its full_tensor()")

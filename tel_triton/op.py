@@ -2,7 +2,7 @@
 
 There are three ways in, sharing their derivative formulas:
   * eager code takes a plain autograd Function, which costs the least Python time;
-  * tracers (torch.compile, torch.export, dispatch modes) see the registered operators;
+  * tracers (torch.compile, torch.export, dispatch modes) and tensor subclasses see the registered operators;
   * torch.func needs autograd Functions with vmap rules, which wrap the operators' bodies.
 
 The first derivative is itself an operator, so it stays sparse with grad mode on. Only differentiating
@@ -19,6 +19,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from . import dispatch, reference
+from .checks import PLAIN
 from .problem import Gradients, Memo, Problem, Wanted, sum_dtype
 
 
@@ -37,10 +38,15 @@ def tree_ensemble(problem: Problem, backend: str) -> Tensor:
         resolved = "reference"
     if resolved == "reference":
         return reference.tree_ensemble(problem)
-    keep = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in problem.inputs)
+    keep = subclassed = False
+    for tensor in problem.inputs:
+        if tensor is not None:
+            keep, subclassed = keep or tensor.requires_grad, subclassed or type(tensor) not in PLAIN
+    keep = keep and torch.is_grad_enabled()
     if transformed:
         y, *_ = _TransformableForward.apply(*_flatten(problem), resolved, False)
-    elif compiling or is_in_torch_dispatch_mode():  # an exported program must not depend on a tape's layout
+    elif compiling or subclassed or is_in_torch_dispatch_mode():
+        # An exported program must not depend on a tape's layout.
         y, *_ = forward_op(*_flatten(problem), resolved, keep and not torch.compiler.is_exporting())
     elif keep:
         y = _EagerForward.apply(*problem.inputs, problem, resolved)
@@ -190,7 +196,8 @@ class _EagerForward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
-        if torch._C._functorch.is_legacy_batchedtensor(grad_y):  # is_grads_batched loops over operators
+        # A subclass may only wrap its data, and is_grads_batched loops over operators.
+        if type(grad_y) not in PLAIN or torch._C._functorch.is_legacy_batchedtensor(grad_y):
             return _first_derivative(ctx, grad_y, backward_op)
         if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
             return _first_derivative(ctx, grad_y, _TransformableBackward.apply)

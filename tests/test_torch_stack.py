@@ -9,7 +9,11 @@ import torch._dynamo
 from cases import DEVICE, KERNELS, TRITON, assert_close, device_of, exact, make, python
 from torch import func, nn
 from torch.autograd import forward_ad
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import tel_triton as tel
@@ -213,6 +217,45 @@ def test_a_gradient_scaler_skips_a_nan_step():
         scaler.step(optimizer)
         scaler.update()
         assert torch.equal(layer.split_weight, before) != moves
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_a_call_leaves_its_arguments_resizable(backend):
+    """FSDP frees a parameter by resizing its storage to nothing."""
+    tensors = [tensor.to(device_of(backend)).requires_grad_() for tensor in make(5, 3, 2, 2, 2)]
+    gamma, grad_y = torch.tensor(2.0, device=device_of(backend)), torch.randn(5, 2, device=device_of(backend))
+    tel.tree_ensemble(*tensors, gamma=gamma, backend=backend).backward(grad_y)
+    assert all(tensor.untyped_storage().resizable() for tensor in (*tensors, gamma, grad_y))
+
+
+def test_a_freed_parameter_is_an_error():
+    tensors = make(5, 3, 2, 2, 2)
+    tensors[1].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="has no memory"):
+        tel.tree_ensemble(*tensors, backend="cpu")
+
+
+@pytest.mark.parametrize("name", ["x", "split_weight", "leaf_weight", "split_bias", "gamma"])
+def test_a_dtensor_is_refused_by_name(name):
+    arguments = dict(zip(("x", "split_weight", "leaf_weight", "split_bias"), make(5, 3, 2, 2, 2), strict=True))
+    arguments["gamma"] = torch.tensor(1.0)
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        arguments[name] = DTensor.from_local(arguments[name], init_device_mesh("cpu", (1,)))
+        with pytest.raises(TypeError, match=f"{name} must not be a DTensor"):
+            tel.tree_ensemble(**arguments)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_a_subclass_that_wraps_its_data_sees_the_operators(backend):
+    x, *weights = tensors = [tensor.to(device_of(backend)).requires_grad_() for tensor in make(5, 3, 2, 2, 2)]
+    grad_y = torch.randn(5, 2, device=x.device)
+    y = tel.tree_ensemble(TwoTensor(x.detach(), -x.detach()), *weights, backend=backend)
+    gradients = torch.autograd.grad(tel.tree_ensemble(*tensors, backend=backend), tensors, TwoTensor(-grad_y, grad_y))
+    assert_close([y.b], exact([-x, *weights])[:1])
+    assert_close([gradient.b for gradient in gradients], exact(tensors, grad_y=grad_y)[1:])
 
 
 def test_two_processes_train_as_one_does(tmp_path):

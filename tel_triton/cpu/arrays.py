@@ -2,12 +2,34 @@
 
 from typing import Any
 
+import numpy as np
+import torch
 from numpy import ndarray
+from torch import Tensor
 
 from .simd import kernel
 
 Model = tuple[ndarray, ndarray, ndarray, ndarray, Any, int]  # x, split_weight, leaf_weight, split_bias, gamma, routing
 Gradients = tuple[ndarray, ndarray, ndarray, ndarray]  # of x (one for each part), split_weight, leaf_weight, split_bias
+
+TYPES = {torch.float32: "f4", torch.float64: "f8", torch.uint32: "u4"}
+
+
+class _Memory:
+    """A contiguous tensor as NumPy's array interface describes it."""
+
+    __slots__ = ("__array_interface__", "owner")
+
+    def __init__(self, tensor: Tensor) -> None:
+        if not (address := tensor.data_ptr()):
+            raise ValueError(f"a tensor of shape {list(tensor.shape)} has no memory: is it sharded, or on 'meta'?")
+        self.owner, kind = tensor, TYPES[tensor.dtype]
+        self.__array_interface__ = {"version": 3, "shape": tensor.shape, "typestr": kind, "data": (address, False)}
+
+
+def as_array(tensor: Tensor) -> ndarray:
+    """A view of a contiguous tensor. `Tensor.numpy` would fix the size of its storage for good, and FSDP resizes it."""
+    return np.asarray(_Memory(tensor.resolve_neg()))
 
 
 @kernel

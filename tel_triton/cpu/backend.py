@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..problem import HARD, LOGISTIC, SLAB_ROWS, WORKSPACE_BYTES, Gradients, Memo, Problem, Shape, Wanted, sum_dtype
 from . import dense, threads, walk, wide
-from .arrays import Model
+from .arrays import Model, as_array
 
 FRESH_PAGES_BYTES = 2**25  # from here on, glibc maps new pages for every allocation
 
@@ -91,7 +91,7 @@ def _backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients
         weight[:0] if gradients.leaf_weight is None else gradients.leaf_weight.numpy(),
         bias[:0] if gradients.split_bias is None else gradients.split_bias.numpy(),
     )
-    arguments = model, grad_y.numpy().reshape(-1, shape.outputs), arrays
+    arguments = model, as_array(grad_y).reshape(-1, shape.outputs), arrays
     if is_dense:
         _run_dense(shape, parts, arguments)
     else:
@@ -105,7 +105,7 @@ def _backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients
 def _model(problem: Problem) -> Model:
     dtype, gamma = sum_dtype(problem.x), float(problem.gamma)
     x, split_weight, leaf_weight, *bias = [
-        tensor.detach().to(dtype).numpy() for tensor in problem.inputs if tensor is not None
+        as_array(tensor.to(dtype)) for tensor in problem.inputs if tensor is not None
     ]
     return (
         x,
