@@ -13,12 +13,16 @@ from tel_triton.dispatch import HAS_TRITON
 ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROUTINGS = ["smooth_step", "logistic", "hard"]
+CURVES = {
+    "quintic": lambda u: u * u * u * (10 - u * (15 - 6 * u)),
+    "entmax": lambda u: (u - 0.5 + (0.5 - (u - 0.5) ** 2) ** 0.5) ** 2,  # entmax-1.5 over two classes
+}
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
-TRITON = [pytest.param(name, marks=needs_triton) for name in ("triton_sparse", "triton_dense")]
+TRITON = [pytest.param(name, marks=pytest.mark.kernels) for name in ("triton_sparse", "triton_dense")]
 CPU = ["cpu", "cpu_dense"]
 WIDE = [
     pytest.param("cpu_dense", marks=pytest.mark.wide("cpu"), id="cpu_wide"),
-    pytest.param("triton_dense", marks=[pytest.mark.wide("kernels"), needs_triton], id="triton_wide"),
+    pytest.param("triton_dense", marks=[pytest.mark.wide("kernels"), pytest.mark.kernels], id="triton_wide"),
 ]
 KERNELS = [*CPU, *TRITON, *WIDE]
 BACKENDS = [*KERNELS, "reference"]
