@@ -1,13 +1,15 @@
-"""Triton runs on the GPU if there is one, and otherwise in its interpreter."""
+"""Triton runs on the GPU if there is one, on an emulator if one launched the tests, and else in its interpreter."""
 
 import os
+import sys
 from importlib.util import find_spec
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-if not torch.cuda.is_available():
+IS_INTERPRETED = not torch.cuda.is_available() and "triton" not in sys.modules  # an emulator has set Triton's driver
+if IS_INTERPRETED:
     os.environ["TRITON_INTERPRET"] = "1"  # must come before Triton is imported
     if find_spec("triton"):
         import interpreter_patches
@@ -28,10 +30,13 @@ def pytest_addoption(parser):
     parser.addoption("--shard", default="0/1", help="I/N: every Nth test from the Ith, where there is no pytest-xdist")
 
 
+@pytest.hookimpl(trylast=True)  # after -m and -k, so that the shards are even
 def pytest_collection_modifyitems(config, items):
     shard, shards = map(int, config.getoption("shard").split("/"))
     items[:] = items[shard::shards]
     for item in items:
+        if item.get_closest_marker("kernels") and not find_spec("triton"):
+            item.add_marker(pytest.mark.skip(reason="needs Triton"))
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
@@ -67,7 +72,7 @@ def launches(monkeypatch):
 @pytest.fixture
 def traffic(monkeypatch):
     """The bytes that interpreted kernels load, store and add atomically."""
-    if torch.cuda.is_available():
+    if not IS_INTERPRETED:
         pytest.skip("counts in the interpreter")
     builder = pytest.importorskip("triton.runtime.interpreter").InterpreterBuilder
     counts = {"load": 0, "store": 0, "atomic": 0}

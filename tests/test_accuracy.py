@@ -17,7 +17,6 @@ from cases import (
     device_of,
     exact,
     make,
-    needs_triton,
     run,
 )
 from hypothesis import given, settings
@@ -86,14 +85,14 @@ def test_any_shape_and_regime(backend, two_threads, problem):
     assert_accurate(problem[0], backend, **problem[1])
 
 
-@needs_triton
+@pytest.mark.kernels
 @settings(max_examples=25 if DEVICE == "cpu" else 12)
 @given(problems(70, 80, 40, 5, 8))
 def test_dense_kernels_on_any_shape_and_regime(problem):
     assert_accurate(problem[0], "triton_dense", **problem[1])
 
 
-@needs_triton
+@pytest.mark.kernels
 @settings(max_examples=15)
 @given(problems(20, 40, 10, 3, 4))
 def test_sparse_kernels_on_any_shape_and_regime(problem):
@@ -124,7 +123,7 @@ def test_each_name_runs_its_own_kernels(backend, launches):
     assert [name for name, *_ in launches] == [f"{kind}_forward", f"{kind}_backward"]
 
 
-@needs_triton
+@pytest.mark.kernels
 @pytest.mark.parametrize("sum_trees", [True, False])
 @pytest.mark.parametrize("routing", ROUTINGS)
 @pytest.mark.parametrize("depth", [3, 6])
@@ -133,14 +132,14 @@ def test_wide_rows_take_library_products(depth, routing, sum_trees, launches):
     assert [name for name, *_ in launches] == ["route", "route"]
 
 
-@needs_triton
+@pytest.mark.kernels
 @pytest.mark.parametrize("sum_trees", [True, False])
 def test_wide_and_deep_stay_fused(sum_trees, launches):
     assert_accurate(make(5, 200, 70, 2, 7), "triton_dense", sum_trees=sum_trees)
     assert launches[0][0] == "dense_forward"
 
 
-@pytest.mark.parametrize("backend", [*CPU, "auto", pytest.param("triton_sparse", marks=needs_triton)])
+@pytest.mark.parametrize("backend", [*CPU, "auto", pytest.param("triton_sparse", marks=pytest.mark.kernels)])
 def test_float64(backend):
     tensors = make(5, 9, 3, 2, 3, dtype=torch.float64)
     assert_close(run(tensors, backend, gamma=0.7), exact(tensors, gamma=0.7), 1e-12)

@@ -22,7 +22,7 @@ def timing_device() -> torch.device:
     """The default device, unless Triton would interpret its kernels."""
     device = default_device()
     if device.type == "cuda" and HAS_TRITON:
-        from ..kernels.backend import INTERPRETED
+        from ..kernels.card import INTERPRETED
 
         if INTERPRETED:
             raise ValueError("TRITON_INTERPRET is set, and the interpreter's times mean nothing; unset it")

@@ -1,19 +1,16 @@
 """The Triton backends' launches, and the part of the choice between them that shapes alone settle."""
 
-from contextlib import AbstractContextManager, nullcontext
 from enum import Enum, auto
 
 import torch
 from torch import Tensor
-from triton.runtime import JITFunction
 
 from .. import wide
 from ..problem import HARD, LOGISTIC, Gradients, Memo, Problem, Shape, Wanted, sum_dtype
 from . import choice, dense, sparse, tiles
+from .card import on_device_of
 from .program import cdiv
 from .wide import launch_route, suits_wide
-
-INTERPRETED = not isinstance(sparse.sparse_forward, JITFunction)
 
 
 class Method(Enum):
@@ -41,7 +38,7 @@ def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wa
 
 def _forward(problem: Problem, name: str) -> tuple[Tensor, Memo]:
     shape, method, plan, break_even = _prepare(problem, name)
-    with _on_device(problem.x, name):
+    with on_device_of(problem.x, name):
         if method is Method.WIDE:
             return wide.forward(problem, launch_route)
         votes = choice.probe(problem, plan.walk, break_even) if method is Method.PROBE else None
@@ -60,7 +57,7 @@ def _forward(problem: Problem, name: str) -> tuple[Tensor, Memo]:
 
 def _backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients: Gradients) -> None:
     _, method, plan, break_even = _prepare(problem, name)
-    with _on_device(problem.x, name):
+    with on_device_of(problem.x, name):
         if method is Method.WIDE:
             return wide.backward(problem, launch_route, memo, grad_y, gradients)
         votes = None
@@ -85,15 +82,3 @@ def _prepare(problem: Problem, name: str) -> tuple[Shape, Method, tiles.Plan, fl
     else:
         method = Method.PROBE
     return shape, method, tiles.plan(shape, problem.sum_trees, is_double, settings), break_even
-
-
-def _on_device(x: Tensor, name: str) -> AbstractContextManager:
-    """Triton launches on the current device, wherever the tensors are."""
-    if x.is_cuda:
-        return torch.cuda.device(x.device)
-    if not (INTERPRETED or x.is_meta):
-        raise ValueError(
-            f"backend {name!r} needs tensors on a GPU, or TRITON_INTERPRET=1 before Triton is imported; "
-            f"got x on {x.device}"
-        )
-    return nullcontext()

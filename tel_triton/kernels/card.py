@@ -1,0 +1,69 @@
+"""The card that Triton launches on, as Triton's active driver describes it."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+
+@triton.jit
+def _nothing() -> None:
+    pass
+
+
+INTERPRETED = not isinstance(_nothing, triton.JITFunction)
+
+
+class Card(NamedTuple):
+    architecture: str  # such as "sm_90" or "gfx942"
+    multiprocessors: int
+    shared_bytes: int  # that one program may have
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.architecture.startswith("sm_")
+
+    @property
+    def suits_blocks(self) -> bool:
+        """The blocks need bfloat16 tensor cores, and are laid out for NVIDIA's."""
+        return self.is_nvidia and int(self.architecture[3:]) >= 80
+
+
+H100 = Card("sm_90", 132, 232_448)  # the interpreter takes this, so that what is tested is what ships
+
+
+def current_card() -> Card:
+    if INTERPRETED:
+        return H100
+    driver = triton.runtime.driver.active
+    return _describe(driver, driver.get_current_device())
+
+
+@cache
+def _describe(driver: Any, index: int) -> Card:
+    target, properties = driver.get_current_target(), driver.utils.get_device_properties(index)
+    architecture = f"sm_{target.arch}" if target.backend == "cuda" else target.arch
+    return Card(architecture, properties["multiprocessor_count"], properties["max_shared_mem"])
+
+
+def on_device_of(x: Tensor, backend: str) -> AbstractContextManager:
+    """Triton launches on the current device, wherever the tensors are."""
+    if x.is_cuda:
+        return torch.cuda.device(x.device)
+    if not (INTERPRETED or x.is_meta or driver_takes(x.device)):
+        raise ValueError(
+            f"backend {backend!r} needs tensors on a GPU, or TRITON_INTERPRET=1 before Triton is imported; "
+            f"got x on {x.device}"
+        )
+    return nullcontext()
+
+
+def driver_takes(device: torch.device) -> bool:
+    """An emulator's driver takes CPU tensors."""
+    try:
+        return triton.runtime.driver.active.get_active_torch_device().type == device.type
+    except RuntimeError:  # Triton found no driver
+        return False
