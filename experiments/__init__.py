@@ -1,19 +1,10 @@
-"""The paper's experiments: `python -m experiments --help`.
+"""Every measurement but the kernels' own: `python -m experiments --help`.
 
-Each name below is a script whose `measure(run)` yields the rows of NAME.csv.
+A script NAME.py in this folder is an experiment if it defines `measure(run)`, which yields the rows of NAME.csv.
 """
 
 from pathlib import Path
 
-RESULTS = Path(__file__).parent / "results"
-NAMES = (
-    "activations",
-    "fractional_tree",
-    "reached_leaves",
-    "training_time",
-    "speed",
-    "routing_auc",
-    "benchmark_auc",
-    "compactness",
-    "cnn_head",
-)
+FOLDER = Path(__file__).parent
+RESULTS = FOLDER / "results"
+NAMES = tuple(script.stem for script in sorted(FOLDER.glob("*.py")) if b"\ndef measure(" in script.read_bytes())

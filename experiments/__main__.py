@@ -1,4 +1,4 @@
-"""Run the paper's experiments, and write one CSV file for each. An interrupted run resumes."""
+"""Run the experiments, and write one CSV file for each. An interrupted run resumes."""
 
 import argparse
 import sys
@@ -21,7 +21,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--budget", choices=BUDGETS, default="standard", help="default: standard")
     parser.add_argument("--out", type=Path, help="default: experiments/results if standard, else out/BUDGET")
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: the GPU if there is one")
-    parser.add_argument("--fresh", action="store_true", help="forget finished trials, as after a code change")
+    parser.add_argument("--fresh", action="store_true", help="forget finished trials, as to time them again")
     args = parser.parse_args(argv)
     if unknown := [name for name in args.names if name not in NAMES]:
         parser.error(f"NAME must be one of {', '.join(NAMES)}; got {unknown[0]!r}")
@@ -34,8 +34,8 @@ def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     out = args.out or (RESULTS if args.budget == "standard" else Path("out", args.budget))
     device = torch.device(args.device or default_device())
-    runs = [Run(name, BUDGETS[args.budget], device, out) for name in args.names or NAMES]
     try:  # all before any work, so that a missing package does not stop the run an hour in
+        runs = [Run(name, BUDGETS[args.budget], device, out) for name in args.names or NAMES]
         scripts = [import_module(f"experiments.{run.name}") for run in runs]
     except ModuleNotFoundError as error:
         sys.exit(f"{error}. Install the experiments' packages: pip install -e '.[experiments]'")
@@ -44,9 +44,8 @@ def main(argv: list[str] | None = None) -> None:
             run.forget()
     try:
         for run, script in zip(runs, scripts, strict=True):
-            if finished := run.count_finished():
-                print(f"{run.name}: {finished} finished trials are kept for reuse; --fresh runs them again")
-            print(f"{run.name}: wrote {run.save({'budget': args.budget} | row for row in script.measure(run))}")
+            file = run.save({"budget": args.budget} | row for row in script.measure(run))
+            print(f"{run.name}: wrote {file}, reusing {run.reused_trials} finished trials")
     except DataError as error:
         sys.exit(str(error))
     except KeyboardInterrupt:

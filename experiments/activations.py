@@ -1,7 +1,6 @@
 """The smooth-step and the logistic, with their derivatives, as the library computes them."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 
@@ -9,18 +8,15 @@ import tel_triton as tel
 
 from .run import Row, Run
 
-GAMMA = 1.0
 
-
-def trace(routing: str, device: torch.device) -> Row:
+def trial(device: torch.device, routing: str, gamma: float) -> Row:
     # A stump whose logit is its input, and whose leaves are 1 and 0, outputs the probability of going left.
-    logit = torch.linspace(-GAMMA, GAMMA, 201, dtype=torch.float64, device=device, requires_grad=True)
+    logit = torch.linspace(-gamma, gamma, 201, dtype=torch.float64, device=device, requires_grad=True)
     split, leaves = logit.new_ones(1, 1, 1), logit.new_tensor([[[1], [0]]])
-    left = tel.tree_ensemble(logit[:, None], split, leaves, gamma=GAMMA, routing=routing)[:, 0]
+    left = tel.tree_ensemble(logit[:, None], split, leaves, gamma=gamma, routing=routing)[:, 0]
     (slope,) = torch.autograd.grad(left.sum(), logit)
-    return {"logit": logit.tolist(), "left": left.tolist(), "slope": slope.tolist()}
+    return {"logit": logit, "left": left, "slope": slope}
 
 
 def measure(run: Run) -> Iterator[Row]:
-    for (routing,) in run.grid(("smooth_step", "logistic")):
-        yield run.once(partial(trace, routing, run.device), routing=routing, gamma=GAMMA)
+    return run.sweep(trial, routing=("smooth_step", "logistic"), gamma=1.0)

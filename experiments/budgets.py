@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from tel_triton.datasets import IMAGE_SETS, PMLB_CLASSIFICATION
+from tel_triton.datasets import IMAGE_SETS, PMLB_CLASSIFICATION, PMLB_REGRESSION
 
 
 @dataclass(frozen=True)
 class Budget:
-    seeds: int  # a seed picks the train/test split, the initial weights and the tuner's proposals
+    seeds: int  # a seed picks the test rows, the initial weights and the tuner's proposals
     rounds: int  # of tuning, for every model alike
     min_learning_rate: float
     min_gamma: float
+    datasets: tuple[str, ...]  # for classification
     # routing_auc, benchmark_auc and compactness
-    datasets: tuple[str, ...]
     max_rows: int | None
     validation_rows: int | None  # None: all five folds
     max_epochs: int
@@ -24,6 +24,11 @@ class Budget:
     timing_epochs: int
     # speed: the name of a preset in tel_triton.bench.speed
     speed: str
+    # the estimators' experiments, and training_advice
+    variant_seeds: int  # in place of `seeds`, in greedy_refinement, missing_values and single_tree
+    regression_datasets: tuple[str, ...]
+    advice_datasets: tuple[str, ...]
+    max_steps: int | None  # None: as many as the estimator or the script takes
     # cnn_head
     image_sets: tuple[str, ...]
     max_images: int | None
@@ -48,6 +53,10 @@ PAPER = Budget(
     timing_depths=(2, 4, 6, 8, 10, 12),
     timing_epochs=50,
     speed="FULL",
+    variant_seeds=15,
+    regression_datasets=PMLB_REGRESSION,
+    advice_datasets=("satimage", "optdigits"),
+    max_steps=None,
     image_sets=IMAGE_SETS,
     max_images=None,
     channels=(32, 64),
@@ -67,6 +76,7 @@ STANDARD = replace(
     validation_rows=200,
     max_epochs=50,
     compactness_trees=(1, 3, 10, 30, 100, 500),
+    variant_seeds=2,
     image_sets=("mnist", "fashion-mnist"),
     channels=(8, 16),
     cnn_epochs=10,
@@ -89,6 +99,10 @@ SMOKE = replace(
     timing_depths=(2, 4),
     timing_epochs=2,
     speed="SMOKE",
+    variant_seeds=1,
+    regression_datasets=("503_wind",),
+    advice_datasets=("vehicle",),
+    max_steps=5,
     image_sets=("mnist",),
     max_images=100,
     cnn_epochs=1,

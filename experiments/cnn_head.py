@@ -14,12 +14,12 @@ from optuna.distributions import IntDistribution as Int
 from torch import nn
 
 import tel_triton as tel
+from tel_triton.datasets import Examples
 
 from . import data
 from .budgets import Budget
-from .data import Rows
 from .run import Row, Run
-from .training import count_parameters, outputs, train
+from .training import accuracy, count_parameters, outputs, train_epochs
 from .tuning import Space, tune, tuning_columns
 
 HEADS = ("dense", "tel", "tel_hidden", "tel_small", "dense_small")  # "dense" first: it sets the limit
@@ -33,7 +33,7 @@ def space(head: str, budget: Budget, max_parameters: int) -> Space:
     tree: Space = {
         "depth": Int(2, 4),  # with 64 trees, 960 hyperplanes: about as many as the widest dense head
         # Adam moves a logit in proportion to its hundreds of inputs, so the band must be wider than on a
-        # table. Fashion-MNIST's validation loss was 0.44 at gamma 0.2, 0.36 at 1 and 0.34 at 5.
+        # table: Fashion-MNIST's validation loss is 0.44 at gamma 0.2, 0.36 at 1 and 0.34 at 5.
         "gamma": Float(10 * budget.min_gamma, 100, log=True),
         "split_l2": Float(1e-6, 1e-2, log=True),
     }
@@ -47,63 +47,64 @@ def space(head: str, budget: Budget, max_parameters: int) -> Space:
     return shared | heads[head]
 
 
-def build(settings: Row, rows: Rows, channels: tuple[int, int]) -> nn.Module:
+def build(settings: Row, training: Examples, channels: tuple[int, int]) -> nn.Module:
     model = nn.Sequential()
-    for inputs, width in zip((rows.x.shape[1], channels[0]), channels, strict=True):
+    for inputs, width in zip((training.x.shape[1], channels[0]), channels, strict=True):
         model.extend([nn.Conv2d(inputs, width, 3), nn.MaxPool2d(2), nn.ReLU()])
-    features = model(torch.as_tensor(rows.x[:1])).numel()
+    features = model(torch.as_tensor(training.x[:1])).numel()
     model.extend([nn.Flatten(), nn.BatchNorm1d(features), nn.Dropout(settings["dropout"])])
 
-    width = settings.get("width", rows.classes)
+    width = settings.get("width", training.classes)
     if "trees" in settings:
         model.append(tel.TreeEnsemble(features, width, settings["trees"], settings["depth"], gamma=settings["gamma"]))
     else:
         model.append(nn.Linear(features, width))
     if "width" in settings:
-        model.extend([nn.ReLU(), nn.Dropout(settings["hidden_dropout"]), nn.Linear(width, rows.classes)])
+        model.extend([nn.ReLU(), nn.Dropout(settings["hidden_dropout"]), nn.Linear(width, training.classes)])
     return model
 
 
-def size_within_limit(settings: Row, rows: Rows, channels: tuple[int, int]) -> Row:
+def size_within_limit(settings: Row, training: Examples, channels: tuple[int, int]) -> Row:
     """A small head's trees or width; nothing for the others."""
     if "max_parameters" not in settings:
         return {}
     name = "trees" if "depth" in settings else "width"
 
     def parameters(size: int) -> int:
-        return count_parameters(build(settings | {name: size}, rows, channels))
+        return count_parameters(build(settings | {name: size}, training, channels))
 
     return {name: max(1, bisect_right(range(1, 256), settings["max_parameters"], key=parameters))}
 
 
-def fit_and_score(run: Run, rows: Rows, held_out: Rows, epochs: int, settings: Row) -> Row:
-    size = size_within_limit(settings, rows, run.budget.channels)
-    model = build(settings | size, rows, run.budget.channels)
+def fit_and_score(run: Run, training: Examples, held_out: Examples, epochs: int, settings: Row) -> Row:
+    size = size_within_limit(settings, training, run.budget.channels)
+    model = build(settings | size, training, run.budget.channels)
     # Channels-last took 8 ms a step on one CPU core, against 14 ms.
     model.to(run.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimiser = {name: settings[name] for name in ("learning_rate", "split_l2") if name in settings}
-    train(model, rows, epochs=epochs, batch_size=BATCH_SIZE, **optimiser)
-    logits, y = outputs(model, held_out.x).cpu(), torch.as_tensor(held_out.y)
-    loss = nn.functional.cross_entropy(logits, y).item()
-    accuracy = (logits.argmax(1) == y).double().mean().item()
-    return size | {"score": -loss, "loss": loss, "accuracy": accuracy, "parameters": count_parameters(model)}
+    recipe = {name: settings[name] for name in ("learning_rate", "split_l2") if name in settings}
+    train_epochs(model, training, epochs=epochs, batch_size=BATCH_SIZE, **recipe)
+    logits = outputs(model, held_out.x).cpu()
+    loss = nn.functional.cross_entropy(logits, torch.as_tensor(held_out.y)).item()
+    scores = {"score": -loss, "loss": loss, "accuracy": accuracy(held_out.y, logits.numpy())}
+    return size | scores | {"parameters": count_parameters(model)}
 
 
 def measure(run: Run) -> Iterator[Row]:
     budget, max_parameters = run.budget, 0
     for dataset, head in run.grid(budget.image_sets, HEADS):
-        rows, test = data.images(dataset, budget.max_images)
-        tuning_rows, validation = rows.at_most(budget.cnn_tuning_images).divide(0.2, seed=0)
-        cell: Row = {"dataset": dataset, "head": head, "channels": str(budget.channels), "batch_size": BATCH_SIZE}
-        tuning: Row = {"tuning_rows": len(tuning_rows.y), "tuning_epochs": budget.cnn_tuning_epochs}
-        validate = partial(fit_and_score, run, tuning_rows, validation, budget.cnn_tuning_epochs)
-        best = tune(run, space(head, budget, max_parameters), validate, seed=0, **cell, **tuning)
+        training, test = data.images(dataset, budget.max_images)
+        fitting, validation = training.at_most(budget.cnn_tuning_images).divide(seed=0, held_out=0.2)
+        labels: Row = {"dataset": dataset, "head": head, "channels": str(budget.channels), "batch_size": BATCH_SIZE}
+        labels["train_rows"] = len(training.y)
+        tuning: Row = {"tuning_rows": len(fitting.y), "tuning_epochs": budget.cnn_tuning_epochs}
+        validate = partial(fit_and_score, run, fitting, validation, budget.cnn_tuning_epochs)
+        best = tune(run, space(head, budget, max_parameters), validate, seed=0, **labels, **tuning)
         if head == "dense":
             max_parameters = best["parameters"] // SHRINK
 
-        final = partial(fit_and_score, run, rows, test, budget.cnn_epochs, best["settings"])
-        cell |= {"train_rows": len(rows.y), "epochs": budget.cnn_epochs} | best["settings"]
+        final = partial(fit_and_score, run, training, test, budget.cnn_epochs, best["settings"])
+        labels |= {"epochs": budget.cnn_epochs} | best["settings"]
         for seed in range(budget.seeds):
-            row = run.once(final, seed=seed, **cell)
+            row = run.once(final, seed=seed, **labels)
             del row["score"]
             yield row | {"validation_loss": best["loss"]} | tuning | tuning_columns(run, best)

@@ -14,18 +14,18 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 import tel_triton as tel
+from tel_triton.datasets import Examples
 
 from .budgets import Budget
-from .data import Rows
-from .training import count_parameters, probabilities, train
+from .training import count_parameters, probabilities, train_epochs
 from .tuning import Space
 
 MAX_TEL_TREES = 100
 
 
-class Task(NamedTuple):
-    train: Rows
-    validation: Rows | None  # for early stopping; None in the final fit
+class Fold(NamedTuple):
+    training: Examples
+    validation: Examples | None  # for early stopping; None in the final fit
     seed: int
     device: torch.device
 
@@ -38,7 +38,7 @@ class Fitted(NamedTuple):
 
 class Learner(NamedTuple):
     space: Callable[[Budget], Space]
-    fit: Callable[..., Fitted]  # takes a task, and the space's names as keywords
+    fit: Callable[..., Fitted]  # takes a fold, and the space's names as keywords
 
 
 def tel_space(budget: Budget) -> Space:
@@ -54,11 +54,11 @@ def tel_space(budget: Budget) -> Space:
     }
 
 
-def fit_tel(task: Task, *, trees: int, depth: int, routing: str, gamma: float, **training: Any) -> Fitted:
-    features = task.train.x.shape[1]
-    layer = tel.TreeEnsemble(features, task.train.classes, trees, depth, gamma=gamma, routing=routing)
-    model = nn.Sequential(nn.BatchNorm1d(features), layer).to(task.device)
-    train(model, task.train, **training)
+def fit_tel(fold: Fold, *, trees: int, depth: int, routing: str, gamma: float, **recipe: Any) -> Fitted:
+    features = fold.training.x.shape[1]
+    layer = tel.TreeEnsemble(features, fold.training.classes, trees, depth, gamma=gamma, routing=routing)
+    model = nn.Sequential(nn.BatchNorm1d(features), layer).to(fold.device)
+    train_epochs(model, fold.training, **recipe)
     return Fitted(partial(probabilities, model), count_parameters(model))
 
 
@@ -74,17 +74,17 @@ def xgboost_space(budget: Budget) -> Space:
     }
 
 
-def fit_xgboost(task: Task, *, trees: int, depth: int, **settings: float) -> Fitted:
+def fit_xgboost(fold: Fold, *, trees: int, depth: int, **settings: float) -> Fitted:
     model = xgboost.XGBClassifier(
         n_estimators=trees,
         max_depth=depth,
-        early_stopping_rounds=20 if task.validation else None,
-        random_state=task.seed,
+        early_stopping_rounds=20 if fold.validation else None,
+        random_state=fold.seed,
         n_jobs=torch.get_num_threads(),
         **settings,
     )
-    model.fit(*task.train, eval_set=[task.validation] if task.validation else None, verbose=False)
-    if task.validation:
+    model.fit(*fold.training, eval_set=[fold.validation] if fold.validation else None, verbose=False)
+    if fold.validation:
         trees = model.best_iteration + 1
     dumps = model.get_booster()[:trees].get_dump()
     leaves = sum(dump.count("leaf=") for dump in dumps)
@@ -96,8 +96,8 @@ def logistic_regression_space(budget: Budget) -> Space:
     return {"l2": Float(1e-4, 1e3, log=True)}
 
 
-def fit_logistic_regression(task: Task, *, l2: float) -> Fitted:
-    model = LogisticRegression(C=1 / l2, max_iter=5000).fit(*task.train)
+def fit_logistic_regression(fold: Fold, *, l2: float) -> Fitted:
+    model = LogisticRegression(C=1 / l2, max_iter=5000).fit(*fold.training)
     return Fitted(model.predict_proba, model.coef_.size + model.intercept_.size)
 
 
@@ -105,10 +105,10 @@ def cart_space(budget: Budget) -> Space:
     return {"depth": Int(2, 20), "min_samples_leaf": Int(1, 50, log=True)}
 
 
-def fit_cart(task: Task, *, depth: int, min_samples_leaf: int) -> Fitted:
-    model = DecisionTreeClassifier(max_depth=depth, min_samples_leaf=min_samples_leaf, random_state=task.seed)
-    leaves = int(model.fit(*task.train).get_n_leaves())
-    return Fitted(model.predict_proba, 2 * (leaves - 1) + leaves * (task.train.classes - 1))
+def fit_cart(fold: Fold, *, depth: int, min_samples_leaf: int) -> Fitted:
+    model = DecisionTreeClassifier(max_depth=depth, min_samples_leaf=min_samples_leaf, random_state=fold.seed)
+    leaves = int(model.fit(*fold.training).get_n_leaves())
+    return Fitted(model.predict_proba, 2 * (leaves - 1) + leaves * (fold.training.classes - 1))
 
 
 LEARNERS = {

@@ -1,68 +1,89 @@
-"""One experiment's run: its budget and device, its finished trials and its results file."""
+"""One experiment's run: its budget and device, the journal of its finished trials, and its results file."""
 
 import json
 import sqlite3
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
 from itertools import product
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import pandas as pd
 import torch
 from tqdm import tqdm
 
+from tel_triton.bench import results
 from tel_triton.bench.environment import describe
+from tel_triton.bench.results import Row
+from tel_triton.datasets import FILES
 
+from . import FOLDER
 from .budgets import Budget
+from .fingerprint import fingerprint
 
-Row = dict[str, Any]
 JOURNAL = "trials.sqlite"
+LIBRARIES = ("numpy", "sklearn", "optuna", "xgboost", "catboost")  # versioned where the script imports them
+Trial = Callable[..., Row | Iterable[Row]]
 
 
-@dataclass(frozen=True)
 class Run:
-    name: str
-    budget: Budget
-    device: torch.device
-    out: Path
+    def __init__(self, name: str, budget: Budget, device: torch.device, out: Path) -> None:
+        self.name, self.budget, self.device, self.out = name, budget, device, out
+        self.reused_trials = 0
+        # The code is read now, as it is imported: an edit made during the run is not the code that runs.
+        code = fingerprint(script := FOLDER / f"{name}.py")
+        versions = {library: import_module(library).__version__ for library in LIBRARIES if library in code.imports}
+        self._environment = describe(device) | versions
+        # Code that is in no script, as in a notebook, may have changed unseen, so no other run takes its trials.
+        self._identity = self._environment | {"commit": code.digest if script.is_file() else uuid4().hex}
+
+    def sweep(self, trial: Trial, **settings: Any) -> Iterator[Row]:
+        """Run `trial(device, **settings)` once for every combination. A tuple, list or range holds values to try."""
+        axes = (value if isinstance(value, tuple | list | range) else [value] for value in settings.values())
+        for values in self.grid(*axes):
+            chosen = dict(zip(settings, values, strict=True))
+            yield self.once(partial(trial, self.device, **chosen), **chosen)
 
     def grid(self, *axes: Iterable[Any]) -> Iterable[tuple[Any, ...]]:
         """Every combination, under a progress bar."""
         return tqdm(list(product(*axes)), desc=self.name)
 
-    def once(self, work: Callable[[], Row], *, seed: int = 0, **settings: Any) -> Row:
-        """The settings, what `work` measures, and where. A trial that finished before is not run again.
+    def once(self, trial: Trial, *, seed: int = 0, **settings: Any) -> Row:
+        """The settings, what `trial()` measures, and where. Several rows from it become one, of lists.
 
-        The settings identify the trial, so they must hold everything that its result depends on.
+        A trial that finished with these settings, on this device, code and data, is not run again. So whatever
+        it takes from the budget must be among the settings.
         """
         settings["seed"] = seed
-        key = json.dumps(settings, sort_keys=True)
+        checksums = list(FILES.sha256.filter(like=f"{settings.get('dataset')}/"))
+        key = _json([settings, self._identity, checksums], sort_keys=True)
         if found := self._sql("SELECT result FROM trials WHERE experiment = ? AND settings = ?", key):
+            self.reused_trials += 1
             return json.loads(found[0][0])
-        environment = describe(self.device)
         torch.manual_seed(seed)
         start = time.process_time()
-        row = settings | work() | {"cpu_seconds": time.process_time() - start} | environment
-        self._sql("INSERT OR REPLACE INTO trials VALUES (?, ?, ?)", key, json.dumps(row))
-        return row
-
-    def count_finished(self) -> int:
-        return self._sql("SELECT count(*) FROM trials WHERE experiment = ?")[0][0]
+        measured = trial()
+        row = settings | (measured if isinstance(measured, dict) else pd.DataFrame(measured).to_dict("list"))
+        row["cpu_seconds"] = time.process_time() - start
+        result = _json(row | {name: fact for name, fact in self._environment.items() if name not in row})
+        self._sql("INSERT OR REPLACE INTO trials VALUES (?, ?, ?)", key, result)
+        return json.loads(result)
 
     def forget(self) -> None:
         self._sql("DELETE FROM trials WHERE experiment = ?")
 
     def save(self, rows: Iterable[Row]) -> Path:
-        """Write NAME.csv, whole or not at all. A row whose values are lists becomes one line per item."""
-        table = pd.DataFrame(rows)
-        if lists := [column for column in table if isinstance(table[column][0], list)]:
-            table = table.explode(lists)
-        file, partial = self.out / f"{self.name}.csv", self.out / f"{self.name}.csv.partial"
-        table.infer_objects().to_csv(partial, index=False, float_format="%.7g")
-        return partial.replace(file)
+        """Write NAME.csv, once all the rows are in. A row whose values are lists becomes a line for each item."""
+        lines: list[Row] = []
+        for row in rows:
+            has_lists = any(isinstance(value, list) for value in row.values())
+            lines += pd.DataFrame(row).to_dict("records") if has_lists else [row]
+        results.write(file := self.out / f"{self.name}.csv", lines, self.device)
+        return file
 
     def _sql(self, statement: str, *values: str) -> list[Any]:
         self.out.mkdir(parents=True, exist_ok=True)
@@ -71,3 +92,6 @@ class Run:
                 "CREATE TABLE IF NOT EXISTS trials(experiment, settings, result, PRIMARY KEY (experiment, settings))"
             )
             return journal.execute(statement, (self.name, *values)).fetchall()
+
+
+_json = partial(json.dumps, default=lambda array: array.tolist())  # NumPy's and PyTorch's numbers too

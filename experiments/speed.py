@@ -13,11 +13,9 @@ from .run import Row, Run
 
 
 def measure(run: Run) -> Iterator[Row]:
-    settings = getattr(speed, run.budget.speed)
-
-    def sweep() -> Row:
+    def trial() -> list[Row]:
         # The command rewrites its file as it goes, so an interrupted one must not be near the old results.
         with TemporaryDirectory() as scratch, redirect_stdout(StringIO()):
-            return {"rows": speed.run(Path(scratch), settings).to_dict("records")}
+            return speed.run(Path(scratch), getattr(speed, run.budget.speed)).to_dict("records")
 
-    yield from run.once(sweep, device=device_name(default_device()), **settings._asdict())["rows"]
+    yield run.once(trial, device=device_name(default_device()), preset=run.budget.speed)

@@ -3,36 +3,27 @@
 from statistics import mean
 from typing import Any
 
-import sklearn
-import xgboost
 from sklearn.metrics import log_loss
-from sklearn.preprocessing import StandardScaler
+
+from tel_triton.datasets import standardise
 
 from . import data
-from .data import Rows
-from .learners import LEARNERS, Fitted, Task
+from .learners import LEARNERS, Fold
 from .run import Row, Run
 from .training import auc
 from .tuning import tune, tuning_columns
 
-VERSIONS = {"sklearn": sklearn.__version__, "xgboost": xgboost.__version__}
-
 
 def tune_and_test(run: Run, model: str, dataset: str, seed: int, **fixed: Any) -> Row:
-    """One model's test AUC on one split, with the `fixed` settings taken out of its search."""
+    """One model's test AUC under one seed, with the `fixed` settings taken out of its search."""
     learner, budget = LEARNERS[model], run.budget
-    train, test = data.table(dataset, seed, budget.max_rows)
-
-    def fit(settings: Row, rows: Rows, validation: Rows | None = None) -> Fitted:
-        scale = StandardScaler().fit(rows.x).transform
-        validation = validation and Rows(scale(validation.x), validation.y)
-        fitted = learner.fit(Task(Rows(scale(rows.x), rows.y), validation, seed, run.device), **settings)
-        return fitted._replace(predict=lambda x: fitted.predict(scale(x)))
+    training, test = data.table(dataset, seed, budget.max_rows)
+    folds = [standardise(*fold) for fold in data.folds(training, budget.validation_rows)]
 
     def validate(settings: Row) -> Row:
         aucs, losses, stops = [], [], []
-        for rows, validation in data.folds(train, budget.validation_rows):
-            fitted = fit(settings, rows, validation)
+        for fitting, validation in folds:
+            fitted = learner.fit(Fold(fitting, validation, seed, run.device), **settings)
             probability = fitted.predict(validation.x)
             aucs.append(auc(validation.y, probability))
             losses.append(log_loss(validation.y, probability))
@@ -40,13 +31,14 @@ def tune_and_test(run: Run, model: str, dataset: str, seed: int, **fixed: Any) -
         chosen = settings | ({"trees": round(mean(stops))} if stops else {})
         return {"score": mean(aucs), "loss": mean(losses), "chosen": chosen}
 
-    cell: Row = {"dataset": dataset, "model": model, "seed": seed, "train_rows": len(train.y)}
-    cell["validation_rows"] = sum(len(held.y) for _, held in data.folds(train, budget.validation_rows))
-    best = tune(run, learner.space(budget) | fixed, validate, **cell)
+    labels: Row = {"dataset": dataset, "model": model, "seed": seed, "max_rows": budget.max_rows}
+    labels |= {"train_rows": len(training.y), "validation_rows": sum(len(held.y) for _, held in folds)}
+    best = tune(run, learner.space(budget) | fixed, validate, **labels)
 
     def refit_and_test() -> Row:
-        fitted = fit(best["chosen"], train)
-        return {"test_auc": auc(test.y, fitted.predict(test.x)), "parameters": fitted.parameters} | VERSIONS
+        fitting, scored = standardise(training, test)
+        fitted = learner.fit(Fold(fitting, None, seed, run.device), **best["chosen"])
+        return {"test_auc": auc(scored.y, fitted.predict(scored.x)), "parameters": fitted.parameters}
 
-    row = run.once(refit_and_test, **cell, **best["chosen"])
+    row = run.once(refit_and_test, **labels, **best["chosen"])
     return row | {"validation_auc": best["score"]} | tuning_columns(run, best)

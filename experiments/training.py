@@ -1,4 +1,4 @@
-"""The one training loop, and the scores of what it trains."""
+"""The paper's training, by epochs, and the scores of every model."""
 
 from collections.abc import Callable
 from math import ceil
@@ -9,12 +9,13 @@ import torch
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
-from .data import Rows
+from tel_triton.bench.training import train
+from tel_triton.datasets import Examples
 
 
-def train(
+def train_epochs(
     model: nn.Module,
-    rows: Rows,
+    examples: Examples,
     *,
     epochs: int,
     batch_size: int,
@@ -28,23 +29,17 @@ def train(
     All parameters share one learning rate. `TreeEnsemble.param_groups` would cancel gamma's effect, which
     is what these experiments vary. With `anneal`, the rate falls to zero along a cosine.
     """
-    device = _device(model)
-    x, y = torch.as_tensor(rows.x, device=device), torch.as_tensor(rows.y, device=device)
+    x, y = examples.to(_device(model))
     splits = [value for name, value in model.named_parameters() if name.endswith("split_weight")]
     others = [value for name, value in model.named_parameters() if not name.endswith("split_weight")]
     groups: list[dict[str, Any]] = [{"params": splits, "weight_decay": split_l2}, {"params": others}]
     optimizer = torch.optim.Adam(groups, learning_rate, fused=True)
-    batches = ceil(len(y) / batch_size)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * batches)
+    steps_per_epoch = ceil(len(y) / batch_size)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * steps_per_epoch)
     for _ in range(epochs):
-        model.train()
         # Batches of nearly equal size: batch normalisation cannot take a last batch of one row.
-        for batch in torch.randperm(len(y), device=device).tensor_split(batches):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(x[batch]), y[batch]).backward()
-            optimizer.step()
-            if anneal:
-                schedule.step()
+        batches = torch.randperm(len(y), device=y.device).tensor_split(steps_per_epoch)
+        train(model, x, y, optimizer, batches, after_step=schedule.step if anneal else lambda: None)
         after_epoch()
 
 
@@ -62,6 +57,10 @@ def probabilities(model: nn.Module, x: np.ndarray) -> np.ndarray:
 def auc(y: np.ndarray, probability: np.ndarray) -> float:
     """The mean over classes of the area under the ROC curve of one class against the rest."""
     return float(roc_auc_score(np.eye(probability.shape[1])[y], probability))
+
+
+def accuracy(y: np.ndarray, probability: np.ndarray) -> float:
+    return float(np.mean(probability.argmax(1) == y))
 
 
 def count_parameters(model: nn.Module) -> int:

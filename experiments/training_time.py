@@ -3,53 +3,41 @@
 Both use the backend "auto", so the logistic trees get the library's fastest dense code.
 """
 
-import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
-from tel_triton.bench.environment import device_name
+from tel_triton.bench.timing import seconds
+from tel_triton.datasets import standardise
 
-from .original import OriginalModel, standardised
+from . import data
+from .original import OriginalModel
 from .run import Row, Run
-from .training import auc, probabilities, train
+from .training import auc, probabilities, train_epochs
 
 ROUTINGS = ("smooth_step", "logistic")
 SETTINGS: Row = {"trees": 10, "gamma": 1.0, "batch_size": 256, "learning_rate": 0.1}
 
 
-def clock(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
-
-
-def time_training(
-    run: Run, *, dataset: str, seed: int, trees: int, depth: int, gamma: float, routing: str, **training: Any
+def trial(
+    device: torch.device, dataset: str, seed: int, trees: int, depth: int, gamma: float, routing: str, **recipe: Any
 ) -> Row:
-    rows, test = standardised(dataset, seed)
-    build = partial(OriginalModel, rows, trees=trees, depth=depth, gamma=gamma, routing=routing)
+    training, test = standardise(*data.table(dataset, seed))
+    build = partial(OriginalModel, training, trees=trees, depth=depth, gamma=gamma, routing=routing)
     # Untimed, to compile. Smooth-step changes kernels as it grows sparse, so it rehearses the whole run.
-    warm_up: Row = training if routing == "smooth_step" else training | {"epochs": 2}
-    train(build().to(run.device), rows, anneal=False, **warm_up)
-    model = build().to(run.device)
-    start = clock(run.device)
-    train(model, rows, anneal=False, **training)
+    warm_up: Row = recipe if routing == "smooth_step" else recipe | {"epochs": 2}
+    train_epochs(build().to(device), training, anneal=False, **warm_up)
+    model = build().to(device)
     return {
-        "seconds": clock(run.device) - start,
+        "seconds": seconds(lambda: train_epochs(model, training, anneal=False, **recipe), device),
         "test_auc": auc(test.y, probabilities(model, test.x)),
-        "reached_leaves": model.reached_leaves(rows).mean().item() if routing == "smooth_step" else 2**depth,
+        "reached_leaves": model.reached_leaves(training).mean().item() if routing == "smooth_step" else 2**depth,
     }
 
 
 def measure(run: Run) -> Iterator[Row]:
     budget = run.budget
-    for seed, dataset, depth, routing in run.grid(
-        range(budget.seeds), budget.timing_datasets, budget.timing_depths, ROUTINGS
-    ):
-        settings = {"dataset": dataset, "seed": seed, "depth": depth, "routing": routing} | SETTINGS
-        settings["epochs"] = budget.timing_epochs
-        # With the device among the settings, a resumed run cannot mix the times of two machines.
-        yield run.once(partial(time_training, run, **settings), device=device_name(run.device), **settings)
+    axes = {"seed": range(budget.seeds), "dataset": budget.timing_datasets, "depth": budget.timing_depths}
+    return run.sweep(trial, **axes, routing=ROUTINGS, **SETTINGS, epochs=budget.timing_epochs)

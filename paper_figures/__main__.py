@@ -2,47 +2,63 @@
 
 import argparse
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import matplotlib
 import pandas as pd
 
 from experiments import NAMES, RESULTS
+from tel_triton.bench.results import markdown, read
 from tel_triton.style import STYLE
 
-from .markup import latex, markdown
+from .latex import latex
+from .summaries import SUMMARIES
+
+DRAWABLE = [name for name in NAMES if name in SUMMARIES or find_spec(f"paper_figures.{name}")]
 
 
 def redraw(name: str, results: Path, out: Path) -> None:
-    module, frame = import_module(f"paper_figures.{name}"), pd.read_csv(results / f"{name}.csv")
+    frame = read(results / f"{name}.csv")
     for folder in ("figures", "tables"):
         (out / folder).mkdir(parents=True, exist_ok=True)
-    with matplotlib.rc_context(STYLE):
-        figure = module.draw(frame)
-        figure.savefig(out / "figures" / f"{name}.png")
-        # With no date in it, the same results give the same file.
-        figure.savefig(out / "figures" / f"{name}.pdf", metadata={"CreationDate": None})
-    for title, table in (module.tables(frame) if hasattr(module, "tables") else {}).items():
-        (out / "tables" / f"{title}.md").write_text(markdown(table), encoding="utf-8")
-        (out / "tables" / f"{title}.tex").write_text(latex(table), encoding="utf-8")
+    if name in SUMMARIES:
+        tables = {name: SUMMARIES[name](frame).reset_index().map(_text)}
+    else:
+        module = import_module(f"paper_figures.{name}")
+        tables = module.tables(frame) if hasattr(module, "tables") else {}
+        with matplotlib.rc_context(STYLE):
+            figure = module.draw(frame)
+            figure.savefig(picture := out / "figures" / f"{name}.png")
+            # With no date in it, the same results give the same file.
+            figure.savefig(picture.with_suffix(".pdf"), metadata={"CreationDate": None})
+        print(f"wrote {picture}")
+    for title, table in tables.items():
+        (page := out / "tables" / f"{title}.md").write_text(markdown(table), encoding="utf-8")
+        page.with_suffix(".tex").write_text(latex(table), encoding="utf-8")
+        print(f"wrote {page}")
+
+
+def _text(cell: str | float) -> str:
+    return cell if isinstance(cell, str) else "" if pd.isna(cell) else f"{cell:.5g}"
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m paper_figures", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(NAMES)} (default: all)")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(DRAWABLE)} (default: all with results)")
     parser.add_argument("--results", type=Path, help="default: experiments/results")
     parser.add_argument("--out", type=Path, help="default: the folder of --results, or else paper_figures")
     args = parser.parse_args(argv)
-    names, results = args.names or NAMES, args.results or RESULTS
-    out = args.out or args.results or Path(__file__).parent
+    results, out = args.results or RESULTS, args.out or args.results or Path(__file__).parent
+    present = [name for name in DRAWABLE if (results / f"{name}.csv").is_file()]
+    names = args.names or present or DRAWABLE
     for name in names:
-        if name not in NAMES:
-            parser.error(f"NAME must be one of {', '.join(NAMES)}; got {name!r}")
-        if not (results / f"{name}.csv").is_file():
+        if name not in DRAWABLE:
+            parser.error(f"NAME must be one of {', '.join(DRAWABLE)}; got {name!r}")
+        if name not in present:
             parser.error(f"{results} has no {name}.csv. Make it: python -m experiments {name} --out {results}")
     for name in names:
         redraw(name, results, out)
-        print(f"drew {out / 'figures' / name}.png")
 
 
 if __name__ == "__main__":

@@ -13,11 +13,14 @@ import tarfile
 import zlib
 from http.client import HTTPException
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+import torch
 from sklearn.datasets import fetch_file
+from sklearn.model_selection import train_test_split
+from sklearn.preprocessing import StandardScaler
 
 FILES = pd.read_csv(Path(__file__).with_suffix(".tsv"), sep="\t", index_col="path")
 PMLB_CLASSIFICATION = tuple(Path(path).parent.name for path in FILES.index[FILES.kind == "classification"])
@@ -30,32 +33,62 @@ class DataError(OSError):
     """A data file is missing or damaged. The message says how to mend that."""
 
 
-class Images(NamedTuple):
-    x: np.ndarray  # uint8 [rows, channels, height, width]
-    y: np.ndarray  # int64 [rows]
+class Examples(NamedTuple):
+    x: np.ndarray
+    y: np.ndarray  # whole numbers are classes, and floats are targets for regression
+
+    @property
+    def has_classes(self) -> bool:
+        return np.issubdtype(self.y.dtype, np.integer)
+
+    @property
+    def classes(self) -> int:
+        return int(self.y.max()) + 1
+
+    def take(self, rows: np.ndarray) -> Self:
+        return type(self)(self.x[rows], self.y[rows])
+
+    def divide(self, seed: int, held_out: float = 0.3) -> tuple[Self, Self]:
+        """The rest, and a share (a float) or number (an int) of the rows, stratified if there are classes."""
+        strata = self.y if self.has_classes else None
+        rest, held = train_test_split(np.arange(len(self.y)), test_size=held_out, stratify=strata, random_state=seed)
+        return self.take(rest), self.take(held)
+
+    def at_most(self, rows: int | None) -> Self:
+        """All are kept where fewer would be cut than there are classes, which stratifying cannot do."""
+        return self if rows is None or rows >= len(self.y) - self.classes else self.divide(0, held_out=rows)[1]
+
+    def to(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.as_tensor(self.x, device=device), torch.as_tensor(self.y, device=device)
 
 
-def load_pmlb(name: str) -> tuple[np.ndarray, np.ndarray]:
+def standardise(training: Examples, test: Examples) -> tuple[Examples, Examples]:
+    """Both, scaled by the training rows' means and deviations."""
+    scale = StandardScaler().fit(training.x).transform
+    return Examples(scale(training.x), training.y), Examples(scale(test.x), test.y)
+
+
+def load_pmlb(name: str) -> Examples:
     """Float32 x [rows, features], and y: int64 labels 0…K-1, or float32 targets for a regression set."""
     _check_name(name, PMLB_CLASSIFICATION + PMLB_REGRESSION)
     table = pd.read_csv(fetch(f"pmlb/{name}/{name}.tsv.gz"), sep="\t")
     target = table.pop("target").to_numpy()
     x = np.array(table, dtype=np.float32, order="C")
     if name in PMLB_REGRESSION:
-        return x, target.astype(np.float32)
-    return x, np.unique(target, return_inverse=True)[1].astype(np.int64)
+        return Examples(x, target.astype(np.float32))
+    return Examples(x, np.unique(target, return_inverse=True)[1].astype(np.int64))
 
 
-def load_images(name: str) -> tuple[Images, Images]:
-    """The set's own training and test parts."""
+def load_images(name: str) -> tuple[Examples, Examples]:
+    """The set's own training and test parts: uint8 x [rows, channels, height, width], and int64 labels."""
     _check_name(name, IMAGE_SETS)
     if name == "cifar-10":
         return _read_cifar(fetch("cifar-10/cifar-10-binary.tar.gz"))
 
-    def read(part: str) -> Images:
+    def read(part: str) -> Examples:
         x = _read_idx(fetch(f"{name}/{part}-images-idx3-ubyte.gz"))
         y = _read_idx(fetch(f"{name}/{part}-labels-idx1-ubyte.gz"))
-        return Images(x[:, None], y.astype(np.int64))
+        return Examples(x[:, None], y.astype(np.int64))
 
     return read("train"), read("t10k")
 
@@ -104,13 +137,13 @@ def _read_idx(file: Path) -> np.ndarray:
     return np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape).copy()
 
 
-def _read_cifar(file: Path) -> tuple[Images, Images]:
+def _read_cifar(file: Path) -> tuple[Examples, Examples]:
     with tarfile.open(file) as archive:
         members = {Path(m.name).name: stream.read() for m in archive if (stream := archive.extractfile(m))}
 
-    def read(*batches: str) -> Images:
+    def read(*batches: str) -> Examples:
         data = b"".join(members[f"{batch}.bin"] for batch in batches)
         records = np.frombuffer(data, np.uint8).reshape(-1, 1 + 3 * 32 * 32)  # a label, then the pixels
-        return Images(records[:, 1:].reshape(-1, 3, 32, 32).copy(), records[:, 0].astype(np.int64))
+        return Examples(records[:, 1:].reshape(-1, 3, 32, 32).copy(), records[:, 0].astype(np.int64))
 
     return read(*(f"data_batch_{i}" for i in range(1, 6))), read("test_batch")

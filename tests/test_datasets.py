@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tel_triton import datasets
-from tel_triton.datasets import DataError, load_images, load_pmlb
+from tel_triton.datasets import DataError, Examples, load_images, load_pmlb, standardise
 
 HEART = "pmlb/heart_c/heart_c.tsv.gz"
 # As in PMLB, the target is not last, and its labels do not start at 0.
@@ -66,6 +66,24 @@ def test_regression_targets_keep_their_values(publish):
     _, y = load_pmlb("503_wind")
     assert y.dtype == np.float32
     assert y.tolist() == [7, -1, 7]
+
+
+def test_a_seed_holds_out_30_percent_of_each_class_with_their_labels():
+    examples = Examples(np.arange(200)[:, None], np.arange(200) // 180)
+    tests = set()
+    for seed in (0, 0, 1, 2, 3):
+        training, test = examples.divide(seed)
+        assert sorted([*training.x.flat, *test.x.flat]) == list(range(200))
+        assert np.bincount(test.y).tolist() == [54, 6]
+        assert (test.x[:, 0] // 180 == test.y).all()
+        tests.add(test.x.tobytes())
+    assert len(tests) == 4
+    assert [len(examples.at_most(rows).y) for rows in (50, 199, 500, None)] == [50, 200, 200, 200]
+
+
+def test_test_rows_are_scaled_as_the_training_rows_are():
+    training, test = standardise(Examples(np.array([[1.0], [5]]), None), Examples(np.array([[7.0], [9]]), None))
+    assert (training.x.tolist(), test.x.tolist()) == ([[-1], [1]], [[2], [3]])
 
 
 @pytest.mark.parametrize(("load", "known"), [(load_pmlb, "spambase"), (load_images, "fashion-mnist")])

@@ -1,37 +1,37 @@
 """The smoke budget end to end, and the protocol's promises. scikit-learn's own data stands in for ours."""
 
 from dataclasses import replace
-from itertools import count
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.datasets import load_breast_cancer, load_digits, load_wine
+from matplotlib.figure import Figure
+from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits, load_wine
 
 import paper_figures.__main__ as figures
 from experiments import NAMES, data
 from experiments.__main__ import main
-from experiments.budgets import SMOKE
-from experiments.data import Rows
+from experiments.budgets import BUDGETS, SMOKE
+from experiments.estimators import tel_estimator
 from experiments.run import Run
-from experiments.training import auc, count_parameters, train
+from experiments.training import auc, count_parameters, outputs, train_epochs
 from tel_triton import TreeEnsemble
-from tel_triton.datasets import DataError, Images
+from tel_triton.datasets import DataError, Examples
+from tel_triton.sklearn import TELClassifier
 
 CPU = torch.device("cpu")
-TUNED = {"routing_auc", "benchmark_auc", "compactness", "cnn_head"}
 
 
 def stand_in_table(name):
-    x, y = (load_breast_cancer if name == "heart_c" else load_wine)(return_X_y=True)
-    return x.astype(np.float32), y.astype(np.int64)
+    x, y = {"heart_c": load_breast_cancer, "503_wind": load_diabetes}.get(name, load_wine)(return_X_y=True)
+    return Examples(x.astype(np.float32), y.astype(np.float32 if name == "503_wind" else np.int64))
 
 
 def stand_in_images(name):
     digits = load_digits()
     x = (15 * digits.images).astype(np.uint8).repeat(2, 1).repeat(2, 2)[:, None]
-    return Images(x[:1000], digits.target[:1000]), Images(x[1000:], digits.target[1000:])
+    return Examples(x[:1000], digits.target[:1000]), Examples(x[1000:], digits.target[1000:])
 
 
 @pytest.fixture(autouse=True)
@@ -47,18 +47,24 @@ def tuners():
 
 
 def smoke(name, out, *flags):
-    main([name, "--budget", "smoke", "--device", "cpu", "--out", str(out), *flags])
+    try:
+        main([name, "--budget", "smoke", "--device", "cpu", "--out", str(out), *flags])
+    except SystemExit as error:
+        if "Install the experiments' packages" in str(error):
+            pytest.skip(str(error))
+        raise
     return pd.read_csv(out / f"{name}.csv")
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_smoke_results_say_where_they_came_from_and_can_be_drawn(name, tmp_path, request):
-    if name in TUNED:
-        request.getfixturevalue("tuners")
+def test_smoke_results_say_where_they_came_from_and_can_be_drawn(name, tmp_path, monkeypatch):
+    monkeypatch.setitem(BUDGETS, "smoke", replace(SMOKE, seeds=1, rounds=1))
     results = smoke(name, tmp_path)
-    assert results[["budget", "device", "torch", "commit"]].notna().all(axis=None)
-    figures.main([name, "--results", str(tmp_path)])
-    assert (tmp_path / "figures" / f"{name}.pdf").stat().st_size > 5000
+    assert results[["budget", "device", "torch", "sklearn", "commit"]].notna().all(axis=None)
+    if name in figures.DRAWABLE:
+        monkeypatch.setattr(Figure, "savefig", lambda _, file, **options: file.touch())  # rendering is the slow part
+        figures.main([name, "--results", str(tmp_path)])
+        assert list(tmp_path.glob(f"*/{name}.*"))
 
 
 def test_activations_follow_the_formulas(tmp_path):
@@ -84,7 +90,7 @@ def test_models_learn_and_test_rows_change_only_the_test_score(model, tmp_path, 
     budget = replace(SMOKE, max_epochs=50)
     honest = tune_and_test(Run("a", budget, CPU, tmp_path), model, "heart_c", 0)
     rows, test = data.table("heart_c", 0, budget.max_rows)
-    monkeypatch.setattr(data, "table", lambda *_: (rows, Rows(-100 * test.x, test.y)))
+    monkeypatch.setattr(data, "table", lambda *_: (rows, Examples(-100 * test.x, test.y)))
     spoiled = tune_and_test(Run("b", budget, CPU, tmp_path), model, "heart_c", 0)
     assert honest["test_auc"] > 0.85
     assert {key for key in honest if honest[key] != spoiled[key] and "seconds" not in key} == {"test_auc"}
@@ -92,11 +98,14 @@ def test_models_learn_and_test_rows_change_only_the_test_score(model, tmp_path, 
 
 @pytest.mark.usefixtures("tuners")
 def test_cnn_tuning_ignores_test_images(tmp_path, monkeypatch):
+    monkeypatch.setitem(BUDGETS, "smoke", replace(SMOKE, seeds=1))
+    monkeypatch.setattr("experiments.cnn_head.HEADS", ("dense", "tel_small"))
     honest = smoke("cnn_head", tmp_path / "honest")
     rows, test = stand_in_images("mnist")
-    monkeypatch.setattr(data, "load_images", lambda _: (rows, Images(255 - test.x, test.y)))
+    monkeypatch.setattr(data, "load_images", lambda _: (rows, Examples(255 - test.x, test.y)))
     spoiled = smoke("cnn_head", tmp_path / "spoiled")
     changed = {column for column in honest if not honest[column].equals(spoiled[column])}
+    assert honest.max_parameters[1] == honest.parameters[0] // 8
     assert {"loss"} <= changed <= {"loss", "accuracy", "cpu_seconds", "tuning_cpu_seconds"}
 
 
@@ -125,7 +134,7 @@ def test_an_interrupted_search_repeats_no_trial_and_ends_the_same(tmp_path):
             tried.append(settings["a"])
             return {"score": -abs(settings["a"] - 0.3), "loss": 0}
 
-        run = Run(name, replace(SMOKE, rounds=8), CPU, tmp_path)
+        run = Run("routing_auc", replace(SMOKE, rounds=8), CPU, tmp_path / name)
         return tune(run, {"a": FloatDistribution(0, 1), "b": 5}, validate, seed=0, dataset="any")["settings"]
 
     unbroken, broken = [], []
@@ -137,22 +146,11 @@ def test_an_interrupted_search_repeats_no_trial_and_ends_the_same(tmp_path):
     assert len(set(unbroken)) == 8
 
 
-def test_a_trial_runs_again_only_under_new_settings_or_when_forgotten(tmp_path):
-    calls = count()
-    run, other = Run("a", SMOKE, CPU, tmp_path), Run("b", SMOKE, CPU, tmp_path)
-
-    def call(run, **settings):
-        return run.once(lambda: {"call": next(calls)}, **settings)["call"]
-
-    assert [call(run, depth=1), call(run, depth=1), call(run, depth=2), call(other, depth=1)] == [0, 0, 1, 2]
-    run.forget()
-    assert [call(run, depth=1), call(other, depth=1)] == [3, 2]
-
-
 def test_a_fresh_run_gives_the_same_numbers(tmp_path):
-    first, second = smoke("reached_leaves", tmp_path), smoke("reached_leaves", tmp_path, "--fresh")
-    assert not first.cpu_seconds.equals(second.cpu_seconds)
-    np.testing.assert_allclose(first.reached_leaves, second.reached_leaves, rtol=1e-3)
+    first, resumed, fresh = (smoke("fractional_tree", tmp_path, *flags) for flags in ((), (), ("--fresh",)))
+    assert first.equals(resumed)
+    assert not first.cpu_seconds.equals(fresh.cpu_seconds)
+    np.testing.assert_allclose(first.probability, fresh.probability, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -177,7 +175,7 @@ def test_an_unknown_experiment_is_told_the_known_ones(tmp_path, capsys):
 
 @pytest.mark.parametrize(("wanted", "folds"), [(1, 1), (20, 1), (21, 2), (10**6, 5), (None, 5)])
 def test_folds_are_stratified_and_hold_out_enough_rows(wanted, folds):
-    pairs = data.folds(Rows(np.arange(100)[:, None], np.arange(100) // 90), wanted)
+    pairs = data.folds(Examples(np.arange(100)[:, None], np.arange(100) // 90), wanted)
     assert len(pairs) == folds
     for fit, held in pairs:
         assert sorted([*fit.x.flat, *held.x.flat]) == list(range(100))
@@ -190,11 +188,51 @@ def test_auc_averages_classes_equally():
     assert auc(y, scores) == pytest.approx((1 + 1 + 0) / 3)
 
 
+def test_an_epoch_takes_every_row_once_and_outputs_keep_their_order():
+    model, seen = torch.nn.Linear(1, 2), []
+    hook = model.register_forward_pre_hook(lambda module, inputs: seen.append((module.training, inputs[0][:, 0])))
+    examples = Examples(np.arange(1100, dtype=np.float32)[:, None], np.arange(1100) % 2)
+    train_epochs(model, examples, epochs=2, batch_size=500, learning_rate=0.1, after_epoch=model.eval)
+    hook.remove()
+    assert [is_training for is_training, _ in seen] == [True] * 6
+    first, second = torch.cat([rows for _, rows in seen]).chunk(2)
+    assert sorted(first.tolist()) == sorted(second.tolist()) == list(range(1100)) != first.tolist()
+    assert not torch.equal(first, second)
+    torch.testing.assert_close(outputs(model, examples.x), model(torch.from_numpy(examples.x)))
+
+
+@pytest.mark.parametrize(("anneal", "distance"), [(False, 4), (True, 2.5)])
+def test_the_learning_rate_falls_along_a_cosine_only_if_asked(anneal, distance):
+    # Under a steady gradient, each of Adam's steps is as long as the rate: 1, 0.854, 0.5 and 0.146 on the cosine.
+    model = torch.nn.Linear(1, 2)
+    start = model.bias[0].item()
+    examples = Examples(np.zeros((4, 1), np.float32), np.zeros(4, np.int64))
+    train_epochs(model, examples, epochs=2, batch_size=2, learning_rate=1e-3, anneal=anneal)
+    assert model.bias[0].item() - start == pytest.approx(1e-3 * distance, rel=1e-2)
+
+
+@pytest.mark.usefixtures("tuners")
+@pytest.mark.parametrize(
+    ("mechanism", "chances"), [("random", [0.3] * 4), ("value", [0.1, 0.6] * 2), ("outcome", [0.2, 0.2, 0.4, 0.4])]
+)
+def test_gaps_follow_their_mechanism(mechanism, chances):
+    from experiments.missing_values import with_gaps
+
+    kinds = Examples(np.array([[0.0], [1], [0], [1]]).repeat(5000, 1), np.array([0, 0, 1, 1]))
+    assert np.isnan(with_gaps(kinds, 0.5, mechanism, seed=0).x).mean(1) == pytest.approx(chances, abs=0.02)
+
+
+def test_an_estimator_gets_the_runs_device_and_keeps_its_own_steps_unless_the_budget_cuts_them():
+    full, cut = (tel_estimator(stand_in_table("heart_c"), CPU, steps, depth=2) for steps in (None, 5))
+    assert full.get_params() == TELClassifier(device=CPU, depth=2).get_params()
+    assert cut.max_steps == 5
+
+
 def test_the_penalty_shrinks_split_weights_alone():
     layer = TreeEnsemble(3, 2, num_trees=2, depth=2, routing="hard")  # so the loss leaves the splits alone
     weight, bias = layer.split_weight.norm().item(), layer.split_bias.detach().clone()
-    rows = Rows(np.ones((9, 3), np.float32), np.arange(9) % 2)
-    train(layer, rows, epochs=20, batch_size=4, learning_rate=0.02, split_l2=1.0)
+    rows = Examples(np.ones((9, 3), np.float32), np.arange(9) % 2)
+    train_epochs(layer, rows, epochs=20, batch_size=4, learning_rate=0.02, split_l2=1.0)
     assert layer.split_weight.norm() < weight / 2
     assert torch.equal(layer.split_bias, bias)
 
@@ -209,7 +247,7 @@ def test_the_penalty_shrinks_split_weights_alone():
     ],
 )
 def test_parameters_of_the_baselines_are_counted(model, settings, parameters):
-    from experiments.learners import LEARNERS, Task
+    from experiments.learners import LEARNERS, Fold
 
     x, y = stand_in_table("heart_c")
-    assert LEARNERS[model].fit(Task(Rows(x / x.std(0), y), None, 0, CPU), **settings).parameters == parameters
+    assert LEARNERS[model].fit(Fold(Examples(x / x.std(0), y), None, 0, CPU), **settings).parameters == parameters

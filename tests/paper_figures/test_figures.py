@@ -5,25 +5,57 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from matplotlib.image import imread
 
-from experiments import NAMES, RESULTS
+from experiments import RESULTS
 from experiments.budgets import STANDARD
-from paper_figures import compactness, markup, paired
-from paper_figures.__main__ import main
+from paper_figures import compactness, paired
+from paper_figures.__main__ import DRAWABLE, main
 from paper_figures.fractional_tree import fractional_parents
+from paper_figures.latex import latex
+from paper_figures.summaries import SUMMARIES
 
 ROOT = Path(__file__).parents[2]
 TABLES = ROOT / "paper_figures/tables"
+RELEASED = Path(__file__).with_name("released")  # some lines of each results file of release 0.1.0
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_committed_results_draw_and_give_the_committed_tables(name, tmp_path):
+@pytest.mark.parametrize("name", DRAWABLE)
+def test_committed_results_draw_and_give_the_committed_tables(name, tmp_path, monkeypatch):
+    def render_once(figure, file, **_):  # writing both files would lay the figure out four times
+        figure.set_layout_engine("none")
+        if file.suffix == ".png":
+            save(figure, file, dpi=30)
+
+    save = Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", render_once)
     main([name, "--out", str(tmp_path)])
-    assert imread(tmp_path / "figures" / f"{name}.png")[..., :3].std() > 0.05  # not blank
-    assert (tmp_path / "figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
+    assert list(tmp_path.glob("*/*"))
+    for picture in (tmp_path / "figures").iterdir():
+        assert imread(picture)[..., :3].std() > 0.02  # not blank
     for table in (tmp_path / "tables").iterdir():
         assert table.read_bytes() == (TABLES / table.name).read_bytes(), "run `make figures`"
+
+
+def test_a_folder_with_some_results_gets_their_figures_alone(tmp_path):
+    (tmp_path / "fractional_tree.csv").write_bytes((RELEASED / "fractional_tree.csv").read_bytes())
+    main(["--results", str(tmp_path)])
+    pdf, png = sorted(tmp_path.glob("*/*"))
+    assert pdf.read_bytes().startswith(b"%PDF")
+    assert b"CreationDate" not in pdf.read_bytes()
+    assert imread(png)[..., :3].std() > 0.05
+
+
+def test_released_results_still_draw(tmp_path, monkeypatch):
+    figures = {}
+    monkeypatch.setattr(Figure, "savefig", lambda figure, file, **_: figures.update({file.stem: figure}))
+    main(["--results", str(RELEASED), "--out", str(tmp_path)])
+    for name in (file.stem for file in RELEASED.iterdir()):
+        if name in SUMMARIES:
+            assert re.search(r"\d\.\d{3}", (tmp_path / "tables" / f"{name}.md").read_text(encoding="utf-8")), name
+        else:
+            assert any(axes.has_data() for axes in figures[name].axes), name
 
 
 def test_the_docs_quote_the_tables_as_they_are():
@@ -45,7 +77,7 @@ def test_committed_comparisons_are_complete_and_tuned_alike(name, by, models):
 def test_a_missing_results_file_is_named_before_anything_is_drawn(tmp_path, capsys):
     (tmp_path / "activations.csv").write_bytes((RESULTS / "activations.csv").read_bytes())
     with pytest.raises(SystemExit):
-        main(["--results", str(tmp_path)])
+        main(["activations", "fractional_tree", "--results", str(tmp_path)])
     assert "python -m experiments fractional_tree" in capsys.readouterr().err
     assert not (tmp_path / "figures").exists()
 
@@ -87,8 +119,8 @@ def test_a_saving_counts_only_at_competitive_auc(tel_auc, saving):
 
 
 def test_latex_escapes_what_the_tables_hold():
-    table = pd.DataFrame({"Data set": ["heart_c"], "Loss (%)": ["−7 ± 1"], "Saving": ["8×"]})
-    lines = markup.latex(table).splitlines()
+    table = pd.DataFrame({"Data set": ["heart_c & #2"], "Loss (%)": ["−7 ± 1"], "Saving": ["8×"]})
+    lines = latex(table).splitlines()
     assert lines[0] == r"\begin{tabular}{lrr}"
     assert lines[2] == r"Data set & Loss (\%) & Saving \\"
-    assert lines[4] == r"heart\_c & $-$7 $\pm$ 1 & 8$\times$ \\"
+    assert lines[4] == r"heart\_c \& \#2 & $-$7 $\pm$ 1 & 8$\times$ \\"

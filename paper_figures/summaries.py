@@ -1,0 +1,36 @@
+"""For each experiment that has no figure, the function that makes its table."""
+
+from collections.abc import Callable
+
+import pandas as pd
+
+from .common import mean_and_error
+
+
+def estimator_defaults(frame: pd.DataFrame) -> pd.DataFrame:
+    means = frame.pivot_table(["auc", "log_loss", "rmse"], "dataset", "model", sort=False)
+    means.loc["mean"] = means.drop(columns="rmse").mean()  # each RMSE has its own unit
+    return means.set_axis([f"{score}, {model}" for score, model in means], axis=1)
+
+
+def estimator_time(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame[["rows", "steps", "seconds"]].agg(["min", "median", "max"]).rename_axis("over data sets")
+
+
+def greedy_refinement(frame: pd.DataFrame) -> pd.DataFrame:
+    means = {column: "mean" for column in frame if column.endswith(("_auc", "_accuracy"))}
+    return frame.groupby("model", sort=False).agg(means | {"conversion_error": "max"})
+
+
+def training_advice(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame.groupby(["setting", "dataset"], sort=False)[["accuracy", "leaves", "hard_gap"]].agg(mean_and_error)
+
+
+SUMMARIES: dict[str, Callable[[pd.DataFrame], pd.DataFrame]] = {
+    "estimator_defaults": estimator_defaults,
+    "estimator_time": estimator_time,
+    "greedy_refinement": greedy_refinement,
+    "missing_values": lambda frame: frame.pivot_table("auc", "mechanism", "model", sort=False),
+    "single_tree": lambda frame: frame.pivot_table(["auc", "leaves", "terms_per_split"], "model", sort=False),
+    "training_advice": training_advice,
+}
