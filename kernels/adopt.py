@@ -2,20 +2,22 @@
 
 import argparse
 import json
+from contextlib import suppress
 from pathlib import Path
 
+import archive
 import numpy as np
 import pandas as pd
-import results
+import rehearsal
 
 from tel_triton.kernels.tiles import TABLE
 
 MIN_GAIN = 1.03  # less is noise
 
 
-def device_times(path: Path) -> pd.DataFrame:
+def device_times(out: Path, name: str) -> pd.DataFrame:
     """Replayed graphs, if there was a GPU to capture them."""
-    frame = pd.read_csv(path)
+    frame = archive.read(out, name)
     return frame[frame["mode"] != "eager"] if (frame["mode"] == "graph").any() else frame
 
 
@@ -49,12 +51,14 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--table", type=Path, default=TABLE)
     arguments = parser.parse_args()
-    sweep, suite = device_times(arguments.out / "sweep.csv"), arguments.out / "suite.csv"
-    if arguments.table == TABLE and (sweep.device == results.REHEARSAL).any():
+    sweep = device_times(arguments.out, "sweep.csv")
+    if arguments.table == TABLE and (sweep.device == rehearsal.LABEL).any():
         raise SystemExit("a rehearsal's times must not reach the library's table; name another with --table")
     table = json.loads(arguments.table.read_text()) if arguments.table.exists() else {}
     key = sweep.table_key.iloc[0]
-    table[key] = best_tiles(sweep) | (best_threshold(device_times(suite)) if suite.exists() else {})
+    table[key] = best_tiles(sweep)
+    with suppress(FileNotFoundError):
+        table[key] |= best_threshold(device_times(arguments.out, "suite.csv"))
     arguments.table.write_text(json.dumps(table, indent=2, sort_keys=True) + "\n")
     print(f"{key}: {table[key]}\nThe changes were measured one at a time: run the tests stage again before committing.")
 

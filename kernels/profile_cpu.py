@@ -46,7 +46,7 @@ def profile(workload: workloads.Workload) -> dict[str, float]:
         times = {name: quartiles[1] for name, quartiles in timing.quartiles(calls, device, 2).items()}
     times["kernels"] = pd.DataFrame(launches).groupby([0, 1])[2].median().sum()
     times["our Python"] = times["whole"] - times["kernels"] - times["idle operator"]
-    times["target allows"] = times.pop("baseline") / (workload.target or 1)
+    times["target allows"] = times.pop("baseline") / workload.targets["float32"]
     return {name: round(1e6 * seconds) for name, seconds in times.items()}
 
 

@@ -1,101 +1,191 @@
 """Everything worth running on a GPU, from a bare checkout with no network, most valuable first.
 
-Each stage writes its results and a log to OUT as it goes, and is stopped after eight minutes. One that
-fails does not stop the rest. Afterwards, `make adopt OUT=...` turns the results into the tile table.
+It stops when its time is up, and the same command carries on from there. OUT gets two files, both current after
+every job: run.zip, with the results, the logs and the progress, and summary.md.
 """
 
-import argparse
-import os
-import signal
-import subprocess
-import sys
 import time
+
+STARTED = time.monotonic()  # importing PyTorch counts towards the time limit
+
+import argparse
+import hashlib
+import json
+import os
+import shlex
+import signal
+import sys
+import tempfile
+import zipfile
+from contextlib import closing, suppress
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-STAGE_SECONDS = 470
-GPU_TESTS = [
-    f"tests/test_{name}.py"
-    for name in ("accuracy", "faults", "kernels", "gpu", "interface", "layer", "sparsity", "torch_stack")
-]
-# torch.compile takes the most time, twice for each workload, so a stage has only a few.
-HALVES = ("deep", "many trees", "small"), ("all soft", "network head", "very deep", "out of dense reach")
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # the package need not be installed
+
+import archive
+import jobs
+import pandas as pd
+import rehearsal
+import report
+import stages
+import torch
+from jobs import ROOT, Job
+from stages import Stage
+
+from tel_triton.bench import results
+
+CLOSING_SECONDS = 5  # to stop the jobs and write the archive
+WARM_UP_SECONDS = 150
+GPU_BYTES_FOR_A_WORKER = 4e9
 
 
-def stages(out: Path, is_rehearsal: bool) -> dict[str, list[list[str]]]:
-    """Each stage's commands, which run side by side."""
-    python, rehearse = sys.executable, ["--rehearse"] * is_rehearsal
-    shards = 1 if is_rehearsal else min(12, os.cpu_count() or 1)  # the tests' time goes on compiling
-    tests = [python, "-m", "pytest", "-v", *GPU_TESTS, *(["-k", "test_all_sizes_one"] * is_rehearsal)]
-    small_cases = [python, "kernels/small_cases.py"]
-    sanitizers = [
-        ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", *small_cases]
-        for tool in ("memcheck", "racecheck")
-    ]
+class Run:
+    """The plan and its progress. `folder` holds what the archive does, and `scratch` what is not worth keeping."""
 
-    def suite(part: str, names: tuple[str, ...] = ()) -> list[list[str]]:
-        only = [f"--workload={name}" for name in names]
-        return [[python, "kernels/suite.py", str(out), f"--part={part}", *only, *rehearse]]
+    def __init__(self, out: Path, folder: Path, scratch: Path, plan: dict[str, Stage], device: str) -> None:
+        self.out, self.folder, self.scratch, self.plan, self.device = out, folder, scratch, plan, device
+        sources = sorted(path for part in ("tel_triton", "kernels") for path in (ROOT / part).rglob("*.*"))
+        code = b"".join(path.read_bytes() for path in sources if path.suffix in (".py", ".json"))
+        self.code = hashlib.sha256(code).hexdigest()[:8]  # a borrowed machine may have no Git history
+        self.finished: dict[str, results.Row] = {}  # by job
+        if (folder / "progress.json").exists():
+            progress = json.loads((folder / "progress.json").read_text())
+            if progress["device"] != device:
+                raise ValueError(f"the archive is from {progress['device']}; give {device} a folder of its own")
+            self.finished = progress["finished"]
+        (folder / "logs").mkdir(exist_ok=True)
 
-    return {
-        "tests": [[*tests, f"--shard={shard}/{shards}"] for shard in range(shards)],
-        "targets-1": suite("targets", HALVES[0]),
-        "targets-2": suite("targets", HALVES[1]),
-        "map": suite("map"),
-        "sweep": [[python, "kernels/sweep.py", str(out), *rehearse]],
-        "warm-speed": [[python, "kernels/warm_speed.py", *rehearse]],
-        "speed": [[python, "-m", "tel_triton", "speed", "--out", str(out), *(["--quick"] * is_rehearsal)]],
-        "sanitizer": [small_cases] if is_rehearsal else sanitizers,
-        "bfloat16-1": suite("bfloat16", HALVES[0]),
-        "bfloat16-2": suite("bfloat16", HALVES[1]),
-        "scaling": suite("scaling"),
-        "report": [[python, "kernels/report.py", str(out)]],
+    def left(self, name: str) -> list[Job]:
+        return [job for job in self.plan[name].jobs if job.name not in self.finished]
+
+    def faults(self, name: str) -> list[str]:
+        return [job.name for job in self.plan[name].jobs if self.finished.get(job.name, {}).get("fault")]
+
+    def reopen(self, names: list[str]) -> None:
+        """Stages that are asked for by name run again, unless there is a run of this same code to carry on."""
+        is_finished = not any(map(self.left, names))
+        for job in (job.name for name in names for job in self.plan[name].jobs if job.name in self.finished):
+            if is_finished or self.finished[job]["code"] != self.code:
+                del self.finished[job]
+
+    def run_stage(self, name: str, cores: int, deadline: float, environment: dict[str, str]) -> None:
+        left, logs, caches = self.left(name), self.folder / "logs", self.scratch / "inductor"
+        environment = environment | {"TORCHINDUCTOR_CACHE_DIR": str(caches)}
+        # The compilers' caches do not travel, so these run again in each command that has the job left to do.
+        warm_ups = [
+            Job(f"{job.name}-warm-up-{index}", command, most_seconds=WARM_UP_SECONDS)
+            for job in left
+            for index, command in enumerate(job.warm_ups)
+        ]
+        list(jobs.run(warm_ups, cores, deadline, logs, environment))  # what fails here fails again in its job
+        # The baseline chose these tiles by timing them on a busy GPU. It must choose again, alone.
+        for choice in caches.rglob("*.best_config"):
+            choice.unlink()
+        with closing(jobs.run(left, self.plan[name].workers, deadline, logs, environment)) as outcomes:
+            for job, fault, seconds in outcomes:
+                self.finished[job] = {"fault": fault, "seconds": seconds, "code": self.code}
+                self.save()
+
+    def verdict(self, name: str) -> str:
+        planned, left, failed = self.plan[name].jobs, len(self.left(name)), len(self.faults(name))
+        words = [f"FAILED {failed} of {len(planned)}"] * bool(failed) + [f"{left} of {len(planned)} left"] * bool(left)
+        is_stale = any(self.finished[job.name]["code"] != self.code for job in planned if job.name in self.finished)
+        return ", ".join(words or ["passed"]) + " (the code has changed since)" * is_stale
+
+    def summary(self) -> str:
+        def seconds(name: str) -> int:
+            return round(sum(self.finished.get(job.name, {}).get("seconds", 0) for job in self.plan[name].jobs))
+
+        table = pd.DataFrame(
+            {"stage": name, "verdict": self.verdict(name), "jobs' seconds": seconds(name)} for name in self.plan
+        )
+        sections = [f"# GPU run: {self.device}\n", results.markdown(table)]
+        for name in self.plan:
+            for job in self.faults(name)[:3]:
+                last_line = (self.folder / f"logs/{job}.log").read_text(errors="replace").strip().split("\n")[-1]
+                sections.append(f"logs/{job}.log, {self.finished[job]['fault']}: `{last_line[-200:]}`\n")
+        # A table with no results yet is left out, and one that cannot be made must not end the run.
+        with suppress(Exception):
+            suite = results.read(self.folder / "suite.csv")
+            sections.append(results.markdown(report.targets_table(suite[suite.part == "targets"])))
+        with suppress(FileNotFoundError):
+            sections.append(results.markdown(results.read(self.folder / "rates.csv")[["rate", "value", "unit"]]))
+        return "\n".join(sections)
+
+    def save(self) -> None:
+        (self.folder / "progress.json").write_text(json.dumps({"device": self.device, "finished": self.finished}))
+        archive.pack(self.folder, self.out)
+        (self.out / "summary.md").write_text(self.summary(), encoding="utf-8")
+
+
+def job_environment(is_interpreted: bool) -> dict[str, str]:
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        "PYTHONUNBUFFERED": "1",  # or a job that is stopped leaves an empty log
+        "TRITON_INTERPRET": str(int(is_interpreted)),
+        # Unless this is set, torch.compile moves Triton's cache in mid-process, and our kernels compile twice.
+        "TRITON_CACHE_DIR": os.environ.get("TRITON_CACHE_DIR", str(Path.home() / ".triton/cache")),
+        # A job has one core. A pool of compilers would also still be starting while the first times are taken.
+        "OMP_NUM_THREADS": "1",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
     }
 
 
-def run_stage(commands: list[list[str]], log: Path, environment: dict[str, str]) -> str:
-    deadline, processes = time.monotonic() + STAGE_SECONDS, []
-    try:
-        with log.open("w") as file:
-            for command in commands:
-                processes.append(
-                    subprocess.Popen(
-                        command, cwd=ROOT, env=environment, stdout=file, stderr=file, start_new_session=True
-                    )
-                )
-        codes = [process.wait(max(0, deadline - time.monotonic())) for process in processes]
-        return "FAILED" if any(codes) else "passed"
-    except (subprocess.TimeoutExpired, FileNotFoundError) as error:
-        return f"FAILED: {error}"
-    finally:
-        for process in processes:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-
-
-def main() -> None:
-    names = list(stages(Path(), False))
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--stage", choices=names, action="append", help="default: all")
-    parser.add_argument("--rehearse", action="store_true", help="tiny sizes in the interpreter, with no GPU")
-    arguments = parser.parse_args()
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
-    if arguments.rehearse:
-        environment |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    elif subprocess.call([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]):
+    add, names = parser.add_argument, list(stages.plan(Path(), Path(), [], 1, is_rehearsal=False))
+    add("out", type=Path)
+    add("--seconds", type=float, default=float("inf"), help="the time limit of this command (default: none)")
+    add("--resume", type=Path, metavar="ARCHIVE", help=f"carry on from this one (default: OUT/{archive.NAME}, if any)")
+    add("--stage", choices=names, action="append", help="only these; if they have finished, they run again")
+    add("--cores", type=int, default=os.cpu_count(), help="the most jobs at a time (default: one for each core)")
+    add("--launcher", type=shlex.split, metavar="COMMAND", help="starts each job, in place of python")
+    add("--rehearse", action="store_true", help="tiny sizes with no GPU: under --launcher, or else in the interpreter")
+    options = parser.parse_args(argv)
+    out, cores, environment = (
+        options.out.resolve(),
+        options.cores,
+        job_environment(options.rehearse and not options.launcher),
+    )
+    if not (options.seconds > CLOSING_SECONDS and cores > 0):
+        parser.error(f"--seconds must be over {CLOSING_SECONDS}, and --cores at least 1")
+    if options.rehearse:
+        device, environment["CUDA_VISIBLE_DEVICES"] = rehearsal.LABEL, ""
+    elif torch.cuda.is_available():
+        card = torch.cuda.get_device_properties(0)
+        device, cores = card.name, max(1, min(cores, int(card.total_memory / GPU_BYTES_FOR_A_WORKER)))
+    else:
         parser.error("PyTorch sees no GPU; use --rehearse to try the stages without one")
-    out = arguments.out.resolve()
-    out.mkdir(parents=True, exist_ok=True)
-    failed = False
-    for name in arguments.stage or names:
-        # Without its cache, PyTorch gives each tensor an allocation of its own, whose bounds the sanitizer knows.
-        extra = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if name == "sanitizer" else {}
-        start = time.monotonic()
-        verdict = run_stage(stages(out, arguments.rehearse)[name], out / f"{name}.log", environment | extra)
-        print(f"{name}: {verdict} after {time.monotonic() - start:.0f} s; see {out / name}.log", flush=True)
-        failed |= verdict != "passed"
-    raise SystemExit(failed)
+    own = out / archive.NAME
+    if options.resume and own.exists() and options.resume.resolve() != own:
+        parser.error(f"--resume would overwrite {own}; leave it out to carry on from that, or name another OUT")
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+        scratch, folder = Path(temporary), Path(temporary, "run")
+        plan = stages.plan(folder, scratch, options.launcher or [sys.executable], cores, options.rehearse)
+        try:
+            folder.mkdir()
+            if options.resume or own.exists():
+                with zipfile.ZipFile(options.resume or own) as earlier:
+                    earlier.extractall(folder)
+            run = Run(out, folder, scratch, plan, device)
+            out.mkdir(parents=True, exist_ok=True)
+        except (OSError, ValueError, zipfile.BadZipFile) as error:
+            parser.error(f"cannot carry on from {options.resume or own}: {error}")
+        chosen = list(dict.fromkeys(options.stage or names))
+        run.reopen(options.stage or [])
+        run.save()
+        deadline, has_worked = STARTED + options.seconds - CLOSING_SECONDS, False
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with suppress(KeyboardInterrupt):
+            for name in chosen:
+                if run.left(name) and (not has_worked or deadline - time.monotonic() > plan[name].least_seconds):
+                    run.run_stage(name, cores, deadline, environment)
+                    print(f"{name}: {run.verdict(name)}, at {time.monotonic() - STARTED:.0f} s", flush=True)
+                    has_worked = True
+        run.save()
+        print(run.summary())
+        raise SystemExit(1 if any(map(run.faults, chosen)) else 3 if any(map(run.left, chosen)) else 0)
 
 
 if __name__ == "__main__":

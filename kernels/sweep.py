@@ -1,25 +1,21 @@
-"""Try tile settings, one change at a time, and add the times to OUT/sweep.csv.
+"""Try one candidate for the tile settings, and add its times to OUT/sweep.csv. It is checked against float64 first.
 
-Each candidate is checked against float64 before it is timed, in a process of its own: a miscompiled tile
-may give wrong gradients, or spoil the CUDA context for whatever runs after it.
+`run_gpu.py --stage sweep` compiles all of `CANDIDATES` side by side, and then tries each in a process of its own: a
+miscompiled tile may give wrong gradients, or spoil the CUDA context for whatever runs after it.
 """
 
 import argparse
 import json
-import os
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import patch
 
-import results
+import rehearsal
 import workloads
 
 from tel_triton.bench.measure import Method, measure
 
 SPARSE, DENSE = "triton_sparse", "triton_dense"
-WORKLOADS = {SPARSE: ("deep", "very deep"), DENSE: ("many trees", "all soft")}
+WORKLOADS = {SPARSE: ("deep", "very-deep"), DENSE: ("many-trees", "all-soft")}
 CANDIDATES: list[tuple[tuple[str, ...], dict[str, int]]] = [
     ((SPARSE, DENSE), {}),
     *(((SPARSE,), {"walk_rows": rows, "walk_warps": warps}) for rows, warps in [(8, 1), (16, 2), (16, 4), (8, 4)]),
@@ -34,56 +30,39 @@ CANDIDATES: list[tuple[tuple[str, ...], dict[str, int]]] = [
     *(((DENSE,), {"dense_chunk": chunk}) for chunk in (16, 64)),
     *(((SPARSE, DENSE), {"programs": programs}) for programs in (1024, 4096, 8192)),
 ]
-SECONDS_EACH = 150
 
 
-def try_candidate(out: Path, candidate: int, only_compile: bool, is_rehearsal: bool) -> None:
+def try_candidate(out: Path, candidate: int, only_compile: bool, is_rehearsal: bool) -> bool:
+    """Whether it was accurate, and was timed, on every workload."""
+    from tel_triton.kernels import tiles  # the runner reads CANDIDATES, and must not depend on the kernels' health
+
     backends, changes = CANDIDATES[candidate]
-    device = results.pick_device(is_rehearsal)
-    from tel_triton.kernels import tiles  # only now is it settled whether Triton interprets
-
+    device = rehearsal.pick_device(is_rehearsal)
     labels = {"changes": json.dumps(changes), "table_key": tiles.table_key(device)}
     rows = []
     with patch.object(tiles, "settings_for", lambda _: tiles.Settings(**changes)):
         for backend in backends:
-            for workload in (each for each in workloads.GPU if each.workload in WORKLOADS[backend]):
+            for workload in (workloads.find(name, workloads.GPU) for name in WORKLOADS[backend]):
                 case = (workload.tiny() if is_rehearsal else workload).case(device)
                 if only_compile:
                     Method(case, backend).forward_backward()
                     continue
-                measured = measure(case, [backend], ["forward_backward"], 0 if is_rehearsal else 0.2, most_seconds=5)
+                measured = measure(case, [backend], ["forward_backward"], 0 if is_rehearsal else 0.2)
                 rows += [labels | {"workload": workload.workload} | row for row in measured]
     if rows:
-        results.record(out / "sweep.csv", rows, device, is_rehearsal, ["changes"])
+        rehearsal.record(out / "sweep.csv", rows, is_rehearsal, ["changes"])
+    return all(row["status"] == "ok" for row in rows)
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--rehearse", action="store_true", help="tiny, in the interpreter")
-    parser.add_argument("--candidate", type=int, help="only this one, in this process")
-    parser.add_argument("--only-compile", action="store_true")
-    arguments = parser.parse_args()
-    if arguments.candidate is not None:
-        return try_candidate(arguments.out, arguments.candidate, arguments.only_compile, arguments.rehearse)
-
-    def succeeds(candidate: int, *flags: str) -> bool:
-        try:
-            command = [sys.executable, *sys.argv, f"--candidate={candidate}", *flags]
-            return subprocess.run(command, timeout=SECONDS_EACH, check=False).returncode == 0
-        except subprocess.TimeoutExpired:
-            return False
-
-    candidates = [0, 8] if arguments.rehearse else list(range(len(CANDIDATES)))
-    with ThreadPoolExecutor(os.cpu_count()) as pool:  # compiling takes most of the time, and needs no quiet
-        compiled = list(pool.map(lambda candidate: succeeds(candidate, "--only-compile"), candidates))
-    for candidate, is_compiled in zip(candidates, compiled, strict=True):
-        print(
-            CANDIDATES[candidate][1] or "defaults",
-            "ran" if is_compiled and succeeds(candidate) else "FAILED",
-            flush=True,
-        )
-    raise SystemExit(not compiled[0])
+    parser.add_argument("--candidate", type=int, choices=range(len(CANDIDATES)), required=True)
+    parser.add_argument("--only-compile", action="store_true", help="fill Triton's cache; write nothing")
+    parser.add_argument("--rehearse", action="store_true", help=rehearsal.HELP)
+    options = parser.parse_args(argv)
+    if not try_candidate(options.out, options.candidate, options.only_compile, options.rehearse):
+        raise SystemExit(f"{CANDIDATES[options.candidate][1] or 'the defaults'} failed; see sweep.csv")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import re
 import subprocess
 from contextlib import suppress
 from functools import cache
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 
 import numba
@@ -21,11 +21,8 @@ def default_device() -> torch.device:
 def timing_device() -> torch.device:
     """The default device, unless Triton would interpret its kernels."""
     device = default_device()
-    if device.type == "cuda" and HAS_TRITON:
-        from ..kernels.card import INTERPRETED
-
-        if INTERPRETED:
-            raise ValueError("TRITON_INTERPRET is set, and the interpreter's times mean nothing; unset it")
+    if device.type == "cuda" and HAS_TRITON and import_module("triton").knobs.runtime.interpret:
+        raise ValueError("TRITON_INTERPRET is set, and the interpreter's times mean nothing; unset it")
     return device
 
 

@@ -1,11 +1,12 @@
-"""`tel-triton speed`: train on real data, then measure the trained layer against depth and against gamma."""
+"""`tel-triton speed`: train the layer, then measure it against depth and against gamma."""
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import psutil
 import torch
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
@@ -13,27 +14,42 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 from tqdm import tqdm
 
-from ..datasets import load_pmlb
+from ..datasets import PMLB_CLASSIFICATION, load_pmlb
 from ..layer import TreeEnsemble
-from . import environment, speed_figure
-from .measure import BASELINES, Case, measure
+from ..sparsity import reached_leaves
+from . import environment, measure, results, speed_figure
+from .results import Row
 
-TREES, BATCH, LEARNING_RATE = 10, 256, 0.01
+TRAINING_ROWS, LEARNING_RATE = 256, 0.01
+DEFAULT_SIZES = {"cpu": (256, 10), "cuda": (8192, 32)}  # rows and trees; fewer would leave a GPU waiting for Python
+WEIGHT_COPIES = 12  # the weights and, for each of two methods, a copy, a gradient and Adam's state; and some slack
 
 
 class Settings(NamedTuple):
     depths: tuple[int, ...]  # at gamma 1
     gammas: tuple[float, ...]
     gamma_depth: int
-    steps: int  # of training; not epochs, so that a larger data set takes no longer
-    baselines: tuple[str, ...]
-    budget: float  # seconds of timing for each number
-    most_seconds: float  # for one forward and backward pass
+    batches: int  # of training; not epochs, so that a larger data set takes no longer
+    rivals: tuple[str, ...]  # the methods beside the backend
+    seconds_each: float
+    most_seconds: float
+    dataset: str = "digits"
+    rows: int | None = None
+    trees: int | None = None
+    features: int | None = None
+    outputs: int | None = None
+    dtype: str = "float32"
+    backend: str = "auto"
+    check_only: bool = False
 
 
-FULL = Settings((2, 4, 6, 8, 10, 12, 14, 16), (0.01, 0.03, 0.1, 0.3, 1, 3, 10), 10, 200, BASELINES, 0.5, 5)
-QUICK = Settings((2, 5, 8, 11), (0.01, 0.1, 1, 10), 7, 50, ("dense_eager",), 0.05, 1)
-SMOKE = Settings((2, 3), (0.1, 1), 2, 3, ("dense_eager",), 0.01, 5)
+FULL = Settings(
+    (2, 4, 6, 8, 10, 12, 14, 16), (0.01, 0.03, 0.1, 0.3, 1, 3, 10), 10, 200, ("logistic", *measure.BASELINES), 0.25, 2
+)
+QUICK = Settings((2, 5, 8, 11), (0.01, 0.1, 1, 10), 7, 50, ("logistic", "dense_eager"), 0.05, 1)
+SMOKE = Settings((2, 3), (0.1, 1), 2, 3, ("logistic", "dense_eager"), 0.01, 5)
+# Two shapes and one routing, since without a GPU each compilation and each launch takes seconds.
+QUICK_CHECK = Settings((3,), (0.1, 10), 7, 10, (), 0, 0, check_only=True)
 
 
 class Data(NamedTuple):
@@ -41,89 +57,152 @@ class Data(NamedTuple):
     x_test: Tensor
     y_train: Tensor
     y_test: Tensor
+    outputs: int
 
 
-def run(out: Path, settings: Settings, dataset: str = "digits") -> pd.DataFrame:
-    """Write speed.csv and speed.png to `out`, and print the table."""
-    device = environment.timing_device()
-    data, facts = load(dataset, device), environment.describe(device)
-    out.mkdir(parents=True, exist_ok=True)
-    print(
-        f"{dataset}: {'Triton kernels' if device.type == 'cuda' else 'no GPU, so the CPU backend'} on {facts['device']}"
-    )
+def run(out: Path, settings: Settings) -> pd.DataFrame:
+    """Print a table, and write to `out` speed.csv and its two figures, or check.csv if nothing is timed."""
+    device = _device(settings)
+    rows, trees = DEFAULT_SIZES[device.type]
+    settings = settings._replace(rows=settings.rows or rows, trees=settings.trees or trees)
     points = [("depth", depth, 1.0) for depth in settings.depths]
     points += [("gamma", settings.gamma_depth, gamma) for gamma in settings.gammas]
-    rows: list[dict[str, Any]] = []
-    for sweep, depth, gamma in (progress := tqdm(points, unit="model")):
-        progress.set_description(f"depth {depth}, gamma {gamma:g}")
-        rows += measure_point(data, settings, sweep, depth, gamma)
-        frame = pd.DataFrame(rows).assign(dataset=dataset, **facts)
-        frame.to_csv(out / "speed.csv", index=False, float_format="%.5g")
-    print(_table(frame))
-    speed_figure.draw(frame).savefig(out / "speed.png", dpi=200)
-    print(f"Wrote {out / 'speed.csv'} and {out / 'speed.png'}")
-    if ((frame.status == "inaccurate") & ~frame.method.isin(BASELINES)).any():
-        raise ArithmeticError("the layer disagreed with the float64 reference; see the rows marked inaccurate")
+    if not points:
+        raise ValueError("--depths and --gammas are both empty")
+    data, path = _load(settings, device), out / ("check.csv" if settings.check_only else "speed.csv")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ValueError(f"--out must be a folder: {error}") from error
+    facts = {name: getattr(settings, name) for name in ("dataset", "dtype", "rows", "trees")}
+    facts |= {"features": data.x_train.shape[1], "outputs": data.outputs}
+    print(f"{settings.dataset}, {settings.dtype}, backend {settings.backend}, on {environment.device_name(device)}")
+    done: list[Row] = []
+    try:
+        for sweep, depth, gamma in (progress := tqdm(points, unit="model")):
+            progress.set_description(f"depth {depth}, gamma {gamma:g}")
+            for row in _measure_point(data, settings, depth, gamma, trains_logistic=sweep == "gamma"):
+                done.append({"sweep": sweep, "depth": depth, "gamma": gamma} | facts | row)
+            results.write(path, done, device)
+    finally:  # after Ctrl-C too
+        if done:
+            frame = results.write(path, done, device)
+            _present(frame, path)
+    ours = [row for row in done if row["method"] == settings.backend]
+    if any(map(measure.is_fault, done)) or all(row["status"] != "ok" for row in ours):
+        raise ArithmeticError(f"the layer failed, or disagreed with float64; see the column status in {path}")
     return frame
 
 
-def load(dataset: str, device: torch.device) -> Data:
-    x, y = load_digits(return_X_y=True) if dataset == "digits" else load_pmlb(dataset)
-    if not np.issubdtype(y.dtype, np.integer):
-        raise ValueError(f"dataset must be for classification, but {dataset} is for regression")
-    x_train, x_test, y_train, y_test = train_test_split(x, y, test_size=0.3, stratify=y, random_state=0)
+def _device(settings: Settings) -> torch.device:
+    device = torch.device("cpu") if settings.backend.startswith("cpu") else environment.timing_device()
+    is_emulated = settings.backend.startswith("triton") and device.type == "cpu"
+    if is_emulated and not settings.check_only:
+        raise ValueError(f"--backend {settings.backend} can be timed only on a GPU; without one, add --check-only")
+    if settings.dtype == "tf32" and device.type == "cpu" and not is_emulated:
+        raise ValueError("--dtype tf32 needs a GPU")
+    try:  # With no rows nothing is compiled, but only a launch shows whether there is an interpreter or an emulator.
+        TreeEnsemble(1, 1, 1, 1, backend=settings.backend, device=device)(torch.ones(int(is_emulated), 1).to(device))
+    except ValueError as error:
+        raise ValueError(f"--{error}") from error
+    return device
+
+
+def _load(settings: Settings, device: torch.device) -> Data:
+    if settings.dataset == "random":  # the label is the largest of some random linear functions
+        generator, features, outputs = np.random.default_rng(0), settings.features or 64, settings.outputs or 10
+        x = generator.standard_normal((max(4096, 2 * (settings.rows or 0)), features), np.float32)
+        y = (x @ generator.standard_normal((features, max(2, outputs)), np.float32)).argmax(1)
+    elif settings.features or settings.outputs:
+        raise ValueError(f"--features and --outputs need --dataset random; {settings.dataset} has its own")
+    elif settings.dataset in (names := ("digits", *PMLB_CLASSIFICATION)):
+        x, y = load_digits(return_X_y=True) if settings.dataset == "digits" else load_pmlb(settings.dataset)
+        outputs = int(y.max()) + 1
+    else:
+        raise ValueError(f"--dataset must be one of random, {', '.join(names)}; got {settings.dataset!r}")
+    strata = None if settings.dataset == "random" else y  # a random class may have one row
+    x_train, x_test, y_train, y_test = train_test_split(x, y, test_size=0.3, stratify=strata, random_state=0)
     scaler = StandardScaler().fit(x_train)
-    features = (torch.tensor(scaler.transform(part), dtype=torch.float32, device=device) for part in (x_train, x_test))
-    return Data(*features, *(torch.tensor(part, dtype=torch.long, device=device) for part in (y_train, y_test)))
+    x_train, x_test = (torch.tensor(scaler.transform(part), device=device).float() for part in (x_train, x_test))
+    y_train, y_test = (torch.tensor(part, device=device).long() for part in (y_train, y_test))
+    return Data(x_train, x_test, y_train, y_test, outputs)
 
 
-def _train(data: Data, depth: int, gamma: float, routing: str, steps: int) -> TreeEnsemble:
-    """Every gamma starts from gamma 1's weights and learning rate. Scaled with gamma, they would undo it."""
+def _train(data: Data, settings: Settings, depth: int, gamma: float, routing: str) -> tuple[TreeEnsemble, float]:
+    """The layer, in float32 whichever dtype is measured, and its test accuracy.
+
+    Every gamma starts from gamma 1's weights and learning rate. Scaled with gamma, they would undo it.
+    """
+    assert settings.trees is not None
+    device, features = data.x_train.device, data.x_train.shape[1]
+    weight_bytes = 4 * settings.trees * 2**depth * (features + data.outputs)
+    if device.type == "cpu" and WEIGHT_COPIES * weight_bytes > psutil.virtual_memory().available:
+        raise MemoryError  # the system would raise nothing, and kill the process
     torch.manual_seed(0)
-    layer = TreeEnsemble(data.x_train.shape[1], int(data.y_train.max()) + 1, TREES, depth, routing=routing)
-    layer.to(data.x_train.device)
+    layer = TreeEnsemble(
+        features, data.outputs, settings.trees, depth, routing=routing, backend=settings.backend, device=device
+    )
     optimizer = torch.optim.Adam(layer.param_groups(LEARNING_RATE), fused=True)
     layer.gamma = gamma
-    for batch in torch.randint(len(data.x_train), (steps, BATCH)).to(data.x_train.device):
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(layer(data.x_train[batch]), data.y_train[batch]).backward()
+
+    def logits(x: Tensor) -> Tensor:
+        """A single output is the log-odds of two classes."""
+        return layer(x) if data.outputs > 1 else torch.nn.functional.pad(layer(x), (1, 0))
+
+    for batch in torch.randint(len(data.x_train), (settings.batches, TRAINING_ROWS)).to(device):
+        torch.nn.functional.cross_entropy(logits(data.x_train[batch]), data.y_train[batch]).backward()
         optimizer.step()
-    optimizer.zero_grad()
-    return layer
+        optimizer.zero_grad()
+    with torch.no_grad():
+        return layer, (logits(data.x_test).argmax(1) == data.y_test).double().mean().item()
 
 
-@torch.no_grad()
-def _accuracy(layer: TreeEnsemble, data: Data) -> float:
-    return (layer(data.x_test).argmax(1) == data.y_test).double().mean().item()
+def _measure_point(data: Data, settings: Settings, depth: int, gamma: float, trains_logistic: bool) -> Iterator[Row]:
+    assert settings.rows is not None
+    with measure.precision(settings.dtype) as dtype:
+        with measure.noting_failure({"method": settings.backend}) as failure:
+            layer, accuracy = _train(data, settings, depth, gamma, "smooth_step")
+            assert layer.split_bias is not None
+            x = data.x_train[torch.arange(settings.rows) % len(data.x_train)]
+            leaves = reached_leaves(x, layer.split_weight, layer.split_bias, gamma=gamma).double().mean().item()
+            tensors = [each.detach().to(dtype) for each in (x, layer.split_weight, layer.leaf_weight, layer.split_bias)]
+        if "status" in failure:
+            yield failure
+            return
+        facts = {settings.backend: {"leaves": leaves, "test_accuracy": accuracy}}
+        if trains_logistic and "logistic" in settings.rivals:
+            with measure.noting_failure({"method": "logistic"}) as failure:
+                facts["logistic"] = {"test_accuracy": _train(data, settings, depth, gamma, "logistic")[1]}
+            if "status" in failure:
+                yield failure
+        # Logistic routing costs the same on any weights, so it is timed on these too.
+        case, names = measure.Case(tensors, gamma, settings.backend), [settings.backend, *settings.rivals]
+        if settings.check_only:
+            rows: Iterator[Row] = (measure.check(case, name) for name in names if name not in measure.BASELINES)
+        else:
+            rows = measure.measure(case, names, measure.STEPS, settings.seconds_each, settings.most_seconds)
+        for row in rows:
+            yield row | {"leaves": 2**depth} | facts.get(row["method"], {})
 
 
-def measure_point(data: Data, settings: Settings, sweep: str, depth: int, gamma: float) -> Iterator[dict[str, Any]]:
-    layer = _train(data, depth, gamma, "smooth_step", settings.steps)
-    accuracy = {"auto": _accuracy(layer, data)}
-    if sweep == "gamma":
-        accuracy["logistic"] = _accuracy(_train(data, depth, gamma, "logistic", settings.steps), data)
-    x = data.x_train[torch.arange(BATCH) % len(data.x_train)]
-    leaves = layer.sparsity_report(x).reached_leaves
-    point = {"sweep": sweep, "rows": BATCH, "features": x.shape[1], "outputs": layer.out_features}
-    point |= {"trees": TREES, "depth": depth, "gamma": gamma}
-    # Logistic routing costs the same on any weights, so it is timed on these too.
-    assert layer.split_bias is not None
-    case = Case([x, layer.split_weight, layer.leaf_weight, layer.split_bias], gamma)
-    names, steps = ("auto", "logistic", *settings.baselines), ("forward", "forward_backward")
-    for row in measure(case, names, steps, settings.budget, settings.most_seconds):
-        computed = leaves if row["method"] == "auto" else 2**depth
-        yield point | row | {"leaves": computed, "test_accuracy": accuracy.get(row["method"])}
+def _present(frame: pd.DataFrame, path: Path) -> None:
+    point, written = ["sweep", "depth", "gamma"], [path]
+    if "median_ms" in frame:
+        print(_table(frame))
+        for name, draw in (("speed", speed_figure.draw), ("speed_details", speed_figure.draw_details)):
+            written.append(path.with_name(f"{name}.png"))
+            draw(frame).savefig(written[-1], dpi=200)
+        frame = frame[frame.status != "ok"].drop(columns=["leaves", "test_accuracy"])
+    if len(frame):
+        shown = frame.filter([*point, "method", "status", "error", "leaves", "test_accuracy", "reason"])
+        print(shown.dropna(axis=1, how="all").to_string(index=False, na_rep="", float_format="{:.3g}".format))
+    print("Wrote", ", ".join(map(str, written)))
 
 
 def _table(frame: pd.DataFrame) -> str:
-    point = ["sweep", "depth", "gamma"]
-    shown = frame[(frame.status != "ok") | ((frame.step == "forward_backward") & (frame["mode"] == "eager"))]
-    cells = shown.assign(cell=shown.median_ms.map("{:.2f}".format).where(shown.status == "ok", shown.status))
-    table = cells.pivot(index=point, columns="method", values="cell").rename(columns={"auto": "smooth_step"})
-    times = shown.pivot(index=point, columns="method", values="median_ms")
-    table["speed-up"] = (times.filter(like="dense").min(axis=1) / times.auto).map("{:.1f}×".format, na_action="ignore")
-    ours = shown[shown.method == "auto"].set_index(point)
-    table = table.assign(
-        leaves=ours.leaves.round(1), peak_mb=ours.peak_mb.round(1), accuracy=ours.test_accuracy.round(3)
-    )
-    return f"Forward and backward in ms; the last four columns are smooth-step's\n{table.to_string(na_rep='-')}"
+    ours, tables = speed_figure.compared(frame).rename(columns={"median_ms": "ms", "baseline_ms": "dense_ms"}), []
+    for mode, rows in ours.groupby("mode"):
+        by_step = rows.pivot(index=["sweep", "depth", "gamma"], columns="step", values=["ms", "dense_ms", "speed_up"])
+        text = by_step.swaplevel(axis=1).sort_index(axis=1, level=0, sort_remaining=False)
+        tables += [f"{speed_figure.MODES[str(mode)]}:", text.to_string(na_rep="-", float_format="{:,.2f}".format), ""]
+    return "\n".join(tables)

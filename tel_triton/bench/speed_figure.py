@@ -1,24 +1,33 @@
-"""The figure of `tel-triton speed`, drawn from its results."""
+"""The figures of `tel-triton speed`, drawn from its results."""
+
+from collections.abc import Iterator
+from typing import Any
 
 import matplotlib
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from ..style import BLUE, GREEN, GREY, STYLE, VERMILION
+from .measure import BASELINES, with_speed_up
 
-METHODS = {  # label, colour, marker
-    "auto": ("Smooth-step (this library)", BLUE, "o"),
-    "logistic": ("Logistic (this library)", GREEN, "^"),
-    "dense_compiled": ("Dense PyTorch, compiled", VERMILION, "s"),
-    "dense_eager": ("Dense PyTorch, eager", GREY, "D"),
+LINES: dict[str, dict[str, Any]] = {
+    "smooth_step": {"label": "Smooth-step (this library)", "color": BLUE, "marker": "o"},
+    "logistic": {"label": "Logistic (this library)", "color": GREEN, "marker": "^"},
+    "dense_compiled": {"label": "Dense PyTorch, compiled", "color": VERMILION, "marker": "s"},
+    "dense_eager": {"label": "Dense PyTorch, not compiled", "color": GREY, "marker": "D"},
 }
-PANELS = [  # step, column, axis label
-    ("forward", "median_ms", "Forward (ms)"),
-    ("forward_backward", "median_ms", "Forward + backward (ms)"),
+MODES = {"graph": "CUDA-graph replays", "eager": "Eager calls, with Python's time"}
+FAINT: dict[str, Any] = {"linestyle": ":", "markerfacecolor": "white"}  # eager calls, where there are graphs too
+STEP_LABELS = {
+    "forward": "Forward (ms)",
+    "forward_backward": "Forward + backward (ms)",
+    "training_step": "Training step, with Adam (ms)",
+}
+DETAILS = [  # step, column, axis label
+    *((step, "median_ms", label) for step, label in STEP_LABELS.items()),
     ("forward_backward", "peak_mb", "Peak memory (MB)"),
     ("forward_backward", "leaves", "Leaves per row and tree"),
     ("forward_backward", "test_accuracy", "Test accuracy"),
@@ -26,51 +35,103 @@ PANELS = [  # step, column, axis label
 PLAIN = FuncFormatter(lambda value, _: f"{value:,g}")
 
 
+def compared(frame: pd.DataFrame) -> pd.DataFrame:
+    """The smooth-step layer's timed cells, each with its speed-up."""
+    cells = with_speed_up(frame, ["sweep", "depth", "gamma"])
+    return cells[~cells.method.isin(("logistic", *BASELINES))]
+
+
 def draw(frame: pd.DataFrame) -> Figure:
-    with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(12.5, 5.6))
-        figure.set_layout_engine("constrained", wspace=0.06, hspace=0.06)
-        for axes_row, sweep in zip(figure.subplots(2, len(PANELS)), ("depth", "gamma"), strict=True):
-            results = frame[(frame.sweep == sweep) & (frame["mode"] == "eager")]
-            for axes, (step, column, label) in zip(axes_row, PANELS, strict=True):
-                _panel(axes, results[results.step == step], sweep, column)
-                fixed = f"γ = {results.gamma.iloc[0]:g}" if sweep == "depth" else f"depth {results.depth.iloc[0]}"
-                axes.set(xlabel=f"{'Depth' if sweep == 'depth' else 'γ'} (at {fixed})", ylabel=label)
-        handles = [
-            Line2D([], [], color=color, marker=marker, label=label + _left_out(frame[frame.method == method]))
-            for method, (label, color, marker) in METHODS.items()
-            if method in frame.method.to_numpy()
-        ]
-        figure.legend(handles=handles, loc="outside lower center", ncols=len(handles))
-        first = frame.iloc[0]
-        figure.suptitle(
-            f"{first.trees} trees trained on {first.dataset}, batch {first.rows}, float32, on {first.device}. "
-            "Medians, with bands between the quartiles."
-        )
+    """Time against depth and gamma, beside the faster baseline's, with the speed-up marked."""
+    cells = compared(frame)
+    steps = [step for step in ("forward_backward", "training_step") if step in frame.step.array] or ["forward"]
+    dense = LINES["dense_compiled" if "dense_compiled" in frame[frame.status == "ok"].method.array else "dense_eager"]
+    if dense is LINES["dense_compiled"]:
+        dense = dense | {"label": "Dense PyTorch, compiled where that is faster"}
+    with matplotlib.rc_context(STYLE | {"font.size": 11, "figure.titlesize": 11, "lines.markersize": 5}):
+        figure = Figure(figsize=(9, 1.2 + 2.8 * len(steps)))
+        for axes, step, sweep in _panels(figure, frame, [STEP_LABELS[step] for step in steps]):
+            for line, look in _by_mode(cells[(cells.sweep == sweep) & (cells.step == steps[step])], frame):
+                axes.plot(line[sweep], line.baseline_ms, **dense | look)
+                _plot(axes, line, sweep, "median_ms", LINES["smooth_step"] | look)
+                _mark_speed_ups(axes, line.dropna(subset="speed_up"), sweep, is_faint=bool(look))
+            axes.margins(x=0.07, y=0.14)
+        _caption(figure, frame, [LINES["smooth_step"], dense], "Marked: the speed-up")
     return figure
 
 
-def _panel(axes: Axes, results: pd.DataFrame, sweep: str, column: str) -> None:
-    for order, (method, (_, color, marker)) in enumerate(METHODS.items()):
-        line = results[results.method == method]
-        axes.plot(line[sweep], line[column], color=color, marker=marker, zorder=10 - order)
-        if column == "median_ms":
-            axes.fill_between(line[sweep], line.q1_ms, line.q3_ms, color=color, alpha=0.25, linewidth=0)
-    if column == "test_accuracy":
-        axes.set_ylim(min(0.5, results[column].min() - 0.05), 1)
-    else:
-        axes.set_yscale("log")
-        # From a whole decade to at least the next, so that two ticks have labels.
-        low = 0.8 if column == "leaves" else 10 ** np.floor(np.log10(results[column].min()))
-        axes.set_ylim(low, max(axes.get_ylim()[1], 12 * low))
-        axes.yaxis.set(major_formatter=PLAIN, minor_formatter=NullFormatter())
-    if sweep == "gamma":
-        axes.set_xscale("log")
-        axes.xaxis.set_major_formatter(PLAIN)
-    else:
-        axes.set_xticks(results.depth.unique())
+def draw_details(frame: pd.DataFrame) -> Figure:
+    """Every method's times, memory, leaves reached and accuracy."""
+    timed = frame[frame.status == "ok"]
+    kinds = timed.method.where(timed.method.isin(LINES), "smooth_step")
+    details = [detail for detail in DETAILS if detail[0] in timed.step.array]
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(8, 1 + 1.9 * len(details)))
+        for axes, detail, sweep in _panels(figure, frame, [label.replace(", ", ",\n") for *_, label in details]):
+            step, column, _ = details[detail]
+            for kind in reversed(LINES):
+                for line, look in _by_mode(
+                    timed[(kinds == kind) & (timed.sweep == sweep) & (timed.step == step)], frame
+                ):
+                    _plot(axes, line, sweep, column, LINES[kind] | look)
+            if column == "test_accuracy":
+                axes.set(yscale="linear", ylim=(min(0.5, timed[column].min() - 0.05), 1))
+        _caption(figure, frame, [LINES[kind] for kind in LINES if kind in kinds.array], "Bands: the quartiles")
+    return figure
 
 
-def _left_out(results: pd.DataFrame) -> str:
-    missing = results[results.status != "ok"]
-    return "" if missing.empty else f"\n({missing.status.iloc[0]} at depth {missing.depth.iloc[0]})"
+def _panels(figure: Figure, frame: pd.DataFrame, labels: list[str]) -> Iterator[tuple[Axes, int, str]]:
+    """A line of panels for each label and a column for each sweep: their axes, label's index and sweep."""
+    sweeps = frame.sweep.unique()
+    for index, line in enumerate(figure.subplots(len(labels), len(sweeps), squeeze=False, sharex="col")):
+        line[0].set_ylabel(labels[index])
+        for axes, sweep in zip(line, sweeps, strict=True):
+            points = frame[frame.sweep == sweep]
+            axes.set(xscale="log" if sweep == "gamma" else "linear", yscale="log")
+            axes.set_xticks(ticks := points[sweep].unique(), [f"{tick:g}" for tick in ticks])
+            axes.set_xticks([], minor=True)
+            if index == len(labels) - 1:
+                axes.set_xlabel("Depth, at γ = 1" if sweep == "depth" else f"γ, at depth {points.depth.iloc[0]}")
+            yield axes, index, sweep
+            if axes.get_yscale() == "log":
+                low, high = axes.get_ylim()  # a short range needs ticks between the powers of ten
+                locator = LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5) if high > 5 * low else "all")
+                axes.yaxis.set(major_locator=locator, major_formatter=PLAIN, minor_formatter=NullFormatter())
+
+
+def _by_mode(cells: pd.DataFrame, frame: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
+    for mode, line in cells.groupby("mode"):
+        yield line, FAINT if mode == "eager" and "graph" in frame["mode"].array else {}
+
+
+def _plot(axes: Axes, line: pd.DataFrame, sweep: str, column: str, look: dict[str, Any]) -> None:
+    axes.plot(line[sweep], line[column], **look)
+    if column == "median_ms":
+        axes.fill_between(line[sweep], line.q1_ms, line.q3_ms, color=look["color"], alpha=0.25, linewidth=0)
+
+
+def _mark_speed_ups(axes: Axes, line: pd.DataFrame, sweep: str, is_faint: bool) -> None:
+    """Above the higher line, and for eager calls beside graphs, in brackets above that."""
+    heights = line[["median_ms", "baseline_ms"]].max(axis=1)
+    for point, speed_up, height in zip(line[sweep], line.speed_up, heights, strict=True):
+        text = f"{speed_up:,.{int(speed_up < 10)}f}×"
+        look = {"text": f"({text})", "color": GREY, "size": 9} if is_faint else {"text": text, "weight": "bold"}
+        axes.annotate(
+            xy=(point, height), xytext=(-4, 19 if is_faint else 7), textcoords="offset points", ha="center", **look
+        )
+
+
+def _caption(figure: Figure, frame: pd.DataFrame, lines: list[dict[str, Any]], note: str) -> None:
+    first = frame.iloc[0]
+    if "graph" in frame["mode"].array:
+        lines = [*lines, {"label": MODES["graph"], "color": "black", "marker": "o"}]
+        lines.append(
+            lines[-1] | FAINT | {"label": f"{MODES['eager']} (in brackets)" if "speed-up" in note else MODES["eager"]}
+        )
+    figure.legend(handles=[Line2D([], [], **line) for line in lines], loc="outside lower center", ncols=2)
+    untimed = frame[frame.status != "ok"]
+    figure.suptitle(
+        f"{first.trees} trees trained on {first.dataset}; batch {first.rows:,}, {first.features:,} features, "
+        f"{first.outputs:,} outputs, {first.get('dtype', 'float32')}\n{first.device}. {note}."
+        + (f" Missing points: {', '.join(untimed.status.unique())}." if len(untimed) else "")
+    )
