@@ -1,12 +1,10 @@
 """The smooth-step and the logistic, with their derivatives, as the library computes them."""
 
-from collections.abc import Iterator
-
 import torch
 
 import tel_triton as tel
 
-from .run import Row, Run
+from .run import Results, Row, Run
 
 
 def trial(device: torch.device, routing: str, gamma: float) -> Row:
@@ -18,5 +16,5 @@ def trial(device: torch.device, routing: str, gamma: float) -> Row:
     return {"logit": logit, "left": left, "slope": slope}
 
 
-def measure(run: Run) -> Iterator[Row]:
+def measure(run: Run) -> Results:
     return run.sweep(trial, routing=("smooth_step", "logistic"), gamma=1.0)

@@ -7,66 +7,40 @@ from tel_triton.datasets import IMAGE_SETS, PMLB_CLASSIFICATION, PMLB_REGRESSION
 
 @dataclass(frozen=True)
 class Budget:
-    seeds: int  # a seed picks the test rows, the initial weights and the tuner's proposals
-    rounds: int  # of tuning, for every model alike
-    min_learning_rate: float
-    min_gamma: float
-    datasets: tuple[str, ...]  # for classification
+    """The defaults are the budget `paper`."""
+
+    seeds: int = 15  # a seed picks the test rows, the initial weights and the tuner's proposals
+    rounds: int = 50  # of tuning, for every model alike
+    min_learning_rate: float = 1e-5
+    min_gamma: float = 1e-4
+    datasets: tuple[str, ...] = PMLB_CLASSIFICATION
     # routing_auc, benchmark_auc and compactness
-    max_rows: int | None
-    validation_rows: int | None  # None: all five folds
-    max_epochs: int
-    compactness_datasets: tuple[str, ...]
-    compactness_trees: tuple[int, ...]
+    max_rows: int | None = None
+    validation_rows: int | None = None  # None: all five folds
+    max_epochs: int = 100
+    compactness_datasets: tuple[str, ...] = ("heart_c", "spambase", "crx")
+    compactness_trees: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 64, 100, 250, 500)
     # reached_leaves and training_time
-    timing_datasets: tuple[str, ...]
-    timing_depths: tuple[int, ...]
-    timing_epochs: int
+    timing_datasets: tuple[str, ...] = ("yeast", "spambase", "churn")
+    timing_depths: tuple[int, ...] = (2, 4, 6, 8, 10, 12)
+    timing_epochs: int = 50
     # speed: the name of a preset in tel_triton.bench.speed
-    speed: str
+    speed: str = "FULL"
     # the estimators' experiments, and training_advice
-    variant_seeds: int  # in place of `seeds`, in greedy_refinement, missing_values and single_tree
-    regression_datasets: tuple[str, ...]
-    advice_datasets: tuple[str, ...]
-    max_steps: int | None  # None: as many as the estimator or the script takes
+    variant_seeds: int = 15  # in place of `seeds`, in greedy_refinement, missing_values and single_tree
+    regression_datasets: tuple[str, ...] = PMLB_REGRESSION
+    advice_datasets: tuple[str, ...] = ("satimage", "optdigits")
+    max_steps: int | None = None  # None: as many as the estimator or the script takes
     # cnn_head
-    image_sets: tuple[str, ...]
-    max_images: int | None
-    channels: tuple[int, int]
-    cnn_epochs: int
-    cnn_tuning_images: int | None
-    cnn_tuning_epochs: int
+    image_sets: tuple[str, ...] = IMAGE_SETS
+    max_images: int | None = None
+    channels: tuple[int, int] = (32, 64)
+    cnn_epochs: int = 30
+    cnn_tuning_images: int | None = None
+    cnn_tuning_epochs: int = 30
 
 
-PAPER = Budget(
-    seeds=15,
-    rounds=50,
-    min_learning_rate=1e-5,
-    min_gamma=1e-4,
-    datasets=PMLB_CLASSIFICATION,
-    max_rows=None,
-    validation_rows=None,
-    max_epochs=100,
-    compactness_datasets=("heart_c", "spambase", "crx"),
-    compactness_trees=(1, 2, 4, 8, 16, 32, 64, 100, 250, 500),
-    timing_datasets=("yeast", "spambase", "churn"),
-    timing_depths=(2, 4, 6, 8, 10, 12),
-    timing_epochs=50,
-    speed="FULL",
-    variant_seeds=15,
-    regression_datasets=PMLB_REGRESSION,
-    advice_datasets=("satimage", "optdigits"),
-    max_steps=None,
-    image_sets=IMAGE_SETS,
-    max_images=None,
-    channels=(32, 64),
-    cnn_epochs=30,
-    cnn_tuning_images=None,
-    cnn_tuning_epochs=30,
-)
-
-STANDARD = replace(
-    PAPER,
+STANDARD = Budget(
     seeds=3,
     rounds=10,
     # Ten rounds over the full ranges would spend most on models that learn nothing, or route hard at once.
@@ -109,4 +83,4 @@ SMOKE = replace(
     cnn_tuning_epochs=1,
 )
 
-BUDGETS = {"smoke": SMOKE, "standard": STANDARD, "paper": PAPER}
+BUDGETS = {"smoke": SMOKE, "standard": STANDARD, "paper": Budget()}

@@ -5,7 +5,6 @@ as many units or trees as leave the network an eighth of the size of the tuned d
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -18,9 +17,9 @@ from tel_triton.datasets import Examples
 
 from . import data
 from .budgets import Budget
-from .run import Row, Run
+from .run import Results, Row, Run
 from .training import accuracy, count_parameters, outputs, train_epochs
-from .tuning import Space, tune, tuning_columns
+from .tuning import Space, tune
 
 HEADS = ("dense", "tel", "tel_hidden", "tel_small", "dense_small")  # "dense" first: it sets the limit
 SHRINK = 8
@@ -89,7 +88,7 @@ def fit_and_score(run: Run, training: Examples, held_out: Examples, epochs: int,
     return size | scores | {"parameters": count_parameters(model)}
 
 
-def measure(run: Run) -> Iterator[Row]:
+def measure(run: Run) -> Results:
     budget, max_parameters = run.budget, 0
     for dataset, head in run.grid(budget.image_sets, HEADS):
         training, test = data.images(dataset, budget.max_images)
@@ -107,4 +106,4 @@ def measure(run: Run) -> Iterator[Row]:
         for seed in range(budget.seeds):
             row = run.once(final, seed=seed, **labels)
             del row["score"]
-            yield row | {"validation_loss": best["loss"]} | tuning | tuning_columns(run, best)
+            yield row | {"validation_loss": best["loss"]} | tuning | best["cost"]

@@ -3,16 +3,14 @@
 Tuning for AUC ignores size, so each model also runs at the least depth, where it is smallest.
 """
 
-from collections.abc import Iterator
-
 from .learners import MAX_TEL_TREES
-from .run import Row, Run
+from .run import Results, Row, Run
 from .tabular import tune_and_test
 
 DEPTHS: dict[str, Row] = {"depth 2": {"depth": 2}, "tuned depth": {}}
 
 
-def measure(run: Run) -> Iterator[Row]:
+def measure(run: Run) -> Results:
     budget = run.budget
     sizes = [("tel", trees) for trees in budget.compactness_trees if trees <= MAX_TEL_TREES]
     sizes += [("xgboost", trees) for trees in budget.compactness_trees]

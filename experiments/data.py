@@ -6,7 +6,7 @@ from math import ceil
 import numpy as np
 from sklearn.model_selection import StratifiedKFold
 
-from tel_triton.datasets import Examples, load_images, load_pmlb
+from tel_triton.datasets import Examples, load_images, load_pmlb, standardise
 
 FOLDS = 5
 
@@ -15,6 +15,10 @@ FOLDS = 5
 def table(dataset: str, seed: int, max_rows: int | None = None) -> tuple[Examples, Examples]:
     """A PMLB set's training and test rows."""
     return load_pmlb(dataset).at_most(max_rows).divide(seed)
+
+
+def standardised(dataset: str, seed: int) -> tuple[Examples, Examples]:
+    return standardise(*table(dataset, seed))
 
 
 def images(dataset: str, max_rows: int | None = None) -> tuple[Examples, Examples]:

@@ -1,14 +1,12 @@
 """The untuned classifier's time to fit."""
 
-from collections.abc import Iterator
-
 import torch
 
 from tel_triton.bench.timing import seconds
 
 from . import data
 from .estimators import tel_estimator
-from .run import Row, Run
+from .run import Results, Row, Run
 
 
 def trial(device: torch.device, dataset: str, seed: int, max_steps: int | None) -> Row:
@@ -19,5 +17,5 @@ def trial(device: torch.device, dataset: str, seed: int, max_steps: int | None) 
     return {"rows": len(training.y), "steps": model.n_iter_, "seconds": elapsed}
 
 
-def measure(run: Run) -> Iterator[Row]:
+def measure(run: Run) -> Results:
     return run.sweep(trial, dataset=run.budget.datasets, seed=0, max_steps=run.budget.max_steps)

@@ -1,16 +1,14 @@
 """The nodes that one test row reaches in a trained tree."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 import tel_triton as tel
-from tel_triton.datasets import standardise
 
 from . import data
 from .original import OriginalModel
-from .run import Row, Run
+from .run import Results, Row, Run
 from .training import outputs, train_epochs
 
 SETTINGS: Row = {"dataset": "heart_c", "seed": 0, "depth": 4, "gamma": 1.0, "batch_size": 32, "learning_rate": 0.03}
@@ -18,7 +16,7 @@ LEAVES = 4  # the row shown is the first of those nearest to this many leaves, w
 
 
 def trial(device: torch.device, dataset: str, seed: int, depth: int, gamma: float, **recipe: Any) -> Row:
-    training, test = standardise(*data.table(dataset, seed))
+    training, test = data.standardised(dataset, seed)
     model = OriginalModel(training, trees=1, depth=depth, gamma=gamma).to(device)
     train_epochs(model, training, anneal=False, **recipe)
     row = int((model.reached_leaves(test) - LEAVES).abs().argmin())
@@ -26,5 +24,5 @@ def trial(device: torch.device, dataset: str, seed: int, depth: int, gamma: floa
     return {"test_row": row, "node": path.node, "probability": path.probability}
 
 
-def measure(run: Run) -> Iterator[Row]:
+def measure(run: Run) -> Results:
     return run.sweep(trial, **SETTINGS, epochs=run.budget.timing_epochs)

@@ -1,7 +1,5 @@
 """What gradient descent adds to a greedy tree or forest."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from sklearn.ensemble import RandomForestClassifier
@@ -9,19 +7,18 @@ from sklearn.tree import DecisionTreeClassifier
 
 from tel_triton import TreeEnsemble
 from tel_triton.bench.training import random_batches, train
-from tel_triton.datasets import standardise
 from tel_triton.greedy import soften
 
 from . import data
 from .estimators import tel_estimator
-from .run import Row, Run
+from .run import Results, Run
 from .training import accuracy, auc, outputs, probabilities
 
 STEPS, BATCH_SIZE, LEARNING_RATE = 300, 256, 0.01
 
 
-def trial(device: torch.device, dataset: str, seed: int, max_steps: int | None) -> Iterator[Row]:
-    training, test = standardise(*data.table(dataset, seed))
+def trial(device: torch.device, dataset: str, seed: int, max_steps: int | None) -> Results:
+    training, test = data.standardised(dataset, seed)
     x, y = training.to(device)
     models = {
         "tree": DecisionTreeClassifier(max_depth=4, min_samples_leaf=5, random_state=seed),
@@ -43,6 +40,6 @@ def trial(device: torch.device, dataset: str, seed: int, max_steps: int | None) 
         yield row
 
 
-def measure(run: Run) -> Iterator[Row]:
+def measure(run: Run) -> Results:
     budget = run.budget
     return run.sweep(trial, dataset=budget.datasets, seed=range(budget.variant_seeds), max_steps=budget.max_steps)

@@ -36,21 +36,29 @@ class Fitted(NamedTuple):
     stopped_at_trees: int | None = None
 
 
-class Learner(NamedTuple):
-    space: Callable[[Budget], Space]
-    fit: Callable[..., Fitted]  # takes a fold, and the space's names as keywords
-
-
-def tel_space(budget: Budget) -> Space:
+def spaces(budget: Budget) -> dict[str, Space]:
     return {
-        "trees": Int(1, MAX_TEL_TREES, log=True),
-        "depth": Int(2, 8),
-        "routing": "smooth_step",
-        "gamma": Float(budget.min_gamma, 1, log=True),
-        "learning_rate": Float(budget.min_learning_rate, 0.1, log=True),
-        "split_l2": Float(1e-5, 0.1, log=True),
-        "batch_size": Int(32, 512, log=True),
-        "epochs": Int(max(1, budget.max_epochs // 5), budget.max_epochs),
+        "tel": {
+            "trees": Int(1, MAX_TEL_TREES, log=True),
+            "depth": Int(2, 8),
+            "routing": "smooth_step",
+            "gamma": Float(budget.min_gamma, 1, log=True),
+            "learning_rate": Float(budget.min_learning_rate, 0.1, log=True),
+            "split_l2": Float(1e-5, 0.1, log=True),
+            "batch_size": Int(32, 512, log=True),
+            "epochs": Int(max(1, budget.max_epochs // 5), budget.max_epochs),
+        },
+        "xgboost": {
+            "trees": 500,  # at most: early stopping finds the number, at no cost in rounds
+            "depth": Int(2, 20, log=True),
+            "learning_rate": Float(0.02, 1, log=True),
+            "reg_lambda": Float(0.01, 10, log=True),
+            "min_child_weight": Float(0.1, 10, log=True),
+            "subsample": Float(0.6, 1),
+            "colsample_bynode": Float(0.3, 1),
+        },
+        "logistic_regression": {"l2": Float(1e-4, 1e3, log=True)},
+        "cart": {"depth": Int(2, 20), "min_samples_leaf": Int(1, 50, log=True)},
     }
 
 
@@ -60,18 +68,6 @@ def fit_tel(fold: Fold, *, trees: int, depth: int, routing: str, gamma: float, *
     model = nn.Sequential(nn.BatchNorm1d(features), layer).to(fold.device)
     train_epochs(model, fold.training, **recipe)
     return Fitted(partial(probabilities, model), count_parameters(model))
-
-
-def xgboost_space(budget: Budget) -> Space:
-    return {
-        "trees": 500,  # at most: early stopping finds the number, at no cost in rounds
-        "depth": Int(2, 20, log=True),
-        "learning_rate": Float(0.02, 1, log=True),
-        "reg_lambda": Float(0.01, 10, log=True),
-        "min_child_weight": Float(0.1, 10, log=True),
-        "subsample": Float(0.6, 1),
-        "colsample_bynode": Float(0.3, 1),
-    }
 
 
 def fit_xgboost(fold: Fold, *, trees: int, depth: int, **settings: float) -> Fitted:
@@ -92,17 +88,9 @@ def fit_xgboost(fold: Fold, *, trees: int, depth: int, **settings: float) -> Fit
     return Fitted(model.predict_proba, 2 * splits + leaves, trees)  # a split is a feature and a threshold
 
 
-def logistic_regression_space(budget: Budget) -> Space:
-    return {"l2": Float(1e-4, 1e3, log=True)}
-
-
 def fit_logistic_regression(fold: Fold, *, l2: float) -> Fitted:
     model = LogisticRegression(C=1 / l2, max_iter=5000).fit(*fold.training)
     return Fitted(model.predict_proba, model.coef_.size + model.intercept_.size)
-
-
-def cart_space(budget: Budget) -> Space:
-    return {"depth": Int(2, 20), "min_samples_leaf": Int(1, 50, log=True)}
 
 
 def fit_cart(fold: Fold, *, depth: int, min_samples_leaf: int) -> Fitted:
@@ -111,9 +99,10 @@ def fit_cart(fold: Fold, *, depth: int, min_samples_leaf: int) -> Fitted:
     return Fitted(model.predict_proba, 2 * (leaves - 1) + leaves * (fold.training.classes - 1))
 
 
-LEARNERS = {
-    "tel": Learner(tel_space, fit_tel),
-    "xgboost": Learner(xgboost_space, fit_xgboost),
-    "logistic_regression": Learner(logistic_regression_space, fit_logistic_regression),
-    "cart": Learner(cart_space, fit_cart),
+# Each takes a fold, and the names in its space as keywords.
+LEARNERS: dict[str, Callable[..., Fitted]] = {
+    "tel": fit_tel,
+    "xgboost": fit_xgboost,
+    "logistic_regression": fit_logistic_regression,
+    "cart": fit_cart,
 }

@@ -1,7 +1,5 @@
 """Routing gaps against filling in the mean."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from sklearn.impute import SimpleImputer
@@ -12,7 +10,7 @@ from tel_triton.datasets import Examples
 
 from . import data
 from .estimators import score, tel_estimator
-from .run import Row, Run
+from .run import Results, Run
 
 TWO_CLASS_DATASETS = "breast_cancer_wisconsin", "churn", "crx", "flare", "heart_c", "spambase"
 MECHANISMS = "random", "value", "outcome"
@@ -26,7 +24,7 @@ def with_gaps(examples: Examples, median: np.ndarray, mechanism: str, seed: int)
     return Examples(np.where(is_erased, np.nan, x), y)
 
 
-def trial(device: torch.device, dataset: str, mechanism: str, seed: int, max_steps: int | None) -> Iterator[Row]:
+def trial(device: torch.device, dataset: str, mechanism: str, seed: int, max_steps: int | None) -> Results:
     whole = data.table(dataset, seed)
     training, test = (with_gaps(part, np.median(whole[0].x, axis=0), mechanism, seed) for part in whole)
     models = {}
@@ -37,7 +35,7 @@ def trial(device: torch.device, dataset: str, mechanism: str, seed: int, max_ste
         yield {"model": name} | score(model.fit(*training), test)
 
 
-def measure(run: Run) -> Iterator[Row]:
+def measure(run: Run) -> Results:
     datasets = [dataset for dataset in TWO_CLASS_DATASETS if dataset in run.budget.datasets]
     seeds = range(run.budget.variant_seeds)
     return run.sweep(trial, dataset=datasets, mechanism=MECHANISMS, seed=seeds, max_steps=run.budget.max_steps)

@@ -27,6 +27,7 @@ from .fingerprint import fingerprint
 
 JOURNAL = "trials.sqlite"
 LIBRARIES = ("numpy", "sklearn", "optuna", "xgboost", "catboost")  # versioned where the script imports them
+Results = Iterator[Row]
 Trial = Callable[..., Row | Iterable[Row]]
 
 
@@ -41,7 +42,7 @@ class Run:
         # Code that is in no script, as in a notebook, may have changed unseen, so no other run takes its trials.
         self._identity = self._environment | {"commit": code.digest if script.is_file() else uuid4().hex}
 
-    def sweep(self, trial: Trial, **settings: Any) -> Iterator[Row]:
+    def sweep(self, trial: Trial, **settings: Any) -> Results:
         """Run `trial(device, **settings)` once for every combination. A tuple, list or range holds values to try."""
         axes = (value if isinstance(value, tuple | list | range) else [value] for value in settings.values())
         for values in self.grid(*axes):

@@ -1,7 +1,5 @@
 """One readable tree, sparse and pruned, against CART."""
 
-from collections.abc import Iterator
-
 import torch
 from sklearn.base import clone
 from sklearn.tree import DecisionTreeClassifier
@@ -11,7 +9,7 @@ from tel_triton.sklearn import TELClassifier
 
 from . import data
 from .estimators import score, tel_estimator
-from .run import Row, Run
+from .run import Results, Row, Run
 
 DEPTH = 4
 
@@ -23,7 +21,7 @@ def size(model: TELClassifier | DecisionTreeClassifier) -> Row:
     return {"leaves": count_leaves(model), "terms_per_split": terms[terms > 0].float().mean().item()}
 
 
-def trial(device: torch.device, dataset: str, seed: int, max_steps: int | None) -> Iterator[Row]:
+def trial(device: torch.device, dataset: str, seed: int, max_steps: int | None) -> Results:
     training, test = data.table(dataset, seed)
     fitting, pruning = training.divide(seed, held_out=0.25)
     cart = DecisionTreeClassifier(max_depth=DEPTH, min_samples_leaf=5, random_state=seed).fit(*fitting)
@@ -37,6 +35,6 @@ def trial(device: torch.device, dataset: str, seed: int, max_steps: int | None) 
         yield {"model": name} | score(model, test) | size(model)
 
 
-def measure(run: Run) -> Iterator[Row]:
+def measure(run: Run) -> Results:
     budget = run.budget
     return run.sweep(trial, dataset=budget.datasets, seed=range(budget.variant_seeds), max_steps=budget.max_steps)

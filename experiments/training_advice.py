@@ -1,6 +1,5 @@
 """The measurements behind docs/training.md: a small network with a tree head, one setting changed at a time."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -8,10 +7,9 @@ from torch import Tensor, nn
 
 import tel_triton as tel
 from tel_triton.bench.training import random_batches, train
-from tel_triton.datasets import standardise
 
 from . import data
-from .run import Row, Run
+from .run import Results, Row, Run
 from .training import accuracy, outputs, probabilities
 
 STEPS, BATCH_SIZE, WIDTH = 600, 128, 32
@@ -43,7 +41,7 @@ SETTINGS = {
 
 def trial(device: torch.device, setting: str, dataset: str, seed: int, steps: int) -> Row:
     chosen = SETTINGS[setting]
-    training, test = standardise(*data.table(dataset, seed))
+    training, test = data.standardised(dataset, seed)
     x, y = training.to(device)
     body = nn.Sequential(nn.Linear(x.shape[1], WIDTH), nn.ReLU(), NORMS[chosen.norm](WIDTH))
     head = tel.TreeEnsemble(WIDTH, training.classes, num_trees=10, depth=6, gamma=chosen.gamma)
@@ -67,6 +65,6 @@ def trial(device: torch.device, setting: str, dataset: str, seed: int, steps: in
     return {"accuracy": correct, "leaves": report.reached_leaves, "hard_gap": report.hard_gap}
 
 
-def measure(run: Run) -> Iterator[Row]:
+def measure(run: Run) -> Results:
     datasets, seeds = run.budget.advice_datasets, range(run.budget.seeds)
     return run.sweep(trial, setting=list(SETTINGS), dataset=datasets, seed=seeds, steps=run.budget.max_steps or STEPS)

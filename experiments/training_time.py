@@ -3,18 +3,16 @@
 Both use the backend "auto", so the logistic trees get the library's fastest dense code.
 """
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
 from tel_triton.bench.timing import seconds
-from tel_triton.datasets import standardise
 
 from . import data
 from .original import OriginalModel
-from .run import Row, Run
+from .run import Results, Row, Run
 from .training import auc, probabilities, train_epochs
 
 ROUTINGS = ("smooth_step", "logistic")
@@ -24,7 +22,7 @@ SETTINGS: Row = {"trees": 10, "gamma": 1.0, "batch_size": 256, "learning_rate": 
 def trial(
     device: torch.device, dataset: str, seed: int, trees: int, depth: int, gamma: float, routing: str, **recipe: Any
 ) -> Row:
-    training, test = standardise(*data.table(dataset, seed))
+    training, test = data.standardised(dataset, seed)
     build = partial(OriginalModel, training, trees=trees, depth=depth, gamma=gamma, routing=routing)
     # Untimed, to compile. Smooth-step changes kernels as it grows sparse, so it rehearses the whole run.
     warm_up: Row = recipe if routing == "smooth_step" else recipe | {"epochs": 2}
@@ -37,7 +35,7 @@ def trial(
     }
 
 
-def measure(run: Run) -> Iterator[Row]:
+def measure(run: Run) -> Results:
     budget = run.budget
     axes = {"seed": range(budget.seeds), "dataset": budget.timing_datasets, "depth": budget.timing_depths}
     return run.sweep(trial, **axes, routing=ROUTINGS, **SETTINGS, epochs=budget.timing_epochs)

@@ -17,7 +17,7 @@ optuna.logging.set_verbosity(optuna.logging.WARNING)
 
 
 def tune(run: Run, space: Space, validate: Callable[[Row], Row], *, seed: int, **labels: Any) -> Row:
-    """The trial with the highest "score", or of equals the lowest "loss", with the whole search's cost.
+    """The trial with the highest "score", or of equals the lowest "loss", with the whole search's "cost".
 
     The sampler is seeded, so a resumed search makes the same proposals and finds them already finished.
     """
@@ -34,8 +34,4 @@ def tune(run: Run, space: Space, validate: Callable[[Row], Row], *, seed: int, *
         trials.append(run.once(partial(validate, settings), seed=seed, round=number, settings=settings, **labels))
         study.tell(proposal, trials[-1]["score"])
     best = max(trials, key=lambda trial: (trial["score"], -trial["loss"]))
-    return best | {"cpu_seconds": sum(trial["cpu_seconds"] for trial in trials)}
-
-
-def tuning_columns(run: Run, best: Row) -> Row:
-    return {"rounds": run.budget.rounds, "tuning_cpu_seconds": best["cpu_seconds"]}
+    return best | {"cost": {"rounds": rounds, "tuning_cpu_seconds": sum(trial["cpu_seconds"] for trial in trials)}}

@@ -12,10 +12,11 @@ from experiments import NAMES, RESULTS
 from tel_triton.bench.results import markdown, read
 from tel_triton.style import STYLE
 
-from .latex import latex
 from .summaries import SUMMARIES
 
 DRAWABLE = [name for name in NAMES if name in SUMMARIES or find_spec(f"paper_figures.{name}")]
+DIGITS = 5
+LATEX_SYMBOLS = str.maketrans({"±": r"$\pm$", "×": r"$\times$", "−": "$-$", "<": "$<$"})
 
 
 def redraw(name: str, results: Path, out: Path) -> None:
@@ -23,7 +24,7 @@ def redraw(name: str, results: Path, out: Path) -> None:
     for folder in ("figures", "tables"):
         (out / folder).mkdir(parents=True, exist_ok=True)
     if name in SUMMARIES:
-        tables = {name: SUMMARIES[name](frame).reset_index().map(_text)}
+        tables = {name: SUMMARIES[name](frame).reset_index()}
     else:
         module = import_module(f"paper_figures.{name}")
         tables = module.tables(frame) if hasattr(module, "tables") else {}
@@ -34,13 +35,16 @@ def redraw(name: str, results: Path, out: Path) -> None:
             figure.savefig(picture.with_suffix(".pdf"), metadata={"CreationDate": None})
         print(f"wrote {picture}")
     for title, table in tables.items():
-        (page := out / "tables" / f"{title}.md").write_text(markdown(table), encoding="utf-8")
+        (page := out / "tables" / f"{title}.md").write_text(markdown(table, DIGITS), encoding="utf-8")
         page.with_suffix(".tex").write_text(latex(table), encoding="utf-8")
         print(f"wrote {page}")
 
 
-def _text(cell: str | float) -> str:
-    return cell if isinstance(cell, str) else "" if pd.isna(cell) else f"{cell:.5g}"
+def latex(table: pd.DataFrame) -> str:
+    """For the booktabs package."""
+    columns = "l".ljust(table.shape[1], "r")
+    text = table.to_latex(index=False, escape=True, column_format=columns, na_rep="", float_format=f"%.{DIGITS}g")
+    return text.translate(LATEX_SYMBOLS)
 
 
 def main(argv: list[str] | None = None) -> None:

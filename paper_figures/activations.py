@@ -3,7 +3,7 @@
 import pandas as pd
 from matplotlib.figure import Figure
 
-from .common import legend_above, look, panels
+from .common import finish, look, panels
 
 
 def draw(frame: pd.DataFrame) -> Figure:
@@ -17,5 +17,4 @@ def draw(frame: pd.DataFrame) -> Figure:
         band = rf"$|t| < \gamma/2$, with $\gamma = {gamma:g}$"
         axes.axvspan(-gamma / 2, gamma / 2, color="black", alpha=0.06, linewidth=0, label=band)
         axes.set(xlabel="Split logit, $t$", ylabel=label)
-    legend_above(figure, row[0])
-    return figure
+    return finish(figure)

@@ -4,7 +4,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy.stats import gmean
 
-from .common import LOOKS, footnote, legend_above, panels
+from .common import LOOKS, finish, panels
 from .paired import auc_table, dots_by_dataset, summary_table
 
 
@@ -16,9 +16,7 @@ def draw(frame: pd.DataFrame) -> Figure:
     dots_by_dataset(size, frame, "model", "parameters", datasets)
     accuracy.set_xlabel("Test AUC")
     size.set(xlabel="Parameters", xscale="log")
-    legend_above(figure, accuracy)
-    footnote(figure, frame, f"Each model tuned for AUC alone, in {frame.rounds[0]} rounds.")
-    return figure
+    return finish(figure, f"Each model tuned for AUC alone, in {frame.rounds[0]} rounds.", frame.seed)
 
 
 def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:

@@ -4,7 +4,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator
 
-from .common import LOOKS, footnote, legend_above, look, mean_and_error, panels, signed
+from .common import LOOKS, finish, look, mean_and_error, panels, signed
 
 TITLES = {"mnist": "MNIST", "fashion-mnist": "Fashion-MNIST", "cifar-10": "CIFAR-10"}
 
@@ -20,9 +20,8 @@ def draw(frame: pd.DataFrame) -> Figure:
         accuracy.set(xlabel="Parameters of the whole network", ylabel="Test accuracy (%)", xscale="log")
         accuracy.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter="")
         accuracy.xaxis.set_major_formatter(EngFormatter(sep=""))
-    legend_above(figure, grid[0, 0])
-    footnote(figure, frame, f"Each head tuned in {frame.rounds[0]} rounds, then trained for {frame.epochs[0]} epochs.")
-    return figure
+    setup = f"Each head tuned in {frame.rounds[0]} rounds, then trained for {frame.epochs[0]} epochs."
+    return finish(figure, setup, frame.seed)
 
 
 def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:

@@ -48,13 +48,14 @@ def line_with_band(axes: Axes, frame: pd.DataFrame, x: str, y: str, **style: Any
     axes.fill_between(mean.index, mean - error, mean + error, color=line.get_color(), alpha=0.2, linewidth=0)
 
 
-def legend_above(figure: Figure, axes: Axes) -> None:
-    handles, labels = axes.get_legend_handles_labels()
+def finish(figure: Figure, footnote: str = "", seeds: pd.Series | None = None) -> Figure:
+    """Put the first panel's legend above the figure, and the footnote below."""
+    handles, labels = figure.axes[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside upper center", ncols=len(labels))
-
-
-def footnote(figure: Figure, frame: pd.DataFrame, setup: str) -> None:
-    figure.supxlabel(f"{setup} Mean ± standard error of {frame.seed.nunique()} seeds.", fontsize=8, color=GREY)
+    if footnote:
+        spread = "" if seeds is None else f" Mean ± standard error of {seeds.nunique()} seeds."
+        figure.supxlabel(footnote + spread, fontsize=8, color=GREY)
+    return figure
 
 
 def mean_and_error(values: pd.Series, digits: int = 3) -> str:

@@ -3,7 +3,7 @@
 import pandas as pd
 from matplotlib.figure import Figure
 
-from .common import LOOKS, footnote, legend_above, line_with_band, look, panels
+from .common import LOOKS, finish, line_with_band, look, panels
 
 COMPETITIVE = 0.005  # how far below XGBoost's test AUC a model may be
 SIZE = ["model", "depths", "max_trees"]
@@ -24,9 +24,7 @@ def draw(frame: pd.DataFrame) -> Figure:
         by_size.set(xlabel="Parameters", xscale="log")
     for axes in grid[:, 0]:
         axes.set_ylabel("Test AUC")
-    legend_above(figure, grid[0, 0])
-    footnote(figure, frame, f"Each point tuned in {frame.rounds[0]} rounds; XGBoost may stop early.")
-    return figure
+    return finish(figure, f"Each point tuned in {frame.rounds[0]} rounds; XGBoost may stop early.", frame.seed)
 
 
 def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from tel_triton.style import BLUE, GREEN, GREY, ORANGE
 
-from .common import legend_above, panels
+from .common import finish, panels
 
 UNREACHED = "#D0D0D0"
 
@@ -64,7 +64,4 @@ def draw(frame: pd.DataFrame) -> Figure:
     plot(reduced, parents, leaves)
     full.set_title(f"Reached tree (forward pass)\n{len(reached)} of {len(nodes)} nodes")
     reduced.set_title(f"Fractional tree (backward pass)\n{len(parents)} nodes")
-    legend_above(figure, full)
-    setup = f"One test row of {frame.dataset[0]}, in a tree trained for {frame.epochs[0]} epochs."
-    figure.supxlabel(setup, fontsize=8, color=GREY)
-    return figure
+    return finish(figure, f"One test row of {frame.dataset[0]}, in a tree trained for {frame.epochs[0]} epochs.")

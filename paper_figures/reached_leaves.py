@@ -3,7 +3,7 @@
 import pandas as pd
 from matplotlib.figure import Figure
 
-from .common import footnote, legend_above, line_with_band, panels
+from .common import finish, line_with_band, panels
 
 DASHES = ("-", "--", "-.", ":")
 
@@ -20,6 +20,4 @@ def draw(frame: pd.DataFrame) -> Figure:
     ticks = [2**level for level in range(0, depth + 1, 2)]
     row[0].set_yticks(ticks, map(str, ticks))
     row[0].set_ylabel(f"Leaves reached per row, of {2**depth}")
-    legend_above(figure, row[0])
-    footnote(figure, frame, f"One tree of depth {depth}, learning rate {frame.learning_rate[0]:g}.")
-    return figure
+    return finish(figure, f"One tree of depth {depth}, learning rate {frame.learning_rate[0]:g}.", frame.seed)

@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 
 from tel_triton.style import GREY
 
-from .common import footnote, legend_above, panels
+from .common import finish, panels
 from .paired import auc_table, dots_by_dataset, summary_table
 
 
@@ -23,9 +23,8 @@ def draw(frame: pd.DataFrame) -> Figure:
         lead.mean()[datasets], range(len(datasets)), xerr=lead.sem()[datasets], fmt="D", color=GREY, elinewidth=1
     )
     difference.set_xlabel("Smooth-step − logistic, by split")
-    legend_above(figure, level)
-    footnote(figure, frame, f"{frame.trees[0]} trees of depth {frame.depth[0]}, {frame.rounds[0]} tuning rounds.")
-    return figure
+    setup = f"{frame.trees[0]} trees of depth {frame.depth[0]}, {frame.rounds[0]} tuning rounds."
+    return finish(figure, setup, frame.seed)
 
 
 def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:

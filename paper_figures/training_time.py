@@ -4,7 +4,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from .common import LOOKS, footnote, legend_above, line_with_band, look, mean_and_error, panels
+from .common import LOOKS, finish, line_with_band, look, mean_and_error, panels
 
 
 def speed_up(results: pd.DataFrame) -> float:
@@ -23,10 +23,8 @@ def draw(frame: pd.DataFrame) -> Figure:
         axes.set(title=dataset, xlabel="Tree depth", xticks=results.depth.unique(), yscale="log")
     row[0].yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")
     row[0].set_ylabel("Training time (s)")
-    legend_above(figure, row[0])
-    first = frame.iloc[0]
-    footnote(figure, frame, f"{first.device}. {first.trees} trees, {first.epochs} epochs, batch {first.batch_size}.")
-    return figure
+    setup = f"{frame.device[0]}. {frame.trees[0]} trees, {frame.epochs[0]} epochs, batch {frame.batch_size[0]}."
+    return finish(figure, setup, frame.seed)
 
 
 def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:

@@ -8,14 +8,15 @@ import pytest
 import torch
 from matplotlib.figure import Figure
 from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits, load_wine
+from sklearn.dummy import DummyRegressor
 
 import paper_figures.__main__ as figures
-from experiments import NAMES, data
+from experiments import NAMES, data, single_tree, training_advice, training_time
 from experiments.__main__ import main
 from experiments.budgets import BUDGETS, SMOKE
-from experiments.estimators import tel_estimator
+from experiments.estimators import score, tel_estimator
 from experiments.run import Run
-from experiments.training import auc, count_parameters, outputs, train_epochs
+from experiments.training import accuracy, auc, count_parameters, outputs, train_epochs
 from tel_triton import TreeEnsemble
 from tel_triton.datasets import DataError, Examples
 from tel_triton.sklearn import TELClassifier
@@ -146,6 +147,15 @@ def test_an_interrupted_search_repeats_no_trial_and_ends_the_same(tmp_path):
     assert len(set(unbroken)) == 8
 
 
+@pytest.mark.usefixtures("tuners")
+def test_of_equal_scores_the_lowest_loss_wins(tmp_path):
+    from experiments.tuning import tune
+
+    scores = iter([{"score": 1, "loss": 2}, {"score": 1, "loss": 1}, {"score": 0, "loss": 0}])
+    run = Run("a", replace(SMOKE, rounds=3), CPU, tmp_path)
+    assert tune(run, {}, lambda _: next(scores), seed=0, dataset="any")["round"] == 1
+
+
 def test_a_fresh_run_gives_the_same_numbers(tmp_path):
     first, resumed, fresh = (smoke("fractional_tree", tmp_path, *flags) for flags in ((), (), ("--fresh",)))
     assert first.equals(resumed)
@@ -186,6 +196,63 @@ def test_auc_averages_classes_equally():
     y = np.array([0, 0, 1, 2])
     scores = np.array([[0.9, 0.1, 0.4], [0.8, 0.1, 0.3], [0.1, 0.9, 0.2], [0.1, 0.1, 0.1]])
     assert auc(y, scores) == pytest.approx((1 + 1 + 0) / 3)
+    assert accuracy(y, scores) == 3 / 4
+
+
+def test_a_regressor_is_scored_in_its_targets_unit():
+    examples = Examples(np.zeros((2, 1)), np.array([1.0, 7]))
+    assert score(DummyRegressor().fit(*examples), examples) == {"rmse": 3}
+
+
+def test_a_single_tree_is_neither_fitted_nor_pruned_on_test_rows(monkeypatch):
+    def measure():
+        return pd.DataFrame(single_tree.trial(CPU, "heart_c", seed=0, max_steps=20))
+
+    honest, (training, test) = measure(), data.table("heart_c", 0)
+    monkeypatch.setattr(data, "table", lambda *_: (training, Examples(test.x, 1 - test.y)))
+    spoiled = measure()
+    np.testing.assert_allclose(honest.auc, 1 - spoiled.auc, atol=1e-3)
+    assert honest.leaves.equals(spoiled.leaves)
+
+
+def test_every_setting_of_the_advice_trains_another_model():
+    def hard_gap(setting):
+        torch.manual_seed(0)
+        return training_advice.trial(CPU, setting, "vehicle", seed=0, steps=4)["hard_gap"]
+
+    settings = set(training_advice.SETTINGS) - {"gamma 0.01"}  # which `param_groups` makes the same as gamma 1
+    assert len(set(map(hard_gap, settings))) == len(settings)
+
+
+@pytest.fixture
+def routings(monkeypatch):
+    """The routing of every layer that is called."""
+    seen, forward = set(), TreeEnsemble.forward
+    monkeypatch.setattr(TreeEnsemble, "forward", lambda layer, x: seen.add(layer.routing) or forward(layer, x))
+    return seen
+
+
+def test_the_routing_that_is_timed_is_the_one_named(routings):
+    recipe = {"epochs": 1, "batch_size": 256, "learning_rate": 0.1}
+    training_time.trial(CPU, "vehicle", seed=0, trees=1, depth=2, gamma=1.0, routing="logistic", **recipe)
+    assert routings == {"logistic"}
+
+
+@pytest.mark.usefixtures("tuners")
+def test_the_routing_that_is_tuned_is_the_one_named(routings, tmp_path):
+    from experiments.tabular import tune_and_test
+
+    tune_and_test(Run("a", SMOKE, CPU, tmp_path), "tel", "vehicle", 0, routing="logistic", trees=1, depth=2)
+    assert routings == {"logistic"}
+
+
+def test_only_the_standard_budget_replaces_the_committed_results(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("experiments.__main__.RESULTS", tmp_path / "committed")
+    for budget in BUDGETS:
+        main(["activations", "--budget", budget])
+    written = {file.parent.name: pd.read_csv(file).budget[0] for file in tmp_path.rglob("*.csv")}
+    assert written == {"committed": "standard", "smoke": "smoke", "paper": "paper"}
 
 
 def test_an_epoch_takes_every_row_once_and_outputs_keep_their_order():
@@ -250,4 +317,4 @@ def test_parameters_of_the_baselines_are_counted(model, settings, parameters):
     from experiments.learners import LEARNERS, Fold
 
     x, y = stand_in_table("heart_c")
-    assert LEARNERS[model].fit(Fold(Examples(x / x.std(0), y), None, 0, CPU), **settings).parameters == parameters
+    assert LEARNERS[model](Fold(Examples(x / x.std(0), y), None, 0, CPU), **settings).parameters == parameters

@@ -11,9 +11,8 @@ from matplotlib.image import imread
 from experiments import RESULTS
 from experiments.budgets import STANDARD
 from paper_figures import compactness, paired
-from paper_figures.__main__ import DRAWABLE, main
+from paper_figures.__main__ import DRAWABLE, latex, main
 from paper_figures.fractional_tree import fractional_parents
-from paper_figures.latex import latex
 from paper_figures.summaries import SUMMARIES
 
 ROOT = Path(__file__).parents[2]
