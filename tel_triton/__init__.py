@@ -4,6 +4,7 @@ from .checks import MAX_DEPTH, MAX_GAMMA
 from .functional import tree_ensemble
 from .layer import TreeEnsemble
 from .paths import DecisionPath, decision_path, leaf_probabilities
+from .routing import Routing
 from .schedule import GammaScheduler
 from .sparsity import SparsityReport, reached_leaves, routing_entropy
 
@@ -12,6 +13,7 @@ __all__ = [
     "MAX_GAMMA",
     "DecisionPath",
     "GammaScheduler",
+    "Routing",
     "SparsityReport",
     "TreeEnsemble",
     "decision_path",

@@ -32,7 +32,7 @@ from torch import Tensor
 
 from . import cpu, kernels
 from .checks import check_choice
-from .problem import HARD, Gradients, Memo, Problem, Wanted
+from .problem import Gradients, Memo, Problem, Wanted
 
 BACKENDS = ("auto", "triton", "triton_dense", "triton_sparse", "cpu", "cpu_dense", "reference")
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -88,7 +88,7 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
 def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor | None, wanted: Sequence[bool]) -> Gradients:
     """The wanted gradients. A grad_y of None stands for zeros."""
     wanted = nonzero = Wanted(*wanted)
-    if problem.routing == HARD:
+    if not problem.routing.has_gradient:
         nonzero = Wanted(False, False, wanted.leaf_weight, False)
     gradients = Gradients(None, None, None, None)
     if grad_y is not None and problem.x.shape[0] > 0 and any(nonzero):

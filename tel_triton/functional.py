@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from . import op
-from .checks import check_choice, check_leaves, check_splits, is_autocast
-from .problem import ROUTINGS, Problem
+from .checks import check_leaves, check_splits, is_autocast
+from .problem import Problem
+from .routing import Routing
 
 
 def tree_ensemble(
@@ -15,7 +16,7 @@ def tree_ensemble(
     split_bias: Tensor | None = None,
     *,
     gamma: float | Tensor = 1.0,
-    routing: str = "smooth_step",
+    routing: str | Routing = "smooth_step",
     sum_trees: bool = True,
     backend: str = "auto",
 ) -> Tensor:
@@ -27,7 +28,7 @@ def tree_ensemble(
         leaf_weight: [trees, leaves, outputs].
         split_bias: [trees, leaves - 1].
         gamma: the width of the band of logits in which a row goes both ways; a float or a 0-d tensor.
-        routing: "smooth_step", "logistic" or "hard".
+        routing: "smooth_step", "logistic", "hard" or a `Routing`.
         sum_trees: whether to add up the trees' outputs.
         backend: "auto", "triton", "triton_dense", "triton_sparse", "cpu", "cpu_dense" or "reference".
 
@@ -36,10 +37,10 @@ def tree_ensemble(
     """
     check_splits(x, split_weight, split_bias, gamma)
     check_leaves(x, split_weight, leaf_weight)
-    check_choice("routing", routing, ROUTINGS)
     dtype = torch.get_autocast_dtype(x.device.type) if is_autocast(x) else x.dtype
     return evaluate(
-        Problem(x, split_weight, leaf_weight, split_bias, gamma, ROUTINGS[routing], bool(sum_trees), dtype), backend
+        Problem(x, split_weight, leaf_weight, split_bias, gamma, Routing.named(routing), bool(sum_trees), dtype),
+        backend,
     )
 
 

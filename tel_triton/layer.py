@@ -13,7 +13,7 @@ from . import sparsity
 from .checks import FLOATS, MAX_DEPTH, check_choice, check_count, check_gamma
 from .dispatch import BACKENDS
 from .functional import tree_ensemble
-from .problem import ROUTINGS
+from .routing import Routing
 
 INITIAL_LEAVES = 64  # about how many leaves a standardised row reaches in a new deep tree
 
@@ -36,7 +36,7 @@ class TreeEnsemble(nn.Module):
         *,
         gamma: float | Tensor = 1.0,
         bias: bool = True,
-        routing: str = "smooth_step",
+        routing: str | Routing = "smooth_step",
         sum_trees: bool = True,
         backend: str = "auto",
         device: torch.device | str | int | None = None,
@@ -47,7 +47,7 @@ class TreeEnsemble(nn.Module):
         check_count("out_features", out_features)
         check_count("num_trees", num_trees)
         check_count("depth", depth, MAX_DEPTH)
-        check_choice("routing", routing, ROUTINGS)
+        Routing.named(routing)
         check_choice("backend", backend, BACKENDS)
         if dtype is not None and dtype not in FLOATS:
             raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, got {dtype}")
@@ -116,10 +116,10 @@ class TreeEnsemble(nn.Module):
 
     def routing_entropy(self, x: Tensor) -> Tensor:
         """A penalty that pushes routing towards hard: the mean of `tel_triton.routing_entropy` over rows and trees."""
-        if self.routing != "smooth_step":
-            raise ValueError(f"routing_entropy needs routing 'smooth_step', got {self.routing!r}")
-        gamma, backend = self._gamma_in_force(), self.backend
-        return sparsity.routing_entropy(x, self.split_weight, self.split_bias, gamma=gamma, backend=backend).mean()
+        if not Routing.named(self.routing).has_gradient:
+            raise ValueError(f"routing_entropy needs a soft routing, such as 'smooth_step', got {self.routing!r}")
+        options: dict[str, Any] = {"gamma": self._gamma_in_force(), "routing": self.routing, "backend": self.backend}
+        return sparsity.routing_entropy(x, self.split_weight, self.split_bias, **options).mean()
 
     def sparsity_report(self, x: Tensor) -> sparsity.SparsityReport:
         """How these rows are routed."""

@@ -21,12 +21,15 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from . import dispatch, reference
 from .checks import PLAIN
 from .problem import Gradients, Memo, Problem, Wanted, sum_dtype
+from .routing import STORED, Routing
 
 
 def tree_ensemble(problem: Problem, backend: str) -> Tensor:
     """The output, in `problem.output_dtype`. The tensors may be strided, and gamma may be on the CPU."""
     resolved = dispatch.resolve(backend, problem.x)
-    compiling = torch.compiler.is_compiling()
+    compiling = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if compiling and torch.onnx.is_in_onnx_export():
+        return reference.for_onnx(problem)
     transformed = torch._C._are_functorch_transforms_active()
     # The kernels have no forward-mode derivative, and a registered operator no rules for a compiled transform.
     if forward_ad._current_level >= 0 or (compiling and transformed):
@@ -59,13 +62,15 @@ def tree_ensemble(problem: Problem, backend: str) -> Tensor:
 
 
 def _flatten(problem: Problem) -> tuple[Any, ...]:
-    return *problem.inputs, problem.gamma_tensor(), str(problem.routing), problem.sum_trees, problem.output_dtype
+    return *problem.inputs, problem.gamma_tensor(), problem.routing.name, problem.sum_trees, problem.output_dtype
 
 
 def _unflatten(arguments: Sequence[Any]) -> tuple[Problem, list[Any]]:
     """The problem at the start of an operator's arguments, and the rest of them."""
     x, split_weight, leaf_weight, split_bias, gamma, routing, sum_trees, output_dtype, *rest = arguments
-    return Problem(x, split_weight, leaf_weight, split_bias, gamma, int(routing), sum_trees, output_dtype), rest
+    return Problem(
+        x, split_weight, leaf_weight, split_bias, gamma, Routing.named(routing), sum_trees, output_dtype
+    ), rest
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -273,7 +278,7 @@ def _decode(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
     x, split_weight, leaf_weight, split_bias, gamma, code, sum_trees, backend, *rest = arguments
     dtype = sum_dtype(x)
     inputs = [None if tensor is None else tensor.to(dtype) for tensor in (x, split_weight, leaf_weight, split_bias)]
-    return (*inputs, gamma, str(code), sum_trees, dtype, backend), rest
+    return (*inputs, gamma, STORED[code].name, sum_trees, dtype, backend), rest
 
 
 def _coded_forward(*arguments: Any) -> tuple[Tensor, Tensor]:

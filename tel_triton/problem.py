@@ -5,17 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .routing import Routing
+
 WORKSPACE_BYTES = 256 * 10**6
 # A weight's gradient is summed apart over each slab: added one by one, four million rows left it wrong by 1e-3.
 SLAB_ROWS = 2**16
-
-# A routing maps a split's logit to the factors on its left and right branch.
-SMOOTH_STEP, LOGISTIC, HARD = 0, 1, 2
-# Two more turn the same kernels into sparsity measures, over leaves that all hold 1.
-REACHED = 3  # 1 on each branch that smooth-step takes: the output counts leaves
-SQUARED = 4  # smooth-step's factors squared: the output is the sum of P(leaf)²
-
-ROUTINGS = {"smooth_step": SMOOTH_STEP, "logistic": LOGISTIC, "hard": HARD}
 
 Memo = tuple[Tensor, ...]  # what a backend's forward keeps for its backward: see `dispatch`
 
@@ -36,7 +30,7 @@ class Problem(NamedTuple):
     leaf_weight: Tensor  # [trees, leaves, outputs]
     split_bias: Tensor | None  # [trees, leaves - 1]
     gamma: float | Tensor  # 0-d
-    routing: int
+    routing: Routing
     sum_trees: bool
     output_dtype: torch.dtype  # what the caller gets
 

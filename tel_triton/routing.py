@@ -46,6 +46,7 @@ class Routing:
         self.name = f"{CURVE}{self._curve}"
         self._check_curve()
         _ = self.branches, self.gradient, self.split, self.exact_split, self.merge  # too long a one fails now
+        self._trace_ahead()
 
     @staticmethod
     def named(routing: "str | Routing") -> "Routing":
@@ -111,6 +112,11 @@ class Routing:
 
     def __repr__(self) -> str:
         return f"Routing.named({self.name!r})"
+
+    def _trace_ahead(self) -> "Routing":
+        """torch.compile can read a cached property but not fill one in, and the reference reads these."""
+        _ = self.branches, self.counting.branches, self.squared.branches
+        return self
 
     def _with_slope(self, u: Value) -> Pair:
         return self._curve.run(DUAL, (u, 1.0))[0]
@@ -270,7 +276,7 @@ class _Squared(Routing):
         return factor * left + (1 - factor) * right, 2 * parent * slope * (left - right)
 
 
-SMOOTH_STEP, LOGISTIC, HARD = _SmoothStep(), _Logistic(), _Hard()
+SMOOTH_STEP, LOGISTIC, HARD = (kind()._trace_ahead() for kind in (_SmoothStep, _Logistic, _Hard))
 ROUTINGS: dict[str, Routing] = {routing.name: routing for routing in (SMOOTH_STEP, LOGISTIC, HARD)}
 STORED = (SMOOTH_STEP, LOGISTIC, HARD, SMOOTH_STEP.counting, SMOOTH_STEP.squared)  # exported programs hold these places
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .checks import check_splits
 from .functional import evaluate, tree_ensemble
-from .problem import HARD, LOGISTIC, REACHED, ROUTINGS, SQUARED, Problem, sum_dtype
+from .problem import Problem, sum_dtype
+from .routing import Routing
 
 
 def reached_leaves(
@@ -16,12 +17,13 @@ def reached_leaves(
     split_bias: Tensor | None = None,
     *,
     gamma: float | Tensor = 1.0,
+    routing: str | Routing = "smooth_step",
     backend: str = "auto",
 ) -> Tensor:
-    """The number of leaves that each row reaches in each tree under smooth-step routing: [..., trees]."""
+    """The number of leaves that each row reaches in each tree: [..., trees]."""
     check_splits(x, split_weight, split_bias, gamma)
     with torch.no_grad():  # float32 counts exactly up to 2**24, the most leaves that a tree can have
-        return _sum_paths(x, split_weight, split_bias, gamma, REACHED, backend).long()
+        return _sum_paths(x, split_weight, split_bias, gamma, Routing.named(routing).counting, backend).long()
 
 
 def routing_entropy(
@@ -30,15 +32,16 @@ def routing_entropy(
     split_bias: Tensor | None = None,
     *,
     gamma: float | Tensor = 1.0,
+    routing: str | Routing = "smooth_step",
     backend: str = "auto",
 ) -> Tensor:
-    """-log(sum of P(leaf)²) for each row and tree under smooth-step routing: [..., trees].
+    """-log(sum of P(leaf)²) for each row and tree: [..., trees].
 
     It is 0 where a row reaches one leaf, and log(n) where it is spread evenly over n. Added to a loss, its
     mean pushes routing towards hard. It runs on the layer's own kernels, at the cost of one more layer.
     """
     check_splits(x, split_weight, split_bias, gamma)
-    return -_sum_paths(x, split_weight, split_bias, gamma, SQUARED, backend).log()
+    return -_sum_paths(x, split_weight, split_bias, gamma, Routing.named(routing).squared, backend).log()
 
 
 class SparsityReport(NamedTuple):
@@ -59,7 +62,7 @@ class SparsityReport(NamedTuple):
 @torch.no_grad()
 def report(
     x: Tensor, split_weight: Tensor, leaf_weight: Tensor, split_bias: Tensor | None,
-    gamma: Tensor, routing: str, sum_trees: bool, backend: str,
+    gamma: Tensor, routing: str | Routing, sum_trees: bool, backend: str,
 ) -> SparsityReport:  # fmt: skip
     soft, hard = (
         tree_ensemble(
@@ -70,10 +73,10 @@ def report(
     trees, leaves, _ = leaf_weight.shape
     if (rows := x.numel() // x.shape[-1]) == 0:
         raise ValueError(f"x must have at least one row, got shape {list(x.shape)}")
-    if ROUTINGS[routing] == LOGISTIC:
+    counting = Routing.named(routing).counting
+    if counting.reaches_everything:
         rows_per_leaf = torch.full((trees, leaves), rows, device=x.device)
     else:  # the count of leaves reached is linear in the leaves, so its gradient counts each one's rows
-        counting = HARD if ROUTINGS[routing] == HARD else REACHED
         with torch.inference_mode(False), torch.enable_grad():  # the clones make inference tensors ordinary
             ones = x.new_ones(trees, leaves, 1, dtype=sum_dtype(x)).requires_grad_()
             bias = None if split_bias is None else split_bias.detach().clone()
@@ -86,7 +89,7 @@ def report(
 
 
 def _sum_paths(
-    x: Tensor, split_weight: Tensor, split_bias: Tensor | None, gamma: float | Tensor, routing: int, backend: str
+    x: Tensor, split_weight: Tensor, split_bias: Tensor | None, gamma: float | Tensor, routing: Routing, backend: str
 ) -> Tensor:
     trees, splits, _ = split_weight.shape
     ones = split_weight.new_ones(trees, splits + 1, 1)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import BACKENDS, ROUTINGS, assert_close, device_of, make, needs_triton, python
+from cases import BACKENDS, ROUTINGS, assert_close, device_of, exact, make, needs_triton, python, run
 
 import tel_triton as tel
 from tel_triton import dispatch
@@ -99,6 +99,72 @@ def test_decision_path_lists_the_leaves_that_have_probability(routing):
     assert_close(
         [y, *torch.autograd.grad(y.sum(), tensors)], [expected, *torch.autograd.grad(expected.sum(), tensors)], 1e-10
     )
+
+
+@pytest.mark.parametrize("entries", [5, 1000])
+def test_decision_path_has_every_derivative_in_any_chunks(entries, monkeypatch):
+    monkeypatch.setattr("tel_triton.paths.WORKSPACE_BYTES", entries * 32 * 2)
+    x, split_weight, _, split_bias = make(4, 2, 1, 2, 2, dtype=torch.float64)
+    inputs = [tensor.requires_grad_() for tensor in (x, split_weight, split_bias, torch.tensor(2.0).double())]
+
+    def probability(x, split_weight, split_bias, gamma):
+        return tel.decision_path(x, split_weight, split_bias, gamma=gamma).probability
+
+    _, _, node, found = tel.decision_path(*inputs[:3], gamma=2)
+    dense = tel.leaf_probabilities(*inputs[:3], gamma=2)
+    assert_close([found[node >= 3]], [dense[dense > 0]], 1e-12)
+    assert torch.autograd.gradcheck(probability, inputs, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(probability, inputs, fast_mode=True)
+    expected = torch.autograd.functional.jacobian(probability, tuple(inputs))
+    assert_close(torch.func.jacrev(probability, (0, 1, 2, 3))(*inputs), expected, 1e-12)
+
+
+def test_decision_path_keeps_for_backward_in_proportion_to_its_result():
+    layer, x, kept = tel.TreeEnsemble(256, 1), torch.randn(64, 256), {}
+
+    def count(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        path = tel.decision_path(x, layer.split_weight, layer.split_bias)
+    assert path.probability.requires_grad
+    assert sum(kept.values()) - x.nbytes - layer.split_weight.nbytes < 3 * sum(column.nbytes for column in path)
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_nan_split_spoils_only_its_own_tree(backend, routing):
+    tensors, options = make(5, 3, 2, 3, 2), {"routing": routing, "sum_trees": False}
+    clean_y, _, *clean = run(tensors, backend, **options)
+    tensors[1][1, 0] = torch.nan
+    y, grad_x, *gradients = run(tensors, backend, **options)
+    assert y[:, 1].isnan().all()
+    assert_close([y[:, ::2], *(each[::2] for each in gradients)], [clean_y[:, ::2], *(each[::2] for each in clean)])
+    assert routing != "hard" or not (grad_x.any() or gradients[0].any() or gradients[2].any())
+
+
+def test_hard_paths_give_a_nan_split_no_gradient():
+    x, split_weight, _, split_bias = make(5, 3, 2, 3, 2)
+    split_weight[1, 0] = x[0, 0] = torch.nan
+    inputs = [tensor.requires_grad_() for tensor in (x, split_weight, split_bias)]
+    for probability in (tel.leaf_probabilities(*inputs, routing="hard"), tel.decision_path(*inputs, routing="hard")[3]):
+        assert not any(gradient.any() for gradient in torch.autograd.grad(probability.square().sum(), inputs))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("fault", ["infinite x", "nan leaf"])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_backend_that_multiplies_by_zero_gives_nan_and_never_another_number(backend, fault):
+    tensors, limit = make(3, 3, 2, 2, 4), make(3, 3, 2, 2, 4)
+    if fault == "infinite x":
+        tensors[0][0, 0], limit[0][0, 0] = torch.inf, 1e30
+    else:
+        unused = tel.leaf_probabilities(*tensors[:2], tensors[3]).sum(0) == 0
+        assert unused.any()
+        tensors[2][unused] = torch.nan
+    for got, expected in zip(run(tensors, backend), exact(limit), strict=True):
+        assert (torch.isclose(got.double(), expected, atol=1e-4) | ~got.isfinite()).all()
 
 
 def test_decision_path_of_a_deep_tree_is_small():

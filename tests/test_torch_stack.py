@@ -2,6 +2,7 @@
 
 import io
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +18,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import tel_triton as tel
-from tel_triton import op, reference
+from tel_triton import dispatch, op, reference
+from tel_triton.cpu import backend as cpu
 
 
 def small_layer(backend="auto", **options):
@@ -127,7 +129,7 @@ def test_forward_mode_that_reaches_the_kernels_raises():
 @pytest.mark.parametrize("backend", KERNELS)
 def test_opcheck(backend):
     tensors = [tensor.to(device_of(backend)).requires_grad_() for tensor in make(3, 2, 2, 1, 2)]
-    inputs = (*tensors, torch.tensor(2.0, device=device_of(backend)), "0", True, torch.float32, backend)
+    inputs = (*tensors, torch.tensor(2.0, device=device_of(backend)), "smooth_step", True, torch.float32, backend)
     torch.library.opcheck(op.forward_op, (*inputs, True))
     if backend == "cpu":
         torch.library.opcheck(op.backward_op, (*inputs, None, torch.randn(3, 2), True, False, True, True))
@@ -183,6 +185,75 @@ def test_export_takes_any_batch(strict, no_reference):
     for rows in (1, 7):
         x = torch.randn(rows, 3, device=DEVICE)
         assert torch.equal(exported(x), layer(x))
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@torch._dynamo.config.patch(recompile_limit=1)
+def test_a_fixed_memo_survives_compiling(compiler, monkeypatch):
+    """A backend whose tape is its rows' numbers, and whose gradients lie in one allocation."""
+    tapes = []
+
+    def memo_like(problem, name):
+        return problem.x.new_empty(()), problem.x.new_empty(2 * problem.x.shape[0] + 1, dtype=torch.uint8)
+
+    def forward(problem, name, keep):
+        gamma, tape = memo_like(problem, name)
+        return cpu.forward(problem, name, False)[0], (gamma.copy_(problem.gamma), tape.fill_(len(problem.x)))
+
+    def backward(problem, name, memo, grad_y, wanted):
+        tapes.append(memo[1].tolist())
+        gradients = cpu.backward(problem, name, (), grad_y, wanted)
+        parts = torch.cat([gradient.flatten() for gradient in gradients]).split([g.numel() for g in gradients])
+        return [part.view_as(gradient) for part, gradient in zip(parts, gradients, strict=True)]
+
+    layer, rows = tel.TreeEnsemble(3, 2, 2, 2, backend="cpu"), [torch.randn(count, 3) for count in (5, 9)]
+    expected = [with_gradients(layer, layer, x) for x in rows]
+    monkeypatch.setattr(
+        dispatch, "_module", lambda _: SimpleNamespace(forward=forward, backward=backward, memo_like=memo_like)
+    )
+    compiled = torch.compile(layer, fullgraph=True, backend=compiler)
+    for x, results in zip(rows, expected, strict=True):
+        torch._dynamo.mark_dynamic(x, 0)
+        assert_close(with_gradients(compiled, layer, x), results, 1e-5)
+    assert tapes == [[5] * 11, [9] * 19]
+    exported = torch.export.export(layer, (rows[0].detach(),))
+    (call,) = exported.graph.find_nodes(op="call_function", target=torch.ops.tel_triton.forward_with_memo.default)
+    assert call.meta["val"][2].numel() == 0
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_jit_trace(no_reference):
+    layer = small_layer(gamma=0.7)
+    torch.jit.save(torch.jit.trace(layer, torch.randn(2, 3, device=DEVICE)), file := io.BytesIO())
+    traced, x = torch.jit.load(io.BytesIO(file.getvalue())), torch.randn(7, 3, device=DEVICE)
+    assert_close(with_gradients(traced, traced, x), with_gradients(layer, layer, x), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "leading"),
+    [
+        ({}, ()),
+        ({"routing": "logistic", "bias": False, "sum_trees": False}, (2,)),
+        ({"routing": "hard", "backend": "cpu"}, ()),
+        ({"routing": tel.Routing(lambda u: (u - 0.5 + (0.5 - (u - 0.5) ** 2) ** 0.5) ** 2)}, ()),
+    ],
+)
+def test_onnx_takes_any_batch(options, leading):
+    runtime = pytest.importorskip("onnxruntime")
+    layer = tel.TreeEnsemble(3, 2, 2, 2, **options).eval()
+    layer.gamma = 0.4
+    example = torch.randn(5, *leading, 3)
+    program = torch.onnx.export(layer, (example,), dynamic_shapes=[{0: "batch"}], verbose=False)
+    session = runtime.InferenceSession(program.model_proto.SerializeToString(), providers=["CPUExecutionProvider"])
+    for rows in (1, 40):
+        x = torch.randn(rows, *leading, 3)
+        assert_close(map(torch.from_numpy, session.run(None, {"x": x.numpy()})), [layer(x)], 1e-5)
+
+
+def test_onnx_says_what_a_deep_layer_needs():
+    pytest.importorskip("onnxscript")
+    with pytest.warns(UserWarning, match=r"needs about \d+ MB for each row"):
+        torch.onnx.export(tel.TreeEnsemble(1, 1, 2**15, 2).eval(), (torch.randn(2, 1),), verbose=False)
 
 
 def test_make_fx_records_the_operator():

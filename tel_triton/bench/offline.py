@@ -16,7 +16,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from .. import dispatch
-from ..problem import SMOOTH_STEP, Problem, Shape, sum_dtype
+from ..problem import Problem, Shape, sum_dtype
+from ..routing import SMOOTH_STEP
 
 
 class Binary(NamedTuple):

@@ -1,6 +1,6 @@
 """The dense algorithm in Numba: every node of one tree at a time, for a tile of rows that stays in the cache.
 
-Rows are the last axis of every intermediate, so each step is a vector loop over them. The products are
+Rows are the last axis of every intermediate, so all the work is in vector loops over them. The products are
 our own because library ones, with a routing kernel between them, spent most of their time on page faults
 and on products a few columns wide: twice as long at depth 8 with 32 features. Wide rows go to `wide`.
 """
@@ -9,9 +9,10 @@ import numpy as np
 from numpy import ndarray
 
 from ..problem import Shape
-from .arrays import Gradients, Model, output_rows, share
-from .routing import ZERO, branches, logit_gradients
-from .simd import add_product, kernel, summing_kernel
+from .arrays import ZERO, GradientArrays, Operands, output_rows, share, through_splits
+from .jit import kernel, summing_kernel
+from .routing import branches, logit_gradients
+from .simd import add_product
 from .threads import fork_join
 
 VECTOR = 16  # rows; a tile is a multiple of it
@@ -34,22 +35,22 @@ def _fill(matrix: ndarray, value: float) -> None:
 
 
 @kernel
-def _transpose(target: ndarray, source: ndarray, first: int, step: int, rows: int) -> None:
-    """Make a tile of source's rows first, first + step, ..., and pad it with zeros."""
+def _transpose(target: ndarray, source: ndarray, first: int, stride: int, rows: int) -> None:
+    """Make a tile of source's rows first, first + stride, ..., and pad it with zeros."""
     for i in range(len(target)):
         for row in range(target.shape[1]):
-            target[i, row] = source[first + row * step, i] if row < rows else ZERO
+            target[i, row] = source[first + row * stride, i] if row < rows else ZERO
 
 
 @kernel
-def _add_transposed(target: ndarray, source: ndarray, first: int, step: int, rows: int) -> None:
+def _add_transposed(target: ndarray, source: ndarray, first: int, stride: int, rows: int) -> None:
     for row in range(rows):
         for i in range(len(source)):
-            target[first + row * step, i] += source[i, row]
+            target[first + row * stride, i] += source[i, row]
 
 
 @summing_kernel
-def _sum(vector: ndarray) -> float:
+def _sum(vector: ndarray) -> np.floating:
     total = ZERO
     for i in range(len(vector)):
         total += vector[i]
@@ -57,12 +58,12 @@ def _sum(vector: ndarray) -> float:
 
 
 @kernel
-def descend(logits: ndarray, gamma: float, routing: int, children: ndarray) -> None:
+def descend(operands: Operands, logits: ndarray, children: ndarray) -> None:
     """From one tree's logits, fill in the probabilities of each split's children: [2, splits, rows], left first.
 
-    The routing takes the whole tree in one loop. Its scalar tail mispredicts, which a loop for each node felt.
+    The routing takes the whole tree in one call, since a call for each node would spend its time on set-up.
     """
-    branches(logits.reshape(-1), gamma, routing, children[0].reshape(-1), children[1].reshape(-1))
+    branches(operands, logits.reshape(-1), children[0].reshape(-1), children[1].reshape(-1))
     has_nan = np.isnan(_sum(children[0].reshape(-1)))
     for node in range(1, len(logits)):
         parent, left, right = children[(node - 1) % 2, (node - 1) // 2], children[0, node], children[1, node]
@@ -74,7 +75,7 @@ def descend(logits: ndarray, gamma: float, routing: int, children: ndarray) -> N
 
 
 @kernel
-def ascend(logits: ndarray, gamma: float, routing: int, children: ndarray, values: ndarray, out: ndarray) -> None:
+def ascend(operands: Operands, logits: ndarray, children: ndarray, values: ndarray, out: ndarray) -> None:
     """From the leaves' values, turn the children's probabilities into masses, and fill in the logits' gradients."""
     for leaf in range(len(values)):
         mass, value = children[leaf % 2, (len(logits) + leaf - 1) // 2], values[leaf]
@@ -84,17 +85,15 @@ def ascend(logits: ndarray, gamma: float, routing: int, children: ndarray, value
         parent, left, right = children[(node - 1) % 2, (node - 1) // 2], children[0, node], children[1, node]
         for row in range(len(parent)):
             parent[row] = left[row] + right[row]
-    logit_gradients(
-        logits.reshape(-1), gamma, routing, children[0].reshape(-1), children[1].reshape(-1), out.reshape(-1)
-    )
+    logit_gradients(operands, logits.reshape(-1), children[0].reshape(-1), children[1].reshape(-1), out.reshape(-1))
 
 
 @kernel
-def visit(part: int, parts: int, model: Model, y: ndarray, gradients: Gradients, scratch: ndarray) -> None:
+def visit(part: int, parts: int, operands: Operands, y: ndarray, gradients: GradientArrays, scratch: ndarray) -> None:
     """Add a share of the outputs to y, or with y as grad_y, add a share of the gradients."""
-    x, weight, leaf_weight, bias, gamma, routing = model
+    x, weight, leaf_weight, bias = operands.x, operands.split_weight, operands.leaf_weight, operands.split_bias
     grad_x, grad_weight, grad_leaf, grad_bias = gradients
-    is_forward, first_row, stop_row, first_tree, stop_tree = share(part, parts, model, gradients)
+    is_forward, first_row, stop_row, first_tree, stop_tree = share(part, parts, operands, gradients)
     (_, splits, features), leaves = weight.shape, leaf_weight.shape[1]
     tree_tiles, row_tiles = scratch[part, : 4 * leaves], scratch[part, 4 * leaves :]
     logits, values = tree_tiles[:splits], tree_tiles[3 * leaves :]
@@ -106,29 +105,29 @@ def visit(part: int, parts: int, model: Model, y: ndarray, gradients: Gradients,
         if len(grad_x):
             _fill(grad_x_tile, ZERO)
         for tree in range(first_tree, stop_tree):
-            step, own = output_rows(y, x, tree)
+            stride, offset = output_rows(y, x, tree)
             for node in range(splits):
                 _fill(logits[node : node + 1], bias[tree, node] if len(bias) else ZERO)
             add_product(logits, weight[tree], x_tile)
-            descend(logits, gamma, routing, children)
+            descend(operands, logits, children)
             if is_forward:
-                if step > 1 or tree == first_tree:
+                if stride > 1 or tree == first_tree:
                     _fill(y_tile, ZERO)
                 for side in range(2):
                     add_product(y_tile, leaf_weight[tree, side::2].T, children[side, splits // 2 :])
-                if step > 1 or tree == stop_tree - 1:
-                    _add_transposed(y, y_tile, first * step + own, step, rows)
+                if stride > 1 or tree == stop_tree - 1:
+                    _add_transposed(y, y_tile, first * stride + offset, stride, rows)
                 continue
             for side in range(2 if len(grad_leaf) else 0):
                 probability = children[side, splits // 2 :, :rows]
-                add_product(grad_leaf[tree, side::2], probability, y[first * step + own :: step][:rows])
-            if not (len(grad_x) or len(grad_weight) or len(grad_bias)):
+                add_product(grad_leaf[tree, side::2], probability, y[first * stride + offset :: stride][:rows])
+            if not through_splits(gradients):
                 continue
-            if step > 1 or tree == first_tree:
-                _transpose(y_tile, y, first * step + own, step, rows)
+            if stride > 1 or tree == first_tree:
+                _transpose(y_tile, y, first * stride + offset, stride, rows)
             _fill(values, ZERO)
             add_product(values, leaf_weight[tree], y_tile)
-            ascend(logits, gamma, routing, children, values, values)
+            ascend(operands, logits, children, values, values)
             if len(grad_x):
                 add_product(grad_x_tile, weight[tree].T, values[:splits])
             if len(grad_weight):

@@ -1,7 +1,7 @@
 """Operations on lists of rows, and a small matrix product, in explicit vectors.
 
-LLVM's own vector loop takes 32 floats a step and leaves the rest to scalar code, which is most of a
-short row. These step down through narrower vectors instead. They check no bounds, and each row of a
+LLVM's own vector loop takes 32 floats at a time and leaves the rest to scalar code, which is most of a
+short row. These go down through narrower vectors instead. They check no bounds, and each row of a
 matrix must be contiguous.
 """
 
@@ -16,16 +16,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy import ndarray
 
+from .jit import FLAGS, kernel
+
 INT32 = ir.IntType(32)
-FLAGS = ("contract",)  # not all of fastmath, which assumes that there is no NaN
 CACHE_LINE = 64
 PANEL = 4  # rows of a product at a time: with 16 columns, 8 of AVX2's 16 registers hold sums
-
-# Kernels allocate nothing, so they do without Numba's runtime, whose atomic reference counts would make
-# threads fight over each array that they share. The "numpy" error model spares a check on each division.
-OPTIONS = {"nogil": True, "cache": True, "error_model": "numpy", "_nrt": False}
-kernel = numba.njit(**OPTIONS, fastmath={*FLAGS})
-summing_kernel = numba.njit(**OPTIONS, fastmath={*FLAGS, "reassoc"})  # may reorder a sum, so that it vectorises
 
 
 class _Array:
@@ -58,9 +53,9 @@ def _arrays(context: Any, builder: Any, signature: Any, values: Any) -> list[_Ar
     return [_Array(context, builder, kind, value) for kind, value in pairs if isinstance(kind, numba.types.Array)]
 
 
-def _loop(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any]:
+def plain_loop(builder: Any, start: Any, stop: Any, stride: int) -> Iterator[Any]:
     """Yield the index of a loop that LLVM leaves alone: unrolled, a short one spends its time on set-up."""
-    with cgutils.for_range_slice(builder, start, stop, stop.type(step)) as (index, _):
+    with cgutils.for_range_slice(builder, start, stop, stop.type(stride)) as (index, _):
         yield index
         last = builder.block
     module = builder.module
@@ -84,14 +79,16 @@ def _spans(builder: Any, width: Any, sizes: tuple[int, ...]) -> Iterator[tuple[A
 
 def _columns(builder: Any, width: Any, sizes: tuple[int, ...]) -> Iterator[tuple[Any, int]]:
     for start, stop, lanes in _spans(builder, width, sizes):
-        yield from ((column, lanes) for column in _loop(builder, start, stop, lanes))
+        yield from ((column, lanes) for column in plain_loop(builder, start, stop, lanes))
+
+
+def broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.VectorType(scalar.type, lanes)(ir.Undefined), scalar, INT32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(INT32, lanes)(None))
 
 
 def _times(builder: Any, scale: Any, vector: Any) -> Any:
-    first = builder.insert_element(vector.type(ir.Undefined), scale, INT32(0))
-    return builder.fmul(
-        builder.shuffle_vector(first, first, ir.VectorType(INT32, vector.type.count)(None)), vector, flags=FLAGS
-    )
+    return builder.fmul(broadcast(builder, scale, vector.type.count), vector, flags=FLAGS)
 
 
 def _pick(builder: Any, a: Any, b: Any, lanes: Sequence[int]) -> Any:
@@ -123,7 +120,7 @@ def dots(_: Any, out: Any, a: Any, i: Any, b: Any, j: Any, bias: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         sums, left, left_rows, right, right_rows, biases = _arrays(context, builder, signature, values)
         count, vector = left_rows.width, ir.VectorType(left.element, 8)
-        for first in _loop(builder, count.type(0), count, 4):
+        for first in plain_loop(builder, count.type(0), count, 4):
             places = [builder.add(first, count.type(n)) for n in range(4)]
             places = [builder.select(builder.icmp_signed("<", n, count), n, first) for n in places]
             pairs = [(left_rows.index(n), right_rows.index(n)) for n in places]
@@ -150,9 +147,9 @@ def add_scaled(_: Any, a: Any, i: Any, scale: Any, b: Any, j: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         target, target_rows, scales, source, source_rows = _arrays(context, builder, signature, values)
         for start, stop, lanes in _spans(builder, target.width, (32, 8, 4, 2, 1)):
-            for n in _loop(builder, stop.type(0), target_rows.width, 1):
+            for n in plain_loop(builder, stop.type(0), target_rows.width, 1):
                 to, factor, of = target_rows.index(n), builder.load(scales.at(n)), source_rows.index(n)
-                for column in _loop(builder, start, stop, lanes):
+                for column in plain_loop(builder, start, stop, lanes):
                     target.add(column, _times(builder, factor, source.load(column, lanes, of)), to)
 
     return numba.void(a, i, scale, b, j), emit
@@ -167,7 +164,7 @@ def prefetch(_: Any, a: Any) -> Any:
         start, size = builder.bitcast(array.data, cgutils.voidptr_t), builder.mul(array.nitems, array.itemsize)
         kind = ir.FunctionType(ir.VoidType(), [start.type, INT32, INT32, INT32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for offset in _loop(builder, size.type(0), size, CACHE_LINE):
+        for offset in plain_loop(builder, size.type(0), size, CACHE_LINE):
             builder.call(function, [builder.gep(start, [offset]), INT32(0), INT32(2), INT32(1)])
 
     return numba.void(a), emit
@@ -186,7 +183,7 @@ def _add_panel(_: Any, c: Any, i: Any, a: Any, b: Any) -> Any:
             rows.append(builder.select(exists[-1], row, rows[-1]))
         for column, lanes in _columns(builder, target.width, (16, 8, 4, 2, 1)):
             sums = [cgutils.alloca_once_value(builder, ir.VectorType(target.element, lanes)(None)) for _ in rows]
-            for inner in _loop(builder, left.width.type(0), left.width, 1):
+            for inner in plain_loop(builder, left.width.type(0), left.width, 1):
                 vector = right.load(column, lanes, inner)
                 for row, total in zip(rows, sums, strict=True):
                     scale = builder.load(cgutils.get_item_pointer(context, builder, a, left.array, [row, inner]))

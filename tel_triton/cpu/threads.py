@@ -1,8 +1,8 @@
 """Running a kernel's parts side by side.
 
 Parts run on PyTorch's own OpenMP threads. After each PyTorch operator those spin for a while, and on two
-cores a second pool, competing with them, was no faster than one thread. A Python pool serves where they
-cannot: in a forked child, where OpenMP hangs, and in builds of PyTorch without its GNU entry points.
+cores a second pool, competing with them, was no faster than one thread. A Python pool serves in builds of
+PyTorch without OpenMP's GNU entry points.
 """
 
 import ctypes
@@ -18,23 +18,14 @@ from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from . import IMPORTING_PROCESS
+from . import OPENMP
 from .simd import INT32
 
 MIN_NANOSECONDS_PER_PART = 20_000  # so that starting and joining threads stays a small share; not tuned
 SYMBOLS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
-
-
-def _link_openmp() -> bool:
-    library = ctypes.CDLL(torch._C.__file__)  # a look-up here also searches what PyTorch links to
-    if not all(hasattr(library, name) for name in SYMBOLS):
-        return False
-    for name in SYMBOLS:
-        binding.add_symbol(f"tel_{name}", ctypes.cast(getattr(library, name), ctypes.c_void_p).value)
-    return True
-
-
-_OPENMP_PROCESS = IMPORTING_PROCESS if _link_openmp() else None
+HAS_OPENMP = all(hasattr(OPENMP, name) for name in SYMBOLS)
+for name in SYMBOLS if HAS_OPENMP else ():
+    binding.add_symbol(f"tel_{name}", ctypes.cast(getattr(OPENMP, name), ctypes.c_void_p).value)
 
 
 def count(nanoseconds: float, most: int) -> int:
@@ -46,7 +37,7 @@ def run(kernel: Callable[..., None], team: Callable[..., None], parts: int, *arg
     """Call kernel(part, parts, *arguments) for each part. `team` is a kernel that calls its `fork_join`."""
     if parts == 1:
         kernel(0, 1, *arguments)
-    elif os.getpid() == _OPENMP_PROCESS:
+    elif HAS_OPENMP:
         # The whole team, even for fewer parts: OpenMP would end the threads that a smaller one left out.
         team(torch.get_num_threads(), (parts, *arguments))
     else:

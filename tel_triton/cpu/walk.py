@@ -1,20 +1,33 @@
 """The sparse algorithm in Numba: reached nodes forward, fractional nodes backward.
 
 A tile of rows goes down a tree level by level, as a list of paths. Each path moves to its first reached
-child in place, and a path at a fractional node also appends a path for the right child. Every step is a
-long loop with no data-dependent branch, so dot products overlap and nothing is mispredicted.
+child in place, and a path at a fractional node also appends a path for the right child. All of it is in
+long loops with no data-dependent branch, so dot products overlap and nothing is mispredicted.
 
 The finished list is the paper's fractional tree: one entry per leaf reached, and all but the rows' first
 paths name the fork that made them. Backward needs nothing else. Forward leaves the lists on a tape if they
 fit; otherwise backward makes them again.
+
+For example, take rows 0 and 1 in a tree of depth 2. Row 0 forks at the root, and then goes left at both nodes 1
+and 2. Row 1 goes right twice. The list is:
+
+    entry  ROW  NODE after each level  as a leaf  PARENT  FORK_NODE
+    0      0    1, 3                   0
+    1      1    2, 6                   3
+    2      0    2, 5                   2          0       0
+
+Backward reads it from the end. At entry 2, the fork's right mass is that entry's and its left mass is its
+parent's, entry 0. That gives node 0 its gradient, and entry 0 then holds both masses, for any fork above.
 """
 
 import numpy as np
 from numpy import ndarray
 
-from .arrays import Gradients, Model, output_rows, share
-from .routing import ONE, ZERO, branches, logit_gradients
-from .simd import add_scaled, dots, kernel, prefetch, summing_kernel
+from .arrays import ONE, ZERO, GradientArrays, Operands, output_rows, share, through_splits
+from .jit import kernel, summing_kernel
+from .routing import branches, logit_gradients
+from .simd import add_scaled, dots, prefetch
+from .stash import Stash, add_back, set_aside
 from .threads import fork_join
 
 # A tape is links [parts, 4, entries] and values [parts, 2, entries], with these rows.
@@ -34,7 +47,7 @@ PROBE_PATHS = 32
 
 
 @summing_kernel
-def _dot(a: ndarray, b: ndarray) -> float:
+def _dot(a: ndarray, b: ndarray) -> np.floating:
     total = ZERO
     for i in range(len(a)):
         total += a[i] * b[i]
@@ -42,12 +55,12 @@ def _dot(a: ndarray, b: ndarray) -> float:
 
 
 @kernel
-def estimate(model: Model) -> tuple[float, float]:
-    """The mean numbers of splits and of leaves that a row reaches in a tree under smooth-step routing.
+def estimate(operands: Operands) -> tuple[float, float]:
+    """The mean numbers of splits and of leaves that a row reaches in a tree under a routing with a band.
 
     This is Knuth's estimate of a tree's size: follow one random path, and double its weight at each fork.
     """
-    x, weight, _, bias, gamma, _ = model
+    x, weight, bias, gamma = operands.x, operands.split_weight, operands.split_bias, operands.gamma
     splits, leaves, random = 0.0, 0.0, 1
     for path in range(PROBE_PATHS):
         row, tree, node, paths = path * len(x) // PROBE_PATHS, path * 7919 % len(weight), 0, 1.0
@@ -62,7 +75,7 @@ def estimate(model: Model) -> tuple[float, float]:
 
 @kernel
 def _trace(
-    model: Model, tree: int, first_row: int, roots: int, piece: int,
+    operands: Operands, tree: int, first_row: int, roots: int, piece: int,
     links: ndarray, values: ndarray, at: int, scratch: ndarray,
 ) -> int:  # fmt: skip
     """Make these rows' list at entry `at`, and return its size, or 0 if that would pass MAX_PATHS.
@@ -70,7 +83,7 @@ def _trace(
     Given a piece, only that subtree of depth PIECE_DEPTH keeps its probability. Outputs and gradients are
     linear in the leaves' probabilities, so the pieces add up to the whole.
     """
-    x, weight, _, bias, gamma, routing = model
+    x, weight, bias = operands.x, operands.split_weight, operands.split_bias
     row, node, parent, fork_node = (links[ROW][at:], links[NODE][at:], links[PARENT][at:], links[FORK_NODE][at:])
     probability, fork_logit = values[PROBABILITY][at:], values[FORK_LOGIT][at:]
     logit, left, right = scratch[LOGIT], scratch[LEFT], scratch[RIGHT]
@@ -83,7 +96,7 @@ def _trace(
             for i in range(size):
                 probability[i] = probability[i] if node[i] == width - 1 + piece else ZERO
         dots(logit, x, row[:size], splits, node, bias[tree] if len(bias) else logit[:0])
-        branches(logit[:size], gamma, routing, left, right)
+        branches(operands, logit[:size], left, right)
         for i in range(size):  # a NaN logit forks too, so that backward meets it, but its NaN paths never do
             is_fork[i] = (left[i] != ZERO) & (right[i] != ZERO) & (probability[i] > ZERO)
         forks = np.uintp(0)  # unsigned indices skip Numba's test for negative ones
@@ -107,22 +120,23 @@ def _trace(
 
 @kernel
 def _backpropagate(
-    model: Model, grad_y: ndarray, gradients: Gradients, part: int,
-    links: ndarray, values: ndarray, at: int, scratch: ndarray,
+    operands: Operands, grad_y: ndarray, gradients: GradientArrays, part: int,
+    links: ndarray, values: ndarray, at: int, scratch: ndarray, stash: Stash,
 ) -> None:  # fmt: skip
     """Add the gradients of the list whose header is at entry `at`."""
-    x, weight, leaf_weight, _, gamma, routing = model
+    x, weight, leaf_weight = operands.x, operands.split_weight, operands.leaf_weight
     grad_x, grad_weight, grad_leaf, grad_bias = gradients
     tree, roots, size = links[TREE, at], links[ROOTS, at], links[SIZE, at]
     paths, forks = slice(at + 1, at + 1 + size), slice(at + 1 + roots, at + 1 + size)
     row, leaf, probability = links[ROW][paths], links[NODE][paths], values[PROBABILITY][paths]
-    step, own = output_rows(grad_y, x, tree)
+    set_aside(stash, part, gradients, tree, roots, links[FORK_NODE][forks], leaf)
+    stride, offset = output_rows(grad_y, x, tree)
     if len(grad_leaf):
-        add_scaled(grad_leaf[tree], leaf, probability, grad_y[own::step], row)
-    if not (len(grad_x) or len(grad_weight) or len(grad_bias)):
+        add_scaled(grad_leaf[tree], leaf, probability, grad_y[offset::stride], row)
+    if not through_splits(gradients):
         return
     mass, left, gradient = scratch[LOGIT], scratch[LEFT], scratch[RIGHT]
-    dots(mass, grad_y[own::step], row, leaf_weight[tree], leaf, mass[:0])
+    dots(mass, grad_y[offset::stride], row, leaf_weight[tree], leaf, mass[:0])
     for i in range(len(row)):
         mass[i] *= probability[i]
     row, node, parent, right = links[ROW][forks], links[FORK_NODE][forks], links[PARENT][forks], mass[roots:]
@@ -130,7 +144,7 @@ def _backpropagate(
         fork = np.uintp(len(row) - 1 - later)
         left[fork] = mass[parent[fork]]
         mass[parent[fork]] += right[fork]
-    logit_gradients(values[FORK_LOGIT][forks], gamma, routing, left, right, gradient)
+    logit_gradients(operands, values[FORK_LOGIT][forks], left, right, gradient)
     if len(grad_x):
         add_scaled(grad_x[part], row, gradient, weight[tree], node)
     if len(grad_weight):
@@ -141,31 +155,31 @@ def _backpropagate(
 
 
 @kernel
-def _warm(model: Model, gradients: Gradients, tree: int, paths: int) -> None:
+def _warm(operands: Operands, gradients: GradientArrays, tree: int, paths: int) -> None:
     """Stream a tree into the cache, if the last one had paths enough to gather most of it line by line."""
-    _, weight, leaf_weight = model[:3]
+    weight, leaf_weight = operands.split_weight, operands.leaf_weight
     if paths > weight.shape[1] and weight[tree].nbytes + leaf_weight[tree].nbytes <= WARM_BYTES:
-        for array in (weight, leaf_weight, gradients[1], gradients[2]):
+        for array in (weight, leaf_weight, gradients.split_weight, gradients.leaf_weight):
             prefetch(array[tree : tree + 1])
 
 
 @kernel
 def walk(
-    part: int, parts: int, model: Model, y: ndarray, gradients: Gradients,
-    links: ndarray, values: ndarray, scratch: ndarray,
+    part: int, parts: int, operands: Operands, y: ndarray, gradients: GradientArrays,
+    links: ndarray, values: ndarray, scratch: ndarray, stash: Stash,
 ) -> None:  # fmt: skip
     """Add a share of the outputs to y, and keep the lists if they fit; or with y as grad_y, add gradients."""
-    x, _, leaf_weight = model[:3]
+    x, leaf_weight = operands.x, operands.leaf_weight
     links, values, scratch = links[part], values[part], scratch[part]
-    is_forward, first_row, stop_row, first_tree, stop_tree = share(part, parts, model, gradients)
+    is_forward, first_row, stop_row, first_tree, stop_tree = share(part, parts, operands, gradients)
     at, keeps, tile, paths = 0, is_forward, 128, 0
     for tree in range(first_tree, stop_tree):
-        step, own = output_rows(y, x, tree)
-        _warm(model, gradients, tree, paths)
+        stride, offset = output_rows(y, x, tree)
+        _warm(operands, gradients, tree, paths)
         row, piece, paths = first_row, -1, 0
         while row < stop_row:
             roots = min(tile, stop_row - row)
-            size = _trace(model, tree, row, roots, piece, links, values, at + 1, scratch)
+            size = _trace(operands, tree, row, roots, piece, links, values, at + 1, scratch)
             if size == 0:
                 tile, piece = max(1, roots // 2), -1 if roots > 1 else 0
                 continue
@@ -173,9 +187,9 @@ def walk(
             paths += size
             if is_forward:
                 rows, leaves, probability = (links[ROW][at + 1 :], links[NODE][at + 1 :], values[PROBABILITY][at + 1 :])
-                add_scaled(y[own::step], rows[:size], probability, leaf_weight[tree], leaves)
+                add_scaled(y[offset::stride], rows[:size], probability, leaf_weight[tree], leaves)
             else:
-                _backpropagate(model, y, gradients, part, links, values, at, scratch)
+                _backpropagate(operands, y, gradients, part, links, values, at, scratch, stash)
             keeps = keeps and at + size + 2 + min(MAX_PATHS, len(x) * leaf_weight.shape[1]) <= links.shape[1]
             at = at + 1 + size if keeps else 0
             if piece >= 0 and piece + 1 < leaf_weight.shape[1] >> PIECE_DEPTH:
@@ -183,30 +197,32 @@ def walk(
             else:
                 row, piece, tile = row + roots, -1, max(1, TILE_PATHS * roots // size)
     links[SIZE, at] = 0
+    add_back(stash, part, gradients)
 
 
 @kernel
 def replay(
-    part: int, parts: int, model: Model, grad_y: ndarray, gradients: Gradients,
-    links: ndarray, values: ndarray, scratch: ndarray,
+    part: int, parts: int, operands: Operands, grad_y: ndarray, gradients: GradientArrays,
+    links: ndarray, values: ndarray, scratch: ndarray, stash: Stash,
 ) -> None:  # fmt: skip
     """Add the gradients of a share of the trees, from the tape that forward kept."""
-    first_tree, stop_tree = share(part, parts, model, gradients)[3:]
+    _, _, _, first_tree, stop_tree = share(part, parts, operands, gradients)
     scratch = scratch[part]
     cursors = scratch[CURSORS].view(np.uint32)[: len(links)]  # one in the tape of each of forward's parts
     cursors[:] = 0
     paths = 0
     for tree in range(stop_tree):
         if tree >= first_tree:
-            _warm(model, gradients, tree, paths)
+            _warm(operands, gradients, tree, paths)
         paths = 0
         for writer in range(len(links)):
             at = np.intp(cursors[writer])
             while links[writer, SIZE, at] and links[writer, TREE, at] == tree:
                 if tree >= first_tree:
-                    _backpropagate(model, grad_y, gradients, part, links[writer], values[writer], at, scratch)
+                    _backpropagate(operands, grad_y, gradients, part, links[writer], values[writer], at, scratch, stash)
                 paths, at = paths + links[writer, SIZE, at], at + 1 + links[writer, SIZE, at]
             cursors[writer] = at
+    add_back(stash, part, gradients)
 
 
 _fork_walk, _fork_replay = fork_join(walk), fork_join(replay)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import wide
-from ..problem import HARD, LOGISTIC, Gradients, Memo, Problem, Shape, Wanted, sum_dtype
+from ..problem import Gradients, Memo, Problem, Shape, Wanted, sum_dtype
+from ..routing import HARD
 from . import choice, dense, sparse, tiles
 from .card import on_device_of
 from .program import cdiv
@@ -77,7 +78,7 @@ def _prepare(problem: Problem, name: str) -> tuple[Shape, Method, tiles.Plan, fl
         method = Method.SPARSE
     elif suits_wide(problem):
         method = Method.WIDE
-    elif name == "triton_dense" or problem.routing == LOGISTIC or shape.depth > break_even:
+    elif name == "triton_dense" or problem.routing.reaches_everything or shape.depth > break_even:
         method = Method.DENSE
     else:
         method = Method.PROBE

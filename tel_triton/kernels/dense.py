@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..problem import HARD, Gradients, Problem
+from ..problem import Gradients, Problem
+from ..routing import HARD
 from . import chunks, matmul
 from .block import COLUMNS, HEIGHT, ascend, count_blocks, descend, locate, locate_ancestors, product, trees_in_block
 from .choice import prefers_dense

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from ..problem import Gradients, Problem
+from ..routing import HARD
 
 # Sizes vary from call to call. Specialising on them would compile again for 1 and for multiples of 16.
 launchable = triton.jit(do_not_specialize=["rows", "trees", "row_step", "step", "slab_bits"])
@@ -17,7 +18,13 @@ COMPILER_OPTIONS = {"enable_fp_fusion": True, "num_stages": 1}
 def constants(problem: Problem) -> dict[str, int]:
     _, features, outputs, _, depth = problem.shape
     sizes = {"FEATURES": features, "OUTPUTS": outputs, "DEPTH": depth}
-    return sizes | {"ROUTING": problem.routing, "SUM_TREES": problem.sum_trees} | COMPILER_OPTIONS
+    return sizes | {"ROUTING": routing_code(problem), "SUM_TREES": problem.sum_trees} | COMPILER_OPTIONS
+
+
+def routing_code(problem: Problem) -> int:
+    if (code := (HARD if problem.routing == HARD.counting else problem.routing).code) is None:
+        raise NotImplementedError(f"the Triton kernels do not take {problem.routing!r}")
+    return code
 
 
 def cdiv(size: int, step: int) -> int:

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from .. import problem
+from .. import routing
 
-HARD = tl.constexpr(problem.HARD)
-LOGISTIC = tl.constexpr(problem.LOGISTIC)
-REACHED = tl.constexpr(problem.REACHED)
-SQUARED = tl.constexpr(problem.SQUARED)
+HARD = tl.constexpr(routing.HARD.code)
+LOGISTIC = tl.constexpr(routing.LOGISTIC.code)
+REACHED = tl.constexpr(routing.SMOOTH_STEP.counting.code)
+SQUARED = tl.constexpr(routing.SMOOTH_STEP.squared.code)
 
 
 @triton.jit

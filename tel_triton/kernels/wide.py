@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..problem import WORKSPACE_BYTES, Problem
 from .block import COLUMNS, HEIGHT, ascend, count_blocks, descend, locate, trees_in_block
-from .program import COMPILER_OPTIONS, cdiv, launchable, own_part
+from .program import COMPILER_OPTIONS, cdiv, launchable, own_part, routing_code
 from .routing import load_band
 
 ROWS = 16  # for one warp; with 32, backward spills 1.5 KB
@@ -26,7 +26,7 @@ def launch_route(problem: Problem, logits: Tensor, leaves: Tensor, grad_logits: 
     rows, _, _, trees, depth = problem.shape
     route[(cdiv(rows, ROWS) * count_blocks(trees, depth),)](
         logits, leaves, grad_logits, problem.gamma, rows, trees,
-        DEPTH=depth, ROUTING=problem.routing, ROWS=ROWS, num_warps=1, **COMPILER_OPTIONS,
+        DEPTH=depth, ROUTING=routing_code(problem), ROWS=ROWS, num_warps=1, **COMPILER_OPTIONS,
     )  # fmt: skip
 
 

@@ -3,14 +3,18 @@
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from cases import CPU, ROUTINGS, assert_accurate, assert_close, exact, make, run
 
 import tel_triton as tel
+from tel_triton import Routing, cpu
 from tel_triton.bench import timing
-from tel_triton.cpu import backend, threads, walk, wide
-from tel_triton.problem import WORKSPACE_BYTES
+from tel_triton.cpu import backend, dense, stash, threads, walk, wide
+from tel_triton.cpu.routing import branches
+from tel_triton.formula import NUMPY
+from tel_triton.problem import WORKSPACE_BYTES, Problem
 
 
 @pytest.fixture
@@ -117,21 +121,86 @@ def test_callers_on_several_threads(two_threads):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.skipif(torch.cuda.is_available(), reason="PyTorch refuses autograd after a fork once it has used a GPU")
-def test_a_forked_child_still_has_threads(kernels):
-    tensors = make(256, 8, 2, 10, 6)  # small enough that PyTorch itself stays off OpenMP
-    expected = run(tensors, "cpu")
+@pytest.mark.parametrize(("name", "features"), [("cpu", 8), ("cpu_dense", 8), ("cpu_dense", 256)])
+def test_a_forked_child_returns(name, features, two_threads):
+    tensors = make(512, features, 2, 10, 6)
+    expected = run(tensors, name)
 
     def child():
-        assert all(map(torch.equal, run(tensors, "cpu"), expected))
-        assert kernels[-1] == ("replay", 2)
+        assert_close(run(tensors, name), expected, 1e-6)
+        assert torch.ones(2**20).sum() == 2**20  # PyTorch's own threads, which an estimator's `predict` uses
+        assert torch.get_num_threads() == (2 if hasattr(cpu.OPENMP, "omp_pause_resource_all") else 1)
 
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
     process.start()
-    process.join(120)
+    process.join(60)
+    process.kill()
     assert process.exitcode == 0
+    assert all(map(torch.equal, run(tensors, name), expected))
+
+
+@pytest.mark.parametrize("name", CPU)
+def test_a_python_pool_stands_in_for_openmp(name, kernels, monkeypatch):
+    monkeypatch.setattr(threads, "HAS_OPENMP", False)
+    before = threads._pool.cache_info()
+    assert_accurate(make(200, 32, 4, 9, 7), name)
+    assert threads._pool.cache_info() != before
+    assert {parts for _, parts in kernels} == {2}
 
 
 @pytest.mark.parametrize("name", CPU)
 def test_sums_over_millions_of_rows(name):
     tensors, options = make(2**22, 2, 1, 1, 2), {"grad_y": torch.ones(2**22, 1)}
     assert_close(run(tensors, name, **options), exact(tensors, **options))
+
+
+def test_equal_terms_in_a_tree_too_large_to_copy():
+    """Equal terms round the same way each time."""
+    x, *weights = make(3, 2, 1, 1, 22)
+    options, copies = {"gamma": 0.2, "routing": "smooth_step"}, 2**17
+    assert sum(weight.nbytes for weight in weights) > WORKSPACE_BYTES // 4
+    x = x[tel.reached_leaves(x, weights[0], weights[2], **options)[:, 0] > 1][:1]
+    once = run([x, *weights], "cpu", grad_y=torch.full((1, 1), 0.1), **options)[2:]
+    many = run([x.expand(copies, 2), *weights], "cpu", grad_y=torch.full((copies, 1), 0.1), **options)[2:]
+    assert all(gradient.any() for gradient in once)
+    assert_close(many, [copies * gradient for gradient in once], 5e-5)
+
+
+@pytest.mark.parametrize("slots", [1, 8, stash.MOST_SLOTS])
+@pytest.mark.parametrize("has_tape", [True, False])
+def test_the_stash_loses_nothing(has_tape, slots, kernels, monkeypatch):
+    monkeypatch.setattr(stash, "MOST_SLOTS", slots)
+    if not has_tape:
+        monkeypatch.setattr(backend, "WORKSPACE_BYTES", 2_000_000)
+    assert_accurate(make(5 * stash.SLAB_ROWS + 7, 3, 5, 3, 5), "cpu", gamma=2, sum_trees=has_tape)
+    assert kernels[-1] == ("replay" if has_tape else "walk", 2)
+
+
+@pytest.mark.parametrize("wanted", [[True] * 4, [False, False, True, False]])
+@pytest.mark.parametrize(("features", "kernel"), [(5, "visit"), (200, "route_trees")])
+def test_each_slab_reads_its_own_rows(features, kernel, wanted, kernels, monkeypatch):
+    monkeypatch.setattr(backend, "SLAB_ROWS", 150)
+    assert_accurate(make(400, features, 3, 4, 4), "cpu_dense", wanted=wanted, sum_trees=wanted[0])
+    assert [name for name, _ in kernels] == [kernel] * 4
+
+
+def test_a_new_curve_compiles_no_kernel():
+    tensors, dispatchers = make(9, 3, 2, 2, 3), (walk.walk, walk.replay, dense.visit)
+    expected = [run(tensors, name) for name in CPU]
+    before = [len(dispatcher.overloads) for dispatcher in dispatchers]
+    for name, results in zip(CPU, expected, strict=True):
+        assert_close(run(tensors, name, routing=tel.Routing(lambda u: 3 * u**2 - 2 * u**3)), results, 1e-5)
+    assert [len(dispatcher.overloads) for dispatcher in dispatchers] == before
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("routing", [*ROUTINGS, "counting of logistic", "squared of smooth_step"])
+def test_a_routing_loop_is_precise_at_any_length_and_writes_no_further(routing, dtype):
+    operands = backend._operands(Problem(*make(1, 1, 1, 1, 1, dtype=dtype), 2.0, Routing.named(routing), True, dtype))
+    for length in (1, 7, 8, 9, 401):
+        logit = (torch.linspace(-3, 3, length, dtype=dtype) ** 3).numpy()
+        out = np.full((2, length + 8), -1, logit.dtype)
+        branches(operands, logit, *out)
+        expected = Routing.named(routing).branches.run(NUMPY, logit.astype(np.float64), 2.0)
+        np.testing.assert_allclose(out[:, :length], np.broadcast_arrays(*expected), rtol=100 * torch.finfo(dtype).eps)
+        assert (out[:, length:] == -1).all()

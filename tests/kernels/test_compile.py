@@ -7,7 +7,7 @@ import pytest
 import torch
 from cases import python
 
-from tel_triton import problem
+from tel_triton import problem, routing
 
 SMALLEST_SHARED_MEMORY = 99 * 1024  # sm_86 and sm_89
 EVERYTHING = (True,) * 4
@@ -18,17 +18,17 @@ CASES = {  # shape, backends, dtype, changes to the problem, wanted gradients, d
     "library products": ((33, 300, 3, 3, 2), ["triton"], torch.float32, {}, EVERYTHING, False),
     "deepest, hard, only leaves": (
         (2**31, 3, 2, 1, 24), ["triton_sparse", "triton_dense"], torch.float16,
-        {"routing": problem.HARD, "split_bias": None}, (False, False, True, False), False,
+        {"routing": routing.HARD, "split_bias": None}, (False, False, True, False), False,
     ),
     "per tree, logistic, deterministic": (
         (33, 5, 3, 5, 3), ["triton_sparse", "triton_dense"], torch.bfloat16,
-        {"routing": problem.LOGISTIC, "sum_trees": False}, EVERYTHING, True,
+        {"routing": routing.LOGISTIC, "sum_trees": False}, EVERYTHING, True,
     ),
     "penalty in float64": (
         (33, 57, 1, 5, 5), ["triton"], torch.float64,
-        {"routing": problem.SQUARED, "sum_trees": False}, (True, True, False, True), False,
+        {"routing": routing.STORED[4], "sum_trees": False}, (True, True, False, True), False,
     ),
-    "counting": ((33, 5, 1, 5, 7), ["triton"], torch.float16, {"routing": problem.REACHED}, (False,) * 4, False),
+    "counting": ((33, 5, 1, 5, 7), ["triton"], torch.float16, {"routing": routing.STORED[3]}, (False,) * 4, False),
 }  # fmt: skip
 
 

@@ -7,6 +7,7 @@ from cases import DEVICE, TRITON, assert_accurate, make, run
 import tel_triton as tel
 from tel_triton import dispatch
 from tel_triton.problem import WORKSPACE_BYTES, Shape
+from tel_triton.routing import SMOOTH_STEP
 
 pytest.importorskip("triton")
 from triton.runtime.jit import KernelInterface
@@ -81,7 +82,7 @@ def test_the_device_chooses_by_sparsity(gamma, loser, sum_trees, launches, monke
 def test_the_probe_estimates_the_splits_reached():
     x, split_weight, leaf_weight, split_bias = (tensor.to(DEVICE) for tensor in make(300, 8, 1, 5, 8))
     problem = dispatch.Problem(
-        x, split_weight, leaf_weight, split_bias, torch.tensor(1.0, device=DEVICE), 0, True, x.dtype
+        x, split_weight, leaf_weight, split_bias, torch.tensor(1.0, device=DEVICE), SMOOTH_STEP, True, x.dtype
     )
     estimate = choice.probe(problem, tiles.plan(problem.shape, True, False, tiles.Settings()).walk, 1.0).mean()
     splits = (tel.decision_path(x, split_weight, split_bias).node < 255).sum() / (300 * 5)
