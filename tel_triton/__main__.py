@@ -63,7 +63,7 @@ def main(argv: list[str] | None = None) -> None:
     preset = speed.FULL if not is_quick else speed.QUICK_CHECK if options["check_only"] else speed.QUICK
     try:
         speed.run(out, preset._replace(**options))
-    except (ValueError, OSError, ArithmeticError) as error:
+    except (ValueError, OSError, ArithmeticError, MemoryError) as error:
         parser.exit(1, f"tel-triton: {error}\n")
     except KeyboardInterrupt:
         parser.exit(130, "tel-triton: interrupted\n")

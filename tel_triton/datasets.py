@@ -48,9 +48,9 @@ class Examples(NamedTuple):
     def take(self, rows: np.ndarray) -> Self:
         return type(self)(self.x[rows], self.y[rows])
 
-    def divide(self, seed: int, held_out: float = 0.3) -> tuple[Self, Self]:
+    def divide(self, seed: int, held_out: float = 0.3, stratify: bool = True) -> tuple[Self, Self]:
         """The rest, and a share (a float) or number (an int) of the rows, stratified if there are classes."""
-        strata = self.y if self.has_classes else None
+        strata = self.y if stratify and self.has_classes else None
         rest, held = train_test_split(np.arange(len(self.y)), test_size=held_out, stratify=strata, random_state=seed)
         return self.take(rest), self.take(held)
 

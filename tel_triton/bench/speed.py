@@ -9,16 +9,15 @@ import pandas as pd
 import psutil
 import torch
 from sklearn.datasets import load_digits
-from sklearn.model_selection import train_test_split
-from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 from tqdm import tqdm
 
-from ..datasets import PMLB_CLASSIFICATION, load_pmlb
+from ..datasets import PMLB_CLASSIFICATION, Examples, load_pmlb, standardise
 from ..layer import TreeEnsemble
 from ..sparsity import reached_leaves
 from . import environment, measure, results, speed_figure
 from .results import Row
+from .training import random_batches, train
 
 TRAINING_ROWS, LEARNING_RATE = 256, 0.01
 DEFAULT_SIZES = {"cpu": (256, 10), "cuda": (8192, 32)}  # rows and trees; fewer would leave a GPU waiting for Python
@@ -33,19 +32,19 @@ class Settings(NamedTuple):
     rivals: tuple[str, ...]  # the methods beside the backend
     seconds_each: float
     most_seconds: float
+    steps: tuple[str, ...] = measure.STEPS
     dataset: str = "digits"
-    rows: int | None = None
-    trees: int | None = None
-    features: int | None = None
-    outputs: int | None = None
+    rows: int = 0  # here and in the next three, 0 is the device's or the data set's
+    trees: int = 0
+    features: int = 0
+    outputs: int = 0
     dtype: str = "float32"
     backend: str = "auto"
     check_only: bool = False
 
 
-FULL = Settings(
-    (2, 4, 6, 8, 10, 12, 14, 16), (0.01, 0.03, 0.1, 0.3, 1, 3, 10), 10, 200, ("logistic", *measure.BASELINES), 0.25, 2
-)
+RIVALS = ("logistic", *measure.BASELINES)
+FULL = Settings((2, 4, 6, 8, 10, 12, 14, 16), (0.01, 0.03, 0.1, 0.3, 1, 3, 10), 10, 200, RIVALS, 0.25, 2)
 QUICK = Settings((2, 5, 8, 11), (0.01, 0.1, 1, 10), 7, 50, ("logistic", "dense_eager"), 0.05, 1)
 SMOKE = Settings((2, 3), (0.1, 1), 2, 3, ("logistic", "dense_eager"), 0.01, 5)
 # Two shapes and one routing, since without a GPU each compilation and each launch takes seconds.
@@ -54,8 +53,8 @@ QUICK_CHECK = Settings((3,), (0.1, 10), 7, 10, (), 0, 0, check_only=True)
 
 class Data(NamedTuple):
     x_train: Tensor
-    x_test: Tensor
     y_train: Tensor
+    x_test: Tensor
     y_test: Tensor
     outputs: int
 
@@ -111,7 +110,7 @@ def _device(settings: Settings) -> torch.device:
 def _load(settings: Settings, device: torch.device) -> Data:
     if settings.dataset == "random":  # the label is the largest of some random linear functions
         generator, features, outputs = np.random.default_rng(0), settings.features or 64, settings.outputs or 10
-        x = generator.standard_normal((max(4096, 2 * (settings.rows or 0)), features), np.float32)
+        x = generator.standard_normal((max(4096, 2 * settings.rows), features), np.float32)
         y = (x @ generator.standard_normal((features, max(2, outputs)), np.float32)).argmax(1)
     elif settings.features or settings.outputs:
         raise ValueError(f"--features and --outputs need --dataset random; {settings.dataset} has its own")
@@ -120,12 +119,9 @@ def _load(settings: Settings, device: torch.device) -> Data:
         outputs = int(y.max()) + 1
     else:
         raise ValueError(f"--dataset must be one of random, {', '.join(names)}; got {settings.dataset!r}")
-    strata = None if settings.dataset == "random" else y  # a random class may have one row
-    x_train, x_test, y_train, y_test = train_test_split(x, y, test_size=0.3, stratify=strata, random_state=0)
-    scaler = StandardScaler().fit(x_train)
-    x_train, x_test = (torch.tensor(scaler.transform(part), device=device).float() for part in (x_train, x_test))
-    y_train, y_test = (torch.tensor(part, device=device).long() for part in (y_train, y_test))
-    return Data(x_train, x_test, y_train, y_test, outputs)
+    examples = Examples(x.astype(np.float32), y.astype(np.int64))
+    training, test = standardise(*examples.divide(0, stratify=settings.dataset != "random"))  # it has rare classes
+    return Data(*training.to(device), *test.to(device), outputs)
 
 
 def _train(data: Data, settings: Settings, depth: int, gamma: float, routing: str) -> tuple[TreeEnsemble, float]:
@@ -133,7 +129,6 @@ def _train(data: Data, settings: Settings, depth: int, gamma: float, routing: st
 
     Every gamma starts from gamma 1's weights and learning rate. Scaled with gamma, they would undo it.
     """
-    assert settings.trees is not None
     device, features = data.x_train.device, data.x_train.shape[1]
     weight_bytes = 4 * settings.trees * 2**depth * (features + data.outputs)
     if device.type == "cpu" and WEIGHT_COPIES * weight_bytes > psutil.virtual_memory().available:
@@ -145,20 +140,14 @@ def _train(data: Data, settings: Settings, depth: int, gamma: float, routing: st
     optimizer = torch.optim.Adam(layer.param_groups(LEARNING_RATE), fused=True)
     layer.gamma = gamma
 
-    def logits(x: Tensor) -> Tensor:
-        """A single output is the log-odds of two classes."""
-        return layer(x) if data.outputs > 1 else torch.nn.functional.pad(layer(x), (1, 0))
-
-    for batch in torch.randint(len(data.x_train), (settings.batches, TRAINING_ROWS)).to(device):
-        torch.nn.functional.cross_entropy(logits(data.x_train[batch]), data.y_train[batch]).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    # A single output is the log-odds of two classes.
+    model = layer if data.outputs > 1 else torch.nn.Sequential(layer, torch.nn.ZeroPad1d((1, 0)))
+    train(model, data.x_train, data.y_train, optimizer, random_batches(data.x_train, settings.batches, TRAINING_ROWS))
     with torch.no_grad():
-        return layer, (logits(data.x_test).argmax(1) == data.y_test).double().mean().item()
+        return layer, (model(data.x_test).argmax(1) == data.y_test).double().mean().item()
 
 
 def _measure_point(data: Data, settings: Settings, depth: int, gamma: float, trains_logistic: bool) -> Iterator[Row]:
-    assert settings.rows is not None
     with measure.precision(settings.dtype) as dtype:
         with measure.noting_failure({"method": settings.backend}) as failure:
             layer, accuracy = _train(data, settings, depth, gamma, "smooth_step")
@@ -180,7 +169,7 @@ def _measure_point(data: Data, settings: Settings, depth: int, gamma: float, tra
         if settings.check_only:
             rows: Iterator[Row] = (measure.check(case, name) for name in names if name not in measure.BASELINES)
         else:
-            rows = measure.measure(case, names, measure.STEPS, settings.seconds_each, settings.most_seconds)
+            rows = measure.measure(case, names, settings.steps, settings.seconds_each, settings.most_seconds)
         for row in rows:
             yield row | {"leaves": 2**depth} | facts.get(row["method"], {})
 
