@@ -4,7 +4,7 @@ OUT ?= out
 BUDGET ?= standard
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test lint suite adopt experiments figures
+.PHONY: demo test lint suite adopt headline experiments figures
 
 demo: .venv/installed
 	$(PYTHON) -m tel_triton speed --out $(OUT)
@@ -23,6 +23,10 @@ suite: .venv/installed
 
 adopt: .venv/installed
 	$(PYTHON) kernels/adopt.py $(OUT)
+
+headline: .venv/installed
+	$(PYTHON) -m experiments speed --fresh
+	$(PYTHON) -m paper_figures speed
 
 experiments: .venv/installed
 	$(PYTHON) -m experiments --budget $(BUDGET)

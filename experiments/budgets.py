@@ -24,8 +24,9 @@ class Budget:
     timing_datasets: tuple[str, ...] = ("yeast", "spambase", "churn")
     timing_depths: tuple[int, ...] = (2, 4, 6, 8, 10, 12)
     timing_epochs: int = 50
-    # speed: the name of a preset in tel_triton.bench.speed
-    speed: str = "FULL"
+    # speed
+    speed: str = "FULL"  # the name of a preset in tel_triton.bench.speed
+    speed_processes: int = 3
     # the estimators' experiments, and training_advice
     variant_seeds: int = 15  # in place of `seeds`, in greedy_refinement, missing_values and single_tree
     regression_datasets: tuple[str, ...] = PMLB_REGRESSION
@@ -73,6 +74,7 @@ SMOKE = replace(
     timing_depths=(2, 4),
     timing_epochs=2,
     speed="SMOKE",
+    speed_processes=1,
     variant_seeds=1,
     regression_datasets=("503_wind",),
     advice_datasets=("vehicle",),

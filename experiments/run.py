@@ -1,6 +1,7 @@
 """One experiment's run: its budget and device, the journal of its finished trials, and its results file."""
 
 import json
+import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -66,10 +67,10 @@ class Run:
             self.reused_trials += 1
             return json.loads(found[0][0])
         torch.manual_seed(seed)
-        start = time.process_time()
+        start = _cpu_seconds()
         measured = trial()
         row = settings | (measured if isinstance(measured, dict) else pd.DataFrame(measured).to_dict("list"))
-        row["cpu_seconds"] = time.process_time() - start
+        row["cpu_seconds"] = _cpu_seconds() - start
         result = _json(row | {name: fact for name, fact in self._environment.items() if name not in row})
         self._sql("INSERT OR REPLACE INTO trials VALUES (?, ?, ?)", key, result)
         return json.loads(result)
@@ -93,6 +94,10 @@ class Run:
                 "CREATE TABLE IF NOT EXISTS trials(experiment, settings, result, PRIMARY KEY (experiment, settings))"
             )
             return journal.execute(statement, (self.name, *values)).fetchall()
+
+
+def _cpu_seconds() -> float:
+    return time.process_time() + os.times().children_user + os.times().children_system
 
 
 _json = partial(json.dumps, default=lambda array: array.tolist())  # NumPy's and PyTorch's numbers too

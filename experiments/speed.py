@@ -1,21 +1,35 @@
-"""Step time and memory against depth and gamma: `tel-triton speed`, which takes the GPU if there is one."""
+"""`tel-triton speed`, in several fresh processes, since times differ more between processes than within one."""
 
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
-from io import StringIO
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tel_triton.bench import speed
 from tel_triton.bench.environment import default_device, device_name
+from tel_triton.bench.measure import BASELINES
 
 from .run import Row, Run
 
+REPEATED = {"rivals": BASELINES, "steps": ("forward_backward", "training_step")}  # what the main figure shows
+
 
 def measure(run: Run) -> Iterator[Row]:
-    def trial() -> list[Row]:
-        # The command rewrites its file as it goes, so an interrupted one must not be near the old results.
-        with TemporaryDirectory() as scratch, redirect_stdout(StringIO()):
-            return speed.run(Path(scratch), getattr(speed, run.budget.speed)).to_dict("records")
+    device = device_name(default_device())  # the command takes the GPU if there is one
+    for process in range(run.budget.speed_processes):
+        settings = getattr(speed, run.budget.speed)._replace(**REPEATED if process else {})
+        yield run.once(partial(_in_new_process, settings), device=device, preset=run.budget.speed, process=process)
 
-    yield run.once(trial, device=device_name(default_device()), preset=run.budget.speed)
+
+def _in_new_process(settings: speed.Settings) -> list[Row]:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(_rows, settings).result()
+
+
+def _rows(settings: speed.Settings) -> list[Row]:
+    # The command rewrites its file as it goes, so an interrupted one must not be near the old results.
+    with TemporaryDirectory() as scratch, redirect_stdout(None):
+        return speed.run(Path(scratch), settings).to_dict("records")

@@ -1,6 +1,7 @@
 """Redraw every figure (PDF and PNG) and table (Markdown and LaTeX) from the experiments' results."""
 
 import argparse
+import re
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +16,7 @@ from tel_triton.style import STYLE
 from .summaries import SUMMARIES
 
 DRAWABLE = [name for name in NAMES if name in SUMMARIES or find_spec(f"paper_figures.{name}")]
+FOLDER = Path(__file__).parent
 DIGITS = 5
 LATEX_SYMBOLS = str.maketrans({"±": r"$\pm$", "×": r"$\times$", "−": "$-$", "<": "$<$"})
 
@@ -28,16 +30,28 @@ def redraw(name: str, results: Path, out: Path) -> None:
     else:
         module = import_module(f"paper_figures.{name}")
         tables = module.tables(frame) if hasattr(module, "tables") else {}
-        with matplotlib.rc_context(STYLE):
-            figure = module.draw(frame)
-            figure.savefig(picture := out / "figures" / f"{name}.png")
-            # With no date in it, the same results give the same file.
-            figure.savefig(picture.with_suffix(".pdf"), metadata={"CreationDate": None})
-        print(f"wrote {picture}")
+        for suffix in ["", "_details"] if hasattr(module, "draw_details") else [""]:
+            with matplotlib.rc_context(STYLE):
+                figure = getattr(module, f"draw{suffix}")(frame)
+                figure.savefig(picture := out / "figures" / f"{name}{suffix}.png")
+                # With no date in it, the same results give the same file.
+                figure.savefig(picture.with_suffix(".pdf"), metadata={"CreationDate": None})
+            print(f"wrote {picture}")
     for title, table in tables.items():
         (page := out / "tables" / f"{title}.md").write_text(markdown(table, DIGITS), encoding="utf-8")
         page.with_suffix(".tex").write_text(latex(table), encoding="utf-8")
         print(f"wrote {page}")
+        if (results, out) == (RESULTS, FOLDER):
+            copy_into_docs(page, FOLDER.parent / "docs")
+
+
+def copy_into_docs(table: Path, docs: Path) -> None:
+    """Replace the table under each line `<!-- copied from paper_figures/tables/NAME.md -->`."""
+    quote = re.compile(rf"(?<=<!-- copied from paper_figures/tables/{table.name} -->\n)(\|.*\n)*")
+    for page in docs.glob("*.md"):
+        if quote.search(text := page.read_text(encoding="utf-8")):
+            page.write_text(quote.sub(lambda _: table.read_text(encoding="utf-8"), text), encoding="utf-8")
+            print(f"wrote {page}")
 
 
 def latex(table: pd.DataFrame) -> str:
@@ -53,7 +67,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--results", type=Path, help="default: experiments/results")
     parser.add_argument("--out", type=Path, help="default: the folder of --results, or else paper_figures")
     args = parser.parse_args(argv)
-    results, out = args.results or RESULTS, args.out or args.results or Path(__file__).parent
+    results, out = args.results or RESULTS, args.out or args.results or FOLDER
     present = [name for name in DRAWABLE if (results / f"{name}.csv").is_file()]
     names = args.names or present or DRAWABLE
     for name in names:

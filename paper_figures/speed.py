@@ -1,5 +1,47 @@
-"""Step time and memory against depth and gamma: the figure of `tel-triton speed`."""
+"""The figures of `tel-triton speed`, from the median of several processes, and the range that those measured."""
 
-from tel_triton.bench.speed_figure import draw
+import pandas as pd
+from matplotlib.figure import Figure
 
-__all__ = ["draw"]
+from tel_triton.bench import speed_figure
+
+CELL = ["sweep", "depth", "gamma", "method", "status", "step", "mode"]
+TIMES = ["q1_ms", "median_ms", "q3_ms"]
+COLUMNS = {
+    "forward_backward": ("Forward and backward, ms", "Speed-up"),
+    "training_step": ("Training step, ms", "Its speed-up"),
+}
+
+
+def draw(frame: pd.DataFrame) -> Figure:
+    medians = frame.groupby(CELL, dropna=False)[TIMES].transform("median")
+    return speed_figure.draw(frame.assign(**medians, processes=len(_processes(frame))).drop_duplicates(CELL))
+
+
+def draw_details(frame: pd.DataFrame) -> Figure:
+    """Only the first process has every method and step."""
+    return speed_figure.draw_details(_processes(frame)[0])
+
+
+def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    cells, lines = pd.concat(map(speed_figure.compared, _processes(frame))), []
+    mode = "graph" if "graph" in cells["mode"].array else "eager"
+    for (sweep, depth, gamma), point in cells[cells["mode"] == mode].groupby(["sweep", "depth", "gamma"]):
+        line = {"Sweep": sweep, "Depth": depth, "Gamma": gamma, "Leaves reached": f"{point.leaves.mean():.1f}"}
+        line["Test accuracy"] = f"{point.test_accuracy.mean():.3f}"
+        for step, (time, speed_up) in COLUMNS.items():
+            if len(timed := point[point.step == step]):
+                line |= {time: _span(timed.median_ms), speed_up: _span(timed.speed_up.dropna(), "×")}
+        lines.append(line | {"Processes": point.step.value_counts().max()})
+    where = f"{speed_figure.MODES[mode]}, on {frame.device[0]}"
+    return {"speed": pd.DataFrame(lines).rename(columns={"Sweep": where})}
+
+
+def _processes(frame: pd.DataFrame) -> list[pd.DataFrame]:
+    """A file straight from `tel-triton speed` has no column for its one process."""
+    return [rows for _, rows in frame.groupby("process")] if "process" in frame else [frame]
+
+
+def _span(values: pd.Series, unit: str = "") -> str:
+    ends = dict.fromkeys(f"{float(f'{value:.3g}'):g}" for value in (values.min(), values.max()))
+    return " to ".join(ends) + unit if len(values) else "no baseline"

@@ -50,12 +50,15 @@ def draw(frame: pd.DataFrame) -> Figure:
         dense = dense | {"label": "Dense PyTorch, compiled where that is faster"}
     with matplotlib.rc_context(STYLE | {"font.size": 11, "figure.titlesize": 11, "lines.markersize": 5}):
         figure = Figure(figsize=(9, 1.2 + 2.8 * len(steps)))
-        for axes, step, sweep in _panels(figure, frame, [STEP_LABELS[step] for step in steps]):
-            for line, look in _by_mode(cells[(cells.sweep == sweep) & (cells.step == steps[step])], frame):
+        for axes, index, sweep in _panels(figure, frame, [STEP_LABELS[step] for step in steps]):
+            panel = cells[(cells.sweep == sweep) & (cells.step == steps[index])]
+            heights = panel.groupby(sweep)[["median_ms", "baseline_ms"]].max().max(axis=1)
+            for line, look in _by_mode(panel, frame):
                 axes.plot(line[sweep], line.baseline_ms, **dense | look)
                 _plot(axes, line, sweep, "median_ms", LINES["smooth_step"] | look)
-                _mark_speed_ups(axes, line.dropna(subset="speed_up"), sweep, is_faint=bool(look))
-            axes.margins(x=0.07, y=0.14)
+                for point, speed_up in line.set_index(sweep).speed_up.dropna().items():
+                    _mark(axes, (point, heights[point]), speed_up, is_faint=bool(look))
+            axes.margins(x=0.1, y=0.2 if "graph" in frame["mode"].array else 0.12)
         _caption(figure, frame, [LINES["smooth_step"], dense], "Marked: the speed-up")
     return figure
 
@@ -67,8 +70,8 @@ def draw_details(frame: pd.DataFrame) -> Figure:
     details = [detail for detail in DETAILS if detail[0] in timed.step.array]
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(8, 1 + 1.9 * len(details)))
-        for axes, detail, sweep in _panels(figure, frame, [label.replace(", ", ",\n") for *_, label in details]):
-            step, column, _ = details[detail]
+        for axes, index, sweep in _panels(figure, frame, [label.replace(", ", ",\n") for *_, label in details]):
+            step, column, _ = details[index]
             for kind in reversed(LINES):
                 for line, look in _by_mode(
                     timed[(kinds == kind) & (timed.sweep == sweep) & (timed.step == step)], frame
@@ -95,7 +98,7 @@ def _panels(figure: Figure, frame: pd.DataFrame, labels: list[str]) -> Iterator[
             yield axes, index, sweep
             if axes.get_yscale() == "log":
                 low, high = axes.get_ylim()  # a short range needs ticks between the powers of ten
-                locator = LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5) if high > 5 * low else "all")
+                locator = LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5) if high > 5 * low else "all")
                 axes.yaxis.set(major_locator=locator, major_formatter=PLAIN, minor_formatter=NullFormatter())
 
 
@@ -110,15 +113,12 @@ def _plot(axes: Axes, line: pd.DataFrame, sweep: str, column: str, look: dict[st
         axes.fill_between(line[sweep], line.q1_ms, line.q3_ms, color=look["color"], alpha=0.25, linewidth=0)
 
 
-def _mark_speed_ups(axes: Axes, line: pd.DataFrame, sweep: str, is_faint: bool) -> None:
-    """Above the higher line, and for eager calls beside graphs, in brackets above that."""
-    heights = line[["median_ms", "baseline_ms"]].max(axis=1)
-    for point, speed_up, height in zip(line[sweep], line.speed_up, heights, strict=True):
-        text = f"{speed_up:,.{int(speed_up < 10)}f}×"
-        look = {"text": f"({text})", "color": GREY, "size": 9} if is_faint else {"text": text, "weight": "bold"}
-        axes.annotate(
-            xy=(point, height), xytext=(-4, 19 if is_faint else 7), textcoords="offset points", ha="center", **look
-        )
+def _mark(axes: Axes, at: tuple[float, float], speed_up: float, is_faint: bool) -> None:
+    text = f"{speed_up:,.{int(speed_up < 10)}f}×"
+    look: dict[str, Any] = {"text": text, "weight": "bold", "xytext": (-4, 7)}
+    if is_faint:
+        look = {"text": f"({text})", "color": GREY, "size": 9, "xytext": (-4, 20)}
+    axes.annotate(xy=at, textcoords="offset points", ha="center", **look)
 
 
 def _caption(figure: Figure, frame: pd.DataFrame, lines: list[dict[str, Any]], note: str) -> None:
@@ -130,8 +130,11 @@ def _caption(figure: Figure, frame: pd.DataFrame, lines: list[dict[str, Any]], n
         )
     figure.legend(handles=[Line2D([], [], **line) for line in lines], loc="outside lower center", ncols=2)
     untimed = frame[frame.status != "ok"]
+    if (processes := first.get("processes", 1)) > 1:
+        note += f". Medians of {processes} processes"
     figure.suptitle(
         f"{first.trees} trees trained on {first.dataset}; batch {first.rows:,}, {first.features:,} features, "
         f"{first.outputs:,} outputs, {first.get('dtype', 'float32')}\n{first.device}. {note}."
-        + (f" Missing points: {', '.join(untimed.status.unique())}." if len(untimed) else "")
+        + (f" Missing points: {', '.join(untimed.status.unique())}." if len(untimed) else ""),
+        wrap=True,
     )

@@ -11,7 +11,7 @@ from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits, loa
 from sklearn.dummy import DummyRegressor
 
 import paper_figures.__main__ as figures
-from experiments import NAMES, data, single_tree, training_advice, training_time
+from experiments import NAMES, data, single_tree, speed, training_advice, training_time
 from experiments.__main__ import main
 from experiments.budgets import BUDGETS, SMOKE
 from experiments.estimators import score, tel_estimator
@@ -66,6 +66,15 @@ def test_smoke_results_say_where_they_came_from_and_can_be_drawn(name, tmp_path,
         monkeypatch.setattr(Figure, "savefig", lambda _, file, **options: file.touch())  # rendering is the slow part
         figures.main([name, "--results", str(tmp_path)])
         assert list(tmp_path.glob(f"*/{name}.*"))
+
+
+def test_each_repeat_of_the_speed_command_has_a_process_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setitem(BUDGETS, "smoke", replace(SMOKE, speed_processes=2))
+    monkeypatch.setitem(speed.REPEATED, "rivals", ("dense_eager",))  # compiling the other takes long
+    monkeypatch.setattr(speed.speed, "SMOKE", speed.speed.SMOKE._replace(depths=(2,), gammas=()))
+    monkeypatch.delattr(speed.speed, "run")  # from this process only
+    cells = smoke("speed", tmp_path).query("status == 'ok' and method == 'auto'")
+    assert cells.groupby("process").step.nunique().to_dict() == {0: 3, 1: 2}
 
 
 def test_activations_follow_the_formulas(tmp_path):

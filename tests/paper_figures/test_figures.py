@@ -10,8 +10,8 @@ from matplotlib.image import imread
 
 from experiments import RESULTS
 from experiments.budgets import STANDARD
-from paper_figures import compactness, paired
-from paper_figures.__main__ import DRAWABLE, latex, main
+from paper_figures import compactness, paired, speed
+from paper_figures.__main__ import DRAWABLE, copy_into_docs, latex, main
 from paper_figures.fractional_tree import fractional_parents
 from paper_figures.summaries import SUMMARIES
 
@@ -58,11 +58,34 @@ def test_released_results_still_draw(tmp_path, monkeypatch):
 
 
 def test_the_docs_quote_the_tables_as_they_are():
-    page = (ROOT / "docs/paper.md").read_text(encoding="utf-8")
-    quotes = re.findall(r"<!-- paper_figures/tables/(\S+) -->\n((?:\|.*\n)+)", page)
-    assert len(quotes) >= 3
+    page = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("docs/*.md"))
+    quotes = re.findall(r"<!-- (?:copied from )?paper_figures/tables/(\S+) -->\n((?:\|.*\n)+)", page)
+    assert {"speed.md", "cnn_head.md"} <= dict(quotes).keys()
     for name, quote in quotes:
         assert set(quote.splitlines()) <= set((TABLES / name).read_text(encoding="utf-8").splitlines()), name
+
+
+def test_a_copied_table_is_replaced_and_nothing_else(tmp_path):
+    page = "<!-- copied from paper_figures/tables/a.md -->\n{}\nText.\n\n<!-- paper_figures/tables/a.md -->\n| old |\n"
+    (docs := tmp_path / "docs").mkdir()
+    (docs / "page.md").write_text(page.format("| old |\n| older |\n"))
+    (tmp_path / "a.md").write_text("| new \\| one |\n")
+    copy_into_docs(tmp_path / "a.md", docs)
+    assert (docs / "page.md").read_text() == page.format("| new \\| one |\n")
+
+
+def test_the_speed_figure_has_the_processes_median_and_the_table_their_range():
+    def process(eager_ms, graph_ms, baseline_ms):
+        times = {("auto", "eager"): eager_ms, ("auto", "graph"): graph_ms}
+        times |= {("dense_compiled", mode): baseline_ms for mode in ("eager", "graph")}
+        return [{"method": method, "mode": mode, "median_ms": ms} for (method, mode), ms in times.items()]
+
+    processes = [process(50, 1, 100), process(50, 8, 120), process(50, 2, 110)]
+    point = pd.read_csv(RELEASED / "speed.csv").iloc[0].to_dict() | {"step": "forward_backward", "leaves": 2}
+    frame = pd.DataFrame(point | row | {"process": index} for index, rows in enumerate(processes) for row in rows)
+    assert [text.get_text() for text in speed.draw(frame).axes[0].texts] == ["(2.2×)", "55×"]
+    (line,) = speed.tables(frame)["speed"].to_dict("records")
+    assert (line["Forward and backward, ms"], line["Speed-up"], line["Processes"]) == ("1 to 8", "15 to 100×", 3)
 
 
 @pytest.mark.parametrize(("name", "by", "models"), [("benchmark_auc", "model", 4), ("routing_auc", "routing", 2)])
