@@ -42,6 +42,20 @@ def check_gamma(gamma: float | Tensor, device: torch.device) -> None:
 def check_splits(x: Tensor, split_weight: Tensor, split_bias: Tensor | None, gamma: float | Tensor) -> None:
     _check_tensor("x", x, x)
     _check_tensor("split_weight", split_weight, x)
+    if split_bias is not None:
+        _check_tensor("split_bias", split_bias, x)
+    check_gamma(gamma, x.device)
+    if not torch.jit.is_tracing():  # it turns sizes into tensors; the operator checks them whenever it runs
+        check_split_shapes(x, split_weight, split_bias)
+
+
+def check_leaves(x: Tensor, split_weight: Tensor, leaf_weight: Tensor) -> None:
+    _check_tensor("leaf_weight", leaf_weight, x)
+    if not torch.jit.is_tracing():
+        check_leaf_shape(split_weight, leaf_weight)
+
+
+def check_split_shapes(x: Tensor, split_weight: Tensor, split_bias: Tensor | None) -> None:
     shape = split_weight.shape
     if len(shape) != 3 or shape[0] < 1 or shape[2] < 1:
         raise ValueError(f"split_weight must have shape [trees >= 1, 2**depth - 1, features >= 1], got {list(shape)}")
@@ -53,17 +67,13 @@ def check_splits(x: Tensor, split_weight: Tensor, split_bias: Tensor | None, gam
         )
     if x.dim() == 0 or x.shape[-1] != features:
         raise ValueError(f"x must have shape [..., {features}] to match split_weight, got {list(x.shape)}")
-    if split_bias is not None:
-        _check_tensor("split_bias", split_bias, x)
-        if split_bias.shape != (trees, splits):
-            raise ValueError(
-                f"split_bias must have shape [{trees}, {splits}] to match split_weight, got {list(split_bias.shape)}"
-            )
-    check_gamma(gamma, x.device)
+    if split_bias is not None and split_bias.shape != (trees, splits):
+        raise ValueError(
+            f"split_bias must have shape [{trees}, {splits}] to match split_weight, got {list(split_bias.shape)}"
+        )
 
 
-def check_leaves(x: Tensor, split_weight: Tensor, leaf_weight: Tensor) -> None:
-    _check_tensor("leaf_weight", leaf_weight, x)
+def check_leaf_shape(split_weight: Tensor, leaf_weight: Tensor) -> None:
     trees, splits, _ = split_weight.shape
     shape = leaf_weight.shape
     if len(shape) != 3 or shape[0] != trees or shape[1] != splits + 1 or shape[2] < 1:

@@ -19,7 +19,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from . import dispatch, reference
-from .checks import PLAIN
+from .checks import PLAIN, check_leaf_shape, check_split_shapes
 from .problem import Gradients, Memo, Problem, Wanted, sum_dtype
 from .routing import STORED, Routing
 
@@ -49,8 +49,8 @@ def tree_ensemble(problem: Problem, backend: str) -> Tensor:
     if transformed:
         y, *_ = _TransformableForward.apply(*_flatten(problem), resolved, False)
     elif compiling or subclassed or is_in_torch_dispatch_mode():
-        # An exported program must not depend on a tape's layout.
-        y, *_ = forward_op(*_flatten(problem), resolved, keep and not torch.compiler.is_exporting())
+        is_stored = torch.compiler.is_exporting() or torch.jit.is_tracing()  # so it must not depend on a tape's layout
+        y, *_ = forward_op(*_flatten(problem), resolved, keep and not is_stored)
     elif keep:
         y = _EagerForward.apply(*problem.inputs, problem, resolved)
     else:
@@ -76,6 +76,9 @@ def _unflatten(arguments: Sequence[Any]) -> tuple[Problem, list[Any]]:
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     _refuse_tangents()
     problem, (backend, keep) = _unflatten(arguments)
+    # A traced graph comes straight here with whatever it is given, and the kernels trust the shapes.
+    check_split_shapes(problem.x, problem.split_weight, problem.split_bias)
+    check_leaf_shape(problem.split_weight, problem.leaf_weight)
     return _forward_outputs(problem, *dispatch.forward(problem, backend, keep and dispatch.has_fixed_memo(backend)))
 
 

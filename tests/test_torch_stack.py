@@ -227,6 +227,8 @@ def test_jit_trace(no_reference):
     torch.jit.save(torch.jit.trace(layer, torch.randn(2, 3, device=DEVICE)), file := io.BytesIO())
     traced, x = torch.jit.load(io.BytesIO(file.getvalue())), torch.randn(7, 3, device=DEVICE)
     assert_close(with_gradients(traced, traced, x), with_gradients(layer, layer, x), 1e-6)
+    with pytest.raises(RuntimeError, match=r"x must have shape \[..., 3\]"):
+        traced(x[:, :2])
 
 
 @pytest.mark.parametrize(
