@@ -75,7 +75,8 @@ def plan(results: Path, scratch: Path, launcher: list[str], cores: int, is_rehea
         "check": Stage([Job("check-small-cases", small_cases), *checks], cores),
         "targets": Stage(targets),
         "rates": Stage([Job("rates", script("rates"))]),
-        "speed": Stage([Job("speed", main_job(results), warm_ups, 420)], least_seconds=330),
+        # With its warm-ups it must end inside one command, or every later command would start it again.
+        "speed": Stage([Job("speed", main_job(results), warm_ups, 390)], least_seconds=330),
         "sanitizer": Stage(sanitizers, 2, least_seconds=90),
         "sweep": Stage(candidates, least_seconds=60),
         "tests": Stage(tests("tests", "kernels and not gpu", 48), cores, least_seconds=90),
