@@ -41,9 +41,8 @@ def floor(case: Case, reached: Reach, step: str) -> dict[str, float]:
     x, split_weight, leaf_weight, _ = case.tensors
     (rows, features), (trees, _, outputs) = x.shape, leaf_weight.shape
     split_terms, leaf_terms = (rows * trees * reached.splits * features, rows * trees * reached.leaves * outputs)
-    numbers = (
-        rows * (features + outputs) + min(split_terms, split_weight.numel()) + min(leaf_terms, leaf_weight.numel())
-    )
+    numbers = min(split_terms, split_weight.numel()) + min(leaf_terms, leaf_weight.numel())
+    numbers += rows * (features + outputs)
     flops = 2 * (split_terms + leaf_terms)
     weights = sum(tensor.numel() for tensor in case.tensors[1:])
     if step != "forward":
@@ -52,11 +51,5 @@ def floor(case: Case, reached: Reach, step: str) -> dict[str, float]:
     if step == "training_step":  # Adam reads four numbers for each weight, and writes three
         numbers += 7 * weights
     bandwidth, rate = ceilings(x.device, x.dtype)
-    seconds = max(numbers * x.itemsize / bandwidth, flops / rate)
-    return {
-        "bytes": numbers * x.itemsize,
-        "flops": flops,
-        "bytes_per_s": bandwidth,
-        "flops_per_s": rate,
-        "floor_ms": 1e3 * seconds,
-    }
+    work = {"bytes": numbers * x.itemsize, "flops": flops, "bytes_per_s": bandwidth, "flops_per_s": rate}
+    return work | {"floor_ms": 1e3 * max(work["bytes"] / bandwidth, flops / rate)}

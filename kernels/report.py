@@ -11,19 +11,22 @@ import rehearsal
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from tel_triton.bench.measure import with_speed_up
-from tel_triton.bench.results import markdown
+from tel_triton.bench.measure import main_mode, with_speed_up
+from tel_triton.bench.results import markdown, text
 from tel_triton.style import STYLE
 
 CHOOSERS, SPARSE, DENSE = ["triton", "auto"], ["triton_sparse", "cpu"], ["triton_dense", "cpu_dense"]
 CASE = ["workload", "dtype", "depth", "gamma"]
+MAY_BE_MISSING = ("target", "most_mb", "leaves", "inputs_mb", "peak_mb", "share_of_floor")  # as where nothing was timed
+HEADINGS = {"leaves": "leaves", "median_ms": "ms", "baseline_ms": "baseline, ms", "speed_up": "speed-up"}
+HEADINGS |= {"target": "target", "verdict": "verdict", "over_best": "over the best backend", "peak_mb": "peak MB"}
+HEADINGS |= {"share_of_floor": "share of floor"}
 
 
 def judged(rows: pd.DataFrame) -> pd.DataFrame:
     """Forward and backward: by CUDA graph where there are any, but "small" with Python's time."""
     cells = with_speed_up(rows, CASE)
-    has_graphs = "graph" in rows.get("mode", pd.Series()).array
-    mode = np.where(has_graphs & (cells.workload != "small"), "graph", "eager")
+    mode = np.where(cells.workload == "small", "eager", main_mode(rows))
     return cells[(cells.step == "forward_backward") & (cells["mode"] == mode)]
 
 
@@ -39,30 +42,15 @@ def compare(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def targets_table(rows: pd.DataFrame) -> pd.DataFrame:
-    def column(frame: pd.DataFrame, name: str) -> pd.Series:
-        """Where nothing was timed, a results file lacks the columns of timings."""
-        return frame.reindex(columns=[name])[name].astype(float)
-
+    rows = rows.assign(**{name: np.nan for name in MAY_BE_MISSING if name not in rows})
     table, cases = compare(rows), rows.drop_duplicates(CASE).reset_index()
-    target, most_mb = column(cases, "target"), column(cases, "most_mb")
-    margin = (table.speed_up / target).fillna(most_mb / (column(table, "inputs_mb") + column(table, "peak_mb")))
+    margin = (table.speed_up / cases.target).fillna(cases.most_mb / (table.inputs_mb + table.peak_mb))
+    target = cases.target.map("{:g}×".format).where(cases.target.notna(), cases.most_mb.map("{:g} MB".format))
     verdict = pd.Series(np.select([margin >= 1, margin < 1], ["met", "missed"], "not measured"))
-    columns = {
-        "workload": table.workload,
-        "dtype": table["dtype"],
-        "leaves": column(table, "leaves"),
-        "ms": table.median_ms,
-        "baseline, ms": table.baseline_ms,
-        "speed-up": table.speed_up,
-        "target": target.map("{:g}×".format, na_action="ignore").combine_first(
-            most_mb.map("{:g} MB".format, na_action="ignore")
-        ),
-        "verdict": verdict.where((target.notna() | most_mb.notna()) & (cases.device != rehearsal.LABEL)),
-        "over the best backend": table.over_best,
-        "peak MB": column(table, "peak_mb"),
-        "share of floor": column(table, "share_of_floor"),
-    }
-    return pd.DataFrame(columns).dropna(axis=1, how="all")
+    has_target = cases.target.notna() | cases.most_mb.notna()
+    table["target"] = target.where(has_target)
+    table["verdict"] = verdict.where(has_target & (cases.device != rehearsal.LABEL))
+    return table[[*CASE[:2], *HEADINGS]].rename(columns=HEADINGS).dropna(axis=1, how="all")
 
 
 def scaling_table(rows: pd.DataFrame) -> pd.DataFrame:
@@ -97,7 +85,7 @@ def draw_map(rows: pd.DataFrame) -> Figure:
     image = axes.imshow(ratio, cmap="RdBu", norm=LogNorm(1 / 30, 30), origin="lower", aspect="auto")
     for (i, j), value in np.ndenumerate(ratio):
         color = "black" if 1 / 8 < value < 8 else "white"
-        axes.text(j, i, "" if np.isnan(value) else f"{float(f'{value:.2g}'):g}×", ha="center", va="center", color=color)
+        axes.text(j, i, "" if np.isnan(value) else f"{text(value, 2)}×", ha="center", va="center", color=color)
     axes.set_xticks(range(ratio.shape[1]), [f"{gamma:g}" for gamma in ratio.columns])
     axes.set_yticks(range(len(ratio)), ratio.index)
     axes.set(xlabel="γ", ylabel="Depth", title=f"Where sparse beats dense: {rows.device.iloc[0]}")
@@ -122,27 +110,22 @@ def main(argv: list[str] | None = None) -> None:
         suite = archive.read(out, "suite.csv")
     except FileNotFoundError as error:
         parser.error(str(error))
-    sections = [
-        f"# Kernel suite: {suite.device[0]}\n\nForward and backward. Written by `kernels/report.py` from `suite.csv`.\n"
-    ]
+    sections = [f"# Kernel suite: {suite.device[0]}\n", "Forward and backward, from `suite.csv`.\n"]
     with matplotlib.rc_context(STYLE):
         for (part, dtype), rows in suite.groupby(["part", "dtype"], sort=False):
             if (cells := judged(rows)).empty:
                 continue
-            text = (
-                describe_map(rows)
-                if part == "map"
-                else markdown((scaling_table if part == "scaling" else targets_table)(rows))
-            )
-            sections.append(f"## {str(part).capitalize()}, {dtype}\n\n{text}")
+            tabulate = scaling_table if part == "scaling" else targets_table
+            body = describe_map(rows) if part == "map" else markdown(tabulate(rows))
+            sections.append(f"## {str(part).capitalize()}, {dtype}\n\n{body}")
             if part != "scaling":
                 figure = draw_map(rows) if part == "map" else draw_targets(cells)
                 figure.savefig(out / f"{part}{'' if dtype == 'float32' else f'-{dtype}'}.png")
     if len(untimed := suite[suite.status != "ok"]):
         columns = ["part", "workload", "dtype", "method", "status", "reason"]
         sections.append(f"## Not timed\n\n{markdown(untimed.filter(columns).drop_duplicates())}")
-    (out / "report.md").write_text(text := "\n".join(sections), encoding="utf-8")
-    print(text)
+    (out / "report.md").write_text(page := "\n".join(sections), encoding="utf-8")
+    print(page)
 
 
 if __name__ == "__main__":

@@ -142,11 +142,8 @@ def main(argv: list[str] | None = None) -> None:
     add("--launcher", type=shlex.split, metavar="COMMAND", help="starts each job, in place of python")
     add("--rehearse", action="store_true", help="tiny sizes with no GPU: under --launcher, or else in the interpreter")
     options = parser.parse_args(argv)
-    out, cores, environment = (
-        options.out.resolve(),
-        options.cores,
-        job_environment(options.rehearse and not options.launcher),
-    )
+    out, cores = options.out.resolve(), options.cores
+    environment = job_environment(is_interpreted=options.rehearse and not options.launcher)
     if not (options.seconds > CLOSING_SECONDS and cores > 0):
         parser.error(f"--seconds must be over {CLOSING_SECONDS}, and --cores at least 1")
     if options.rehearse:

@@ -72,8 +72,8 @@ def main(argv: list[str] | None = None) -> None:
     add("out", type=Path)
     add("--part", choices=PARTS, action="append", help="default: all, or with --workload, backends")
     add("--workload", action="append", default=[], help="a name, or any B,p,k,T,depth,gamma; default: the device's")
-    add("--dtype", choices=measure.TOLERANCES, action="append", help="default: float32")
-    add("--method", choices=(*BACKENDS, *BASELINES), action="append", help="default: the part's")
+    add("--dtype", choices=measure.TOLERANCES, action="append", default=[], help="default: float32")
+    add("--method", choices=(*BACKENDS, *BASELINES), action="append", default=[], help="default: the part's")
     add("--check-only", action="store_true", help="compare with float64 on fewer rows and trees; write nothing")
     add("--only-compile", action="store_true", help="fill the compilers' caches; write nothing")
     add("--rehearse", action="store_true", help=rehearsal.HELP)
@@ -83,10 +83,9 @@ def main(argv: list[str] | None = None) -> None:
         chosen = [workloads.find(text, workloads.GPU if uses_triton else workloads.CPU) for text in options.workload]
     except ValueError as error:
         parser.error(f"argument --workload: {error}")
-    if not uses_triton and any(
-        name.startswith(("triton", "tf32")) for name in (options.method or []) + (options.dtype or [])
-    ):
+    if not uses_triton and any(name.startswith(("triton", "tf32")) for name in options.method + options.dtype):
         parser.error("the Triton backends and tf32 need a GPU, or --rehearse")
+    is_timed = not (options.check_only or options.only_compile)
     for part in options.part or (["backends"] if chosen or options.check_only else PARTS):
         table, methods, steps = plan(part, chosen, uses_triton)
         methods = options.method or methods
@@ -94,7 +93,6 @@ def main(argv: list[str] | None = None) -> None:
             table, methods = table[:2], [*dict.fromkeys(name.replace("compiled", "eager") for name in methods)]
         for dtype, workload in tqdm([(dtype, each) for dtype in options.dtype or ["float32"] for each in table], part):
             rows = run(workload, dtype, methods, steps, options)
-            is_timed = not (options.check_only or options.only_compile)
             for row in rows:
                 if measure.is_fault(row) or (options.check_only and row["status"] != "ok"):
                     faults.append(f"{workload.workload}, {dtype}, {row['method']}: {row['status']}")

@@ -4,6 +4,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from tel_triton.bench import speed_figure
+from tel_triton.bench.measure import main_mode
+from tel_triton.bench.results import text
 
 CELL = ["sweep", "depth", "gamma", "method", "status", "step", "mode"]
 TIMES = ["q1_ms", "median_ms", "q3_ms"]
@@ -24,8 +26,7 @@ def draw_details(frame: pd.DataFrame) -> Figure:
 
 
 def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    cells, lines = pd.concat(map(speed_figure.compared, _processes(frame))), []
-    mode = "graph" if "graph" in cells["mode"].array else "eager"
+    cells, mode, lines = pd.concat(map(speed_figure.compared, _processes(frame))), main_mode(frame), []
     for (sweep, depth, gamma), point in cells[cells["mode"] == mode].groupby(["sweep", "depth", "gamma"]):
         line = {"Sweep": sweep, "Depth": depth, "Gamma": gamma, "Leaves reached": f"{point.leaves.mean():.1f}"}
         line["Test accuracy"] = f"{point.test_accuracy.mean():.3f}"
@@ -43,5 +44,5 @@ def _processes(frame: pd.DataFrame) -> list[pd.DataFrame]:
 
 
 def _span(values: pd.Series, unit: str = "") -> str:
-    ends = dict.fromkeys(f"{float(f'{value:.3g}'):g}" for value in (values.min(), values.max()))
+    ends = dict.fromkeys(text(value, 3) for value in (values.min(), values.max()))
     return " to ".join(ends) + unit if len(values) else "no baseline"

@@ -188,6 +188,11 @@ def is_fault(row: Row) -> bool:
     return row["status"] in ("failed", "inaccurate") and row["method"] not in BASELINES
 
 
+def main_mode(frame: pd.DataFrame) -> str:
+    """Graphs show the device's own time, so they count wherever there are any."""
+    return "graph" if "graph" in frame.get("mode", pd.Series()).array else "eager"
+
+
 def with_speed_up(frame: pd.DataFrame, case_columns: list[str]) -> pd.DataFrame:
     """The cells that were timed, each with the faster baseline's time for its case, step and mode."""
     timed = frame.reindex(columns=frame.columns.union(["step", "mode", "median_ms"], sort=False))

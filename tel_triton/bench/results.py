@@ -29,7 +29,7 @@ def write(path: Path, rows: Iterable[Row], device: torch.device, *, key: Sequenc
     if not lines:
         raise ValueError(f"there are no rows to write to {path}")
     # Rows are compared as text, since a key such as gamma = 1/3 is rounded in the file.
-    table = pd.DataFrame(lines, dtype=object).map(_text, digits=7)
+    table = pd.DataFrame(lines, dtype=object).map(text, digits=7)
     if key and path.exists():
         earlier = pd.read_csv(path, dtype=str, na_filter=False)
         if (stored := earlier.device[0]) != table.device[0]:
@@ -51,14 +51,15 @@ def markdown(table: pd.DataFrame, digits: int = 3) -> str:
     """The first column names the rows, and the index is left out. Floats keep `digits` significant digits."""
 
     def line(values: Iterable[Any]) -> str:
-        cells = (_text(value, digits).replace("|", r"\|").replace("\n", " ") for value in values)
+        cells = (text(value, digits).replace("|", r"\|").replace("\n", " ") for value in values)
         return f"| {' | '.join(cells)} |\n"
 
     rule = ["---"] + ["---:"] * (table.shape[1] - 1)
     return "".join(map(line, [table.columns, rule, *table.itertuples(index=False)]))
 
 
-def _text(value: Any, digits: int) -> str:
+def text(value: Any, digits: int) -> str:
+    """A float keeps `digits` significant digits, and a missing value is empty."""
     if pd.isna(value) is True:  # a list or a tuple gives an array
         return ""
     if isinstance(value, float):

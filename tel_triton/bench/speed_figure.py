@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from ..style import BLUE, GREEN, GREY, STYLE, VERMILION
-from .measure import BASELINES, with_speed_up
+from .measure import BASELINES, main_mode, with_speed_up
 
 LINES: dict[str, dict[str, Any]] = {
     "smooth_step": {"label": "Smooth-step (this library)", "color": BLUE, "marker": "o"},
@@ -45,9 +45,9 @@ def draw(frame: pd.DataFrame) -> Figure:
     """Time against depth and gamma, beside the faster baseline's, with the speed-up marked."""
     cells = compared(frame)
     steps = [step for step in ("forward_backward", "training_step") if step in frame.step.array] or ["forward"]
-    dense = LINES["dense_compiled" if "dense_compiled" in frame[frame.status == "ok"].method.array else "dense_eager"]
-    if dense is LINES["dense_compiled"]:
-        dense = dense | {"label": "Dense PyTorch, compiled where that is faster"}
+    dense = LINES["dense_eager"]
+    if "dense_compiled" in frame[frame.status == "ok"].method.array:
+        dense = LINES["dense_compiled"] | {"label": "Dense PyTorch, compiled where that is faster"}
     with matplotlib.rc_context(STYLE | {"font.size": 11, "figure.titlesize": 11, "lines.markersize": 5}):
         figure = Figure(figsize=(9, 1.2 + 2.8 * len(steps)))
         for axes, index, sweep in _panels(figure, frame, [STEP_LABELS[step] for step in steps]):
@@ -58,7 +58,7 @@ def draw(frame: pd.DataFrame) -> Figure:
                 _plot(axes, line, sweep, "median_ms", LINES["smooth_step"] | look)
                 for point, speed_up in line.set_index(sweep).speed_up.dropna().items():
                     _mark(axes, (point, heights[point]), speed_up, is_faint=bool(look))
-            axes.margins(x=0.1, y=0.2 if "graph" in frame["mode"].array else 0.12)
+            axes.margins(x=0.1, y=0.2 if main_mode(frame) == "graph" else 0.12)
         _caption(figure, frame, [LINES["smooth_step"], dense], "Marked: the speed-up")
     return figure
 
@@ -72,10 +72,9 @@ def draw_details(frame: pd.DataFrame) -> Figure:
         figure = Figure(figsize=(8, 1 + 1.9 * len(details)))
         for axes, index, sweep in _panels(figure, frame, [label.replace(", ", ",\n") for *_, label in details]):
             step, column, _ = details[index]
+            is_shown = (timed.sweep == sweep) & (timed.step == step)
             for kind in reversed(LINES):
-                for line, look in _by_mode(
-                    timed[(kinds == kind) & (timed.sweep == sweep) & (timed.step == step)], frame
-                ):
+                for line, look in _by_mode(timed[is_shown & (kinds == kind)], frame):
                     _plot(axes, line, sweep, column, LINES[kind] | look)
             if column == "test_accuracy":
                 axes.set(yscale="linear", ylim=(min(0.5, timed[column].min() - 0.05), 1))
@@ -104,7 +103,7 @@ def _panels(figure: Figure, frame: pd.DataFrame, labels: list[str]) -> Iterator[
 
 def _by_mode(cells: pd.DataFrame, frame: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
     for mode, line in cells.groupby("mode"):
-        yield line, FAINT if mode == "eager" and "graph" in frame["mode"].array else {}
+        yield line, {} if mode == main_mode(frame) else FAINT
 
 
 def _plot(axes: Axes, line: pd.DataFrame, sweep: str, column: str, look: dict[str, Any]) -> None:
@@ -123,11 +122,9 @@ def _mark(axes: Axes, at: tuple[float, float], speed_up: float, is_faint: bool) 
 
 def _caption(figure: Figure, frame: pd.DataFrame, lines: list[dict[str, Any]], note: str) -> None:
     first = frame.iloc[0]
-    if "graph" in frame["mode"].array:
-        lines = [*lines, {"label": MODES["graph"], "color": "black", "marker": "o"}]
-        lines.append(
-            lines[-1] | FAINT | {"label": f"{MODES['eager']} (in brackets)" if "speed-up" in note else MODES["eager"]}
-        )
+    if main_mode(frame) == "graph":
+        graph = {"label": MODES["graph"], "color": "black", "marker": "o"}
+        lines = [*lines, graph, graph | FAINT | {"label": MODES["eager"] + " (in brackets)" * ("speed-up" in note)}]
     figure.legend(handles=[Line2D([], [], **line) for line in lines], loc="outside lower center", ncols=2)
     untimed = frame[frame.status != "ok"]
     if (processes := first.get("processes", 1)) > 1:
