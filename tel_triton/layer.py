@@ -9,23 +9,31 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from . import sparsity
-from .checks import FLOATS, MAX_DEPTH, check_choice, check_count, check_gamma
+from . import sparsity, stored, wrapped
+from .checks import FLOATS, MAX_DEPTH, MAX_GAMMA, MIN_GAMMA, check_choice, check_count, check_gamma
 from .dispatch import BACKENDS
 from .functional import tree_ensemble
+from .history import change_gamma, gamma_in_force, pass_on_history
 from .routing import Routing
 
 INITIAL_LEAVES = 64  # about how many leaves a standardised row reaches in a new deep tree
+# A group of splits notes the gamma that its rate was set for, and the power of gamma that the rate goes with.
+GAMMA_KEY, POWER_KEY = "tel_gamma", "tel_gamma_power"
 
 
 class TreeEnsemble(nn.Module):
     """A sum of soft decision trees: [..., in_features] -> [..., out_features].
 
     Inputs should be standardised. See `tree_ensemble` for the arguments and the parameters' layouts.
+
+    Gamma is held twice. The buffer `gamma_value` is what is computed with and stored. It changes in place, so
+    compiled code and CUDA graphs follow it. But libraries round, erase and replace a module's buffers, so
+    `given_gamma` keeps the value that was last set or loaded, and the buffer is mended from that.
     """
 
     gamma_value: Tensor
-    _replaced_gamma: Tensor | None = None  # the latest forward's gamma, if another has been set since
+    given_gamma: float | Tensor
+    _version = stored.VERSION
 
     def __init__(
         self,
@@ -47,16 +55,14 @@ class TreeEnsemble(nn.Module):
         check_count("out_features", out_features)
         check_count("num_trees", num_trees)
         check_count("depth", depth, MAX_DEPTH)
-        Routing.named(routing)
         check_choice("backend", backend, BACKENDS)
         if dtype is not None and dtype not in FLOATS:
             raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, got {dtype}")
         self.in_features, self.out_features = int(in_features), int(out_features)
         self.num_trees, self.depth = int(num_trees), int(depth)
+        self.given_gamma = fixed_gamma(gamma)
+        self._buffers["gamma_value"] = torch.full((), self.given_gamma, dtype=torch.float64, device="cpu")
         self.routing, self.sum_trees, self.backend = routing, sum_trees, backend
-        # A tensor, changed in place, so that compiled code and CUDA graphs follow it.
-        self.register_buffer("gamma_value", torch.ones((), dtype=torch.float64, device="cpu"))
-        self.gamma = gamma.item() if isinstance(gamma, Tensor) and gamma.dim() == 0 else gamma
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(self.num_trees, *shape, device=device, dtype=dtype))
@@ -67,25 +73,28 @@ class TreeEnsemble(nn.Module):
         self.register_parameter("split_bias", parameter(leaves - 1) if bias else None)
         self.leaf_weight = parameter(leaves, self.out_features)
         self.reset_parameters()
-        self._place_gamma(self.gamma_value)
 
     @property
     def gamma(self) -> float:
         """The band's width. Setting it never waits for the GPU; reading it does."""
-        return self.gamma_value.item()
+        return self._exact(self.gamma_value).item()
 
     @gamma.setter
     def gamma(self, value: float | Tensor) -> None:
-        check_gamma(value, self.gamma_value.device)
-        if isinstance(value, Tensor) and value.requires_grad:
-            raise ValueError("gamma must not require a gradient here; to learn it, pass it to tree_ensemble")
-        if self._replaced_gamma is None:
-            self._replaced_gamma = self.gamma_value.clone()
-        self.gamma_value.fill_(value if isinstance(value, Tensor) else float(value))
+        _check_fixed(value, self.gamma_value.device)
+        if self.gamma_value.dtype != torch.float64:
+            self._place_buffers(self.gamma_value)
+        self.given_gamma = value.to(torch.float64, copy=True) if isinstance(value, Tensor) else float(value)
+        change_gamma(self.gamma_value, self.given_gamma)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # nn.Module would register a Parameter under this name, where forward would never see it.
-        (object if name == "gamma" else nn.Module).__setattr__(self, name, value)
+        if name == "gamma":  # nn.Module would register a Parameter under this name, where forward would never see it
+            return object.__setattr__(self, name, value)
+        if name == "gamma_value" and isinstance(value, Tensor):
+            value = self._adopt_gamma(value)
+        elif name == "routing":
+            self._mark_routing(value)
+        return super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
         """Scale the splits so that logit / gamma has the same spread at any gamma and any width."""
@@ -93,14 +102,16 @@ class TreeEnsemble(nn.Module):
         spread = 0.3
         if 2**self.depth > INITIAL_LEAVES:
             spread = 0.5 / NormalDist().inv_cdf(INITIAL_LEAVES ** (1 / self.depth) / 2)
-        spread *= self.gamma
+        spread *= float(self.given_gamma)
+        self._place_buffers(self.gamma_value)
+        self.gamma = self.given_gamma
         # Most of the spread is the bias's: without it, a row near the mean would reach every leaf.
         weight_share = 1.0 if self.split_bias is None else 0.6
-        nn.init.normal_(self.split_weight, std=weight_share * spread / self.in_features**0.5)
+        wrapped.draw_normal(self, "split_weight", weight_share * spread / self.in_features**0.5)
         if self.split_bias is not None:
-            nn.init.normal_(self.split_bias, std=0.8 * spread)
+            wrapped.draw_normal(self, "split_bias", 0.8 * spread)
         # Small, but not zero, so that the splits and earlier layers have a gradient from the first step.
-        nn.init.normal_(self.leaf_weight, std=0.01)
+        wrapped.draw_normal(self, "leaf_weight", 0.01)
 
     def forward(self, x: Tensor) -> Tensor:
         return tree_ensemble(
@@ -118,13 +129,16 @@ class TreeEnsemble(nn.Module):
         """A penalty that pushes routing towards hard: the mean of `tel_triton.routing_entropy` over rows and trees."""
         if not Routing.named(self.routing).has_gradient:
             raise ValueError(f"routing_entropy needs a soft routing, such as 'smooth_step', got {self.routing!r}")
-        options: dict[str, Any] = {"gamma": self._gamma_in_force(), "routing": self.routing, "backend": self.backend}
-        return sparsity.routing_entropy(x, self.split_weight, self.split_bias, **options).mean()
+        return wrapped.as_forward(self, "_routing_entropy")(x)
 
     def sparsity_report(self, x: Tensor) -> sparsity.SparsityReport:
         """How these rows are routed."""
-        weights = self.split_weight, self.leaf_weight, self.split_bias
-        return sparsity.report(x, *weights, self.gamma_value, self.routing, self.sum_trees, self.backend)
+        with torch.no_grad():
+            return wrapped.as_forward(self, "_sparsity_report")(x)
+
+    def split_parameters(self) -> list[nn.Parameter]:
+        """The splits' weight and bias or, where those are pruned or parametrized, the parameters behind them."""
+        return wrapped.parameters_behind(self, "split_weight", "split_bias")
 
     def param_groups(self, lr: float, *, adaptive: bool = True) -> list[dict[str, Any]]:
         """Optimiser groups, splits then leaves, with the splits' learning rate scaled by today's gamma.
@@ -132,9 +146,11 @@ class TreeEnsemble(nn.Module):
         Training is then the same at any gamma, for optimisers whose steps do not depend on the gradient's
         size, such as Adam. For plain SGD, pass `adaptive=False`, which scales by gamma² instead.
         """
-        splits = [self.split_weight] if self.split_bias is None else [self.split_weight, self.split_bias]
-        split_lr = lr * self.gamma ** (1 if adaptive else 2)
-        return [{"params": splits, "lr": split_lr}, {"params": [self.leaf_weight], "lr": lr}]
+        gamma, power = self.gamma, 1 if adaptive else 2
+        return [
+            {"params": self.split_parameters(), "lr": own_rate(lr * gamma**power), GAMMA_KEY: gamma, POWER_KEY: power},
+            {"params": wrapped.parameters_behind(self, "leaf_weight"), "lr": own_rate(lr)},
+        ]
 
     @classmethod
     def from_keras_weights(cls, weights: Sequence[ArrayLike], *, sum_trees: bool = True) -> Self:
@@ -176,14 +192,55 @@ class TreeEnsemble(nn.Module):
             f"routing={self.routing!r}, sum_trees={self.sum_trees}, backend={self.backend!r}"
         )
 
+    def _routing_entropy(self, x: Tensor) -> Tensor:
+        splits = wrapped.weights_for(x, self, "split_weight", "split_bias")
+        options: dict[str, Any] = {"gamma": self._gamma_in_force(), "routing": self.routing, "backend": self.backend}
+        return sparsity.routing_entropy(x, *splits, **options).mean()
+
+    def _sparsity_report(self, x: Tensor) -> sparsity.SparsityReport:
+        weight, leaves, bias = wrapped.weights_for(x, self, "split_weight", "leaf_weight", "split_bias")
+        gamma = self._exact(self.gamma_value)
+        return sparsity.report(x, weight, leaves, bias, gamma, self.routing, self.sum_trees, self.backend)
+
+    # Keeping gamma and the routing through casts, copies and checkpoints.
+
     def _gamma_in_force(self) -> Tensor:
-        """Activation checkpointing calls forward again during backward, and must get the same gamma again."""
-        if torch.compiler.is_compiling() or self._replaced_gamma is None:
-            return self.gamma_value
-        if torch._C._current_graph_task_id() != -1:
-            return self._replaced_gamma
-        self._replaced_gamma = None
-        return self.gamma_value
+        return self._exact(gamma_in_force(self.gamma_value))
+
+    def _exact(self, gamma: Tensor) -> Tensor:
+        """In float64, and the given gamma wherever this is only what a cast has left of it."""
+        if gamma.dtype == torch.float64 or gamma.requires_grad:
+            return gamma
+        given = torch.empty((), dtype=torch.float64, device=gamma.device).fill_(self.given_gamma)
+        return torch.where(gamma == given.to(gamma.dtype), given, gamma)
+
+    def _adopt_gamma(self, gamma: Tensor) -> Tensor:
+        """Loaders assign the buffer: a checkpoint's value, or for want of one, uninitialised memory."""
+        _check_fixed(gamma, gamma.device)
+        exact = self._exact(gamma)
+        if wrapped.is_loaded(gamma) and not gamma.is_meta:
+            self.given_gamma = fixed_gamma(exact)
+        return torch.where((exact >= MIN_GAMMA) & (exact <= MAX_GAMMA), exact, self.given_gamma)
+
+    def _mark_routing(self, routing: str | Routing) -> None:
+        key = stored.routing_key(Routing.named(routing))
+        for name in [name for name in self._buffers if name.startswith(stored.PREFIX)]:
+            del self._buffers[name]
+        if key is not None:
+            self._buffers[key] = torch.ones((), dtype=torch.long, device=self.gamma_value.device)
+
+    def _place_buffers(self, gamma: Tensor) -> None:
+        weight = next(self.parameters(), None)
+        weight = self.leaf_weight if weight is None else weight
+        # A meta tensor holds no value and MPS has no float64; a 0-d CPU tensor works with both.
+        device = torch.device("cpu") if weight.device.type in ("meta", "mps") else weight.device
+        if gamma.is_meta:
+            gamma = torch.empty_like(gamma, device=device, dtype=torch.float64).fill_(self.given_gamma)
+        self._buffers["gamma_value"] = self._exact(gamma).to(device)
+        if weight.is_cpu and not wrapped.is_sharded(weight) and weight.is_shared():
+            self.gamma_value.share_memory_()
+        pass_on_history(gamma, self.gamma_value)
+        self._mark_routing(self.routing)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Gamma follows the parameters' device, but half() must not round it, nor to_empty() erase it."""
@@ -191,11 +248,50 @@ class TreeEnsemble(nn.Module):
         try:
             return super()._apply(fn, recurse)
         finally:
-            self._place_gamma(gamma)
+            self._place_buffers(gamma)
 
-    def _place_gamma(self, gamma: Tensor) -> None:
-        device = self.split_weight.device
-        # A meta tensor holds no value and MPS has no float64; a 0-d CPU tensor works with both.
-        self.gamma_value = gamma.to("cpu" if device.type in ("meta", "mps") else device)
-        if self.split_weight.is_cpu and self.split_weight.is_shared():
-            self.gamma_value.share_memory_()
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}gamma_value"] = self._exact(destination[f"{prefix}gamma_value"])
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+        *_, errors = rest  # unlike missing and unexpected keys, these are raised even with strict=False
+        gamma, routing = state.get(f"{prefix}gamma_value"), Routing.named(self.routing)
+        try:
+            stored.reconcile_routing(state, prefix, metadata.get("version"), routing)
+            if isinstance(gamma, Tensor) and gamma.numel() == 1 and not gamma.is_meta:
+                self.gamma = self._exact(gamma.detach().reshape(()).cpu()).item()
+                state[f"{prefix}gamma_value"] = self.gamma_value
+        except ValueError as error:
+            errors.append(f"{prefix}{type(self).__name__}: {error}")
+            return
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+        self._place_buffers(self.gamma_value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "given_gamma" not in state:  # pickled by version 0.1
+            vars(self).pop("_replaced_gamma", None)
+            self.given_gamma = self.gamma_value.item()
+            self._mark_routing(self.routing)
+
+
+def fixed_gamma(gamma: float | Tensor) -> float:
+    """A checked float. Unlike `check_gamma`, this reads a tensor's value."""
+    _check_fixed(gamma, gamma.device if isinstance(gamma, Tensor) else torch.device("cpu"))
+    check_gamma(float(gamma), torch.device("cpu"))
+    return float(gamma)
+
+
+def _check_fixed(gamma: float | Tensor, device: torch.device) -> None:
+    check_gamma(gamma, device)
+    if isinstance(gamma, nn.Parameter) or (isinstance(gamma, Tensor) and gamma.requires_grad):
+        raise ValueError(
+            "gamma must not be a Parameter or require a gradient here, where it would never be learned. To learn it, "
+            "call tel_triton.tree_ensemble(x, layer.split_weight, layer.leaf_weight, layer.split_bias, gamma=gamma)"
+        )
+
+
+def own_rate(lr: float | Tensor) -> float | Tensor:
+    """Schedulers change a tensor in place, and `torch.load` refuses an optimiser's state with NumPy's numbers."""
+    return lr.clone() if isinstance(lr, Tensor) else float(lr)

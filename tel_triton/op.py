@@ -11,7 +11,7 @@ it again goes through the dense reference.
 
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -299,3 +299,40 @@ torch.library.define("tel_triton::forward", f"({_CODED_PROBLEM}) -> (Tensor, Ten
 torch.library.define("tel_triton::backward", f"({_CODED_PROBLEM}, {_GRADIENTS}")
 torch.library.impl("tel_triton::forward", "CompositeImplicitAutograd", _coded_forward)
 torch.library.impl("tel_triton::backward", "CompositeImplicitAutograd", _coded_backward)
+
+
+# What the layer needs to know of PyTorch's state.
+
+
+class Backward(NamedTuple):
+    task: int  # one for each call of backward
+    node: int  # the number of the node that it is running
+
+
+def running_backward() -> Backward | None:
+    if (node := torch._C._current_autograd_node()) is None:  # type: ignore[attr-defined]
+        return None
+    return Backward(torch._C._current_graph_task_id(), node._sequence_nr())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def next_node() -> int:
+    """The number that autograd will give to the next node that this thread makes."""
+    return torch.autograd._get_sequence_nr()
+
+
+def may_be_recomputed() -> bool:
+    """Reentrant checkpointing turns gradients off as `no_grad` does, but forward-mode ones too."""
+    return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def forward_pre_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_pre_hooks.values())

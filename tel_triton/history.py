@@ -1,0 +1,146 @@
+"""The gamma that a forward pass had, for when activation checkpointing runs it again during backward.
+
+Autograd numbers its nodes in the order in which it makes them. So each change of gamma is filed under the next
+number, and the node that asks for a recomputation tells by its own number which gamma was in force:
+
+    nodes 0-9: batch A | gamma 1 -> 0.5 | nodes 10-19: batch B | gamma 0.5 -> 0.2
+    changes = [(10, 1), (20, 0.5)]: node 7 gets 1, node 12 gets 0.5, and node 25 the present 0.2.
+"""
+
+from collections import deque
+from threading import get_ident
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from . import op
+
+MOST_CHANGES = 256  # between a forward pass and its backward
+UNNUMBERED = float("inf")
+
+
+class History:
+    def __init__(self) -> None:
+        self.changes: deque[tuple[float, Tensor | None]] = deque()  # (next node, gamma before it, if still known)
+        self.thread: int | None = None  # each thread numbers its nodes apart, and the changes use this one's
+        self.is_used = False  # whether there has been a call since the last change
+        self.is_in_flight = False  # whether a call since the last recomputation may yet be recomputed
+        self.changed_in_flight = False
+        self.is_lost = False  # whether the changes that such a call needs were numbered by another thread
+        self.serves_compiled_code = False
+        self.recomputing: tuple[op.Backward, Tensor] | None = None  # the latest in the running backward, and its gamma
+
+    def record_change(self, gamma: Tensor) -> None:
+        """Call this before gamma is overwritten."""
+        if self.is_used:
+            if self.thread != get_ident():
+                self.thread = None
+            self.changes.append((op.next_node() if self.thread else UNNUMBERED, gamma.detach().clone()))
+            if len(self.changes) > MOST_CHANGES + 1:
+                self.changes.popleft()
+                self.changes[0] = self.changes[0][0], None
+            self.is_used, self.changed_in_flight = False, self.is_in_flight
+        # A checkpointed function that sets gamma itself gets what it sets. A hook runs with gradients off.
+        if torch.is_grad_enabled() and (backward := op.running_backward()):
+            self._remember(backward, gamma)
+
+    def in_force(self, gamma: Tensor) -> Tensor:
+        if backward := op.running_backward():
+            return self._recall(backward, gamma)
+        if self.thread != get_ident():
+            self.is_lost |= self.changed_in_flight
+            self.thread = get_ident()
+            self.changes.clear()
+        self.is_used, self.recomputing = True, None
+        self.is_in_flight |= op.may_be_recomputed()
+        return gamma
+
+    def _recall(self, backward: op.Backward, present: Tensor) -> Tensor:
+        # Nested checkpoints start a backward of their own, over nodes that the outer recomputation has just made.
+        if self.recomputing and (self.recomputing[0] == backward or self.recomputing[0].task != backward.task):
+            return self.recomputing[1]
+        gamma: Tensor | None = present
+        for next_node, before in reversed(self.changes):
+            if next_node <= backward.node:
+                break
+            gamma = before
+            if next_node == UNNUMBERED:
+                break
+        is_lost = self.is_lost
+        self.is_in_flight = self.changed_in_flight = self.is_lost = False
+        if gamma is None or is_lost:
+            cause = "while several threads used the layer" if is_lost else f"more than {MOST_CHANGES} times"
+            raise RuntimeError(
+                f"gamma was set {cause} between a checkpointed forward pass and its backward, so the value that the "
+                "pass had is not known. Set gamma after backward instead"
+            )
+        self._remember(backward, gamma)
+        return gamma
+
+    def _remember(self, backward: op.Backward, gamma: Tensor) -> None:
+        if self.recomputing is None:
+            op.after_backward(lambda: setattr(self, "recomputing", None))
+        elif self.recomputing[0].task != backward.task:
+            backward = self.recomputing[0]
+        self.recomputing = backward, gamma
+
+
+# By storage, since compiled code knows no more of a layer than its tensors. Copies and pickles start afresh.
+_histories: WeakKeyDictionary[torch.UntypedStorage, History] = WeakKeyDictionary()
+
+
+def history_of(gamma: Tensor) -> History:
+    try:
+        storage = gamma.untyped_storage()
+    except NotImplementedError:  # a transform's stand-in for gamma has no storage, and lasts for one call
+        return History()
+    return _histories.get(storage) or _histories.setdefault(storage, History())
+
+
+def pass_on_history(gamma: Tensor, successor: Tensor) -> None:
+    _histories[successor.untyped_storage()] = history_of(gamma)
+
+
+def gamma_in_force(gamma: Tensor) -> Tensor:
+    """`gamma` itself, unless this call repeats an earlier one that had another value."""
+    if not torch.compiler.is_compiling():
+        return history_of(gamma).in_force(gamma)
+    return gamma if _cannot_ask(gamma) else torch.ops.tel_triton.gamma_in_force(gamma)
+
+
+def change_gamma(gamma: Tensor, value: float | Tensor) -> None:
+    if not torch.compiler.is_compiling():
+        (history := history_of(gamma)).record_change(gamma)
+        # A compiled backward may ask for gamma again, and autograd would refuse it one that it saw change.
+        (gamma.data if history.serves_compiled_code else gamma).fill_(value)
+        return
+    value = torch.ones_like(gamma) * value
+    if not _cannot_ask(gamma):
+        value = torch.ops.tel_triton.record_change(gamma, value)
+    gamma.view(1).copy_(value)  # PyTorch 2.13 compiles away a write to a 0-d float64 tensor on the CPU
+
+
+# Compiled code runs none of the layer's Python, so it reaches the history through operators.
+
+
+def _cannot_ask(gamma: Tensor) -> bool:
+    return torch.compiler.is_exporting() or op.is_transformed() or gamma.requires_grad
+
+
+def _gamma_in_force(gamma: Tensor) -> Tensor:
+    (history := history_of(gamma)).serves_compiled_code = True
+    return history.in_force(gamma).clone()
+
+
+def _record_change(gamma: Tensor, value: Tensor) -> Tensor:
+    history_of(gamma).record_change(gamma)
+    return value.clone()  # a compiler drops an operator whose result is not used
+
+
+torch.library.define("tel_triton::gamma_in_force", "(Tensor gamma) -> Tensor")
+torch.library.impl("tel_triton::gamma_in_force", "default", _gamma_in_force)
+torch.library.register_fake("tel_triton::gamma_in_force", lambda gamma: torch.empty_like(gamma))
+torch.library.define("tel_triton::record_change", "(Tensor gamma, Tensor value) -> Tensor")
+torch.library.impl("tel_triton::record_change", "default", _record_change)
+torch.library.register_fake("tel_triton::record_change", lambda gamma, value: torch.empty_like(value))
