@@ -2,6 +2,7 @@
 
 from .checks import MAX_DEPTH, MAX_GAMMA
 from .functional import tree_ensemble
+from .groups import param_groups
 from .layer import TreeEnsemble
 from .paths import DecisionPath, decision_path, leaf_probabilities
 from .routing import Routing
@@ -18,6 +19,7 @@ __all__ = [
     "TreeEnsemble",
     "decision_path",
     "leaf_probabilities",
+    "param_groups",
     "reached_leaves",
     "routing_entropy",
     "tree_ensemble",
