@@ -14,8 +14,8 @@ x = torch.randn(1024, 8, device=device)
 y = (x[:, 0] * x[:, 1] > 0).long()
 
 layer = tel.TreeEnsemble(8, 2).to(device)
-optimizer = torch.optim.SGD(layer.param_groups(1.0, adaptive=False), momentum=0.9)
-scheduler = tel.GammaScheduler(layer, final_gamma=0.5, total_steps=50)
+optimizer = torch.optim.SGD(tel.param_groups(layer, 1.0, adaptive=False), momentum=0.9)
+scheduler = tel.GammaScheduler(layer, final_gamma=0.5, total_steps=50, optimizer=optimizer)
 
 dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 model = torch.nn.parallel.DistributedDataParallel(layer)

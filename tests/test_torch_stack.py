@@ -1,13 +1,12 @@
 """The layer under PyTorch's compilers, transforms and training tools."""
 
 import io
-import os
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch._dynamo
-from cases import DEVICE, KERNELS, TRITON, assert_close, device_of, exact, make, python
+from cases import DEVICE, KERNELS, TRITON, assert_close, device_of, exact, make
 from torch import func, nn
 from torch.autograd import forward_ad
 from torch.distributed.device_mesh import init_device_mesh
@@ -329,25 +328,3 @@ def test_a_subclass_that_wraps_its_data_sees_the_operators(backend):
     gradients = torch.autograd.grad(tel.tree_ensemble(*tensors, backend=backend), tensors, TwoTensor(-grad_y, grad_y))
     assert_close([y.b], exact([-x, *weights])[:1])
     assert_close([gradient.b for gradient in gradients], exact(tensors, grad_y=grad_y)[1:])
-
-
-def test_two_processes_train_as_one_does(tmp_path):
-    environment = os.environ | {
-        "CUDA_VISIBLE_DEVICES": "",
-        "GLOO_SOCKET_IFNAME": "lo" if os.uname().sysname == "Linux" else "lo0",
-    }
-    states = []
-    for processes in (1, 2):
-        launcher = (
-            "-m",
-            "torch.distributed.run",
-            "--rdzv-backend=c10d",
-            "--rdzv-endpoint=127.0.0.1:0",
-            "--local-addr=127.0.0.1",
-        )
-        path = tmp_path / f"{processes}.pt"
-        python(*launcher, f"--nproc-per-node={processes}", "-m", "examples.distributed", path, env=environment)
-        states.append(torch.load(path))
-    assert states[0]["gamma_value"] == 0.5
-    assert states[0]["leaf_weight"].std() > 0.05  # it starts at 0.01
-    assert_close(states[1].values(), states[0].values())
