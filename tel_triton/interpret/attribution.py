@@ -1,5 +1,7 @@
 """Sharing out the change in a layer's output among its inputs."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -7,8 +9,14 @@ from .. import TreeEnsemble
 from .structure import left_share, weights
 
 
-def attribute(layer: TreeEnsemble, x: Tensor, reference: Tensor) -> Tensor:
-    """[rows, features, outputs], whose sum over the features is layer(x) - layer(reference) exactly.
+class Attribution(NamedTuple):
+    baseline: Tensor  # [outputs]: layer(reference)
+    output: Tensor  # [rows, outputs]: layer(x)
+    parts: Tensor  # [rows, features, outputs], whose sum over the features is their difference, exactly
+
+
+def attribute(layer: TreeEnsemble, x: Tensor, reference: Tensor) -> Attribution:
+    """Divide layer(x) - layer(reference) among the features, in float64, visiting only the nodes that matter.
 
     A node's value is V = S V_left + (1 - S) V_right. With bars for the means over the row and the reference,
         ΔV = ΔS (V̄_left - V̄_right) + S̄ ΔV_left + (1 - S̄) ΔV_right,
@@ -16,29 +24,24 @@ def attribute(layer: TreeEnsemble, x: Tensor, reference: Tensor) -> Tensor:
     as weight · Δx does.
     """
     weight, leaves, bias = weights(layer)
-    change = x - reference
-    reference_logit, logit_change = weight @ reference + bias, torch.einsum("bp,tnp->btn", change, weight)
-    reference_share = left_share(layer, reference_logit)[None]
-    share = left_share(layer, torch.einsum("bp,tnp->btn", x, weight) + bias)
-    slope = torch.where(logit_change == 0, 0, (share - reference_share) / logit_change)
-    gap = (_gaps(share, leaves) + _gaps(reference_share, leaves)) / 2
-    per_logit = (_reach((share + reference_share) / 2) * slope)[..., None] * gap
-    return torch.einsum("btnk,tnp->bpk", per_logit, weight) * change[..., None]
+    points, change = torch.cat([reference[None], x]), x - reference  # row 0 is the reference from here on
+    tree = torch.arange(layer.num_trees, device="cpu")
+    node, reach, levels = torch.zeros_like(tree), x.new_ones(len(x), len(tree)), []
+    for _ in range(layer.depth):
+        split = weight[tree, node].double()
+        share, logit_change = left_share(layer, points @ split.T + bias[tree, node]), change @ split.T
+        slope = torch.where(logit_change == 0, 0, (share[1:] - share[0]) / logit_change)
+        sides = torch.stack([share, 1 - share], 2)
+        children = (reach[..., None] * (sides[1:] + sides[0]) / 2).flatten(1)
+        kept = children.any(0).nonzero()[:, 0]
+        levels.append((split, share, reach * slope, kept))
+        tree, node, reach = tree[kept // 2], 2 * node[kept // 2] + 1 + kept % 2, children[:, kept]
 
-
-def _gaps(share: Tensor, leaves: Tensor) -> Tensor:
-    """V_left - V_right at each split: [rows, trees, splits, outputs]."""
-    value, gaps = leaves.expand(len(share), -1, -1, -1), []
-    while width := value.shape[2] // 2:
-        gaps.append(value[:, :, 0::2] - value[:, :, 1::2])
-        value = value[:, :, 1::2] + share[:, :, width - 1 : 2 * width - 1, None] * gaps[-1]
-    return torch.cat(gaps[::-1], dim=2)
-
-
-def _reach(share: Tensor) -> Tensor:
-    """The probability of getting to each split."""
-    levels = [torch.ones_like(share[:, :, :1])]
-    while 2 * (width := levels[-1].shape[2]) < share.shape[2]:
-        left = levels[-1] * share[:, :, width - 1 : 2 * width - 1]
-        levels.append(torch.stack([left, levels[-1] - left], dim=3).flatten(2))
-    return torch.cat(levels, dim=2)
+    value = leaves[tree, node - weight.shape[1]].double().expand(len(points), -1, -1)
+    gain = x.new_zeros(len(x), layer.in_features, layer.out_features)
+    for split, share, per_gap, kept in reversed(levels):
+        both = value.new_zeros(len(points), 2 * len(split), layer.out_features).index_copy_(1, kept, value)
+        gap = both[:, 0::2] - both[:, 1::2]
+        gain += torch.einsum("bnk,np->bpk", per_gap[..., None] * (gap[1:] + gap[0]) / 2, split)
+        value = torch.lerp(both[:, 1::2], both[:, 0::2], share[..., None])
+    return Attribution(value[0].sum(0), value[1:].sum(1), gain * change[..., None])

@@ -1,7 +1,7 @@
 """What a set of rows says about a layer, in sums that hold no row."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from .attribution import attribute
 from .structure import Node, leaves_of, weights
 
 CHUNK_ELEMENTS = 2**22
-IMPORTANCE_ROWS = 512  # attribution visits every node, so it takes a sample
+IMPORTANCE_ROWS = 512  # attribution costs a product for each output, so it takes a sample
 SCREENED_ROWS = 2**14  # those whose outputs guide that sample
 
 
@@ -27,12 +27,12 @@ class Census:
 
 
 def take_census(layer: TreeEnsemble, x: Tensor, targets: Tensor | None, weight: Tensor) -> Census:
-    values = weight[:, None] if targets is None else torch.cat([weight[:, None], weight[:, None] * targets], 1)
-    chunk_rows = max(1, CHUNK_ELEMENTS // x.shape[1])
-    chunks = list(zip(x.split(chunk_rows), values.split(chunk_rows), strict=True))
-    mean = torch.stack([part[:, 0] @ rows.double() for rows, part in chunks]).sum(0) / weight.sum()
-    squares = torch.stack([part[:, 0] @ (rows - mean).square() for rows, part in chunks]).sum(0)
-    sums = torch.stack([_leaf_sums(layer, rows.double(), part) for rows, part in chunks]).sum(0)
+    targets = x[:, :0] if targets is None else targets
+    chunk_rows = max(1, CHUNK_ELEMENTS // (x.shape[1] + targets.shape[1]))
+    chunks = list(zip(*(tensor.split(chunk_rows) for tensor in (x, targets, weight)), strict=True))
+    mean = reduce(torch.add, (share @ rows.double() for rows, _, share in chunks)) / weight.sum()
+    squares = reduce(torch.add, (share @ (rows - mean).square() for rows, _, share in chunks))
+    sums = reduce(torch.add, (_leaf_sums(layer, *chunk) for chunk in chunks))
     return Census(mean, (squares / weight.sum()).sqrt(), sums[..., 0], sums[..., 1:])
 
 
@@ -43,16 +43,19 @@ def column_importances(
     sample, weight = _thin(weight, SCREENED_ROWS)
     # A rare column that decides its few rows would slip through an even sample, so favour unusual outputs.
     output = partial(tree_ensemble, gamma=layer.gamma, routing=layer.routing)
-    chunks = sample.split(max(1, CHUNK_ELEMENTS // x.shape[1]))
-    outputs = torch.cat([output(x[rows].double(), *weights(layer)) for rows in chunks])
-    change = (outputs - output(mean, *weights(layer))).abs().sum(1)
+    parameters = [tensor.double() for tensor in weights(layer)]
+    baseline, chunks = (
+        output(mean, *parameters),
+        sample.split(max(1, CHUNK_ELEMENTS // (x.shape[1] + layer.out_features))),
+    )
+    change = torch.cat([(output(x[rows].double(), *parameters) - baseline).abs().sum(1) for rows in chunks])
     favour = 1 + (change / change.mean()).nan_to_num()
     kept, weight = _thin(weight * favour, IMPORTANCE_ROWS)
     sample, weight = sample[kept], weight / favour[kept]
     chunk_rows = max(1, CHUNK_ELEMENTS // (layer.leaf_weight.numel() + layer.in_features * layer.out_features))
     total = weight.new_zeros(columns)
     for rows, share in zip(sample.split(chunk_rows), weight.split(chunk_rows), strict=True):
-        parts = by_column(attribute(layer, x[rows].double(), mean), column, columns)
+        parts = by_column(attribute(layer, x[rows].double(), mean).parts, column, columns)
         total += share @ parts.abs().sum(2)
     return total / total.sum() if total.any() else total
 
@@ -73,9 +76,10 @@ def _thin(weight: Tensor, most: int) -> tuple[Tensor, Tensor]:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _leaf_sums(layer: TreeEnsemble, x: Tensor, values: Tensor) -> Tensor:
-    """The sum over rows of P(leaf) · values is a gradient of the leaves, so it visits reached nodes only."""
-    x, values, weight, leaves, bias = (tensor.clone() for tensor in (x, values, *weights(layer)))
-    leaves = leaves.new_zeros(*leaves.shape[:2], values.shape[1]).requires_grad_()
+def _leaf_sums(layer: TreeEnsemble, x: Tensor, targets: Tensor, share: Tensor) -> Tensor:
+    """The sum over rows of P(leaf) · share · (1, targets) is a gradient, so it visits reached nodes only."""
+    values = torch.cat([share[:, None], share[:, None] * targets], 1)
+    x, weight, bias = (tensor.to(torch.float64, copy=True) for tensor in (x, *weights(layer)[::2]))
+    leaves = x.new_zeros(layer.num_trees, 2**layer.depth, values.shape[1]).requires_grad_()
     y = tree_ensemble(x, weight, leaves, bias, gamma=layer.gamma, routing=layer.routing)
     return torch.autograd.grad(y, leaves, values)[0]

@@ -1,6 +1,7 @@
 """A tree as a picture. It grows from left to right, which leaves room for long column names."""
 
 from dataclasses import dataclass, field
+from itertools import islice
 from textwrap import wrap
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -55,13 +56,14 @@ def plot_tree(
     A new figure is sized to the tree; on a given `ax`, the text is scaled to fit.
     """
     check_limit("max_terms", max_terms)
-    reading = read(model, x, y, **names)
+    reading = read(model)  # without the rows, so that a refusal does not wait for them to be counted
     reading.check_tree(tree)
     root = unpack(reading.layer, tree)
-    if (leaves := len(list(leaves_of(root)))) > MOST_LEAVES:
+    if any(islice(leaves_of(root), MOST_LEAVES, None)):
         raise ValueError(
-            f"a picture holds at most {MOST_LEAVES} leaves, and tree {tree} has {leaves}; prune it, or use export_text"
+            f"a picture holds at most {MOST_LEAVES} leaves, and tree {tree} has more; prune it, or use export_text"
         )
+    reading = read(model, x, y, **names)
     box = _boxes(reading, tree, root, None if row is None else reading.read_row(row).inputs, max_terms)
     key = describe_routing(reading.layer)
     if reading.layer.num_trees > 1:

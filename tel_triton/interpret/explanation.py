@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any, Unpack
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from .attribution import attribute
@@ -24,10 +24,12 @@ class Condition:
     rule: str  # worded for the branch taken
     degree: float  # how much of the row took it
     values: dict[str, Any]  # the row's values in the columns that the rule names
+    printed_values: str = field(default="", repr=False, compare=False)
 
     def __str__(self) -> str:
-        values = ", ".join(f"{name} = {_value(value)}" for name, value in self.values.items())
-        return f"{percent(self.degree):>4}  {self.rule}" + (f"\n      with {values}" if values else "")
+        return f"{percent(self.degree):>4}  {self.rule}" + f"\n      with {self.printed_values}" * bool(
+            self.printed_values
+        )
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,7 @@ def explain(
     row = reading.read_row(row)
     trees = range(reading.layer.num_trees)
     leaves = [membership for tree in trees for membership in _memberships(reading, tree, row, max_terms)]
-    output, baseline = (_forward(reading, point) for point in (row.inputs, reading.mean))
-    parts = attribute(reading.layer, row.inputs[None], reading.mean)
+    baseline, (output,), parts = attribute(reading.layer, row.inputs[None], reading.mean)
     parts = by_column(parts, reading.term_columns, len(reading.columns))[0]
 
     focus = int(output.argmax())  # of several outputs, the order and the printed account follow the largest
@@ -83,7 +84,7 @@ def explain(
     by_leaves = [(_amount(m, focus), _leaf_text(m, len(trees))) for m in leaves]
     amounts = parts[:, focus].tolist()
     by_columns = [(baseline[focus].item(), "baseline")] + [
-        (amounts[i], f"{reading.columns[i]} = {_value(row.values[i])}")
+        (amounts[i], _value(reading, row, i))
         for i in columns
         if abs(amounts[i]) > 1e-6 * abs(amounts[columns[0]])  # the rest is rounding
     ]
@@ -95,9 +96,9 @@ def explain(
             for i in row.unknown
         ),
         f"\n{_subject(reading, output, focus)}, by leaf:",
-        *_account(by_leaves, max(1, min(notable, PRINTED_LEAVES))),
+        *_account(reading, by_leaves, max(1, min(notable, PRINTED_LEAVES))),
         "\nThe same by column:",
-        *_account(by_columns, 1 + PRINTED_COLUMNS),
+        *_account(reading, by_columns, 1 + PRINTED_COLUMNS),
     ]
     return Explanation(
         _as_output(output),
@@ -120,7 +121,8 @@ def _memberships(reading: Reading, tree: int, row: Case, max_terms: int | None) 
             if share > 0:
                 rule = describe_split(reading, node, max_terms, left=is_left, row=row)
                 named = {reading.columns[column]: row.values[column] for column in rule.columns}
-                condition = Condition(rule.sentence(is_left), share, named)
+                printed = ", ".join(_value(reading, row, column) for column in rule.columns)
+                condition = Condition(rule.sentence(is_left), share, named, printed)
                 yield from descend(child, degree * share, (*path, condition))
 
     return descend(unpack(reading.layer, tree), 1.0, ())
@@ -132,11 +134,13 @@ def _leaf_text(membership: Membership, trees: int) -> str:
     return "\n".join([heading, *map(str, membership.conditions)])
 
 
-def _account(entries: list[tuple[float, str]], most: int) -> Iterator[str]:
+def _account(reading: Reading, entries: list[tuple[float, str]], most: int) -> Iterator[str]:
     """The first entries and the sum of the rest, so that what is printed adds up too."""
     if len(rest := entries[most:]) > 1:
         entries = [*entries[:most], (sum(amount for amount, _ in rest), f"{len(rest)} more")]
-    return (f"{amount:+10.4g}  {text}".replace("\n", "\n" + 12 * " ") for amount, text in entries)
+    digits = max(4, reading.digits)
+    for amount, text in entries:
+        yield f"{amount:+{digits + 6}.{digits}g}  {text}".replace("\n", "\n" + " " * (digits + 8))
 
 
 def _subject(reading: Reading, output: Tensor, focus: int) -> str:
@@ -146,12 +150,7 @@ def _subject(reading: Reading, output: Tensor, focus: int) -> str:
         name = f"{'logit of' if reading.logits else 'output for'} {reading.class_names[focus]}"
     else:
         name = f"output y{focus}"
-    return f"The {name}, {output[focus]:+.4g}"
-
-
-@torch.no_grad()
-def _forward(reading: Reading, inputs: Tensor) -> Tensor:
-    return reading.layer(inputs).reshape(-1, reading.layer.out_features).sum(0)
+    return f"The {name}, {output[focus]:+.{max(4, reading.digits)}g}"
 
 
 def _as_output(values: Tensor) -> Output:
@@ -162,5 +161,7 @@ def _amount(membership: Membership, focus: int) -> float:
     return np.atleast_1d(membership.contribution)[focus].item()
 
 
-def _value(value: Any) -> str:
-    return "missing" if value is None else number(value) if isinstance(value, float) else str(value)
+def _value(reading: Reading, row: Case, column: int) -> str:
+    if isinstance(value := row.values[column], float):
+        value = number(value, reading.column_spread.get(column, inf))
+    return f"{reading.columns[column]} = {'missing' if value is None else value}"

@@ -97,7 +97,7 @@ class _Pruner:
             left, right = self.prune(node.left, to_left), self.prune(node.right, to_right)
             # A split above one that stays must stay too, though its sides may be alike on average.
             if isinstance(left, Split) or isinstance(right, Split) or self._sides_differ(rows, share):
-                return Split(node.weight, node.bias, left, right)
+                return Split(node.weight, node.bias, (left, right).__getitem__)
         return Leaf(next(leaves_of(node)).index, self._merged(node, rows))
 
     def _share(self, split: Split, rows: _Rows) -> Tensor:

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import inf
 from numbers import Integral
 from typing import Any, Protocol, Self, TypedDict, Unpack, runtime_checkable
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import torch
 from torch import Tensor
 
 from .. import TreeEnsemble
 from .census import Census, column_importances, take_census
-from .structure import plain_copy
+from .structure import plain_view, weights
 from .terms import Term
 
 
@@ -37,7 +39,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Reading:
-    layer: TreeEnsemble  # in float64, on the CPU
+    layer: TreeEnsemble  # on the CPU
     columns: Sequence[str]
     terms: Sequence[Term]  # one for each of the layer's inputs
     classes: Sequence[Any]  # the labels; none for real targets
@@ -59,11 +61,29 @@ class Reading:
     @cached_property
     def mean(self) -> Tensor:
         """Without rows to count, the inputs are taken to be standardised."""
-        return self.census.mean if self.census else self.layer.split_weight.new_zeros(len(self.terms))
+        return self.census.mean if self.census else torch.zeros(len(self.terms), dtype=torch.float64, device="cpu")
 
     @cached_property
     def spread(self) -> Tensor:
         return self.census.spread if self.census else torch.ones_like(self.mean)
+
+    @cached_property
+    def digits(self) -> int:
+        """The significant digits that tell a tree's leaves apart, judged on a sample of them."""
+        leaves = weights(self.layer)[1]
+        values = leaves[:8, :: max(1, leaves.shape[1] // 256)].double().sort(1).values
+        gaps = values.diff(dim=1)
+        ratios = values.abs().amax(1) / torch.where(gaps > 0, gaps, torch.nan).nanmedian(1).values
+        return min(15, 2 + int(ratios.nan_to_num(1).nanmedian(0).values.max().clamp(min=1).log10()))
+
+    @cached_property
+    def column_spread(self) -> dict[int, float]:
+        """The finest scale of each column of numbers, in its own units."""
+        spreads: dict[int, float] = {}
+        for term, spread in zip(self.terms, self.spread.tolist(), strict=True):
+            if term.kind == "number" and spread:
+                spreads[term.column] = min(spreads.get(term.column, inf), term.scale * spread)
+        return spreads
 
     def data(self, x: Any, y: Any) -> tuple[Tensor, Tensor | None]:
         inputs, targets = self.read_rows(x), None if y is None else self.read_targets(y)
@@ -147,15 +167,15 @@ def _read_layer(layer: TreeEnsemble, x: Any, y: Any, names: Names) -> Reading:
     columns = [f"x{i}" for i in range(features)]
     if (given := names.get("feature_names")) is not None:
         columns = _as_names("feature_names", given, features)
-    elif len(given := getattr(x, "columns", [])) == features and all(isinstance(name, str) for name in given):
+    elif len(given := list(_by_name(x))) == features and all(isinstance(name, str) for name in given):
         columns = _as_names("the columns of x", given, features)
 
     def read_rows(x: Any) -> Tensor:
-        keys = {str(key): key for key, _ in x.items()} if hasattr(x, "items") else {}
-        if keys.keys() == set(columns):
-            x = np.array([x[keys[name]] for name in columns]).T
-        elif isinstance(x, Mapping):
-            raise ValueError(f"a dict's keys must be the feature names, {columns}, got {list(keys)}")
+        named = {str(name): values for name, values in _by_name(x).items()}
+        if named.keys() == set(columns):
+            x = np.array([named[name] for name in columns]).T
+        elif isinstance(x, Mapping) or named.keys() & set(columns):
+            raise ValueError(f"the names in x must be the feature names, {columns}, got {list(named)}")
         rows = _as_tensor("x", x).to(next(layer.parameters()).dtype).double()  # rounded as the layer would get them
         if rows.shape[-1:] != (features,) or not rows.numel():
             raise ValueError(f"x must have shape [rows >= 1, {features}], got {list(rows.shape)}")
@@ -182,7 +202,7 @@ def _read_layer(layer: TreeEnsemble, x: Any, y: Any, names: Names) -> Reading:
         return targets
 
     return Reading(
-        plain_copy(layer),
+        plain_view(layer),
         columns,
         [Term(i) for i in range(features)],
         range(classes),
@@ -194,6 +214,13 @@ def _read_layer(layer: TreeEnsemble, x: Any, y: Any, names: Names) -> Reading:
     )
 
 
+def _by_name(x: Any) -> dict[Any, Any]:
+    """The columns of a frame, or the values of a row that has names. Nothing, for an array."""
+    if isinstance(frame := nw.from_native(x, eager_only=True, pass_through=True), nw.DataFrame):
+        return {column.name: column.to_numpy() for column in frame.iter_columns()}
+    return x._asdict() if hasattr(x, "_asdict") else dict(x.items()) if hasattr(x, "items") else {}
+
+
 def _are_labels(y: Tensor, outputs: int) -> bool:
     """Integers are class labels, unless a single output is to predict more than 0 and 1."""
     return y.dim() == 1 and not y.is_floating_point() and (outputs > 1 or set(y.tolist()) <= {0, 1})
@@ -202,6 +229,8 @@ def _are_labels(y: Tensor, outputs: int) -> bool:
 def _as_tensor(name: str, values: Any) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach().cpu()
+    if np.ma.is_masked(values):
+        raise ValueError(f"for a bare layer, {name} must have no masked value")
     if (array := np.array(values)).dtype == object:  # as a frame of numbers and booleans is
         array = np.array(array.tolist())
     if array.dtype.kind not in "biuf":

@@ -39,9 +39,12 @@ def percent(share: float) -> str:
     return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
-def number(value: float) -> str:
-    """Seven digits, or more to reach the first decimal: dates and times as numbers differ only in their last."""
-    digits = len(f"{abs(value):.0f}") + 1
+def number(value: float, spread: float = inf) -> str:
+    """Seven digits, or more to reach the first decimal and a thousandth of the spread.
+
+    Dates, times and positions as numbers differ only in their last digits.
+    """
+    digits = max(len(f"{abs(value):.0f}") + 1, len(f"{abs(value) / spread:.0f}") + 3)
     return f"{value:.{digits if 7 < digits <= 15 else 7}g}"
 
 
@@ -49,7 +52,7 @@ def describe_routing(layer: TreeEnsemble) -> str:
     """What the ± in a rule means."""
     if is_hard(layer):
         return "Each row goes one way."
-    at_edge = left_share(layer, layer.split_weight.new_full([1], layer.gamma / 2)).item()
+    at_edge = left_share(layer, torch.tensor(layer.gamma / 2, dtype=torch.float64, device="cpu")).item()
     if at_edge > 1 - 1e-9:
         return "Within ± of a threshold, a row goes partly both ways."
     return f"Every row goes partly both ways; beyond ± of a threshold, over {int(100 * at_edge)}% goes one way."
@@ -139,7 +142,7 @@ def _describe_sum(
     return Rule(
         tuple(subject),
         "≥" if lead > 0 else "≤",
-        number(threshold) if is_hard(reading.layer) else bound,
+        number(threshold, reading.column_spread.get(terms[shown[0]].column, inf)) if is_hard(reading.layer) else bound,
         tuple(notes),
         tuple(dict.fromkeys(terms[i].column for i in shown)),
     )
@@ -161,19 +164,20 @@ def _choose_terms(terms: Sequence[Term], used: list[int], most: int | None) -> t
 
 
 def _label(reading: Reading, term: Term) -> str:
-    name = reading.columns[term.column]
+    name, spread = reading.columns[term.column], reading.column_spread.get(term.column, inf)
+    low, high = number(term.low, spread), number(term.high, spread)
     match term.kind:
         case "jump":
-            return f"[{name} > {number(term.low)}]"
+            return f"[{name} > {low}]"
         case "category":
             return f"[{name} is {term.category}]"
         case "missing":
             return f"[{name} is missing]"
     if term.low == -inf:
-        return name if term.high == inf else f"min({name}, {number(term.high)})"
+        return name if term.high == inf else f"min({name}, {high})"
     if term.high == inf:
-        return f"max({name}, {number(term.low)})"
-    return f"clip({name}, {number(term.low)}, {number(term.high)})"
+        return f"max({name}, {low})"
+    return f"clip({name}, {low}, {high})"
 
 
 def _branch_percent(reading: Reading, logit: Tensor, left: bool) -> str:

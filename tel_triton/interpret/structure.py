@@ -1,7 +1,8 @@
 """A layer's complete trees as linked nodes without their padding, and back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -23,8 +24,17 @@ class Leaf:
 class Split:
     weight: Tensor
     bias: Tensor
-    left: "Node"
-    right: "Node"
+    child: Callable[
+        [int], "Node"
+    ]  # makes the left (0) or right (1) one, so that a reader pays only for those it visits
+
+    @cached_property
+    def left(self) -> "Node":
+        return self.child(0)
+
+    @cached_property
+    def right(self) -> "Node":
+        return self.child(1)
 
 
 Node = Leaf | Split
@@ -46,8 +56,8 @@ def weights(layer: TreeEnsemble) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @torch.no_grad()
-def plain_copy(layer: TreeEnsemble) -> TreeEnsemble:
-    """A float64 layer on the CPU that computes the same, without parametrizations, masks or hooks."""
+def plain_view(layer: TreeEnsemble) -> TreeEnsemble:
+    """A layer on the CPU that computes the same, without parametrizations, masks or hooks. It may share memory."""
     was_training = layer.training
     layer.eval()  # in training, reading a weight under spectral_norm would change it
     try:
@@ -58,10 +68,10 @@ def plain_copy(layer: TreeEnsemble) -> TreeEnsemble:
     finally:
         layer.train(was_training)
     shape = layer.in_features, layer.out_features, layer.num_trees, layer.depth
-    copy = blank_layer(*shape, dtype=torch.float64, **_settings(layer))
-    for target, source in zip(weights(copy), sources, strict=True):
-        target.copy_(source)
-    return copy
+    view = TreeEnsemble(*shape, device="meta", **_settings(layer)).to_empty(device="cpu")
+    for name, source in zip(WEIGHT_NAMES, sources, strict=True):
+        setattr(view, name, torch.nn.Parameter(source.cpu(), requires_grad=False))
+    return view
 
 
 def _settings(layer: TreeEnsemble) -> dict[str, Any]:
@@ -76,20 +86,19 @@ def left_share(layer: TreeEnsemble, logit: Tensor) -> Tensor:
 
 def is_hard(layer: TreeEnsemble) -> bool:
     """Whether a row on a threshold goes wholly one way. Every soft routing halves it."""
-    return left_share(layer, weights(layer)[0].new_zeros(1)).item() == 1
+    return left_share(layer, torch.zeros(1, device="cpu")).item() == 1
 
 
 def unpack(layer: TreeEnsemble, tree: int) -> Node:
-    """One tree, without the splits that send every input the same way."""
+    """One tree in float64, without the splits that send every input the same way."""
     weight, leaves, bias = (tensor[tree] for tensor in weights(layer))
-    fixed_share = torch.where(weight.any(dim=1), torch.nan, left_share(layer, bias)).tolist()
 
     def build(node: int) -> Node:
         if node >= len(bias):
-            return Leaf(node - len(bias), leaves[node - len(bias)])
-        if fixed_share[node] in (0, 1):
-            return build(2 * node + 2 - int(fixed_share[node]))
-        return Split(weight[node], bias[node], build(2 * node + 1), build(2 * node + 2))
+            return Leaf(node - len(bias), leaves[node - len(bias)].double())
+        if not weight[node].any() and (share := left_share(layer, bias[node].double()).item()) in (0, 1):
+            return build(2 * node + 2 - int(share))
+        return Split(weight[node].double(), bias[node].double(), lambda side: build(2 * node + 1 + side))
 
     return build(0)
 

@@ -1,15 +1,16 @@
 """What the classifier and the regressor share."""
 
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from copy import copy
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy import ndarray
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state, check_scalar
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -20,15 +21,19 @@ from ..interpret.census import CHUNK_ELEMENTS, take_census
 from ..interpret.reading import Case, Reading, unit_weights
 from ..interpret.structure import weights
 from .encoding import choose_terms, encode
-from .sample import FEWEST_ROWS, Sample, hold_out, merge_rows, row_counts
+from .frames import Table, positions, read_table, row_as_table, without_gaps
+from .sample import Sample, hold_out, sort_rows
 from .start import greedy_trees, random_trees
-from .table import UNKNOWN, are_positions, as_frame, column_names, find_columns, to_matrix
+from .table import UNKNOWN, find_columns, to_matrix
 from .training import Objective, Recipe, train
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MOST_GROUPS, GROUP_TREES = 5, 8
+MOST_MEMBERS, MEMBER_TREES = 5, 8
+# Rows in a batch times weights. From here on a CPU's fit takes about as long as compiling the GPU's kernels.
+# It is an estimate from the CPU's side, with no measurement on a GPU yet.
+GPU_PRODUCTS = 2**29
 MOST_WEIGHTS = 2**28  # with their gradients, Adam's moments and two averages, 6 GiB
 LIMITS = {
     "num_trees": (Integral, 1, None),
@@ -60,9 +65,9 @@ class TELEstimator(BaseEstimator, ABC):
         max_steps: the most steps of gradient descent.
         validation_fraction: the share of rows that stops the training, up to 4,096. 0 trains for `max_steps`.
         patience: how many steps may pass without progress on those rows.
-        device: where to train; "auto" is the GPU if there is one. The fitted model is on the CPU.
+        device: where to train; "auto" takes a GPU only for a large model or table. The fitted model is on the CPU.
         random_state: a seed or a RandomState; None takes a new seed. No global generator is used.
-        verbose: whether to show a progress bar.
+        verbose: whether to show a progress bar. "auto" shows one on a terminal, once a fit has taken two seconds.
 
     Attributes:
         layer_: the `TreeEnsemble`, from `encode(X)` to logits or to the target in its own units.
@@ -70,6 +75,9 @@ class TELEstimator(BaseEstimator, ABC):
         n_iter_, best_step_: the steps taken, and the step whose weights were kept.
         validation_loss_: the objective on the validation rows, by step.
     """
+
+    # With metadata routing on, pipelines and searches pass these along without being asked.
+    __metadata_request__fit: ClassVar = {"groups": True, "X_val": True, "y_val": True}
 
     def __init__(
         self,
@@ -87,7 +95,7 @@ class TELEstimator(BaseEstimator, ABC):
         patience: int = 200,
         device: str | torch.device = "auto",
         random_state: int | np.random.RandomState | None = 0,
-        verbose: bool = False,
+        verbose: bool | str = "auto",
     ) -> None:
         self.num_trees, self.depth, self.init, self.encoding = num_trees, depth, init, encoding
         self.sparsity, self.hardness, self.learning_rate = sparsity, hardness, learning_rate
@@ -95,24 +103,36 @@ class TELEstimator(BaseEstimator, ABC):
         self.validation_fraction, self.device = validation_fraction, device
         self.random_state, self.verbose = random_state, verbose
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit to an array or a frame. A whole-number weight acts exactly as that many copies of its row."""
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, X_val: Any = None, y_val: Any = None
+    ) -> Self:
+        """Fit to an array, a sparse matrix or a frame.
+
+        Args:
+            sample_weight: how much each row matters. Only the ratios count.
+            groups: each row's subject, site or the like. A group is never divided between fitting and validation.
+            X_val, y_val: the rows that stop the training, in place of a share of X.
+        """
         self.__dict__.pop("layer_", None)  # if this fit fails, the last one's trees must not meet its columns
         self._check_parameters()
-        device, frame = _find_device(self.device), as_frame(X, self)
+        if (X_val is None) != (y_val is None):
+            raise ValueError("X_val and y_val must be given together")
+        table = read_table(X)
         validate_data(self, X, y, skip_check_array=True)
-        y = self._learn_targets(_without_gaps(y))
-        check_consistent_length(frame, y)
+        y = self._learn_targets(without_gaps("y", y))
+        check_consistent_length(table.columns[0], y)
         weight = _check_weight(sample_weight, len(y))
-        self._columns = find_columns(frame, row_counts(weight))
-        sample = merge_rows(to_matrix(frame, self._columns), y, weight)
+        self._columns = find_columns(table, weight > 0)
+        sample = sort_rows(to_matrix(table, self._columns), y, weight, _check_groups(groups, weight))
+        validation = None if X_val is None else self._read_validation(X_val, y_val, sample)
         # Training must not depend on the mode that the caller's own PyTorch code has left on.
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-            self._fit_sample(sample, device)
+        with torch.inference_mode(False), torch.enable_grad():
+            self._fit_sample(sample, validation)
         return self
 
     def encode(self, X: Any) -> Tensor:
         """The inputs of `layer_`: [rows, terms], in float64."""
+        check_is_fitted(self)
         return encode(self._matrix(X), self._terms, torch.float64)
 
     def prune(self, X: Any, y: Any = None, *, min_rows: float = 5, alpha: float = 0.05) -> Self:
@@ -133,7 +153,7 @@ class TELEstimator(BaseEstimator, ABC):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -152,8 +172,8 @@ class TELEstimator(BaseEstimator, ABC):
         """What a leaf reports the mean of."""
 
     @abstractmethod
-    def _targets_and_weights(self, sample: Sample) -> tuple[ndarray, ndarray]:
-        """The targets and the rows' weights that training sees."""
+    def _targets_and_weights(self, rows: Sample, training: Sample) -> tuple[ndarray, ndarray]:
+        """These rows' targets and weights as training sees them, on the scale that the training rows set."""
 
     def _restore_units(self, layer: TreeEnsemble, sample: Sample) -> None:
         """Undo in the leaves what `_targets_and_weights` did to the targets."""
@@ -168,42 +188,67 @@ class TELEstimator(BaseEstimator, ABC):
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {choices}, got {getattr(self, name)!r}")
+        if self.verbose != "auto" and not isinstance(self.verbose, (Integral, np.bool_)):
+            raise ValueError(f"verbose must be 'auto', True or False, got {self.verbose!r}")
+        if (kind_of_device := str(self.device).split(":")[0]) not in ("auto", "cpu", "cuda"):
+            raise ValueError(f"device must be 'auto', 'cpu' or a CUDA device, got {self.device!r}")
+        if kind_of_device == "cuda" and not torch.cuda.is_available():
+            raise ValueError(f"device is {self.device!r}, but PyTorch finds no GPU")
 
-    def _fit_sample(self, sample: Sample, device: torch.device) -> None:
-        rng, is_single, has_classes = (_generator(self.random_state), self.num_trees == 1, hasattr(self, "classes_"))
-        targets, weight = self._targets_and_weights(sample)
+    def _read_validation(self, X_val: Any, y_val: Any, training: Sample) -> Sample:
+        matrix, y = self._matrix(X_val), self._read_targets(without_gaps("y_val", y_val))
+        if len(y) != len(matrix):
+            raise ValueError(f"y_val must have one entry for each of the {len(matrix)} rows of X_val, got {len(y)}")
+        is_outside = (matrix < np.fmin.reduce(training.matrix)) | (matrix > np.fmax.reduce(training.matrix))
+        if is_outside.mean() > 0.5:
+            warnings.warn(
+                "most values of X_val lie outside the range of X. In a Pipeline, pass transform_input=['X_val'], "
+                "or the steps before this one will not transform it",
+                stacklevel=3,
+            )
+        return Sample(matrix, y, np.full(len(y), training.weight.mean()), np.arange(len(y)))
+
+    def _fit_sample(self, sample: Sample, validation: Sample | None) -> None:
+        rng, is_single = _generator(self.random_state), self.num_trees == 1
         piecewise = not is_single if self.encoding == "auto" else self.encoding == "piecewise"
+        targets, _ = self._targets_and_weights(sample, sample)
         self._terms = choose_terms(sample, self._columns, targets, piecewise)
         if (count := self.num_trees * 2**self.depth * (len(self._terms) + targets.shape[1])) > MOST_WEIGHTS:
             raise ValueError(
                 f"num_trees={self.num_trees} and depth={self.depth} need {count:,} weights on this table, "
                 f"and the limit is {MOST_WEIGHTS:,}; lower depth"
             )
-        groups = int(np.clip(self.num_trees // GROUP_TREES, 1, MOST_GROUPS))
-        strata = sample.y[:, 0].astype(int) if has_classes else np.zeros(len(weight), int)
-        objective = Objective(
-            encode(sample.matrix, self._terms, torch.float32),
-            torch.from_numpy(targets).float(),
-            torch.from_numpy(weight / weight.sum()),
-            torch.from_numpy(hold_out(sample, strata, groups, self.validation_fraction, rng)),
-            has_classes,
-            int(sample.copies.sum()),
-        )
+        del targets
+        objective = self._objective(sample, validation, rng)
+        recipe = self._recipe(len(sample.y), bool(objective.held.any()))
+        device = _find_device(self.device, count * recipe.batch_size)
         is_greedy = is_single if self.init == "auto" else self.init == "greedy"
-        layer = (greedy_trees if is_greedy else random_trees)(objective, self.num_trees, self.depth, rng)
-        history = train(layer, objective, self._recipe(sample), device, rng)
-        self.n_iter_, self.best_step_, self.validation_loss_ = history
+        with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
+            layer = (greedy_trees if is_greedy else random_trees)(objective, self.num_trees, self.depth, rng)
+            self.n_iter_, self.best_step_, self.validation_loss_ = train(layer, objective, recipe, device, rng)
         self._restore_units(layer.double(), sample)
-        observed, support = torch.from_numpy(self._observed(sample.y)), torch.from_numpy(sample.weight)
-        self.layer_, self._census = layer, take_census(layer, objective.inputs, observed, support)
-        self.feature_importances_ = self._reading().importances(objective.inputs, support)
+        inputs, support = objective.inputs[: len(sample.y)], torch.from_numpy(sample.weight)
+        observed = torch.from_numpy(self._observed(sample.y))
+        self.layer_, self._census = layer, take_census(layer, inputs, observed, support)
+        self.feature_importances_ = self._reading().importances(inputs, support)
 
-    def _recipe(self, sample: Sample) -> Recipe:
-        rows, steps = len(sample.y), self.max_steps
+    def _objective(self, sample: Sample, validation: Sample | None, rng: np.random.Generator) -> Objective:
+        members, has_classes = int(np.clip(self.num_trees // MEMBER_TREES, 1, MOST_MEMBERS)), hasattr(self, "classes_")
+        if validation is None:
+            strata = sample.y[:, 0].astype(int) if has_classes else np.zeros(len(sample.y), int)
+            rows, held = sample, hold_out(sample, strata, members, self.validation_fraction, rng)
+        else:
+            rows = Sample(*map(np.concatenate, zip(sample, validation, strict=True)))
+            held = np.repeat(np.arange(len(rows.y))[:, None] >= len(sample.y), members, axis=1)
+        targets, weight = map(torch.from_numpy, self._targets_and_weights(rows, sample))
+        inputs = encode(rows.matrix, self._terms, torch.float32)
+        return Objective(inputs, targets.float(), weight, torch.from_numpy(held), has_classes)
+
+    def _recipe(self, rows: int, has_validation: bool) -> Recipe:
         batch_size = min(max(rows // 32, 256), 1024) if self.batch_size == "auto" else int(self.batch_size)
-        if self.validation_fraction and sample.copies.sum() < FEWEST_ROWS:
-            steps = min(steps, self.patience)  # there are too few rows to show any progress
         batch_size = min(batch_size, max(rows, 256))  # a larger one would only repeat the rows
+        is_too_small = self.validation_fraction and not has_validation
+        steps = min(self.max_steps, self.patience) if is_too_small else self.max_steps
         penalties = float(self.sparsity), float(self.hardness) if self.num_trees == 1 else 0.0
         return Recipe(float(self.learning_rate), batch_size, steps, self.patience, *penalties, self.verbose)
 
@@ -219,58 +264,59 @@ class TELEstimator(BaseEstimator, ABC):
         classes = getattr(self, "classes_", np.empty(0)).tolist()
         return Reading(
             self.layer_,
-            [column.name for column in self._columns],
+            self._names(),
             self._terms,
             classes,
             bool(classes),
             self._census,
             self.encode,
             self._read_row,
-            lambda y: torch.from_numpy(self._observed(self._read_targets(_without_gaps(y)))),
+            lambda y: torch.from_numpy(self._observed(self._read_targets(without_gaps("y", y)))).double(),
         )
 
+    def _names(self) -> list[str]:
+        names = getattr(self, "feature_names_in_", None)
+        return [column.name for column in self._columns] if names is None else names.tolist()
+
     def _read_row(self, row: Any) -> Case:
-        has_names, known = hasattr(self, "feature_names_in_"), [column.name for column in self._columns]
-        if isinstance(row, (Mapping, pd.Series)) and (has_names or not are_positions(known)):
-            row = pd.DataFrame([dict(row)])
-            if sorted(names := column_names(row)) == sorted(known):  # names leave no doubt about the order
-                row = row.iloc[:, [names.index(name) for name in known]]
-        elif isinstance(row, Mapping):
-            raise TypeError("row cannot be a dict, because the estimator was fitted without column names")
-        elif np.ndim(row) == 1:
-            row = pd.DataFrame([row.tolist() if hasattr(row, "tolist") else list(row)])
-            if has_names and row.shape[1] == self.n_features_in_:
-                row.columns = self.feature_names_in_
-        matrix = self._matrix(row)
+        X = row_as_table(row, self._names(), getattr(self, "feature_names_in_", None))
+        table = self._table(X)
+        matrix = to_matrix(table, self._columns)
         if len(matrix) != 1:
             raise ValueError(f"row must be one row, got {len(matrix)}")
-        values = [None if pd.isna(value) else value for value in as_frame(row, self).astype(object).iloc[0]]
-        unknown = [i for i, column in enumerate(self._columns) if column.categories and matrix[0, i] == UNKNOWN]
+        pairs = list(zip(self._columns, matrix[0].tolist(), strict=True))
+        values = [
+            None if gap else given.tolist()[0] for gap, given in zip(np.isnan(matrix[0]), table.columns, strict=True)
+        ]
+        unknown = [i for i, (column, code) in enumerate(pairs) if column.categories and code == UNKNOWN]
         return Case(encode(matrix, self._terms, torch.float64)[0], values, unknown)
 
-    def _matrix(self, X: Any) -> ndarray:
-        check_is_fitted(self)
-        frame = as_frame(X, self)
-        known, names = [column.name for column in self._columns], column_names(frame)
-        is_shuffled = sorted(known) == sorted(names)
-        # Scikit-learn compares only names that are strings.
-        is_unchecked = not (hasattr(self, "feature_names_in_") or are_positions(known) or are_positions(names))
-        if (
-            known != names
-            and len(known) == len(names)
-            and (is_shuffled or is_unchecked)
-            and isinstance(X, pd.DataFrame)
-        ):
-            expected, got = next(pair for pair in zip(known, names, strict=True) if pair[0] != pair[1])
-            raise ValueError(
-                "The feature names should match those that were passed during fit.\n"
-                + "Feature names must be in the same order as they were in fit.\n" * is_shuffled
-                + f"Got {got!r} in the place of {expected!r}"
-            )
+    def _table(self, X: Any) -> Table:
+        table, known = read_table(X), self._names()
+        has_names, names = hasattr(self, "feature_names_in_"), table.names
+        if names == (known if has_names else None) and len(table.columns) == len(known):
+            return table
+        if names and names != known and len(names) == len(known):
+            is_shuffled = sorted(known) == sorted(names)
+            # Scikit-learn compares only names that are strings.
+            if is_shuffled or not (has_names or positions(len(known)) in (known, names)):
+                expected, got = next(pair for pair in zip(known, names, strict=True) if pair[0] != pair[1])
+                raise ValueError(
+                    "The feature names should match those that were passed during fit.\n"
+                    + "Feature names must be in the same order as they were in fit.\n" * is_shuffled
+                    + f"Got {got!r} in the place of {expected!r}"
+                )
         validate_data(self, X, reset=False, skip_check_array=True)
-        return to_matrix(frame, self._columns)
+        return table
+
+    def _matrix(self, X: Any) -> ndarray:
+        return to_matrix(self._table(X), self._columns)
 
     def _output(self, X: Any) -> ndarray:
+        check_is_fitted(self)
+        if issparse(X) and X.ndim == 2 and X.shape[0] > (most := max(1, CHUNK_ELEMENTS // X.shape[1])):
+            X = X.tocsr()
+            return np.concatenate([self._output(X[start : start + most]) for start in range(0, X.shape[0], most)])
         matrix, outputs = self._matrix(X), []
         chunk_rows = max(1, CHUNK_ELEMENTS // len(self._terms))
         for start in range(0, len(matrix), chunk_rows):
@@ -281,13 +327,9 @@ class TELEstimator(BaseEstimator, ABC):
         return torch.cat(outputs).numpy()
 
 
-def _find_device(device: str | torch.device) -> torch.device:
+def _find_device(device: str | torch.device, products_a_step: int) -> torch.device:
     if device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if str(device).split(":")[0] not in ("cpu", "cuda"):
-        raise ValueError(f"device must be 'auto', 'cpu' or a CUDA device, got {device!r}")
-    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"device is {device!r}, but PyTorch finds no GPU")
+        return torch.device("cuda" if products_a_step >= GPU_PRODUCTS and torch.cuda.is_available() else "cpu")
     return torch.device(device)
 
 
@@ -295,12 +337,15 @@ def _generator(random_state: int | np.random.RandomState | None) -> np.random.Ge
     return np.random.default_rng(None if random_state is None else check_random_state(random_state).randint(2**31 - 1))
 
 
-def _without_gaps(y: Any) -> ndarray:
-    # As objects, since NumPy would turn a NaN among strings into the label "nan".
-    gaps = pd.isna(np.asarray(y, dtype=object) if isinstance(y, (list, tuple)) else np.asarray(y))
-    if np.any(gaps):
-        raise ValueError(f"Input y contains NaN: {np.sum(gaps)} of its values are missing")
-    return np.asarray(y)
+def _check_groups(groups: Any, weight: ndarray) -> ndarray | None:
+    if groups is None:
+        return None
+    if (groups := without_gaps("groups", groups)).shape not in (weight.shape, (*weight.shape, 1)):
+        raise ValueError(f"groups must have shape {weight.shape}, got {groups.shape}")
+    codes = pd.factorize(groups.ravel(), sort=True)[0]
+    if not np.ptp(codes[weight > 0]):
+        raise ValueError("groups must hold at least two groups, so that one can be held out")
+    return codes
 
 
 def _check_weight(sample_weight: Any, rows: int) -> ndarray:
@@ -308,6 +353,7 @@ def _check_weight(sample_weight: Any, rows: int) -> ndarray:
         return np.ones(rows)
     if isinstance(sample_weight, Real):
         sample_weight = np.full(rows, sample_weight)
+    sample_weight = without_gaps("sample_weight", sample_weight)
     weight = check_array(sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
     if weight.shape != (rows,):
         raise ValueError(f"sample_weight must have shape ({rows},), got {weight.shape}")

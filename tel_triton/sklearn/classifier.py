@@ -11,7 +11,10 @@ from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from .base import TELEstimator
+from .frames import MOST_CELLS
 from .sample import Sample
+
+MOST_CLASSES = 2048
 
 
 class TELClassifier(ClassifierMixin, TELEstimator):
@@ -38,7 +41,7 @@ class TELClassifier(ClassifierMixin, TELEstimator):
         class_weight: dict[Any, float] | str | None = None,
         device: str | torch.device = "auto",
         random_state: int | np.random.RandomState | None = 0,
-        verbose: bool = False,
+        verbose: bool | str = "auto",
     ) -> None:
         # Scikit-learn finds the parameters in the signature, so it has to be spelt out again.
         super().__init__(
@@ -86,6 +89,15 @@ class TELClassifier(ClassifierMixin, TELEstimator):
         self.classes_, codes = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError(f"y must hold at least two classes, got one class: {self.classes_.tolist()}")
+        if (count := len(self.classes_)) > MOST_CLASSES or count * len(y) > MOST_CELLS:
+            raise ValueError(
+                f"y holds {count:,} classes in {len(y):,} rows, and the limits are {MOST_CLASSES:,} classes and "
+                f"{MOST_CELLS:,} for classes times rows. If y is a quantity, use TELRegressor"
+            )
+        texts = [label for label in self.classes_.tolist() if isinstance(label, str)]
+        for label in texts:
+            if not label.strip() or (label != label.strip() and label.strip() in texts):
+                raise ValueError(f"y holds the label {label!r}, which is blank or differs from another only in spaces")
         return codes[:, None]
 
     def _read_targets(self, y: ndarray) -> ndarray:
@@ -96,23 +108,26 @@ class TELClassifier(ClassifierMixin, TELEstimator):
         return codes[:, None]
 
     def _observed(self, y: ndarray) -> ndarray:
-        return (y == np.arange(len(self.classes_))).astype(float)
+        return y == np.arange(len(self.classes_))
 
-    def _targets_and_weights(self, sample: Sample) -> tuple[ndarray, ndarray]:
-        codes = sample.y[:, 0].astype(int)
-        if self.class_weight == "balanced":
-            weight = sample.weight / np.bincount(codes, sample.weight)[codes]
-        elif not isinstance(self.class_weight, dict | None):
-            raise ValueError(f"class_weight must be a dict, 'balanced' or None, got {self.class_weight!r}")
-        else:  # not by compute_class_weight, which takes the label "1" for the number 1
-            given, labels = self.class_weight or {}, self.classes_.tolist()
-            # A fold may lack a class, so a spare key is a mistake only while some class has none.
-            if (spare := [key for key in given if key not in labels]) and set(labels) - set(given):
-                raise ValueError(f"class_weight names {spare}, but the classes are {labels}")
-            factors = np.array([given.get(label, 1) for label in labels], float)
-            if not (np.isfinite(factors) & (factors >= 0)).all():
-                raise ValueError(f"class_weight must be finite and not negative, got {self.class_weight}")
-            weight = sample.weight * factors[codes]
-        if len(np.unique(codes[weight > 0])) < 2:
+    def _targets_and_weights(self, rows: Sample, training: Sample) -> tuple[ndarray, ndarray]:
+        totals = np.bincount(training.y[:, 0], training.weight, len(self.classes_))
+        factors = self._class_factors(totals)
+        if np.count_nonzero(factors * totals) < 2:
             raise ValueError("at least two classes must have a weight above zero")
-        return self._observed(sample.y), weight
+        return self._observed(rows.y), rows.weight * factors[rows.y[:, 0]]
+
+    def _class_factors(self, totals: ndarray) -> ndarray:
+        if self.class_weight == "balanced":
+            return 1 / np.where(totals > 0, totals, np.inf)
+        if not isinstance(self.class_weight, dict | None):
+            raise ValueError(f"class_weight must be a dict, 'balanced' or None, got {self.class_weight!r}")
+        # Not by compute_class_weight, which takes the label "1" for the number 1.
+        given, labels = self.class_weight or {}, self.classes_.tolist()
+        # A fold may lack a class, so a spare key is a mistake only while some class has none.
+        if (spare := [key for key in given if key not in labels]) and set(labels) - set(given):
+            raise ValueError(f"class_weight names {spare}, but the classes are {labels}")
+        factors = np.array([given.get(label, 1) for label in labels], float)
+        if not (np.isfinite(factors) & (factors >= 0)).all():
+            raise ValueError(f"class_weight must be finite and not negative, got {self.class_weight}")
+        return factors

@@ -25,13 +25,18 @@ WIDE = 128  # columns; a wider table gets no ramps, which would make it five tim
 JUMPS = 32
 JUMP_SIGNIFICANCE = 20  # a chi-squared that the best of many useless thresholds seldom reaches
 JUMP_ROWS = 20_000
+GUIDING_TARGETS = 16  # of many classes, only the commonest guide the choice of terms
 LINE_SPREAD = 0.6  # a whole column's standard deviation where ramps describe it too
-FENCE = 5  # ranges of the middle 90%: a value farther out would flatten the rest of its column
+FENCE = 10  # interquartile ranges: a value farther out would flatten the rest of its column
+FEWEST_WILD = 5  # rows; wild values in fewer get no terms of their own
 LARGEST_INPUT = 1e6  # every split has long saturated there, and no logit overflows
 
 
 def choose_terms(sample: Sample, columns: Sequence[Column], targets: ndarray, piecewise: bool) -> list[Term]:
     terms: list[Term] = []
+    if targets.shape[1] > GUIDING_TARGETS:
+        targets = targets[:, np.abs(targets.sum(0)).argsort(stable=True)[-GUIDING_TARGETS:]]
+    targets = targets.astype(float)
     for index, (column, values) in enumerate(zip(columns, sample.matrix.T, strict=True)):
         is_present = ~np.isnan(values)
         if column.categories is not None:
@@ -41,11 +46,11 @@ def choose_terms(sample: Sample, columns: Sequence[Column], targets: ndarray, pi
             has_ramps = piecewise and len(columns) <= WIDE
             terms += _number_terms(index, values[is_present], sample.weight[is_present], has_ramps)
             if piecewise:
-                terms += _codes(index, values[is_present], targets[is_present], sample.copies[is_present])
+                terms += _codes(index, values[is_present], targets[is_present])
         terms.append(Term(index, "missing"))
     if piecewise:
         terms += _jumps(sample, columns, targets)
-    scaled = [term for unscaled in terms if (term := _scaled(unscaled, sample, piecewise))]
+    scaled = [term for unscaled in dict.fromkeys(terms) if (term := _scaled(unscaled, sample, piecewise))]
     return scaled or [Term(0, "jump", inf)]  # a layer needs an input, though no column may vary
 
 
@@ -66,26 +71,54 @@ def moments(values: ndarray, weight: ndarray) -> tuple[ndarray, ndarray]:
 
 
 def _number_terms(column: int, values: ndarray, weight: ndarray, has_ramps: bool) -> Iterator[Term]:
-    levels = [0.05, 0.95, *np.linspace(0, 1, RAMPS + 1)]
-    low, high, *knots = np.quantile(values, levels, method="inverted_cdf", weights=weight).tolist()
-    distinct = np.unique(values).tolist()
-    low, high = (low - FENCE * (high - low), high + FENCE * (high - low)) if high > low else (-inf, inf)
-    yield Term(column, "number", low if distinct[0] < low else -inf, high if distinct[-1] > high else inf)
-    if has_ramps and len(distinct) > 2:
-        knots = distinct if len(distinct) <= FEW_VALUES else sorted(set(knots))
-        if len(knots) == 2:  # most rows share one value
-            knots.insert(1, distinct[len(distinct) // 2])
+    distinct, counts = np.unique(values, return_counts=True)
+    spans = _spans(distinct, 0, len(distinct))
+    main = max(spans, key=lambda span: counts[span].sum())
+    spans = [span for span in spans if span == main or counts[span].sum() >= FEWEST_WILD]
+    for span in spans:
+        low, high = distinct[span][[0, -1]].tolist()
+        yield Term(column, "number", low if span.start else -inf, high if span.stop < len(distinct) else inf)
+    for _, above in pairwise(spans):
+        yield Term(column, "jump", float(distinct[above.start - 1] / 2 + distinct[above.start] / 2))
+    if has_ramps and len(knots := distinct[main].tolist()) > 2:
+        if len(knots) > FEW_VALUES:
+            is_main = (values >= knots[0]) & (values <= knots[-1])
+            levels, middle = np.linspace(0, 1, RAMPS + 1), knots[len(knots) // 2]
+            quantiles = np.quantile(values[is_main], levels, method="inverted_cdf", weights=weight[is_main])
+            knots = sorted(set(quantiles.tolist()))
+            if len(knots) == 2:  # most rows share one value
+                knots.insert(1, middle)
         yield from (Term(column, "number", start, end) for start, end in pairwise(knots))
 
 
-def _codes(column: int, values: ndarray, targets: ndarray, copies: ndarray) -> list[Term]:
+def _spans(distinct: ndarray, start: int, stop: int, cuts_left: int = 3) -> list[slice]:
+    """Cut the sorted values into spans of one scale each, so that a code such as -9999 flattens nothing.
+
+    Each value counts once, since such a code may fill most of the rows.
+    """
+    values = distinct[start:stop] / 2  # whose differences cannot overflow
+    if len(values) < 3 or not cuts_left:
+        return [slice(start, stop)]
+    low, high = values[[len(values) // 4, -1 - len(values) // 4]].tolist()
+    cuts = values.searchsorted([low - FENCE * (high - low), high + FENCE * (high - low)]).tolist()
+    widest = int(np.diff(values).argmax()) + 1
+    extents = [np.ptp(side) for side in np.split(values, [widest])]
+    # Two lone values are far apart at any distance, so the narrower side counts only if it holds many.
+    narrowest = min(extents) if FEW_VALUES < widest < len(values) - FEW_VALUES else sum(extents)
+    if values[widest] - values[widest - 1] > FENCE * narrowest:
+        cuts = [widest]
+    edges = sorted({start, stop, *(start + cut for cut in cuts)})
+    return [span for pair in pairwise(edges) for span in _spans(distinct, *pair, (cuts_left - 1) * (len(edges) > 2))]
+
+
+def _codes(column: int, values: ndarray, targets: ndarray) -> list[Term]:
     """An indicator for each value, if the column is whole numbers whose order says nothing of the target."""
     levels, level = np.unique(values, return_inverse=True)
     if not FEW_VALUES < len(levels) <= MOST_CODES or levels[0] < 0 or (levels % 1).any():
         return []
-    rows = np.bincount(level, copies)
-    means = np.stack([np.bincount(level, copies * target) / rows for target in targets.T], axis=1)
-    noise = np.average(((targets - means[level]) ** 2).sum(1), weights=copies)
+    rows = np.bincount(level)
+    means = np.stack([np.bincount(level, target) / rows for target in targets.T], axis=1)
+    noise = ((targets - means[level]) ** 2).sum(1).mean()
     # Under a smooth trend, each level lies between its neighbours to within noise.
     bends, expected = (np.diff(means, 2, axis=0) ** 2).sum(1), np.convolve(noise / rows, [1, 4, 1], "valid")
     is_jagged = np.mean(bends > CODE_SIGNIFICANCE * expected) >= 0.5
@@ -98,7 +131,7 @@ def _jumps(sample: Sample, columns: Sequence[Column], targets: ndarray) -> list[
     levels, ranks = zip(*(np.unique(v, return_inverse=True) for v in sample.matrix[rows].T), strict=True)
     # The tree works in float32, which holds any rank but not any value.
     ranked = np.where(np.isnan(sample.matrix[rows]), np.nan, np.stack(ranks, axis=1))
-    weight = sample.weight[rows] * sample.copies[rows].sum() / sample.weight[rows].sum()
+    weight = sample.weight[rows] / sample.weight[rows].mean()
     greedy = DecisionTreeRegressor(max_leaf_nodes=JUMPS + 1, min_samples_leaf=5, random_state=0)
     tree = greedy.fit(ranked, targets[rows], weight).tree_
     error, jumps = tree.weighted_n_node_samples * tree.impurity, set()

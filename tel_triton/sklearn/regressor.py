@@ -42,9 +42,9 @@ class TELRegressor(RegressorMixin, TELEstimator):
     def _observed(self, y: ndarray) -> ndarray:
         return y
 
-    def _targets_and_weights(self, sample: Sample) -> tuple[ndarray, ndarray]:
-        mean, spread = moments(sample.y, sample.weight)
-        return (sample.y - mean) / np.where(spread > 0, spread, 1), sample.weight
+    def _targets_and_weights(self, rows: Sample, training: Sample) -> tuple[ndarray, ndarray]:
+        mean, spread = moments(training.y, training.weight)
+        return (rows.y - mean) / np.where(spread > 0, spread, 1), rows.weight
 
     def _restore_units(self, layer: TreeEnsemble, sample: Sample) -> None:
         mean, spread = map(torch.from_numpy, moments(sample.y, sample.weight))

@@ -1,10 +1,6 @@
-"""The training rows in a canonical form, and their division between fitting and validation.
+"""The training rows in a canonical order, and their division between fitting and validation."""
 
-Copies of a row are merged into its weight, and the rows are sorted. So neither their order nor the choice
-between repeating a row and weighting it changes the model, and no copy leaks into validation.
-"""
-
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -13,51 +9,72 @@ FEWEST_ROWS = 20  # a validation split of fewer would be noise
 MOST_VALIDATION_ROWS = 4096  # more would stop no better, and are of more use in training
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(NamedTuple):
     matrix: ndarray
     y: ndarray  # [rows, targets]; one column of codes for classes
-    weight: ndarray  # adding up to the number of rows
-    copies: ndarray  # how many independent observations each row stands for
+    weight: ndarray
+    block: ndarray  # rows of one block are no news to each other, so they are held out together
 
 
-def row_counts(weight: ndarray) -> ndarray:
-    """Whole weights count rows; any others say only how much a row matters."""
-    return weight if (weight == weight.round()).all() and weight.max() < 2**31 else (weight > 0) * 1.0
+def sort_rows(matrix: ndarray, y: ndarray, weight: ndarray, groups: ndarray | None) -> Sample:
+    """The rows that have weight, in an order that does not depend on the user's, with copies merged.
 
-
-def merge_rows(matrix: ndarray, y: ndarray, weight: ndarray) -> Sample:
-    rows = np.hstack([y, matrix])[weight > 0]
-    rows[np.isnan(rows)] = np.inf  # NaN does not equal itself, and the table holds no infinity
-    rows, origin = np.unique(rows, axis=0, return_inverse=True)
-    rows[np.isinf(rows)] = np.nan
-    y, matrix = rows[:, : y.shape[1]], np.asfortranarray(rows[:, y.shape[1] :])
-    counts, weight = (np.bincount(origin.ravel(), w[weight > 0]) for w in (row_counts(weight), weight))
-    copies = counts.astype(int) if _is_coarse(matrix) else np.ones(len(y), int)
-    return Sample(matrix, y, weight * (counts.sum() / weight.sum()), copies)
-
-
-def hold_out(sample: Sample, strata: ndarray, groups: int, fraction: float, rng: np.random.Generator) -> ndarray:
-    """[rows, groups]: the share of each row that each group of trees validates on, and does not fit."""
-    rows = int(sample.copies.sum())
-    if rows < FEWEST_ROWS:
-        return np.zeros((len(strata), groups))
-    fraction = min(fraction, MOST_VALIDATION_ROWS / rows)
-    # Spread each class evenly round a circle, of which every group takes an arc of its own.
-    place = np.empty(len(strata))
-    for stratum in np.unique(strata):
-        members = rng.permutation(np.flatnonzero(strata == stratum))
-        place[members] = (np.arange(len(members)) + 0.5) / len(members)
-    is_held = (place[:, None] - np.arange(groups) / groups) % 1 < fraction
-    # A class's only row teaches something; in validation it could only cut the training short.
-    is_held &= (np.bincount(strata) > 1)[strata, None]
-    copies = sample.copies[:, None]
-    return np.where(copies > 1, rng.binomial(copies, fraction, is_held.shape) / copies, is_held)
-
-
-def _is_coarse(matrix: ndarray) -> bool:
-    """Whether the columns allow so few rows that new ones will repeat these.
-
-    Copies are then independent observations. Holding out all of them would hide whole categories.
+    A weight says how much a row matters, and never that it was observed more than once.
     """
-    return bool(sum(np.log(len(np.unique(column))) for column in matrix.T) < np.log(100 * len(matrix)))
+    kept = weight > 0
+    matrix, y, weight, groups = matrix[kept], y[kept], weight[kept], None if groups is None else groups[kept]
+    cell, target = _ranks(matrix), _ranks(y)
+    case = _ranks(np.column_stack([cell, target] if groups is None else [cell, target, groups]))
+    order = np.lexsort([weight, case])
+    if groups is None and _repeats_are_observations(matrix, cell, case):
+        return Sample(np.asfortranarray(matrix[order]), y[order], weight[order], np.arange(len(y)))
+    starts = np.flatnonzero(np.diff(case[order], prepend=-1))
+    rows, block = order[starts], cell if groups is None else groups
+    return Sample(np.asfortranarray(matrix[rows]), y[rows], np.add.reduceat(weight[order], starts), block[rows])
+
+
+def hold_out(sample: Sample, strata: ndarray, members: int, fraction: float, rng: np.random.Generator) -> ndarray:
+    """[rows, members]: whether each member of the ensemble validates on a row, and so does not fit it."""
+    rows = len(strata)
+    if rows < FEWEST_ROWS or not fraction:
+        return np.zeros((rows, members), bool)
+    # A block counts for its rarest class, which is the one that a fold could run out of.
+    by_rarity = np.lexsort([strata, np.bincount(strata)[strata]])
+    _, first, block = np.unique(sample.block[by_rarity], return_index=True, return_inverse=True)
+    strata, sizes = strata[by_rarity][first], np.bincount(strata[by_rarity][first])
+    # Spread each class evenly round a circle, of which every member takes an arc of its own.
+    order = np.lexsort([rng.random(len(strata)), strata])
+    place = np.empty(len(strata))
+    place[order] = np.arange(len(strata)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    place = (place + rng.random(len(sizes))[strata]) / sizes[strata]
+    arc = max(min(fraction, MOST_VALIDATION_ROWS / rows), 1 / sizes.max())
+    is_held = (place[:, None] - np.arange(members) / members) % 1 < arc
+    # A class's only block teaches something; in validation it could only cut the training short.
+    is_held &= (sizes > 1)[strata, None]
+    return is_held[block][by_rarity.argsort()]
+
+
+def _ranks(rows: ndarray) -> ndarray:
+    """Each row's place among the distinct rows. Most tables' are told apart by their first few columns."""
+    rank = np.zeros(len(rows), int)
+    for column in rows.T:
+        rank = np.unique(rank * len(rows) + np.unique(column, return_inverse=True)[1], return_inverse=True)[1]
+        if rank.max() == len(rows) - 1:
+            break
+    return rank
+
+
+def _repeats_are_observations(matrix: ndarray, cell: ndarray, case: ndarray) -> bool:
+    """Whether rows with equal inputs arose by chance, and not by resampling or a join.
+
+    Copies must not straddle the split. But holding out all of a coarse table's equal rows can hide a whole category.
+    """
+    rows_in_cell = np.bincount(cell)
+    if len(rows_in_cell) == len(cell):
+        return False
+    levels = np.array([len(np.unique(column)) for column in matrix.T])
+    if np.log(levels).sum() > np.log(100 * len(rows_in_cell)):  # too many possible rows for chance
+        return False
+    cases_in_cell = np.bincount(cell[np.unique(case, return_index=True)[1]])
+    # Copies agree on the target, and observations often do not.
+    return bool(len(rows_in_cell) < 5 * levels.sum() or np.mean(cases_in_cell[rows_in_cell > 1] > 1) > 1 / 3)

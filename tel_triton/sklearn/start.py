@@ -1,4 +1,4 @@
-"""The trees that training starts from. Tree t belongs to group t % groups."""
+"""The trees that training starts from. Tree t belongs to member t % members."""
 
 import numpy as np
 import torch
@@ -14,18 +14,18 @@ from .training import Objective
 def random_trees(objective: Objective, trees: int, depth: int, rng: np.random.Generator) -> TreeEnsemble:
     """Soft splits near the middle of the data, and leaves that add up to the best constant."""
     layer = blank_layer(objective.inputs.shape[1], len(objective.constant), trees, depth, dtype=torch.float32)
-    norm = objective.inputs.var(0, correction=0).sum().sqrt().item() or 1.0
+    norm = objective.inputs[objective.fitted_weight > 0].var(0, correction=0).sum().sqrt().item() or 1.0
     for parameter, spread in zip(weights(layer), (0.3 / norm, 0.01, 0.15), strict=True):
         parameter += spread * torch.from_numpy(rng.standard_normal(parameter.shape, np.float32))
-    weights(layer)[1].add_(objective.constant / _group_sizes(trees, objective.groups))
+    weights(layer)[1].add_(objective.constant / _member_sizes(trees, objective.members))
     return layer
 
 
 def greedy_trees(objective: Objective, trees: int, depth: int, rng: np.random.Generator) -> TreeEnsemble:
-    """A softened CART tree, or for each group a random forest, grown without the validation rows."""
+    """A softened CART tree, or for each member a random forest, grown without the validation rows."""
     layers = []
-    for group in range(objective.groups):
-        size = len(range(group, trees, objective.groups))
+    for member in range(objective.members):
+        size = len(range(member, trees, objective.members))
         forest = RandomForestRegressor(  # on class indicators, squared error is the Gini criterion
             size,
             max_depth=depth,
@@ -34,12 +34,12 @@ def greedy_trees(objective: Objective, trees: int, depth: int, rng: np.random.Ge
             bootstrap=trees > 1,
             random_state=rng.integers(2**31),
         )
-        weight = objective.weight * (1 - objective.held[:, group])
+        weight = objective.weight * ~objective.held[:, member]
         forest.fit(objective.inputs.numpy(), objective.targets.squeeze(1).numpy(), weight.numpy())
         layer = TreeEnsemble.from_sklearn(forest)
         soften(layer, logits=objective.has_classes)
         layers.append(_as_log_odds(layer) if objective.is_binary else layer)
-    return pack([unpack(layers[t % objective.groups], t // objective.groups) for t in range(trees)], layers[0])
+    return pack([unpack(layers[t % objective.members], t // objective.members) for t in range(trees)], layers[0])
 
 
 def _as_log_odds(layer: TreeEnsemble) -> TreeEnsemble:
@@ -48,6 +48,6 @@ def _as_log_odds(layer: TreeEnsemble) -> TreeEnsemble:
     return binary
 
 
-def _group_sizes(trees: int, groups: int) -> Tensor:
-    group = torch.arange(trees, device="cpu") % groups
-    return group.bincount()[group, None, None]
+def _member_sizes(trees: int, members: int) -> Tensor:
+    member = torch.arange(trees, device="cpu") % members
+    return member.bincount()[member, None, None]

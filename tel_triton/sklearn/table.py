@@ -1,129 +1,177 @@
-"""From the user's table to a float64 matrix: numbers as they are, categories as codes, gaps as NaN."""
+"""From a table's columns to a float64 matrix: quantities as numbers, categories as codes, gaps as NaN."""
 
+import re
+import warnings
+from collections import Counter
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from numbers import Integral
+from functools import cached_property
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
 from numpy import ndarray
 from pandas.api.types import infer_dtype
-from sklearn.utils import check_array
 
-UNKNOWN = -1  # the code of a category that training saw once or never
+from .frames import Table, positions
+from .quantities import DATE, DURATION, find_format, look_like_quantities, read_quantity
+
+UNKNOWN = -1  # the code of a category that training says nothing about
+RARE = "(rare)"  # the category of the values that are too rare for one of their own, and of new ones
 MOST_CATEGORIES = 256  # each takes a weight in every split
-NUMBERS = ("floating", "integer", "integer-na", "mixed-integer-float", "decimal")
-LABELS = ("string", "bytes", "boolean", "categorical")
+FEW_LABELS = 32  # up to here, text such as "3+" or "4WD" loses little by being read as categories
 
 
 @dataclass(frozen=True)
 class Column:
     name: str
-    categories: tuple[Hashable, ...] | None  # None for numbers
+    categories: tuple[Hashable, ...] | None  # None for quantities
+    unit: str = ""
+    notation: str = ""
 
-    def encode(self, values: pd.Series) -> ndarray:
-        kind = _kind(self.name, values, self.categories or ())
-        if kind == "empty":
-            return np.full(len(values), np.nan)
-        if self.categories is None:
-            return self._numbers(values, kind)
-        if kind in NUMBERS:
-            self._numbers(values, kind)  # infinity is a mistake here too, and not a new category
-        positions, present = pd.factorize(values)
-        codes = {category: code for code, category in enumerate(self.categories)}
-        if codes and _are_text(present) != _are_text(self.categories) and not any(v in codes for v in present):
-            raise ValueError(
-                f"column {self.name!r} held values such as {self.categories[0]!r} in fit, got {present[0]!r}"
-            )
-        return np.array([*(codes.get(value, UNKNOWN) for value in present), np.nan])[positions]
+    def encode(self, values: ndarray) -> ndarray:
+        if self.categories is None and not self.unit and _are_numbers(values):
+            return values.astype(float)
+        codes, distinct = _factorize(self.name, values)
+        numbers = map(self._quantity, distinct) if self.categories is None else self._codes(distinct)
+        return np.array([*numbers, np.nan], float)[codes]
 
-    def _numbers(self, values: pd.Series, kind: str) -> ndarray:
-        if kind in LABELS and _are_text(present := values.dropna().unique()):
-            raise ValueError(f"column {self.name!r} held numbers in fit, got text such as {present[0]!r}")
-        if values.dtype == object:
-            values = values.where(values.notna(), np.nan)
-        numbers = values.to_numpy(np.float64, na_value=np.nan)
-        if np.isinf(numbers).any():
-            raise ValueError(
-                f"column {self.name!r} holds an infinite value, at position {np.isinf(numbers).argmax()}; "
-                "use NaN for a value that is missing"
-            )
-        return numbers
+    def _quantity(self, value: Any) -> float:
+        number, unit = read_quantity(value, self.notation) or (0.0, None)
+        # A bare 12 may follow "$12" or "12 kg", but after "12%" it could as well be 0.12.
+        if unit == self.unit or np.isnan(number) or (unit == "" and self.unit not in (DATE, DURATION, "%")):
+            return number
+        held = self.unit if self.unit in (DATE, DURATION) else "numbers" + f" in {self.unit}" * bool(self.unit)
+        raise ValueError(f"column {self.name!r} held {held} in fit, got {value!r}")
 
+    def _codes(self, values: Sequence[Any]) -> list[float]:
+        if any(isinstance(value, float) and np.isinf(value) for value in values):
+            raise ValueError(f"column {self.name!r} holds an infinite value; use NaN for a value that is missing")
+        exact, spelt = self._lookups
+        codes = [exact[value] if value in exact else spelt.get(_spelling(value)) for value in values]
+        if self.categories and values and all(code is None for code in codes):
+            is_text = isinstance(self.categories[0], str)
+            if is_text != isinstance(values[0], str) and not (is_text and any(isinstance(k, float) for k in spelt)):
+                raise ValueError(
+                    f"column {self.name!r} held values such as {self.categories[0]!r} in fit, got {values[0]!r}"
+                )
+        return [exact.get(RARE, UNKNOWN) if code is None else code for code in codes]
 
-def as_frame(table: Any, estimator: Any) -> pd.DataFrame:
-    if not isinstance(table, pd.DataFrame):
-        if isinstance(table, (list, tuple)):  # NumPy would turn the numbers beside a string into strings
-            table = np.array(table, dtype=object)
-        elif np.ma.isMaskedArray(table):  # check_array would drop the mask
-            table = pd.DataFrame(table).to_numpy()
-        return pd.DataFrame(check_array(table, dtype=None, ensure_all_finite=False, estimator=estimator))
-    if not table.size:
-        raise ValueError(f"X must have at least one row and one column, got shape {table.shape}")
-    if table.columns.has_duplicates:
-        raise ValueError(f"X has several columns named {table.columns[table.columns.duplicated()][0]!r}")
-    return table
+    @cached_property
+    def _lookups(self) -> tuple[dict[Hashable, float], dict[Hashable, float]]:
+        """The codes by category, and by spelling, so that "Yes " finds "yes" and 7 finds "007"."""
+        exact: dict[Hashable, float] = {category: code for code, category in enumerate(self.categories or ())}
+        return exact, {"": np.nan} | {_spelling(category): code for category, code in exact.items()}
 
 
-def column_names(frame: pd.DataFrame) -> list[str]:
-    return [f"x{label}" if isinstance(label, Integral) else str(label) for label in frame.columns]
+def find_columns(table: Table, is_counted: ndarray) -> list[Column]:
+    """Each column's type and categories, from the rows that count."""
+    names = table.names or positions(len(table.columns))
+    return [
+        _find_column(name, values[is_counted], index in table.categorical)
+        for index, (name, values) in enumerate(zip(names, table.columns, strict=True))
+    ]
 
 
-def are_positions(names: Sequence[str]) -> bool:
-    """Whether these are the names that an array's columns get."""
-    return all(name == f"x{position}" for position, name in enumerate(names))
-
-
-def find_columns(frame: pd.DataFrame, counts: ndarray) -> list[Column]:
-    """Each column's type and categories. Case i stands for `counts[i]` rows."""
-    columns = []
-    for name, (_, values) in zip(column_names(frame), frame.items(), strict=True):
-        kind = _kind(name, values)
-        if kind == "string":
-            _refuse_measurements(name, values)
-        columns.append(Column(name, None if kind in NUMBERS else _frequent(values, counts)))
-    return columns
-
-
-def to_matrix(frame: pd.DataFrame, columns: Sequence[Column]) -> ndarray:
-    pairs = zip(columns, frame.items(), strict=True)
-    return np.stack([column.encode(values) for column, (_, values) in pairs]).T
-
-
-def _kind(name: str, values: pd.Series, categories: Sequence[Hashable] = ()) -> str:
-    if values.dtype == object:  # pandas has several marks for a gap, and infer_dtype does not skip them all
-        values = values.dropna()
-    kind = "empty" if values.isna().all() else infer_dtype(values)
-    if kind not in (*NUMBERS, *LABELS, "empty"):
-        types = {type(value).__name__ for value in values.dropna()}
-        if types <= {type(category).__name__ for category in categories}:
-            return "categorical"  # a row on its own has lost the dtype that marked, say, intervals as categories
-        raise TypeError(
-            f"column {name!r} holds {' and '.join(sorted(types))}, but each column of the argument must be "
-            "all strings, all booleans or all numbers"
-        )
-    return kind
-
-
-def _frequent(values: pd.Series, counts: ndarray) -> tuple[Hashable, ...]:
-    positions, present = pd.factorize(values)
-    totals = np.bincount(positions + 1, counts, len(present) + 1)[1:]
-    repeated = [(total, value) for total, value in zip(totals, present.tolist(), strict=True) if total > 1]
-    repeated.sort(key=lambda pair: (-pair[0], str(pair[1])))
-    return tuple(sorted((value for _, value in repeated[:MOST_CATEGORIES]), key=str))
-
-
-def _refuse_measurements(name: str, values: pd.Series) -> None:
-    """One "<0.1" makes read_csv take a whole column for text. As categories, its order would be lost."""
-    present = pd.Series(values.dropna().unique()[:1000])
-    numbers = pd.to_numeric(present, errors="coerce").astype(float)
-    if len(present) > 32 and numbers.notna().mean() > 0.9 and (numbers % 1 > 0).any():
+def to_matrix(table: Table, columns: Sequence[Column]) -> ndarray:
+    """[rows, columns]."""
+    is_plain = isinstance(table.columns, ndarray) and table.columns.dtype.kind in "iuf"
+    if is_plain and not any(column.unit or column.categories is not None for column in columns):
+        matrix = np.asarray(table.columns, float).T
+    else:
+        matrix = np.array([column.encode(values) for column, values in zip(columns, table.columns, strict=True)]).T
+    if np.isinf(matrix).any():
+        row, index = np.argwhere(np.isinf(matrix))[0]
         raise ValueError(
-            f"column {name!r} holds numbers as text, such as {present[numbers.notna()].iloc[0]!r}; "
-            "convert it with pandas.to_numeric, or with astype('category') if they are codes"
+            f"column {columns[index].name!r} holds an infinite value, at position {row}; "
+            "use NaN for a value that is missing"
         )
+    return matrix
 
 
-def _are_text(values: Any) -> bool:
-    return all(isinstance(value, (str, bytes)) for value in values)
+def _find_column(name: str, values: ndarray, is_categorical: bool) -> Column:
+    if not is_categorical and _are_numbers(values):
+        return Column(name, None)
+    codes, distinct = _factorize(name, values)
+    counts: Counter[Any] = Counter()
+    for value, count in zip(distinct, np.bincount(codes + 1)[1:].tolist(), strict=True):
+        counts[value.strip() if isinstance(value, str) else value] += count
+    del counts[""]
+    single_share = sum(count == 1 for count in counts.values()) / max(1, counts.total())
+    # Converting every text column to categories is a habit, and says nothing of one whose values do not repeat.
+    if (not is_categorical or single_share > 0.5) and (column := _as_quantities(name, list(counts), single_share)):
+        return column
+    counts = _merge_spellings(counts)
+    fewest = 5 if single_share > 0.5 else 2  # among identifiers, a value that occurs twice is an accident
+    kept = sorted((value for value in counts if counts[value] >= fewest), key=lambda v: (-counts[v], str(v)))
+    kept = sorted(kept[:MOST_CATEGORIES], key=str)
+    if single_share > 0.5:
+        outcome = f"all but {len(kept)} of them are read as one category" if kept else "it is left out"
+        warnings.warn(f"most values of column {name!r} occur only once, as identifiers do, so {outcome}", stacklevel=5)
+    has_rare = bool(kept) and counts.total() - sum(counts[value] for value in kept) > 1
+    return Column(name, (*kept, *[RARE] * has_rare))
+
+
+def _merge_spellings(counts: Counter[Any]) -> Counter[Any]:
+    """A word counts under its commonest spelling. In a short code, or one with digits, case may have a meaning."""
+    merged: Counter[Any] = Counter()
+    commonest: dict[Hashable, str] = {}
+    for value in sorted(counts, key=lambda v: (-counts[v], str(v))):
+        is_word = isinstance(value, str) and (value.lower() == "no" or (len(value) > 2 and not re.search(r"\d", value)))
+        merged[commonest.setdefault(_spelling(value), value) if is_word else value] += counts[value]
+    return merged
+
+
+def _as_quantities(name: str, values: list[Any], single_share: float) -> Column | None:
+    """The column if its values are quantities, None if they are labels, and an error if that is in doubt."""
+    texts = [value for value in values if isinstance(value, str)]
+    if all(isinstance(value, (bool, np.bool_)) for value in values) or any(re.fullmatch(r"0\d+", t) for t in texts):
+        return None  # only a code keeps its leading zeros
+    advice = "convert it to numbers or dates, or to a categorical dtype if these are labels"
+    is_many = len(values) > FEW_LABELS or single_share > 0.2
+    if found := find_format(values):
+        unit, notation = found
+        if notation == "." and unit not in ("$", "£") and all(read_quantity(text, ",") for text in texts):
+            example = next(text for text in texts if "," in text)
+            raise ValueError(f"column {name!r} holds {example!r}, whose comma may mark decimals or thousands; {advice}")
+        return Column(name, None, unit, notation) if is_many or not unit.isalpha() or unit in (DATE, DURATION) else None
+    if odd := [value for value in values if not isinstance(value, (str, bytes)) and not read_quantity(value, "")]:
+        raise _wrong_type(name, odd[0])
+    sample = [str(value) for value in values[:: -(-len(values) // 1000)]]
+    strays = [text for text in sample if not isinstance(_spelling(text), float)]
+    if is_many and (len(strays) < 0.1 * len(sample) or (single_share > 0.2 and look_like_quantities(sample))):
+        example = next((value for value in values if not read_quantity(value, "")), values[0])
+        raise ValueError(f"column {name!r} holds quantities that cannot all be read, such as {example!r}; {advice}")
+    return None
+
+
+def _are_numbers(values: ndarray) -> bool:
+    if values.dtype == object:
+        return infer_dtype(values, skipna=False) in ("floating", "integer", "mixed-integer-float")
+    return values.dtype.kind in "iuf"
+
+
+def _factorize(name: str, values: ndarray) -> tuple[ndarray, list[Any]]:
+    """Each row's index into the distinct values, with -1 for a gap, and those values."""
+    try:
+        codes, distinct = pd.factorize(values)
+    except TypeError:
+        raise _wrong_type(name, next(value for value in values if not isinstance(value, Hashable))) from None
+    return codes, list(distinct) if distinct.dtype.kind in "mM" else distinct.tolist()
+
+
+def _wrong_type(name: str, value: Any) -> TypeError:
+    return TypeError(
+        f"column {name!r} holds {type(value).__name__}, but each value of the argument must be "
+        "a string, a boolean, a date or a number"
+    )
+
+
+def _spelling(value: Any) -> Hashable:
+    text = " ".join(normalize("NFKC", str(value)).casefold().split())
+    with suppress(ValueError):
+        if abs(number := float(text)) < 2**53:  # longer codes would collide
+            return number
+    return text

@@ -1,7 +1,7 @@
 """Gradient descent on the trees, with weight averaging and early stopping.
 
-The trees form groups. Each group is a model of its own, with its own validation rows, and the result is their
-mean. So every row helps both to fit and to stop, and the groups still train in one layer, in one pass.
+The trees form members. Each member is a model of its own, with its own validation rows, and the result is their
+mean. So every row helps both to fit and to stop, and the members still train in one layer, in one pass.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,12 +20,13 @@ from ..interpret.penalty import shrink_splits, split_penalty
 from ..interpret.structure import weights
 
 # LEAF_RATE and SHRINKAGE were compared on PMLB splits that no benchmark uses; the others were not tuned.
-LEAF_RATE = {True: 6.0, False: 2.0}  # a group's rate over the splits', for classes and for real targets
+LEAF_RATE = {True: 6.0, False: 2.0}  # a member's rate over the splits', for classes and for real targets
 SHRINKAGE = 0.15  # of a full step: a weight stays at zero unless its gradient keeps its sign
 LOGIT_SPREAD = 4.0  # of a normal prior: a pure leaf of 100 rows says 0.997
 NEGLIGIBLE = 0.03  # of the band: the noise of batches lifts useless weights about this far from zero
 AVERAGED_STEPS = 32
 BETAS = 0.9, 0.99
+QUIET_SECONDS = 2  # a fit that ends sooner needs no progress bar
 CHECK_EVERY = 20  # steps
 PROGRESS = 1e-3, 2e-5  # the relative and absolute fall in loss that renews the patience
 
@@ -34,13 +35,12 @@ PROGRESS = 1e-3, 2e-5  # the relative and absolute fall in loss that renews the 
 class Objective:
     inputs: Tensor  # [rows, features]
     targets: Tensor  # [rows, targets]: class indicators, or standardised values
-    weight: Tensor  # [rows], adding up to 1
-    held: Tensor  # [rows, groups]: see `hold_out`
+    weight: Tensor  # [rows]
+    held: Tensor  # [rows, members]: see `hold_out`
     has_classes: bool
-    observations: int
 
     @property
-    def groups(self) -> int:
+    def members(self) -> int:
         return self.held.shape[1]
 
     @property
@@ -48,9 +48,15 @@ class Objective:
         return self.has_classes and self.targets.shape[1] == 2
 
     @cached_property
+    def fitted_weight(self) -> Tensor:
+        """The weights, adding up to 1, without the rows that only validate."""
+        weight = self.weight * ~self.held.all(1)
+        return weight / weight.sum()
+
+    @cached_property
     def constant(self) -> Tensor:
         """The best output that ignores the inputs."""
-        mean = self.weight.float() @ self.targets
+        mean = self.fitted_weight.float() @ self.targets
         if not self.has_classes:
             return mean
         logits = mean.clamp(min=1e-9).log()
@@ -82,7 +88,7 @@ class Recipe:
     patience: int
     sparsity: float
     hardness: float
-    verbose: bool
+    verbose: bool | str
 
 
 class History(NamedTuple):
@@ -94,12 +100,14 @@ class History(NamedTuple):
 def train(
     layer: TreeEnsemble, objective: Objective, recipe: Recipe, device: torch.device, rng: np.random.Generator
 ) -> History:
-    """Train the layer in place, and leave it on the CPU as the mean of its groups."""
+    """Train the layer in place, and leave it on the CPU as the mean of its members."""
     trainer = _Trainer(layer.to(device), objective, recipe)
     best, best_step, last_progress = [tensor.clone() for tensor in trainer.average], 0, 0
     losses = {0: trainer.validate(best)} if trainer.folds else {}
-    batches = _batches(objective.weight.numpy(), recipe.batch_size, device, rng)
-    for step in trange(1, recipe.max_steps + 1, disable=not recipe.verbose, unit="step", leave=False):
+    batches = _batches(objective.fitted_weight.numpy(), recipe.batch_size, device, rng)
+    # With None, tqdm draws only on a terminal.
+    disable, delay = (None, QUIET_SECONDS) if recipe.verbose == "auto" else (not recipe.verbose, 0)
+    for step in trange(1, recipe.max_steps + 1, disable=disable, delay=delay, unit="step", leave=False):
         trainer.step(next(batches), step)
         if step == recipe.max_steps or (losses and step % CHECK_EVERY == 0):
             candidate = trainer.snapshot()
@@ -113,7 +121,7 @@ def train(
                 best, best_step = candidate, step
             if step - last_progress >= recipe.patience:
                 break
-    best[1] /= objective.groups
+    best[1] /= objective.members
     for parameter, value in zip(weights(layer.cpu()), best, strict=True):
         parameter.copy_(value)
     return History(step, best_step, losses)
@@ -125,16 +133,17 @@ class _Trainer:
         device = layer.split_weight.device
         self.inputs, self.targets = objective.inputs.to(device), objective.targets.to(device)
         self.constant = objective.constant.to(device)
-        self.fitted = (1 - objective.held).float().to(device)
-        self.members = one_hot(torch.arange(layer.num_trees, device=device) % objective.groups).T.float()
+        self.fitted = (~objective.held).float().to(device)
+        self.observations = objective.fitted_weight.count_nonzero().item()
+        self.membership = one_hot(torch.arange(layer.num_trees, device=device) % objective.members).T.float()
         held = objective.weight[:, None] * objective.held
         self.folds = [
-            (group, held[:, group].nonzero()[:, 0].to(device), (share[share > 0] / held.sum()).float().to(device))
-            for group, share in enumerate(held.T)
+            (member, held[:, member].nonzero()[:, 0].to(device), (share[share > 0] / held.sum()).float().to(device))
+            for member, share in enumerate(held.T)
             if share.any()
         ]
         splits, leaves = layer.param_groups(recipe.learning_rate)
-        leaves["lr"] *= LEAF_RATE[objective.has_classes] * objective.groups / layer.num_trees
+        leaves["lr"] *= LEAF_RATE[objective.has_classes] * objective.members / layer.num_trees
         self.optimizer = torch.optim.Adam([splits, leaves], betas=BETAS, fused=True)
         self.average = [tensor.clone() for tensor in weights(layer)]
 
@@ -142,7 +151,7 @@ class _Trainer:
         layer, recipe, x = self.layer, self.recipe, self.inputs[rows]
         assert layer.split_bias is not None
         parameters = layer.split_weight, layer.leaf_weight, layer.split_bias
-        output = torch.einsum("gt,btk->bgk", self.members, tree_ensemble(x, *parameters, sum_trees=False))
+        output = torch.einsum("gt,btk->bgk", self.membership, tree_ensemble(x, *parameters, sum_trees=False))
         loss = self.objective.loss(output, self.targets[rows, None])
         if recipe.hardness:
             loss = loss + recipe.hardness * self.objective.disagreement(x, *parameters, output[:, 0])[:, None]
@@ -158,7 +167,7 @@ class _Trainer:
         if self.layer.num_trees > 1 or not self.objective.has_classes:
             return 0.0
         distance = (self.layer.leaf_weight - self.constant) / LOGIT_SPREAD
-        return distance.square().sum() / (2 * self.objective.observations)
+        return distance.square().sum() / (2 * self.observations)
 
     def _shrinkage(self, step: int) -> float | Tensor:
         if not self.recipe.sparsity:
@@ -179,8 +188,8 @@ class _Trainer:
     def validate(self, parameters: Sequence[Tensor]) -> float:
         """The objective on held-out rows, penalties included: a stop before they bite would ignore them."""
         total = self.recipe.sparsity * split_penalty(parameters[0]).mean()
-        for group, rows, share in self.folds:
-            weight, leaves, bias = (tensor[group :: self.objective.groups] for tensor in parameters)
+        for member, rows, share in self.folds:
+            weight, leaves, bias = (tensor[member :: self.objective.members] for tensor in parameters)
             x = self.inputs[rows]
             output = tree_ensemble(x, weight, leaves, bias)
             loss = self.objective.loss(output, self.targets[rows])
@@ -195,6 +204,7 @@ def _batches(weight: np.ndarray, size: int, device: torch.device, rng: np.random
 
     The draws of a pass are evenly spaced: with equal weights, a pass is a shuffle.
     """
+    weight = np.trim_zeros(weight, "b")  # the user's validation rows come last
     edges, draws = weight.cumsum()[:-1], len(weight) * -(-size // len(weight))
     while True:
         rows = rng.permutation(edges.searchsorted((np.arange(draws) + rng.random()) / draws))

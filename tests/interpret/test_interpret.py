@@ -13,7 +13,7 @@ from sklearn.tree import DecisionTreeClassifier
 from torch.nn.utils.prune import l1_unstructured
 
 from tel_triton import TreeEnsemble, leaf_probabilities
-from tel_triton.interpret import explain, export_text, feature_importances, plot_tree, prune, shrink_splits
+from tel_triton.interpret import explain, export_text, feature_importances, plot_tree, prune, shrink_splits, structure
 from tel_triton.sklearn import TELClassifier, TELRegressor
 
 
@@ -176,6 +176,40 @@ def test_large_numbers_keep_the_digits_that_differ():
     model = TELClassifier(2, 1, max_steps=20).fit(table, table.day > 20200112)
     assert "[day > 20200112.5]" in model.export_text(max_terms=None)
     assert "day = 20200103" in str(model.explain(table.iloc[2]))
+
+
+@pytest.mark.parametrize("num_trees", [1, 4])
+def test_targets_that_differ_in_late_digits_print_apart(num_trees):
+    table = pd.DataFrame({"latitude": 47.123456 + 1e-8 * np.arange(200)})
+    model = TELRegressor(num_trees, 2, max_steps=40).fit(table, 1.7e9 + np.arange(200) // 50)
+    text, why = model.export_text(tree=0, max_terms=None), model.explain(table.iloc[199])
+    for label in ("(?:predicts|adds)", "observed mean"):
+        values = re.findall(rf"{label} ([^;\n]+)", text)
+        assert len(set(values)) >= 3
+    assert float(str(why).split()[1]) == pytest.approx(why.output, abs=0.5)
+    assert "latitude = 47.12345799" in str(why)
+
+
+def test_rare_probabilities_print_apart():
+    layer = stump([1.0], [0.0], [-8.0, -9.0])
+    assert re.findall(r"= (\S+)", export_text(layer, logits=True)) == ["0.00034", "0.00012"]
+
+
+def test_one_path_of_a_deep_tree_costs_its_own_nodes(monkeypatch):
+    layer, logits = random_layer(3, 1, 1, 17, gamma=1e-6), []
+    row = torch.full((3,), 0.1, dtype=torch.float64)
+
+    def counting(logit, *arguments, **options):
+        logits.append(logit.numel())
+        return leaf_probabilities(logit, *arguments, **options)
+
+    monkeypatch.setattr(structure, "leaf_probabilities", counting)
+    why = explain(layer, row)
+    assert why.output == pytest.approx(layer(row).item())
+    assert why.baseline + sum(why.contributions.values()) == pytest.approx(why.output)
+    with pytest.raises(ValueError, match="at most 64 leaves"):
+        plot_tree(layer, x="never read")
+    assert sum(logits) < 2**17 / 100
 
 
 def test_a_split_on_a_gap_says_so():

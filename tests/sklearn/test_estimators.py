@@ -20,7 +20,6 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, parametrize_with_checks
 
 from tel_triton.sklearn import TELClassifier, TELRegressor
-from tel_triton.sklearn.sample import hold_out, merge_rows
 
 # On the CPU, because a GPU rounds anew each run.
 QUICK = {"num_trees": 4, "depth": 2, "max_steps": 40, "learning_rate": 0.03, "device": "cpu"}
@@ -86,17 +85,6 @@ def test_repeated_rows_of_a_coarse_table_are_learnt():
     x = np.repeat([f"code {i}" for i in range(40)], 20)[:, None]
     y = np.repeat(np.random.default_rng(0).integers(2, size=40), 20)
     assert TELClassifier(**QUICK).fit(x, y).score(x, y) == 1
-
-
-def test_copies_of_a_measured_row_never_straddle_the_split():
-    rng = np.random.default_rng(0)
-    x, y = np.tile(rng.random((100, 5)), (3, 1)), np.tile(np.arange(100) % 2, 3)
-    sample = merge_rows(x, y[:, None], np.ones(300))
-    held = hold_out(sample, sample.y[:, 0].astype(int), 5, 0.2, rng)
-    assert sample.weight.tolist() == [3] * 100
-    assert np.unique(held).tolist() == [0, 1]
-    assert held.sum(1).tolist() == [1] * 100
-    assert (sample.y[:, 0] @ held).tolist() == [10] * 5
 
 
 def test_many_classes_with_string_labels():
@@ -201,7 +189,10 @@ def test_sparsity_drops_the_useless_columns(num_trees):
     y = x[:, 0] + x[:, 1] > 0
     model = TELClassifier(num_trees, 1, encoding="linear", max_steps=300)
     assert model.fit(x, y).layer_.split_weight[..., 2:].count_nonzero() > 2 * num_trees
-    assert model.set_params(sparsity=0.1).fit(x, y).layer_.split_weight[..., 2:].count_nonzero() == 0
+    size = model.set_params(sparsity=0.1).fit(x, y).layer_.split_weight.abs()
+    # The penalty spares each split's largest weight, so a tree that the model does not need may keep any one.
+    assert (size * (size < size.amax(2, keepdim=True)))[..., 2:].count_nonzero() == 0
+    assert model.feature_importances_[2:].sum() < 0.01
     assert model.score(x, y) > 0.95
 
 
@@ -270,7 +261,7 @@ def test_bad_settings_are_named_and_leave_no_model(options, message):
 @pytest.mark.parametrize("num_trees", [1, 16])
 def test_training_uses_the_gpu_and_leaves_the_model_on_the_cpu(num_trees):
     torch.cuda.reset_peak_memory_stats()
-    model = TELClassifier(num_trees, sparsity=0.01).fit(*WINE)
+    model = TELClassifier(num_trees, sparsity=0.01, device="cuda").fit(*WINE)
     assert torch.cuda.max_memory_allocated() > torch.cuda.memory_allocated()
     assert model.layer_.split_weight.is_cpu
     assert model.score(*WINE) > 0.9

@@ -3,13 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import sparse
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 
 from tel_triton.sklearn import TELClassifier, TELRegressor
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:most values of column '(record|x4)'")
 # On the CPU, because a GPU rounds anew each run.
 QUICK = {"num_trees": 4, "depth": 2, "max_steps": 60, "learning_rate": 0.03, "device": "cpu"}
 
@@ -144,7 +143,7 @@ def test_each_split_learns_its_own_way_for_a_gap():
         (lambda t: t.assign(age="old"), ValueError, "'age' held numbers"),
         (lambda t: t.assign(smoker=1), ValueError, "'smoker' held values such as 'current'"),
         (lambda t: t.assign(diabetic="yes"), ValueError, "'diabetic' held values such as False"),
-        (lambda t: t.assign(age=[1, "?"] * 300), TypeError, "'age' holds int and str"),
+        (lambda t: t.assign(age=[1, "90+"] * 300), ValueError, "'age' held numbers in fit, got '90"),
         (lambda t: t[:0], ValueError, "at least one row"),
     ],
 )
@@ -158,10 +157,9 @@ def test_mistakes_at_prediction_name_their_column(patients, model, change, error
     [
         (lambda t: t.assign(dose=-np.inf), ValueError, "'dose' holds an infinite value"),
         (lambda t: np.where(np.eye(600, 3, 2), np.inf, 0), ValueError, "'x2' holds an infinite value"),
-        (lambda t: t.assign(seen=pd.Timestamp("2020-01-01")), TypeError, "'seen' holds Timestamp"),
-        (lambda t: t.assign(lactate=[f"{v:.2f}" for v in t.lactate]), ValueError, "'lactate' holds numbers as"),
-        (lambda t: t.rename(columns={"dose": "age"}), ValueError, "several columns named 'age'"),
-        (lambda t: sparse.eye(600).tocsr(), TypeError, "dense"),
+        (lambda t: t.assign(seen=[[1, 2]] * 600), TypeError, "'seen' holds list"),
+        (lambda t: t.assign(seen=1j), TypeError, "'seen' holds complex"),
+        (lambda t: t.rename(columns={"dose": "age"}), ValueError, "(?s)several columns.*'age'"),
     ],
 )
 def test_mistakes_at_fitting_name_their_column(patients, change, error, message):

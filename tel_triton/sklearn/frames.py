@@ -1,0 +1,94 @@
+"""The user's table or row, in whatever container, as named columns of NumPy values."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+from narwhals.exceptions import DuplicateError
+from numpy import ndarray
+from scipy.sparse import issparse
+from sklearn.utils import check_array
+
+MOST_CELLS = 2**28  # 2 GiB as float64
+
+
+class Table(NamedTuple):
+    names: list[str] | None  # None for an array
+    columns: Sequence[ndarray] | ndarray  # one array [columns, rows] if they share a dtype
+    categorical: Sequence[int] = ()  # the columns whose dtype says so
+
+
+def read_table(X: Any) -> Table:
+    if type(X) is np.ndarray and X.dtype.kind == "f" and X.ndim == 2 and X.size:
+        return Table(None, X.T)  # the checks below take longer than one row's prediction
+    try:
+        frame = nw.from_native(X, eager_only=True, pass_through=True)
+    except DuplicateError as error:
+        raise ValueError(f"X has several columns of one name. {error}") from None
+    if not isinstance(frame, nw.DataFrame):
+        return Table(None, _as_array(X).T)
+    if 0 in frame.shape:
+        raise ValueError(f"X must have at least one row and one column, got shape {frame.shape}")
+    series = [frame.get_column(label) for label in frame.columns]
+    categorical = [i for i, column in enumerate(series) if column.dtype in (nw.Categorical, nw.Enum)]
+    return Table([name_of(label) for label in frame.columns], [_values(column) for column in series], categorical)
+
+
+def row_as_table(row: Any, names: Sequence[str], labels: Sequence[str] | None) -> Any:
+    """One row as a table, for an estimator with these names for its columns, and these `feature_names_in_`."""
+    if hasattr(row, "_asdict"):
+        row = row._asdict()
+    if isinstance(row, (Mapping, pd.Series)):
+        keys = {name_of(key): key for key, _ in row.items()}
+        if keys.keys() == set(names):  # names leave no doubt about the order
+            return pd.DataFrame({keys[name]: [row[keys[name]]] for name in names}, dtype=object)
+        if isinstance(row, Mapping) and list(names) == positions(len(names)):
+            raise TypeError("row cannot be a dict, because the estimator was fitted without column names")
+        if list(keys) != positions(len(keys)):
+            return pd.DataFrame([dict(row)], dtype=object)
+    if len(row.shape) == 1 if hasattr(row, "shape") else np.ndim(row) == 1:
+        values = row.tolist() if hasattr(row, "tolist") else list(row)
+        return pd.DataFrame([values], columns=labels if len(values) == len(names) else None, dtype=object)
+    return row
+
+
+def name_of(label: Any) -> str:
+    return f"x{label}" if isinstance(label, Integral) else str(label)
+
+
+def positions(count: int) -> list[str]:
+    """The names that an array's columns get."""
+    return [f"x{position}" for position in range(count)]
+
+
+def without_gaps(name: str, values: Any) -> ndarray:
+    """Targets, weights or groups as an array. None of them may be missing."""
+    array = np.asarray(values)
+    # As objects, since NumPy turns a NaN among strings into the label "nan".
+    gaps = pd.isna(np.asarray(values, dtype=object) if isinstance(values, (list, tuple)) else array)
+    if np.ma.isMaskedArray(values):
+        gaps |= np.ma.getmaskarray(values)
+    if np.any(gaps):
+        raise ValueError(f"Input {name} contains NaN: {np.sum(gaps)} of its values are missing")
+    return array
+
+
+def _values(column: nw.Series) -> ndarray:
+    if column.dtype.is_float() or column.dtype.is_integer():
+        return column.to_numpy()
+    return np.fromiter(column.to_list(), object, len(column))
+
+
+def _as_array(X: Any) -> ndarray:
+    if issparse(X):
+        if np.prod(X.shape, dtype=float) > MOST_CELLS:
+            raise ValueError(f"a sparse X is made dense, and the limit is {MOST_CELLS:,} cells; got shape {X.shape}")
+        X = X.toarray()
+    elif isinstance(X, (list, tuple)):  # as objects, or NumPy would turn the numbers beside a string into strings
+        X = (np.ma if any(map(np.ma.isMaskedArray, X)) else np).array(X, dtype=object)
+    if np.ma.isMaskedArray(X):  # check_array would drop the mask
+        X = np.where(np.ma.getmaskarray(X), np.array(None), X.data)
+    return check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
