@@ -140,7 +140,8 @@ def _draw(root: _Box, key: str, ax: "Axes | None") -> "Axes":
     from ..style import COLORS, GREY
 
     def measure(text: str) -> float:
-        return 1.03 * text_to_path.get_text_width_height_descent(text, FontProperties(size=FONT), False)[0]
+        """With room to spare, since small text is drawn in whole pixels."""
+        return 1.08 * text_to_path.get_text_width_height_descent(text, FontProperties(size=FONT), False)[0]
 
     boxes = root.family()
     widths = [
