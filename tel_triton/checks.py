@@ -90,14 +90,15 @@ def is_autocast(x: Tensor) -> bool:
 
 
 def _check_tensor(name: str, tensor: Tensor, x: Tensor) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
-    _refuse_dtensor(name, tensor)
+    if type(tensor) not in PLAIN:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+        _refuse_dtensor(name, tensor)
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}")
     if tensor.dtype not in FLOATS:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
-    if tensor.device != x.device:
+    if not (tensor.is_cpu and x.is_cpu) and tensor.device != x.device:
         raise ValueError(f"{name} must be on the device of x, {x.device}, got {tensor.device}")
     if tensor.dtype != x.dtype and not (is_autocast(x) and is_autocast(tensor)):
         raise TypeError(f"{name} must have the dtype of x, {x.dtype}, got {tensor.dtype}")

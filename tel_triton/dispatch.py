@@ -32,7 +32,7 @@ from torch import Tensor
 
 from . import cpu, kernels
 from .checks import check_choice
-from .problem import Gradients, Memo, Problem, Wanted
+from .problem import NO_GRADIENTS, Gradients, Memo, Problem, Wanted
 
 BACKENDS = ("auto", "triton", "triton_dense", "triton_sparse", "cpu", "cpu_dense", "reference")
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -40,8 +40,10 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 def resolve(name: str, x: Tensor) -> str:
     """Check that the backend can run on x. "auto" stays "auto" only on the CPU."""
+    if name == "auto" and x.is_cpu:
+        return name
     check_choice("backend", name, BACKENDS)
-    if name == "auto" and not x.is_cpu:
+    if name == "auto":
         return "triton" if x.is_cuda and HAS_TRITON else "reference"
     if name.startswith("cpu") and not (x.is_cpu or x.is_meta):
         raise ValueError(f"backend {name!r} needs tensors on the CPU, got x on {x.device}")
@@ -62,10 +64,13 @@ def _prepared(problem: Problem) -> Problem:
     x, split_weight, leaf_weight, split_bias, gamma, *settings = problem
     if isinstance(gamma, Tensor) and gamma.is_cpu and not x.is_cpu:
         gamma = gamma.to(x.device, non_blocking=True)
-    split_bias = None if split_bias is None else split_bias.contiguous()
-    return Problem._make(
-        (x.contiguous(), split_weight.contiguous(), leaf_weight.contiguous(), split_bias, gamma, *settings)
-    )
+    elif (
+        x.is_contiguous() and split_weight.is_contiguous() and leaf_weight.is_contiguous()
+        and (split_bias is None or split_bias.is_contiguous())
+    ):  # fmt: skip
+        return problem
+    inputs = (None if tensor is None else tensor.contiguous() for tensor in problem.inputs)
+    return Problem._make((*inputs, gamma, *settings))
 
 
 def has_fixed_memo(name: str) -> bool:
@@ -87,10 +92,10 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
 
 def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor | None, wanted: Sequence[bool]) -> Gradients:
     """The wanted gradients. A grad_y of None stands for zeros."""
-    wanted = nonzero = Wanted(*wanted)
+    wanted = nonzero = Wanted._make(wanted)
     if not problem.routing.has_gradient:
         nonzero = Wanted(False, False, wanted.leaf_weight, False)
-    gradients = Gradients(None, None, None, None)
+    gradients = NO_GRADIENTS
     if grad_y is not None and problem.x.shape[0] > 0 and any(nonzero):
         gradients = _module(name).backward(_prepared(problem), name, memo, grad_y.contiguous(), nonzero)
         if nonzero is wanted:

@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn import Parameter
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from . import dispatch, reference
 from .checks import PLAIN, check_leaf_shape, check_split_shapes
-from .problem import Gradients, Memo, Problem, Wanted, sum_dtype
+from .problem import NO_GRADIENTS, Gradients, Memo, Problem, Wanted, sum_dtype
 from .routing import STORED, Routing
 
 
@@ -41,21 +42,27 @@ def tree_ensemble(problem: Problem, backend: str) -> Tensor:
         resolved = "reference"
     if resolved == "reference":
         return reference.tree_ensemble(problem)
-    keep = subclassed = False
-    for tensor in problem.inputs:
+    inputs, keep, is_wrapped = problem.inputs, False, False
+    for tensor in inputs:
         if tensor is not None:
-            keep, subclassed = keep or tensor.requires_grad, subclassed or type(tensor) not in PLAIN
+            keep = keep or tensor.requires_grad
+            is_wrapped = is_wrapped or compiling or (type(tensor) is not Parameter and _is_wrapper(tensor))
     keep = keep and torch.is_grad_enabled()
     if transformed:
         y, *_ = _TransformableForward.apply(*_flatten(problem), resolved, False)
-    elif compiling or subclassed or is_in_torch_dispatch_mode():
+    elif compiling or is_wrapped or is_in_torch_dispatch_mode():
         is_stored = torch.compiler.is_exporting() or torch.jit.is_tracing()  # so it must not depend on a tape's layout
         y, *_ = forward_op(*_flatten(problem), resolved, keep and not is_stored)
     elif keep:
-        y = _EagerForward.apply(*problem.inputs, problem, resolved)
+        y = _apply_eagerly(*inputs, problem, resolved)
     else:
         y, _ = dispatch.forward(problem, resolved, False)
     return y
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    """Only an operator gets at the data of a subclass, or of a tensor that has outlived its torch.func transform."""
+    return type(tensor) not in PLAIN or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 # The operators' bodies. An operator takes and returns only tensors and plain values.
@@ -161,7 +168,7 @@ def _first_derivative(ctx: Any, grad_y: Tensor | None, operator: Callable[..., A
         raise NotImplementedError("this derivative with respect to gamma needs backend='reference'")
     wanted = Wanted(x, split_weight, leaf_weight, split_bias and problem.split_bias is not None)
     if grad_y is None:
-        gradients = Gradients(None, None, None, None)
+        gradients = NO_GRADIENTS
     elif operator is None:
         gradients = _run_backward(problem, ctx.backend, memo, grad_y, wanted)
     else:
@@ -210,6 +217,10 @@ class _EagerForward(torch.autograd.Function):
         if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
             return _first_derivative(ctx, grad_y, _TransformableBackward.apply)
         return _first_derivative(ctx, grad_y, None)
+
+
+# `Function.apply` without its Python, which serves only torch.func.
+_apply_eagerly = super(torch.autograd.Function, _EagerForward).apply  # type: ignore[misc]
 
 
 class _TransformableForward(torch.autograd.Function):

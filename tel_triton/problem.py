@@ -87,6 +87,9 @@ class Gradients(NamedTuple):
         return self if self.x is None else self._replace(x=self.x[rows])
 
 
+NO_GRADIENTS = Gradients(None, None, None, None)
+
+
 def sum_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 

@@ -50,11 +50,13 @@ class Routing:
 
     @staticmethod
     def named(routing: "str | Routing") -> "Routing":
+        if isinstance(routing, str) and routing in ROUTINGS:
+            return ROUTINGS[routing]
         if isinstance(routing, Routing):
             return routing
-        if not isinstance(routing, str) or not (routing in ROUTINGS or routing.startswith(NAME_STARTS)):
+        if not isinstance(routing, str) or not routing.startswith(NAME_STARTS):
             raise ValueError(f"routing must be one of {list(ROUTINGS)} or a Routing, got {routing!r}")
-        return ROUTINGS.get(routing) or _rebuild(routing)
+        return _rebuild(routing)
 
     @property
     def code(self) -> int | None:

@@ -102,6 +102,12 @@ def test_transforms_agree_with_the_reference(transform):
     assert_close([got], [transform(layer)(x)])
 
 
+def test_a_tensor_that_outlived_its_transform_is_an_ordinary_input():
+    layer, x, kept = small_layer(), torch.randn(4, 3, device=DEVICE), []
+    func.grad(lambda x: kept.append(2 * x) or x.sum())(x)
+    assert torch.equal(layer(*kept), layer(2 * x))
+
+
 def test_vmap_over_an_ensemble_of_layers():
     layers, x = [small_layer(gamma=gamma) for gamma in (0.5, 2)], torch.randn(4, 3, device=DEVICE)
     y = func.vmap(lambda *state: func.functional_call(layers[0], state, x))(*func.stack_module_state(layers))

@@ -1,17 +1,25 @@
-"""What the CPU kernels are given. An absent tensor is an empty array, which spares a compilation."""
+"""What the CPU kernels are given.
 
-from functools import cache
+Tensors go in as addresses and sizes, in plain tuples, and each kernel makes arrays of them. Making them in Python
+cost more than a small call's arithmetic, and `Tensor.numpy` fixes the size of a storage for good, which FSDP resizes.
+The caller keeps the tensors alive. An absent one has address 0 and becomes an empty array, which spares a compilation.
+"""
+
+from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
-import torch
+from numba.core import cgutils
+from numba.extending import intrinsic
 from numpy import ndarray
 from torch import Tensor
 
 from .jit import kernel
 
 ZERO, ONE = np.float32(0), np.float32(1)  # Python's numbers would widen float32 arithmetic to float64
-TYPES = {torch.float32: "f4", torch.float64: "f8", torch.uint32: "u4"}
+
+Packed = tuple[Any, ...]
 
 
 class Operands(NamedTuple):
@@ -35,29 +43,71 @@ class GradientArrays(NamedTuple):
     split_bias: ndarray
 
 
-@cache
-def no_gradients(dtype: np.dtype) -> GradientArrays:
-    weight = np.empty((0, 0, 0), dtype)
-    return GradientArrays(weight, weight, weight, np.empty((0, 0), dtype))
+def pack_operands(
+    x: Tensor, split_weight: Tensor, leaf_weight: Tensor, split_bias: Tensor | None,
+    shape: tuple[int, ...], gamma: Any, loops: tuple[int, int],
+) -> Packed:  # fmt: skip
+    """The tensors must be contiguous, and have the dtype of gamma."""
+    addresses = x.data_ptr(), split_weight.data_ptr(), leaf_weight.data_ptr(), _address(split_bias)
+    if addresses.count(0) > (split_bias is None):
+        raise ValueError("a tensor has no memory, as when FSDP has freed a parameter")
+    return addresses, tuple(shape), gamma, loops
 
 
-class _Memory:
-    """A contiguous tensor as NumPy's array interface describes it."""
+@kernel
+def unpack_operands(packed: Packed) -> Operands:
+    (x, split_weight, leaf_weight, split_bias), (rows, features, outputs, trees, depth), gamma, loops = packed
+    branches_loop, gradient_loop = loops
+    leaves = 1 << depth
+    return Operands(
+        array_at(x, (rows, features), gamma),
+        array_at(split_weight, (trees, leaves - 1, features), gamma),
+        array_at(leaf_weight, (trees, leaves, outputs), gamma),
+        array_at(split_bias, (trees, leaves - 1), gamma),
+        gamma,
+        branches_loop,
+        gradient_loop,
+    )
 
-    __slots__ = ("__array_interface__", "owner")
 
-    def __init__(self, tensor: Tensor) -> None:
-        if not (address := tensor.data_ptr()):
-            raise ValueError(f"a tensor of shape {list(tensor.shape)} has no memory: is it sharded, or on 'meta'?")
-        self.owner, kind = tensor, TYPES[tensor.dtype]
-        self.__array_interface__ = {"version": 3, "shape": tensor.shape, "typestr": kind, "data": (address, False)}
+def pack_results(y: Tensor, *gradients: Tensor | None) -> Packed:
+    """Forward's y, or else grad_y and the four gradients."""
+    return y.data_ptr(), y.numel(), tuple(map(_address, gradients)) if gradients else (0, 0, 0, 0)
 
 
-def as_array(tensor: Tensor, dtype: torch.dtype) -> ndarray:
-    """A view of a contiguous tensor. `Tensor.numpy` would fix the size of its storage for good, and FSDP resizes it."""
-    if tensor.dtype is not dtype or tensor.is_neg():
-        tensor = tensor.to(dtype).resolve_neg()
-    return np.asarray(_Memory(tensor))
+@kernel
+def unpack_results(packed: Packed, operands: Operands, parts: int) -> tuple[ndarray, GradientArrays]:
+    y, size, (grad_x, grad_weight, grad_leaf, grad_bias) = packed
+    (trees, leaves, outputs), (rows, features), like = operands.leaf_weight.shape, operands.x.shape, operands.gamma
+    return array_at(y, (size // outputs, outputs), like), GradientArrays(
+        array_at(grad_x, (parts, rows, features), like),
+        array_at(grad_weight, (trees, leaves - 1, features), like),
+        array_at(grad_leaf, (trees, leaves, outputs), like),
+        array_at(grad_bias, (trees, leaves - 1), like),
+    )
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+@intrinsic
+def array_at(_: Any, address: Any, shape: Any, like: Any) -> Any:
+    """A contiguous array of numbers of the type of `like`. At address 0 it is empty."""
+    kind = numba.types.Array(like, len(shape), "C")
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address, (length, *rest) = values[0], cgutils.unpack_tuple(builder, values[1])
+        length = builder.select(cgutils.is_null(builder, address), length.type(0), length)
+        strides = list(accumulate(reversed(rest), builder.mul, initial=length.type(like.bitwidth // 8)))
+        array = context.make_array(kind)(context, builder)
+        data = builder.inttoptr(address, array.data.type)
+        context.populate_array(
+            array, data=data, shape=[length, *rest], strides=strides[::-1], itemsize=strides[0], meminfo=None
+        )
+        return array._getvalue()
+
+    return kind(address, numba.types.UniTuple(numba.intp, len(shape)), like), emit
 
 
 @kernel

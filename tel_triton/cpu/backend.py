@@ -5,7 +5,8 @@ Its memo is (gamma, the choice, the algorithm's tape). The tape's size depends o
 
 import math
 from functools import cache, lru_cache
-from typing import NamedTuple
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,12 +16,15 @@ from torch import Tensor
 from ..problem import SLAB_ROWS, WORKSPACE_BYTES, Gradients, Memo, Problem, Shape, Wanted, sum_dtype
 from ..routing import Routing
 from . import dense, stash, threads, walk, wide
-from .arrays import GradientArrays, Operands, as_array, no_gradients
+from .arrays import Packed, pack_operands, pack_results
 from .routing import loops
 
+ONE_THREAD_BYTES = 2**17  # PyTorch fills less than this without its other threads
 FRESH_PAGES_BYTES = 2**25  # from here on, glibc maps new pages for every allocation
+SLAB_BYTES = WORKSPACE_BYTES // 4
 WALK, DENSE, WIDE = range(3)
 CPU = torch.device("cpu")
+SCALARS: dict[torch.dtype, Any] = {torch.float32: np.float32, torch.float64: np.float64}
 
 
 class Choice(NamedTuple):
@@ -30,106 +34,118 @@ class Choice(NamedTuple):
 
 
 def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
-    shape, operands = problem.shape, _operands(problem)
-    choice, dtype, tape = _choose(name, shape, operands, problem.routing), operands.x.dtype, []
-    y = np.zeros(problem.output_shape, dtype)
-    arguments = operands, y.reshape(-1, shape.outputs), no_gradients(dtype)
+    problem, shape = _widened(problem), problem.shape
+    packed, dtype = _pack(problem, shape), problem.x.dtype
+    choice, tape = _choose(name, shape, dtype, problem.routing, packed), []
+    y = problem.x.new_zeros(problem.output_shape)
     parts = threads.count(choice.nanoseconds / 2, shape.rows)
     if choice.algorithm == WIDE:
-        tape = wide.forward(operands, shape, y)
+        tape = wide.forward(problem, packed, y)
     elif choice.algorithm == DENSE:
-        _run_dense(shape, parts, *arguments)
+        _run_dense(shape, dtype, parts, packed, pack_results(y))
     else:
         links, values = _tape(shape, parts, dtype, choice.paths / parts if keep else 0)
         scratch = _scratch(shape, parts, dtype)
-        threads.run(walk.walk, walk.walk_team, parts, *arguments, links, values, scratch, _no_stash(dtype))
-        tape = [links, values] if keep and all(links[:, walk.SIZE, 0].tolist()) else []
-    memo = [np.array(operands.gamma), np.array(choice), *tape] if keep else []
-    return torch.from_numpy(y), tuple(map(torch.from_numpy, memo))
+        threads.run(walk.walk, walk.walk_team, parts, packed, pack_results(y), links, values, scratch, _no_stash(dtype))
+        if keep and all(links[:, walk.SIZE, 0].tolist()):
+            tape = [torch.from_numpy(links), torch.from_numpy(values)]
+    if not keep:
+        return y, ()
+    _, _, gamma, _ = packed
+    return y, (torch.from_numpy(np.array(gamma)), torch.from_numpy(np.array(tuple(choice))), *tape)
 
 
 def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wanted) -> Gradients:
-    shape, operands = problem.shape, _operands(problem)
+    problem, shape = _widened(problem), problem.shape
+    dtype = problem.x.dtype
     if memo:
-        _gamma, kept_choice, *tensors = memo
-        choice, tape = Choice(*kept_choice.tolist()), [as_array(tensor, tensor.dtype) for tensor in tensors]
+        _gamma, kept_choice, *tape = memo
+        choice = Choice(*kept_choice.tolist())
     else:
-        choice, tape = _choose(name, shape, operands, problem.routing), []
-    dtype, nothing = sum_dtype(problem.x), no_gradients(operands.x.dtype)
+        choice, tape = _choose(name, shape, dtype, problem.routing, _pack(problem, shape)), []
+    if grad_y.dtype is not dtype or grad_y.is_neg():
+        grad_y = grad_y.to(dtype).resolve_neg()
     pairs = zip(problem.inputs, wanted, strict=True)
-    gradients = Gradients._make(
-        [_zeros_like(tensor, dtype) if want and tensor is not None else None for tensor, want in pairs]
-    )
-    grad_x, *totals = [
-        empty if gradient is None else gradient.numpy() for gradient, empty in zip(gradients, nothing, strict=True)
-    ]
-    all_grad_y = as_array(grad_y, dtype)
-    # The walk keeps its own sums short. The others add a tile's sum at a time, so slabs matter to them only at
-    # millions of rows, and where there is no room for slabs' sums, such a batch would take hours.
-    if choice.algorithm == WALK or shape.rows <= SLAB_ROWS or gradients.weight_bytes > WORKSPACE_BYTES // 4:
-        _add_gradients(choice, shape, operands, tape, all_grad_y, grad_x, totals)
-        return gradients
-    for start in range(0, shape.rows, SLAB_ROWS):
-        rows, sums = slice(start, start + SLAB_ROWS), list(map(np.zeros_like, totals))
-        slab = operands._replace(x=operands.x[rows])
-        _add_gradients(choice, shape._replace(rows=len(slab.x)), slab, [], all_grad_y[rows], grad_x[rows], sums)
-        for total, part in zip(totals, sums, strict=True):
-            total += part
-    return gradients
+    totals = Gradients._make([_zeros_like(tensor) if want and tensor is not None else None for tensor, want in pairs])
+    if choice.algorithm == WALK or shape.rows <= SLAB_ROWS:  # the walk keeps its own sums short
+        _add_gradients(problem, shape, choice, tape, grad_y, totals)
+        return totals
+    # The slabs' sums need room, so the trees take turns if they are large.
+    trees_at_once = max(1, shape.trees * SLAB_BYTES // max(1, totals.weight_bytes))
+    for start, first in product(range(0, shape.rows, SLAB_ROWS), range(0, shape.trees, trees_at_once)):
+        rows, trees = slice(start, start + SLAB_ROWS), slice(first, first + trees_at_once)
+        slab = problem._replace(**_part(problem, rows, trees))
+        grad_x, *targets = _part(totals, rows, trees).values()
+        sums = [None if target is None else torch.zeros_like(target) for target in targets]
+        upstream = grad_y[rows] if problem.sum_trees else grad_y[rows, trees].contiguous()
+        _add_gradients(slab, slab.shape, choice, [], upstream, Gradients(grad_x, *sums))
+        for target, part in zip(targets, sums, strict=True):
+            if target is not None and part is not None:
+                target += part
+    return totals
+
+
+def _part(tensors: Problem | Gradients, rows: slice, trees: slice) -> dict[str, Any]:
+    named = {name: getattr(tensors, name) for name in Gradients._fields}
+    return {name: None if whole is None else whole[rows if name == "x" else trees] for name, whole in named.items()}
 
 
 def _add_gradients(
-    choice: Choice, shape: Shape, operands: Operands, tape: list[ndarray],
-    grad_y: ndarray, grad_x: ndarray, grad_weights: list[ndarray],
-) -> None:  # fmt: skip
-    parts, partial_x, dtype = threads.count(choice.nanoseconds, shape.trees), grad_x, grad_y.dtype
-    if len(grad_x):
-        parts = 1 if choice.algorithm == WIDE else max(1, min(parts, WORKSPACE_BYTES // 4 // grad_x.nbytes))
-        partial_x = grad_x[None] if parts == 1 else np.zeros((parts, *grad_x.shape), dtype)
-    gradients = GradientArrays(partial_x, *grad_weights)
-    arguments = operands, grad_y.reshape(-1, shape.outputs), gradients
+    problem: Problem, shape: Shape, choice: Choice, tape: list[Tensor], grad_y: Tensor, gradients: Gradients
+) -> None:
+    packed, dtype = _pack(problem, shape), grad_y.dtype
     if choice.algorithm == WIDE:
-        wide.backward(operands, shape, tape, grad_y, gradients)
-    elif choice.algorithm == DENSE:
-        _run_dense(shape, parts, *arguments)
+        return wide.backward(problem, packed, tape, grad_y, gradients)
+    parts, (grad_x, *grad_weights) = threads.count(choice.nanoseconds, shape.trees), gradients
+    partial_x = grad_x
+    if grad_x is not None and parts > 1:
+        parts = max(1, min(parts, WORKSPACE_BYTES // 4 // grad_x.nbytes))
+        partial_x = grad_x if parts == 1 else grad_x.new_zeros(parts, *grad_x.shape)
+    results = pack_results(grad_y, partial_x, *grad_weights)
+    if choice.algorithm == DENSE:
+        _run_dense(shape, dtype, parts, packed, results)
     else:
         kernels = (walk.replay, walk.replay_team) if tape else (walk.walk, walk.walk_team)
         aside = _no_stash(dtype)
         if shape.rows > 2 * stash.SLAB_ROWS:
-            aside = stash.allocate(parts, max(shape.features, shape.outputs), dtype, WORKSPACE_BYTES // 8)
-        tape = tape or _tape(shape, parts, dtype, 0)
-        threads.run(*kernels, parts, *arguments, *tape, _scratch(shape, parts, dtype), aside)
-    if len(partial_x) > 1:
-        np.add.reduce(partial_x, out=grad_x)
+            aside = stash.allocate(parts, max(shape.features, shape.outputs), SCALARS[dtype], WORKSPACE_BYTES // 8)
+        lists = map(Tensor.numpy, tape) if tape else _tape(shape, parts, dtype, 0)
+        threads.run(*kernels, parts, packed, results, *lists, _scratch(shape, parts, dtype), aside)
+    if grad_x is not None and partial_x is not None and parts > 1:
+        grad_x += partial_x.sum(0)
 
 
-def _operands(problem: Problem) -> Operands:
-    x, split_weight, leaf_weight, split_bias, gamma, routing, *_ = problem
-    dtype, gamma = sum_dtype(x), float(gamma)
-    rows = as_array(x, dtype)
-    return Operands(
-        rows,
-        as_array(split_weight, dtype),
-        as_array(leaf_weight, dtype),
-        rows[:0] if split_bias is None else as_array(split_bias, dtype),
-        rows.dtype.type(gamma if gamma > 0 else np.nan),
-        *loops(routing, rows.dtype),
-    )
+def _widened(problem: Problem) -> Problem:
+    """With every input in the dtype of sums, and with its sign in its memory."""
+    dtype = sum_dtype(problem.x)
+    for tensor in problem.inputs:
+        if tensor is not None and (tensor.dtype is not dtype or tensor.is_neg()):
+            inputs = [None if each is None else each.to(dtype).resolve_neg() for each in problem.inputs]
+            return Problem._make((*inputs, *problem[len(inputs) :]))
+    return problem
 
 
-def _zeros_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    size = tensor.numel() * dtype.itemsize
-    if size < FRESH_PAGES_BYTES:
-        return torch.zeros_like(tensor, dtype=dtype)
+def _pack(problem: Problem, shape: Shape) -> Packed:
+    x, split_weight, leaf_weight, split_bias, gamma, routing, _, _ = problem
+    dtype, gamma = x.dtype, float(gamma)
+    gamma = SCALARS[dtype](gamma if gamma > 0 else np.nan)
+    return pack_operands(x, split_weight, leaf_weight, split_bias, shape, gamma, loops(routing.name, dtype.itemsize))
+
+
+def _zeros_like(tensor: Tensor) -> Tensor:
+    size, dtype = tensor.nbytes, tensor.dtype
+    if size < ONE_THREAD_BYTES or (size < FRESH_PAGES_BYTES and not threads.is_alone()):
+        return torch.zeros_like(tensor)
     # PyTorch would fault in every small page to write zeros over zeros. NumPy asks for large pages, and writes none.
+    # Nor does it wait for other threads.
     memory = np.zeros(size + 64, np.uint8)
     return torch.from_numpy(memory[-memory.ctypes.data % 64 :][:size].view(f"f{dtype.itemsize}").reshape(tensor.shape))
 
 
-def _choose(name: str, shape: Shape, operands: Operands, routing: Routing) -> Choice:
+def _choose(name: str, shape: Shape, dtype: torch.dtype, routing: Routing, packed: Packed) -> Choice:
     """The costs are fitted to an AMD EPYC (Zen 3); the kernel suite's map shows how well they choose."""
     rows, features, outputs, trees, depth = shape
-    item_size = operands.x.itemsize
+    item_size = dtype.itemsize
     multiplying = math.inf
     if name != "cpu" and _most_dense_parts(shape, item_size):
         padded_rows = -(-rows // dense.VECTOR) * dense.VECTOR
@@ -142,7 +158,7 @@ def _choose(name: str, shape: Shape, operands: Operands, routing: Routing) -> Ch
         elif routing.is_probability and not routing.has_gradient:  # its factors are 0 and 1
             splits, leaves = depth, 1
         else:
-            splits, leaves = walk.estimate(operands)
+            splits, leaves = walk.estimate(packed)
         walking = rows * trees * (splits * (2.5 + 0.06 * features) + leaves * (10 + 0.12 * features + 0.2 * outputs))
         if walking <= multiplying:
             return Choice(WALK, int(walking), int(rows * trees * leaves))
@@ -154,25 +170,24 @@ def _most_dense_parts(shape: Shape, item_size: int) -> int:
     return WORKSPACE_BYTES // 2 // (math.prod(dense.scratch_shape(shape)) * item_size)
 
 
-def _run_dense(shape: Shape, parts: int, operands: Operands, y: ndarray, gradients: GradientArrays) -> None:
-    parts = min(parts, _most_dense_parts(shape, y.itemsize))
-    dtype = torch.float32 if y.itemsize == 4 else torch.float64
-    # PyTorch aligns to a cache line, and NumPy does not.
-    scratch = torch.empty(parts, *dense.scratch_shape(shape), dtype=dtype, device=CPU)
-    threads.run(dense.visit, dense.visit_team, parts, operands, y, gradients, scratch.numpy())
+def _run_dense(shape: Shape, dtype: torch.dtype, parts: int, packed: Packed, results: Packed) -> None:
+    parts = min(parts, _most_dense_parts(shape, dtype.itemsize))
+    size = parts, *dense.scratch_shape(shape)
+    scratch = torch.empty(*size, dtype=dtype, device=CPU)  # PyTorch aligns to a cache line, and NumPy does not
+    threads.run(dense.visit, dense.visit_team, parts, packed, results, (scratch.data_ptr(), size))
 
 
-def _tape(shape: Shape, parts: int, dtype: np.dtype, paths: float) -> list[ndarray]:
+def _tape(shape: Shape, parts: int, dtype: torch.dtype, paths: float) -> list[ndarray]:
     """Room in each part for the longest list, and for this many more paths if the workspace allows."""
     room = WORKSPACE_BYTES // 2 // (parts * (16 + 2 * dtype.itemsize))
     # Three times the estimate, which is rough; pages that are never written take no memory.
     paths = min(3 * paths, room) if paths < 2 * room else 0
     entries = _entries(shape, int(paths))
-    return [np.empty((parts, 4, entries), np.uint32), np.empty((parts, 2, entries), dtype)]
+    return [np.empty((parts, 4, entries), np.uint32), np.empty((parts, 2, entries), SCALARS[dtype])]
 
 
-def _scratch(shape: Shape, parts: int, dtype: np.dtype) -> ndarray:
-    return np.empty((parts, walk.SCRATCH_ROWS, _entries(shape, 0)), dtype)
+def _scratch(shape: Shape, parts: int, dtype: torch.dtype) -> ndarray:
+    return np.empty((parts, walk.SCRATCH_ROWS, _entries(shape, 0)), SCALARS[dtype])
 
 
 def _entries(shape: Shape, extra: int) -> int:
@@ -181,5 +196,5 @@ def _entries(shape: Shape, extra: int) -> int:
 
 
 @cache
-def _no_stash(dtype: np.dtype) -> stash.Stash:
-    return stash.allocate(0, 0, dtype, 0)
+def _no_stash(dtype: torch.dtype) -> Packed:
+    return stash.allocate(0, 0, SCALARS[dtype], 0)

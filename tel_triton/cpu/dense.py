@@ -9,7 +9,17 @@ import numpy as np
 from numpy import ndarray
 
 from ..problem import Shape
-from .arrays import ZERO, GradientArrays, Operands, output_rows, share, through_splits
+from .arrays import (
+    ZERO,
+    Operands,
+    Packed,
+    array_at,
+    output_rows,
+    share,
+    through_splits,
+    unpack_operands,
+    unpack_results,
+)
 from .jit import kernel, summing_kernel
 from .routing import branches, logit_gradients
 from .simd import add_product
@@ -89,8 +99,10 @@ def ascend(operands: Operands, logits: ndarray, children: ndarray, values: ndarr
 
 
 @kernel
-def visit(part: int, parts: int, operands: Operands, y: ndarray, gradients: GradientArrays, scratch: ndarray) -> None:
+def visit(part: int, parts: int, packed: Packed, results: Packed, room: Packed) -> None:
     """Add a share of the outputs to y, or with y as grad_y, add a share of the gradients."""
+    operands, (address, shape) = unpack_operands(packed), room
+    (y, gradients), scratch = unpack_results(results, operands, parts), array_at(address, shape, operands.gamma)
     x, weight, leaf_weight, bias = operands.x, operands.split_weight, operands.leaf_weight, operands.split_bias
     grad_x, grad_weight, grad_leaf, grad_bias = gradients
     is_forward, first_row, stop_row, first_tree, stop_tree = share(part, parts, operands, gradients)
@@ -142,5 +154,5 @@ _fork_visit = fork_join(visit)
 
 
 @kernel
-def visit_team(threads: int, arguments: tuple) -> None:
-    _fork_visit(threads, arguments)
+def visit_team(threads: int, arguments: tuple) -> float:
+    return _fork_visit(threads, arguments)

@@ -5,12 +5,13 @@ This one watches every file in this folder, so kernels must use nothing from out
 """
 
 import hashlib
+import logging
 import pickle
 import uuid
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,13 @@ SOURCES = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"
 STAMP = hashlib.sha256(numba.__version__.encode() + SOURCES).digest()
 
 
+@cache
+def _announce() -> None:
+    logging.getLogger("tel_triton").warning(
+        "tel_triton is compiling CPU kernels. Each takes some seconds at first use, and is then cached on disk."
+    )
+
+
 class _Cache(FunctionCache):
     """One file for each signature and kind of processor. A stale or damaged one is compiled again."""
 
@@ -30,11 +38,12 @@ class _Cache(FunctionCache):
         return Path(self.cache_path, f"{self._impl.filename_base}.{key}.nbc")
 
     def _load_overload(self, signature: Any, context: Any) -> Any:
-        try:  # zlib is here for its checksum: LLVM would run damaged machine code
+        with suppress(OSError, zlib.error):  # zlib is here for its checksum: LLVM would run damaged machine code
             content = zlib.decompress(self._file(signature, context.codegen()).read_bytes())
-        except (OSError, zlib.error):
-            return None
-        return self._impl.rebuild(context, pickle.loads(content[len(STAMP) :])) if content.startswith(STAMP) else None
+            if content.startswith(STAMP):
+                return self._impl.rebuild(context, pickle.loads(content[len(STAMP) :]))
+        _announce()
+        return None
 
     def _save_overload(self, signature: Any, compiled: Any) -> None:
         file = self._file(signature, compiled.codegen)
@@ -44,12 +53,26 @@ class _Cache(FunctionCache):
             unfinished.replace(file)
 
 
+@cache
+def _announce_no_cache() -> None:
+    logging.getLogger("tel_triton").warning(
+        "tel_triton has no folder to cache CPU kernels in, so each process compiles them. Name one in NUMBA_CACHE_DIR."
+    )
+
+
 def _compile(function: Callable[..., Any], flags: tuple[str, ...]) -> Any:
     # Kernels allocate nothing, so they do without Numba's runtime, whose atomic reference counts would make
     # threads fight over each array that they share. The "numpy" error model spares a check on each division.
-    dispatcher = numba.njit(function, nogil=True, error_model="numpy", _nrt=False, fastmath=set(flags))
-    with suppress(RuntimeError):  # no folder can be written, so each process compiles for itself
+    dispatcher = numba.njit(
+        function, nogil=True, error_model="numpy", _nrt=False, fastmath=set(flags), no_cfunc_wrapper=True
+    )
+    # Called with a variable that starts as a constant, a kernel would be compiled for that constant too.
+    call_template = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda types, named: call_template(tuple(map(numba.types.unliteral, types)), named)
+    try:
         dispatcher._cache = _Cache(function)
+    except RuntimeError:
+        _announce_no_cache()
     return dispatcher
 
 

@@ -9,7 +9,6 @@ from functools import cache, partial
 from typing import Any
 
 import numba
-import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
@@ -64,9 +63,9 @@ def _kind(element: Any, vectors: int) -> Any:
 
 
 @cache
-def loops(routing: Routing, dtype: np.dtype) -> tuple[int, int]:
+def loops(routing_name: str, item_size: int) -> tuple[int, int]:
     """The addresses of the loops for its branches and for its gradient."""
-    element = ir.FloatType() if dtype == np.float32 else ir.DoubleType()
+    routing, element = Routing.named(routing_name), ir.FloatType() if item_size == 4 else ir.DoubleType()
     with global_compiler_lock:
         library = cpu_target.target_context.codegen().create_library(routing.name)
         module, names = library.create_ir_module("routing"), [f"tel_{n}_{len(_LIBRARIES)}" for n in ("to", "from")]

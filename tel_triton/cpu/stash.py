@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from .arrays import ZERO, GradientArrays
+from .arrays import ZERO, GradientArrays, Packed
 from .jit import kernel
 
 SLAB_ROWS = 2**11  # a slab can run over by a list; 8,192 equal terms, added one by one, can be wrong by 1e-4
@@ -29,10 +29,11 @@ class Stash(NamedTuple):
     seen: ndarray  # [slots]: 1 + the latest place set aside, by its low bits; one that is forgotten takes a new slot
 
 
-def allocate(parts: int, width: int, dtype: np.dtype, room: int) -> Stash:
-    slots = min(MOST_SLOTS, 1 << max(0, (room // (3 * parts * width * dtype.itemsize or 1)).bit_length() - 1))
+def allocate(parts: int, width: int, dtype: type, room: int) -> Packed:
+    """A `Stash` as a plain tuple, which Numba takes in far less time."""
+    slots = min(MOST_SLOTS, 1 << max(0, (room // (3 * parts * width * np.dtype(dtype).itemsize or 1)).bit_length() - 1))
     used, places, seen = (np.zeros((parts, 3, *shape), np.intp) for shape in ((), (slots,), (slots,)))
-    return Stash(np.zeros(parts, np.intp), used, places, np.empty((parts, 3, slots, width), dtype), seen)
+    return np.zeros(parts, np.intp), used, places, np.empty((parts, 3, slots, width), dtype), seen
 
 
 @kernel

@@ -3,6 +3,9 @@
 Parts run on PyTorch's own OpenMP threads. After each PyTorch operator those spin for a while, and on two
 cores a second pool, competing with them, was no faster than one thread. A Python pool serves in builds of
 PyTorch without OpenMP's GNU entry points.
+
+A team ends only when every thread has been scheduled, which on busy cores takes longer than a small kernel itself.
+So after a team has lost time, the caller runs the parts alone for a while. They are the same parts, with the same sums.
 """
 
 import ctypes
@@ -10,6 +13,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
+from time import perf_counter
 from typing import Any
 
 import numba
@@ -22,10 +26,15 @@ from . import OPENMP
 from .simd import INT32
 
 MIN_NANOSECONDS_PER_PART = 20_000  # so that starting and joining threads stays a small share; not tuned
-SYMBOLS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+MIN_SECONDS_LOST = 5e-4  # more than waking a thread takes, and less than a scheduler's time slice
+REST_PER_SECOND_LOST = 20  # so that trying the team again costs a twentieth of the time
+MOST_SECONDS_OF_REST = 1
+SYMBOLS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "omp_get_wtime")
 HAS_OPENMP = all(hasattr(OPENMP, name) for name in SYMBOLS)
 for name in SYMBOLS if HAS_OPENMP else ():
     binding.add_symbol(f"tel_{name}", ctypes.cast(getattr(OPENMP, name), ctypes.c_void_p).value)
+DOUBLE = ir.DoubleType()
+_alone_until = 0.0
 
 
 def count(nanoseconds: float, most: int) -> int:
@@ -33,13 +42,21 @@ def count(nanoseconds: float, most: int) -> int:
     return max(1, min(torch.get_num_threads(), most, int(nanoseconds // MIN_NANOSECONDS_PER_PART)))
 
 
-def run(kernel: Callable[..., None], team: Callable[..., None], parts: int, *arguments: Any) -> None:
+def is_alone() -> bool:
+    return perf_counter() < _alone_until
+
+
+def run(kernel: Callable[..., None], team: Callable[..., float], parts: int, *arguments: Any) -> None:
     """Call kernel(part, parts, *arguments) for each part. `team` is a kernel that calls its `fork_join`."""
-    if parts == 1:
-        kernel(0, 1, *arguments)
+    global _alone_until
+    if parts == 1 or is_alone():
+        for part in range(parts):
+            kernel(part, parts, *arguments)
     elif HAS_OPENMP:
         # The whole team, even for fewer parts: OpenMP would end the threads that a smaller one left out.
-        team(torch.get_num_threads(), (parts, *arguments))
+        lost = team(torch.get_num_threads(), (parts, *arguments))
+        if lost > MIN_SECONDS_LOST:
+            _alone_until = perf_counter() + min(REST_PER_SECOND_LOST * lost, MOST_SECONDS_OF_REST)
     else:
         futures = [_pool(os.getpid()).submit(kernel, part, parts, *arguments) for part in range(parts)]
         for future in wait(futures).done:
@@ -53,30 +70,44 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 
 def fork_join(kernel: Any) -> Any:
-    """An intrinsic (threads, (parts, *arguments)) that shares the kernel's parts among an OpenMP team."""
+    """An intrinsic (threads, (parts, *arguments)) that shares the kernel's parts among an OpenMP team.
+
+    It returns the seconds lost: the team's time, less what all the parts would have taken at the first thread's pace.
+    """
 
     @intrinsic
     def fork(_: Any, threads: Any, arguments: Any) -> Any:
         kernel.compile((numba.intp, *arguments))
         compiled = kernel.overloads[numba.intp, *arguments]
 
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             def call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
                 kind = ir.FunctionType(result, [operand.type for operand in operands])
                 return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"tel_{name}"), operands)
 
-            shared = cgutils.alloca_once_value(builder, values[1])
+            def clock(builder: Any) -> Any:
+                return call(builder, "omp_get_wtime", DOUBLE)
+
+            time_alone = cgutils.alloca_once(builder, DOUBLE)
+            shared = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, [values[1], time_alone]))
             member = ir.Function(builder.module, ir.FunctionType(ir.VoidType(), [shared.type]), "member")
             member.linkage = "internal"
             inner = ir.IRBuilder(member.append_basic_block())
-            parts, *rest = cgutils.unpack_tuple(inner, inner.load(member.args[0]))
-            rank, size = (inner.sext(call(inner, name, INT32), parts.type) for name in SYMBOLS[1:])
+            given, estimate = cgutils.unpack_tuple(inner, inner.load(member.args[0]))
+            (parts, *rest), start = cgutils.unpack_tuple(inner, given), clock(inner)
+            rank = inner.sext(call(inner, "omp_get_thread_num", INT32), parts.type)
+            size = inner.sext(call(inner, "omp_get_num_threads", INT32), parts.type)
             with cgutils.for_range_slice(inner, rank, parts, size) as (part, _):
                 context.call_internal_no_propagate(inner, compiled.fndesc, compiled.signature, [part, parts, *rest])
+            with inner.if_then(cgutils.is_null(inner, rank)):
+                workers = inner.select(inner.icmp_signed("<", parts, size), parts, size)
+                inner.store(inner.fmul(inner.fsub(clock(inner), start), inner.sitofp(workers, DOUBLE)), estimate)
             inner.ret_void()
             context.add_linking_libs([compiled.library])
-            call(builder, SYMBOLS[0], ir.VoidType(), member, shared, builder.trunc(values[0], INT32), INT32(0))
+            start = clock(builder)
+            call(builder, "GOMP_parallel", ir.VoidType(), member, shared, builder.trunc(values[0], INT32), INT32(0))
+            return builder.fsub(builder.fsub(clock(builder), start), builder.load(time_alone))
 
-        return numba.void(threads, arguments), emit
+        return numba.float64(threads, arguments), emit
 
     return fork

@@ -23,7 +23,18 @@ parent's, entry 0. That gives node 0 its gradient, and entry 0 then holds both m
 import numpy as np
 from numpy import ndarray
 
-from .arrays import ONE, ZERO, GradientArrays, Operands, output_rows, share, through_splits
+from .arrays import (
+    ONE,
+    ZERO,
+    GradientArrays,
+    Operands,
+    Packed,
+    output_rows,
+    share,
+    through_splits,
+    unpack_operands,
+    unpack_results,
+)
 from .jit import kernel, summing_kernel
 from .routing import branches, logit_gradients
 from .simd import add_scaled, dots, prefetch
@@ -55,11 +66,12 @@ def _dot(a: ndarray, b: ndarray) -> np.floating:
 
 
 @kernel
-def estimate(operands: Operands) -> tuple[float, float]:
+def estimate(packed: Packed) -> tuple[float, float]:
     """The mean numbers of splits and of leaves that a row reaches in a tree under a routing with a band.
 
     This is Knuth's estimate of a tree's size: follow one random path, and double its weight at each fork.
     """
+    operands = unpack_operands(packed)
     x, weight, bias, gamma = operands.x, operands.split_weight, operands.split_bias, operands.gamma
     splits, leaves, random = 0.0, 0.0, 1
     for path in range(PROBE_PATHS):
@@ -165,10 +177,12 @@ def _warm(operands: Operands, gradients: GradientArrays, tree: int, paths: int) 
 
 @kernel
 def walk(
-    part: int, parts: int, operands: Operands, y: ndarray, gradients: GradientArrays,
-    links: ndarray, values: ndarray, scratch: ndarray, stash: Stash,
+    part: int, parts: int, packed: Packed, results: Packed,
+    links: ndarray, values: ndarray, scratch: ndarray, room: Packed,
 ) -> None:  # fmt: skip
     """Add a share of the outputs to y, and keep the lists if they fit; or with y as grad_y, add gradients."""
+    operands, stash = unpack_operands(packed), Stash(*room)
+    y, gradients = unpack_results(results, operands, parts)
     x, leaf_weight = operands.x, operands.leaf_weight
     links, values, scratch = links[part], values[part], scratch[part]
     is_forward, first_row, stop_row, first_tree, stop_tree = share(part, parts, operands, gradients)
@@ -202,10 +216,12 @@ def walk(
 
 @kernel
 def replay(
-    part: int, parts: int, operands: Operands, grad_y: ndarray, gradients: GradientArrays,
-    links: ndarray, values: ndarray, scratch: ndarray, stash: Stash,
+    part: int, parts: int, packed: Packed, results: Packed,
+    links: ndarray, values: ndarray, scratch: ndarray, room: Packed,
 ) -> None:  # fmt: skip
     """Add the gradients of a share of the trees, from the tape that forward kept."""
+    operands, stash = unpack_operands(packed), Stash(*room)
+    grad_y, gradients = unpack_results(results, operands, parts)
     _, _, _, first_tree, stop_tree = share(part, parts, operands, gradients)
     scratch = scratch[part]
     cursors = scratch[CURSORS].view(np.uint32)[: len(links)]  # one in the tape of each of forward's parts
@@ -229,10 +245,10 @@ _fork_walk, _fork_replay = fork_join(walk), fork_join(replay)
 
 
 @kernel
-def walk_team(threads: int, arguments: tuple) -> None:
-    _fork_walk(threads, arguments)
+def walk_team(threads: int, arguments: tuple) -> float:
+    return _fork_walk(threads, arguments)
 
 
 @kernel
-def replay_team(threads: int, arguments: tuple) -> None:
-    _fork_replay(threads, arguments)
+def replay_team(threads: int, arguments: tuple) -> float:
+    return _fork_replay(threads, arguments)

@@ -12,9 +12,17 @@ import tel_triton as tel
 from tel_triton import Routing, cpu
 from tel_triton.bench import timing
 from tel_triton.cpu import backend, dense, stash, threads, walk, wide
-from tel_triton.cpu.routing import branches
+from tel_triton.cpu.arrays import Operands
+from tel_triton.cpu.routing import branches, loops
 from tel_triton.formula import NUMPY
-from tel_triton.problem import WORKSPACE_BYTES, Problem
+from tel_triton.problem import WORKSPACE_BYTES
+
+
+@pytest.fixture(autouse=True)
+def _always_a_team(monkeypatch):
+    """Or else a busy machine would run these tests on one thread."""
+    monkeypatch.setattr(threads, "_alone_until", 0.0)
+    monkeypatch.setattr(threads, "MOST_SECONDS_OF_REST", 0)
 
 
 @pytest.fixture
@@ -112,6 +120,20 @@ def test_output_does_not_depend_on_the_number_of_threads(name, two_threads):
     assert torch.equal(shared, tel.tree_ensemble(*tensors, backend=name))
 
 
+@pytest.mark.skipif(not threads.HAS_OPENMP, reason="needs OpenMP")
+def test_a_team_that_loses_time_is_rested_and_the_sums_stay_the_same(two_threads, monkeypatch):
+    tensors, team, now, losses = make(300, 32, 4, 10, 6), dense.visit_team, [0.0], []
+    expected = run(tensors, "cpu_dense")
+    monkeypatch.setattr(dense, "visit_team", lambda *arguments: losses.append(team(*arguments)) or 0.01)
+    monkeypatch.setattr(threads, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(threads, "_alone_until", 0.0)
+    monkeypatch.setattr(threads, "MOST_SECONDS_OF_REST", 1)
+    for now[0], teams in ((0.0, 1), (0.19, 1), (0.21, 2)):
+        assert all(map(torch.equal, run(tensors, "cpu_dense"), expected))
+        assert len(losses) == teams
+    assert np.isfinite(losses).all()
+
+
 def test_callers_on_several_threads(two_threads):
     tensors = make(256, 8, 2, 10, 6)
     with ThreadPoolExecutor(3) as pool:
@@ -184,6 +206,16 @@ def test_each_slab_reads_its_own_rows(features, kernel, wanted, kernels, monkeyp
     assert [name for name, _ in kernels] == [kernel] * 4
 
 
+@pytest.mark.parametrize("sum_trees", [True, False])
+@pytest.mark.parametrize(("features", "kernel"), [(5, "visit"), (200, "route_trees")])
+def test_large_trees_take_turns_at_the_room_for_a_slab(features, kernel, sum_trees, kernels, monkeypatch):
+    tensors = make(400, features, 3, 5, 4)
+    monkeypatch.setattr(backend, "SLAB_ROWS", 150)
+    monkeypatch.setattr(backend, "SLAB_BYTES", sum(weight.nbytes for weight in tensors[1:]) // 2)
+    assert_accurate(tensors, "cpu_dense", sum_trees=sum_trees)
+    assert [name for name, _ in kernels] == [kernel] * (1 + 3 * 3)
+
+
 def test_a_new_curve_compiles_no_kernel():
     tensors, dispatchers = make(9, 3, 2, 2, 3), (walk.walk, walk.replay, dense.visit)
     expected = [run(tensors, name) for name in CPU]
@@ -196,7 +228,8 @@ def test_a_new_curve_compiles_no_kernel():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("routing", [*ROUTINGS, "counting of logistic", "squared of smooth_step"])
 def test_a_routing_loop_is_precise_at_any_length_and_writes_no_further(routing, dtype):
-    operands = backend._operands(Problem(*make(1, 1, 1, 1, 1, dtype=dtype), 2.0, Routing.named(routing), True, dtype))
+    arrays = [tensor.numpy() for tensor in make(1, 1, 1, 1, 1, dtype=dtype)]
+    operands = Operands(*arrays, backend.SCALARS[dtype](2), *loops(routing, dtype.itemsize))
     for length in (1, 7, 8, 9, 401):
         logit = (torch.linspace(-3, 3, length, dtype=dtype) ** 3).numpy()
         out = np.full((2, length + 8), -1, logit.dtype)

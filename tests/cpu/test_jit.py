@@ -50,11 +50,18 @@ def test_a_damaged_file_is_rebuilt(damage, folder):
     assert [start(), start()] == [(20, False), (20, True)]
 
 
-def test_it_runs_with_nowhere_to_write(folder, monkeypatch):
+def test_it_says_once_that_it_is_compiling_and_is_silent_from_the_cache(folder, caplog):
+    assert [start(), start()] == [(20, False), (20, True)]
+    (message,) = caplog.messages
+    assert "compiling CPU kernels" in message
+
+
+def test_it_runs_with_nowhere_to_write(folder, monkeypatch, caplog):
     (blocked := folder / "__pycache__").touch()  # a file where a folder should be stops even root
     for name in ("HOME", "XDG_CACHE_HOME"):
         monkeypatch.setenv(name, str(blocked))
     assert [start(), start()] == [(20, False), (20, False)]
+    assert "NUMBA_CACHE_DIR" in caplog.text
 
 
 def test_it_runs_on_a_full_disk(folder, monkeypatch):
