@@ -14,6 +14,8 @@ from .checks import FLOATS, MAX_DEPTH, MAX_GAMMA, MIN_GAMMA, check_choice, check
 from .dispatch import BACKENDS
 from .functional import tree_ensemble
 from .history import change_gamma, gamma_in_force, pass_on_history
+from .placement import place_splits
+from .problem import sum_dtype
 from .routing import Routing
 
 INITIAL_LEAVES = 64  # about how many leaves a standardised row reaches in a new deep tree
@@ -112,6 +114,30 @@ class TreeEnsemble(nn.Module):
             wrapped.draw_normal(self, "split_bias", 0.8 * spread)
         # Small, but not zero, so that the splits and earlier layers have a gradient from the first step.
         wrapped.draw_normal(self, "leaf_weight", 0.01)
+
+    def init_from_data(self, x: Tensor) -> Self:
+        """Place the splits where these rows [..., in_features] are, so that deep trees use their leaves.
+
+        Give it all the training rows if you can: a branch ends for good where it holds only one of them. The leaves
+        are left as they are.
+        """
+        weight, has_bias = self.split_weight, self.split_bias is not None
+        if not isinstance(x, Tensor) or not x.is_floating_point() or x.layout != torch.strided:
+            found = f"{x.layout} {x.dtype}" if isinstance(x, Tensor) else type(x).__name__
+            raise TypeError(f"x must be a dense floating-point torch.Tensor, got {found}")
+        if x.dim() == 0 or x.shape[-1] != self.in_features or x.numel() == 0:
+            raise ValueError(f"x must have shape [..., {self.in_features}] and at least one row, got {list(x.shape)}")
+        if weight.is_meta:
+            raise ValueError("the layer is on the meta device: call to_empty() and reset_parameters() first")
+        rows = x.detach().reshape(-1, self.in_features).to(weight.device, sum_dtype(weight))
+        if not (is_finite := rows.isfinite()).all():
+            row, column = (~is_finite).nonzero()[0].tolist()
+            raise ValueError(f"x must hold no NaN or infinity, got {rows[row, column]} in row {row}, column {column}")
+        new_weight, new_bias = place_splits(rows, self.num_trees, self.depth, self.gamma, has_bias, weight.dtype)
+        wrapped.overwrite(self, "split_weight", new_weight)
+        if has_bias:
+            wrapped.overwrite(self, "split_bias", new_bias)
+        return self
 
     def forward(self, x: Tensor) -> Tensor:
         return tree_ensemble(

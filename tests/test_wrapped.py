@@ -64,6 +64,17 @@ def test_reset_parameters_reaches_the_parameters_behind(wrapper):
     assert_close([layer(x)], [wrapped(wrapper)(x)], 1e-12)
 
 
+def test_init_from_data_reaches_the_parameters_behind(wrapper):
+    x = torch.randn(30, 3, dtype=torch.float64)
+    placed, layer = tel.TreeEnsemble(3, 2, 2, 3, dtype=torch.float64), wrapped(wrapper)
+    for each in (placed, layer):
+        torch.manual_seed(1)
+        each.init_from_data(x)
+    for name in NAMES[:2]:
+        WRAPPERS[wrapper](placed, name)
+        assert_close([getattr(layer, name)], [getattr(placed, name)], 1e-12)
+
+
 def test_a_checkpoint_loads_to_the_same_outputs(wrapper):
     source, target, x = wrapped(wrapper, 0.3), wrapped(wrapper, seed=1), torch.randn(30, 3, dtype=torch.float64)
     target.load_state_dict(source.state_dict())

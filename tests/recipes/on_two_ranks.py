@@ -102,6 +102,11 @@ def check_initialisation():
     expected = tel.TreeEnsemble(4, 2, 4, 2, gamma=0.3)
     assert_close([parameter.full_tensor() for parameter in layer.parameters()], list(expected.parameters()))
     assert layer.gamma == 0.3
+    x = torch.randn(50, 4)
+    for each in (layer, expected):
+        torch.manual_seed(0)
+        each.init_from_data(x)
+    assert_close([parameter.full_tensor() for parameter in layer.parameters()], list(expected.parameters()))
 
 
 def run_the_recipe(folder):
