@@ -48,19 +48,15 @@ def trial(device: torch.device, setting: str, dataset: str, seed: int, steps: in
     model = nn.Sequential(body, head).to(device)
     groups = head.param_groups(chosen.lr) if chosen.uses_param_groups else [{"params": head.parameters()}]
     optimizer = torch.optim.Adam([{"params": body.parameters()}, *groups], chosen.lr, fused=True)
-    scheduler = tel.GammaScheduler(head, chosen.final_gamma or chosen.gamma, steps)
+    follower = optimizer if chosen.rate_follows_gamma else None
+    scheduler = tel.GammaScheduler(head, chosen.final_gamma or chosen.gamma, steps, follower)
 
     def loss(_: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         features = body(x)
         error = nn.functional.cross_entropy(head(features), y)
         return error + chosen.penalty * head.routing_entropy(features) if chosen.penalty else error
 
-    def anneal() -> None:
-        scheduler.step()
-        if chosen.rate_follows_gamma:
-            optimizer.param_groups[1]["lr"] = chosen.lr * scheduler.get_last_gamma()[0]
-
-    train(model, x, y, optimizer, random_batches(x, steps, BATCH_SIZE), loss=loss, after_step=anneal)
+    train(model, x, y, optimizer, random_batches(x, steps, BATCH_SIZE), loss=loss, after_step=scheduler.step)
     correct, report = accuracy(test.y, probabilities(model, test.x)), head.sparsity_report(outputs(body, test.x))
     return {"accuracy": correct, "leaves": report.reached_leaves, "hard_gap": report.hard_gap}
 
