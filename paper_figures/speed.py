@@ -33,7 +33,9 @@ def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
         for step, (time, speed_up) in COLUMNS.items():
             if len(timed := point[point.step == step]):
                 line |= {time: _span(timed.median_ms), speed_up: _span(timed.speed_up.dropna(), "×")}
-        lines.append(line | {"Processes": point.step.value_counts().max()})
+        # A busy process may have given up on the baseline, and then adds nothing to the range.
+        counts = point[point.step.isin(COLUMNS)].groupby("step").count().min()
+        lines.append(line | {"Processes": counts.speed_up or counts.median_ms})
     where = f"{speed_figure.MODES[mode]}, on {frame.device[0]}"
     return {"speed": pd.DataFrame(lines).rename(columns={"Sweep": where})}
 

@@ -86,6 +86,8 @@ def test_the_speed_figure_has_the_processes_median_and_the_table_their_range():
     assert [text.get_text() for text in speed.draw(frame).axes[0].texts] == ["(2.2×)", "55×"]
     (line,) = speed.tables(frame)["speed"].to_dict("records")
     assert (line["Forward and backward, ms"], line["Speed-up"], line["Processes"]) == ("1 to 8", "15 to 100×", 3)
+    (line,) = speed.tables(frame.query("process > 0 or method == 'auto'"))["speed"].to_dict("records")
+    assert (line["Speed-up"], line["Processes"]) == ("15 to 55×", 2)
 
 
 @pytest.mark.parametrize(("name", "by", "models"), [("benchmark_auc", "model", 4), ("routing_auc", "routing", 2)])
