@@ -13,6 +13,10 @@ backward(problem, name, memo, grad_y, wanted) -> Gradients
     `problem.output_dtype`. At least one gradient is wanted, and never one that the routing makes zero. The backend
     allocates each, contiguous, in its input's dtype or in the dtype of sums.
 
+sparse_backward(problem, name, memo, grad_y, wanted) -> Gradients | None
+    Optional: it lets `sparse_grad` cost what the rows reach. As `backward`, but a weight's gradient may be a coalesced
+    COO tensor of the (tree, node) rows that are not all zero. None asks to be called again with fewer rows.
+
 memo_like(problem, name) -> memo
     Optional: it lets the memo survive torch.compile, where backward otherwise gets an empty one. It allocates what
     forward would keep, which must then be gamma and at most one tensor more, the tape, in separate storage.
@@ -104,3 +108,9 @@ def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor | None, wan
         tensor.new_zeros(tensor.shape) if want and found is None and tensor is not None else found
         for tensor, want, found in zip(problem.inputs, wanted, gradients, strict=True)
     )
+
+
+def sparse_backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wanted) -> Gradients | None:
+    """The backend's own, on its own terms, or else its dense gradients."""
+    run = getattr(_module(name), "sparse_backward", _module(name).backward)
+    return run(_prepared(problem), name, memo, grad_y.contiguous(), wanted)

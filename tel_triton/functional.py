@@ -19,6 +19,7 @@ def tree_ensemble(
     routing: str | Routing = "smooth_step",
     sum_trees: bool = True,
     backend: str = "auto",
+    sparse_grad: bool = False,
 ) -> Tensor:
     """Route x through soft decision trees and add up their leaves.
 
@@ -31,6 +32,7 @@ def tree_ensemble(
         routing: "smooth_step", "logistic", "hard" or a `Routing`.
         sum_trees: whether to add up the trees' outputs.
         backend: "auto", "triton", "triton_dense", "triton_sparse", "cpu", "cpu_dense" or "reference".
+        sparse_grad: whether the weights' gradients are COO tensors, of the (tree, node) rows that are not all zero.
 
     Returns:
         [..., outputs], or [..., trees, outputs] without `sum_trees`.
@@ -41,10 +43,11 @@ def tree_ensemble(
     return evaluate(
         Problem(x, split_weight, leaf_weight, split_bias, gamma, Routing.named(routing), bool(sum_trees), dtype),
         backend,
+        sparse_grad,
     )
 
 
-def evaluate(problem: Problem, backend: str) -> Tensor:
+def evaluate(problem: Problem, backend: str, sparse_grad: bool = False) -> Tensor:
     """Run the operator on checked arguments, where x may have any leading dimensions and gamma a gradient."""
     x, split_weight, _, split_bias, gamma, *_ = problem
     if isinstance(gamma, Tensor):
@@ -56,6 +59,6 @@ def evaluate(problem: Problem, backend: str) -> Tensor:
     elif not isinstance(gamma, float):
         problem = problem._replace(gamma=float(gamma))
     if x.dim() == 2:
-        return op.tree_ensemble(problem, backend)
-    y = op.tree_ensemble(problem._replace(x=x.reshape(-1, x.shape[-1])), backend)
+        return op.tree_ensemble(problem, backend, sparse_grad)
+    y = op.tree_ensemble(problem._replace(x=x.reshape(-1, x.shape[-1])), backend, sparse_grad)
     return y.reshape(*x.shape[:-1], *y.shape[1:])

@@ -35,6 +35,7 @@ class TreeEnsemble(nn.Module):
 
     gamma_value: Tensor
     given_gamma: float | Tensor
+    sparse_grad = False  # a layer pickled by version 0.1 has none of its own
     _version = stored.VERSION
 
     def __init__(
@@ -49,6 +50,7 @@ class TreeEnsemble(nn.Module):
         routing: str | Routing = "smooth_step",
         sum_trees: bool = True,
         backend: str = "auto",
+        sparse_grad: bool = False,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -64,7 +66,7 @@ class TreeEnsemble(nn.Module):
         self.num_trees, self.depth = int(num_trees), int(depth)
         self.given_gamma = fixed_gamma(gamma)
         self._buffers["gamma_value"] = torch.full((), self.given_gamma, dtype=torch.float64, device="cpu")
-        self.routing, self.sum_trees, self.backend = routing, sum_trees, backend
+        self.routing, self.sum_trees, self.backend, self.sparse_grad = routing, sum_trees, backend, sparse_grad
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(self.num_trees, *shape, device=device, dtype=dtype))
@@ -149,6 +151,7 @@ class TreeEnsemble(nn.Module):
             routing=self.routing,
             sum_trees=self.sum_trees,
             backend=self.backend,
+            sparse_grad=self._checked_sparse_grad(),
         )
 
     def routing_entropy(self, x: Tensor) -> Tensor:
@@ -216,12 +219,17 @@ class TreeEnsemble(nn.Module):
             f"in_features={self.in_features}, out_features={self.out_features}, num_trees={self.num_trees}, "
             f"depth={self.depth}, gamma={self.gamma:g}, bias={self.split_bias is not None}, "
             f"routing={self.routing!r}, sum_trees={self.sum_trees}, backend={self.backend!r}"
-        )
+        ) + (", sparse_grad=True" if self.sparse_grad else "")
+
+    def _checked_sparse_grad(self) -> bool:
+        if self.sparse_grad and torch.is_grad_enabled() and wrapped.is_under_fsdp(self):
+            raise ValueError("FSDP reduces only dense gradients: build the layer with sparse_grad=False")
+        return self.sparse_grad
 
     def _routing_entropy(self, x: Tensor) -> Tensor:
         splits = wrapped.weights_for(x, self, "split_weight", "split_bias")
         options: dict[str, Any] = {"gamma": self._gamma_in_force(), "routing": self.routing, "backend": self.backend}
-        return sparsity.routing_entropy(x, *splits, **options).mean()
+        return sparsity.routing_entropy(x, *splits, **options, sparse_grad=self._checked_sparse_grad()).mean()
 
     def _sparsity_report(self, x: Tensor) -> sparsity.SparsityReport:
         weight, leaves, bias = wrapped.weights_for(x, self, "split_weight", "leaf_weight", "split_bias")

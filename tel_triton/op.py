@@ -10,6 +10,7 @@ it again goes through the dense reference.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -17,17 +18,24 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import Parameter
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 
-from . import dispatch, reference
+from . import dispatch, reference, row_sparse
 from .checks import PLAIN, check_leaf_shape, check_split_shapes
 from .problem import NO_GRADIENTS, Gradients, Memo, Problem, Wanted, sum_dtype
 from .routing import STORED, Routing
 
 
-def tree_ensemble(problem: Problem, backend: str) -> Tensor:
+def tree_ensemble(problem: Problem, backend: str, sparse_grad: bool = False) -> Tensor:
     """The output, in `problem.output_dtype`. The tensors may be strided, and gamma may be on the CPU."""
     resolved = dispatch.resolve(backend, problem.x)
+    if sparse_grad and _can_be_sparse(problem):
+        if not torch.compiler.is_compiling():
+            return _with_sparse_gradients(problem, resolved)
+        torch._dynamo.graph_break(
+            msg="compiled graphs hold no sparse gradient: drop fullgraph=True or sparse_grad=True"
+        )
+        return torch.compiler.disable(_with_sparse_gradients)(problem, resolved)
     compiling = torch.compiler.is_compiling() or torch.jit.is_tracing()
     if compiling and torch.onnx.is_in_onnx_export():
         return reference.for_onnx(problem)
@@ -54,7 +62,7 @@ def tree_ensemble(problem: Problem, backend: str) -> Tensor:
         is_stored = torch.compiler.is_exporting() or torch.jit.is_tracing()  # so it must not depend on a tape's layout
         y, *_ = forward_op(*_flatten(problem), resolved, keep and not is_stored)
     elif keep:
-        y = _apply_eagerly(*inputs, problem, resolved)
+        y = _apply_eagerly(*inputs, problem, resolved, False)
     else:
         y, _ = dispatch.forward(problem, resolved, False)
     return y
@@ -63,6 +71,23 @@ def tree_ensemble(problem: Problem, backend: str) -> Tensor:
 def _is_wrapper(tensor: Tensor) -> bool:
     """Only an operator gets at the data of a subclass, or of a tensor that has outlived its torch.func transform."""
     return type(tensor) not in PLAIN or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def _can_be_sparse(problem: Problem) -> bool:
+    """Whether a weight will get a gradient from plain autograd. Stored programs and transforms give dense ones."""
+    if not torch.is_grad_enabled() or torch.compiler.is_exporting() or torch.jit.is_tracing() or is_transformed():
+        return False
+    return any(weight is not None and weight.requires_grad for weight in problem.inputs[1:]) and not problem.x.is_meta
+
+
+def _with_sparse_gradients(problem: Problem, backend: str) -> Tensor:
+    parallel = torch.nn.parallel.DistributedDataParallel._active_ddp_module
+    row_sparse.check_weights(problem, () if parallel is None else parallel._module_parameters)
+    if backend == "reference":
+        return reference.tree_ensemble(row_sparse.through_dense(problem))
+    # A mode, such as selective checkpointing's, would see the kernels' allocations and not what is written to them.
+    with _disable_current_modes() if is_in_torch_dispatch_mode() else nullcontext():
+        return _EagerForward.apply(*problem.inputs, problem, backend, True)
 
 
 # The operators' bodies. An operator takes and returns only tensors and plain values.
@@ -169,6 +194,9 @@ def _first_derivative(ctx: Any, grad_y: Tensor | None, operator: Callable[..., A
     wanted = Wanted(x, split_weight, leaf_weight, split_bias and problem.split_bias is not None)
     if grad_y is None:
         gradients = NO_GRADIENTS
+    elif operator is None and ctx.is_sparse:
+        _refuse_tangents()
+        gradients = row_sparse.backward(problem, ctx.backend, memo, None if grad_y._is_zerotensor() else grad_y, wanted)
     elif operator is None:
         gradients = _run_backward(problem, ctx.backend, memo, grad_y, wanted)
     else:
@@ -204,7 +232,8 @@ def _second_derivative(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
 class _EagerForward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *_inputs, problem, ctx.backend = arguments  # autograd follows only the tensors that are passed one by one
+        # Autograd follows only the tensors that are passed one by one.
+        *_inputs, problem, ctx.backend, ctx.is_sparse = arguments
         y, memo = dispatch.forward(problem, ctx.backend, True)
         _save(ctx, problem, *memo)
         return y

@@ -94,6 +94,11 @@ def sum_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
+def coo(weight: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+    """A weight's row-sparse gradient. `indices` is [2, rows]: trees and nodes, in order and each pair once."""
+    return torch.sparse_coo_tensor(indices, values, weight.shape, check_invariants=False, is_coalesced=True)
+
+
 def as_tensor(gamma: float | Tensor, x: Tensor) -> Tensor:
     if isinstance(gamma, Tensor):
         return gamma

@@ -1,5 +1,6 @@
 """Measures of how hard the routing is. All run on the layer's own kernels, over leaves that hold 1."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -34,6 +35,7 @@ def routing_entropy(
     gamma: float | Tensor = 1.0,
     routing: str | Routing = "smooth_step",
     backend: str = "auto",
+    sparse_grad: bool = False,
 ) -> Tensor:
     """-log(sum of P(leaf)²) for each row and tree: [..., trees].
 
@@ -41,7 +43,7 @@ def routing_entropy(
     mean pushes routing towards hard. It runs on the layer's own kernels, at the cost of one more layer.
     """
     check_splits(x, split_weight, split_bias, gamma)
-    return -_sum_paths(x, split_weight, split_bias, gamma, Routing.named(routing).squared, backend).log()
+    return -_sum_paths(x, split_weight, split_bias, gamma, Routing.named(routing).squared, backend, sparse_grad).log()
 
 
 class SparsityReport(NamedTuple):
@@ -89,10 +91,20 @@ def report(
 
 
 def _sum_paths(
-    x: Tensor, split_weight: Tensor, split_bias: Tensor | None, gamma: float | Tensor, routing: Routing, backend: str
-) -> Tensor:
+    x: Tensor, split_weight: Tensor, split_bias: Tensor | None, gamma: float | Tensor, routing: Routing, backend: str,
+    sparse_grad: bool = False,
+) -> Tensor:  # fmt: skip
     trees, splits, _ = split_weight.shape
-    ones = split_weight.new_ones(trees, splits + 1, 1)
-    return evaluate(Problem(x, split_weight, ones, split_bias, gamma, routing, False, sum_dtype(x)), backend).squeeze(
-        -1
-    )
+    if sparse_grad and type(split_weight) is torch.nn.Parameter and not torch.compiler.is_compiling():
+        ones = _kept_ones(trees, splits + 1, split_weight.dtype, split_weight.device)
+    else:
+        ones = split_weight.new_ones(trees, splits + 1, 1)
+    problem = Problem(x, split_weight, ones, split_bias, gamma, routing, False, sum_dtype(x))
+    return evaluate(problem, backend, sparse_grad).squeeze(-1)
+
+
+@lru_cache(maxsize=2)
+def _kept_ones(trees: int, leaves: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Filling a deep tree's leaves would take longer than the rest of a sparse step."""
+    with torch.inference_mode(False):
+        return torch.ones(trees, leaves, 1, dtype=dtype, device=device)

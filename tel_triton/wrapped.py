@@ -57,6 +57,10 @@ def is_sharded(weight: Tensor | None) -> bool:
     return hasattr(weight, "device_mesh")
 
 
+def is_under_fsdp(layer: nn.Module) -> bool:
+    return getattr(layer, "_is_fsdp_managed_module", False)
+
+
 def as_forward(layer: nn.Module, method: str) -> Callable[..., Any]:
     """This method, under the hooks with which FSDP surrounds `forward` if it has sharded the layer as a unit."""
     if hasattr(layer, "unshard") and method not in vars(layer):

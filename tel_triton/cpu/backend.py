@@ -15,13 +15,14 @@ from torch import Tensor
 
 from ..problem import SLAB_ROWS, WORKSPACE_BYTES, Gradients, Memo, Problem, Shape, Wanted, sum_dtype
 from ..routing import Routing
-from . import dense, stash, threads, walk, wide
+from . import dense, row_sparse, stash, threads, walk, wide
 from .arrays import Packed, pack_operands, pack_results
 from .routing import loops
 
 ONE_THREAD_BYTES = 2**17  # PyTorch fills less than this without its other threads
 FRESH_PAGES_BYTES = 2**25  # from here on, glibc maps new pages for every allocation
 SLAB_BYTES = WORKSPACE_BYTES // 4
+MOST_SPARSE_PATHS = 2**19  # the tape has room for three times as many, which take 100 MB to sort by node
 WALK, DENSE, WIDE = range(3)
 CPU = torch.device("cpu")
 SCALARS: dict[torch.dtype, Any] = {torch.float32: np.float32, torch.float64: np.float64}
@@ -44,11 +45,7 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
     elif choice.algorithm == DENSE:
         _run_dense(shape, dtype, parts, packed, pack_results(y))
     else:
-        links, values = _tape(shape, parts, dtype, choice.paths / parts if keep else 0)
-        scratch = _scratch(shape, parts, dtype)
-        threads.run(walk.walk, walk.walk_team, parts, packed, pack_results(y), links, values, scratch, _no_stash(dtype))
-        if keep and all(links[:, walk.SIZE, 0].tolist()):
-            tape = [torch.from_numpy(links), torch.from_numpy(values)]
+        tape = _run_walk(shape, parts, packed, y, choice.paths / parts if keep else 0)
     if not keep:
         return y, ()
     _, _, gamma, _ = packed
@@ -83,6 +80,20 @@ def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wa
             if target is not None and part is not None:
                 target += part
     return totals
+
+
+def sparse_backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wanted) -> Gradients | None:
+    _gamma, choice, *tape = memo or (None, None)
+    if choice is not None and Choice(*choice.tolist()).algorithm != WALK:
+        return backward(problem, name, memo, grad_y, wanted)
+    problem, shape = _widened(problem), problem.shape
+    packed, dtype = _pack(problem, shape), problem.x.dtype
+    tape = tape or _run_walk(shape, 1, packed, problem.x.new_zeros(problem.output_shape), MOST_SPARSE_PATHS)
+    if not tape:
+        return None
+    return row_sparse.backward(
+        problem, packed, tape, _scratch(shape, 1, dtype)[0], grad_y.to(dtype).resolve_neg(), wanted
+    )
 
 
 def _part(tensors: Problem | Gradients, rows: slice, trees: slice) -> dict[str, Any]:
@@ -168,6 +179,13 @@ def _choose(name: str, shape: Shape, dtype: torch.dtype, routing: Routing, packe
 @lru_cache
 def _most_dense_parts(shape: Shape, item_size: int) -> int:
     return WORKSPACE_BYTES // 2 // (math.prod(dense.scratch_shape(shape)) * item_size)
+
+
+def _run_walk(shape: Shape, parts: int, packed: Packed, y: Tensor, paths: float) -> list[Tensor]:
+    """Forward. It returns the tape, if each part's paths, of which about this many are expected, fit in one."""
+    (links, values), scratch = _tape(shape, parts, y.dtype, paths), _scratch(shape, parts, y.dtype)
+    threads.run(walk.walk, walk.walk_team, parts, packed, pack_results(y), links, values, scratch, _no_stash(y.dtype))
+    return [torch.from_numpy(links), torch.from_numpy(values)] if paths and all(links[:, walk.SIZE, 0].tolist()) else []
 
 
 def _run_dense(shape: Shape, dtype: torch.dtype, parts: int, packed: Packed, results: Packed) -> None:

@@ -47,6 +47,7 @@ PROBABILITY, FORK_LOGIT = range(2)
 SCRATCH_ROWS = 5  # in each part, each as long as the longest list
 LOGIT, LEFT, RIGHT, INDEX, IS_FORK = range(SCRATCH_ROWS)
 CURSORS = INDEX  # `replay` traces nothing, so this row is free there
+GRADIENT = RIGHT  # in backward
 # Each list follows a header entry. One of size 0 ends the tape.
 TREE, ROOTS, SIZE = range(3)
 
@@ -131,12 +132,30 @@ def _trace(
 
 
 @kernel
+def fold(operands: Operands, grad_y: ndarray, links: ndarray, values: ndarray, at: int, scratch: ndarray) -> None:
+    """Fill scratch[GRADIENT] with the gradient of each fork's logit, in the list whose header is at entry `at`."""
+    tree, roots, size = links[TREE, at], links[ROOTS, at], links[SIZE, at]
+    paths, forks = slice(at + 1, at + 1 + size), slice(at + 1 + roots, at + 1 + size)
+    stride, offset = output_rows(grad_y, operands.x, tree)
+    mass, left, probability, parent = scratch[LOGIT], scratch[LEFT], values[PROBABILITY][paths], links[PARENT][forks]
+    dots(mass, grad_y[offset::stride], links[ROW][paths], operands.leaf_weight[tree], links[NODE][paths], mass[:0])
+    for i in range(len(probability)):
+        mass[i] *= probability[i]
+    right = mass[roots:]
+    for later in range(len(parent)):  # backwards, so that both subtrees of a fork are complete
+        fork = np.uintp(len(parent) - 1 - later)
+        left[fork] = mass[parent[fork]]
+        mass[parent[fork]] += right[fork]
+    logit_gradients(operands, values[FORK_LOGIT][forks], left, right, scratch[GRADIENT])
+
+
+@kernel
 def _backpropagate(
     operands: Operands, grad_y: ndarray, gradients: GradientArrays, part: int,
     links: ndarray, values: ndarray, at: int, scratch: ndarray, stash: Stash,
 ) -> None:  # fmt: skip
     """Add the gradients of the list whose header is at entry `at`."""
-    x, weight, leaf_weight = operands.x, operands.split_weight, operands.leaf_weight
+    x, weight = operands.x, operands.split_weight
     grad_x, grad_weight, grad_leaf, grad_bias = gradients
     tree, roots, size = links[TREE, at], links[ROOTS, at], links[SIZE, at]
     paths, forks = slice(at + 1, at + 1 + size), slice(at + 1 + roots, at + 1 + size)
@@ -147,16 +166,8 @@ def _backpropagate(
         add_scaled(grad_leaf[tree], leaf, probability, grad_y[offset::stride], row)
     if not through_splits(gradients):
         return
-    mass, left, gradient = scratch[LOGIT], scratch[LEFT], scratch[RIGHT]
-    dots(mass, grad_y[offset::stride], row, leaf_weight[tree], leaf, mass[:0])
-    for i in range(len(row)):
-        mass[i] *= probability[i]
-    row, node, parent, right = links[ROW][forks], links[FORK_NODE][forks], links[PARENT][forks], mass[roots:]
-    for later in range(len(row)):  # backwards, so that both subtrees of a fork are complete
-        fork = np.uintp(len(row) - 1 - later)
-        left[fork] = mass[parent[fork]]
-        mass[parent[fork]] += right[fork]
-    logit_gradients(operands, values[FORK_LOGIT][forks], left, right, gradient)
+    fold(operands, grad_y, links, values, at, scratch)
+    row, node, gradient = links[ROW][forks], links[FORK_NODE][forks], scratch[GRADIENT]
     if len(grad_x):
         add_scaled(grad_x[part], row, gradient, weight[tree], node)
     if len(grad_weight):
