@@ -4,6 +4,7 @@ from .checks import MAX_DEPTH, MAX_GAMMA
 from .functional import tree_ensemble
 from .groups import param_groups
 from .layer import TreeEnsemble
+from .optimizer import LazyAdam
 from .paths import DecisionPath, decision_path, leaf_probabilities
 from .routing import Routing
 from .schedule import GammaScheduler
@@ -14,6 +15,7 @@ __all__ = [
     "MAX_GAMMA",
     "DecisionPath",
     "GammaScheduler",
+    "LazyAdam",
     "Routing",
     "SparsityReport",
     "TreeEnsemble",
