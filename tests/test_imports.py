@@ -35,7 +35,10 @@ def test_no_modules_import_one_another_in_a_circle():
     TopologicalSorter(graph).prepare()  # its error names the circle
 
 
-@pytest.mark.parametrize(("package", "allowed"), [("interpret", {"style"}), ("sklearn", {"interpret", "greedy"})])
+@pytest.mark.parametrize(
+    ("package", "allowed"),
+    [("interpret", {"style"}), ("sklearn", {"interpret", "greedy", "cpu"})],  # an estimator predicts by a CPU kernel
+)
 def test_the_table_tools_stand_on_the_public_layer(package, allowed):
     used = {name for module in FILES if module.startswith(f"tel_triton.{package}") for name in imports(module)}
     assert {name.split(".")[1] for name in used - {"tel_triton"}} <= {package, *allowed}

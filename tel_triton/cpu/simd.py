@@ -20,6 +20,7 @@ from .jit import FLAGS, kernel
 
 INT32 = ir.IntType(32)
 CACHE_LINE = 64
+BLOCK = 16  # columns of a table to interpolate in: two of its rows, in float64, fill 8 of AVX2's 16 registers
 PANEL = 4  # rows of a product at a time: with 16 columns, 8 of AVX2's 16 registers hold sums
 
 
@@ -153,6 +154,29 @@ def add_scaled(_: Any, a: Any, i: Any, scale: Any, b: Any, j: Any) -> Any:
                     target.add(column, _times(builder, factor, source.load(column, lanes, of)), to)
 
     return numba.void(a, i, scale, b, j), emit
+
+
+@intrinsic
+def interpolate(_: Any, out: Any, table: Any, i: Any, shares: Any) -> Any:
+    """out = table[-1] + the sum over n of shares[2n] * table[i[n]] + shares[2n + 1] * table[i[n] + 1].
+
+    The table is contiguous and BLOCK wide.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        target, source, rows, scales = _arrays(context, builder, signature, values)
+        number, vectors = rows.width.type, source.at(rows.width.type(0), BLOCK, rows.width.type(0))
+        last = builder.sub(builder.extract_value(source.array.shape, 0), number(1))
+        base = builder.load(builder.gep(vectors, [last]), align=1)
+        sums = [cgutils.alloca_once_value(builder, start) for start in (base, base.type(None))]
+        for n in plain_loop(builder, number(0), rows.width, 1):
+            pair, scale = builder.gep(vectors, [rows.index(n)]), scales.at(builder.add(n, n))
+            for side, total in enumerate(sums):
+                factor, vector = (builder.load(builder.gep(first, [number(side)]), align=1) for first in (scale, pair))
+                builder.store(builder.fadd(builder.load(total), _times(builder, factor, vector), flags=FLAGS), total)
+        builder.store(builder.fadd(*map(builder.load, sums)), target.at(number(0), BLOCK), align=1)
+
+    return numba.void(out, table, i, shares), emit
 
 
 @intrinsic

@@ -16,12 +16,12 @@ from sklearn.utils import Tags, check_array, check_consistent_length, check_rand
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from .. import MAX_DEPTH, TreeEnsemble, interpret, tree_ensemble
+from .. import MAX_DEPTH, TreeEnsemble, interpret
 from ..interpret.census import CHUNK_ELEMENTS, take_census
 from ..interpret.reading import Case, Reading, unit_weights
-from ..interpret.structure import weights
 from .encoding import choose_terms, encode
 from .frames import Table, positions, read_table, row_as_table, without_gaps
+from .prediction import Predictor
 from .sample import Sample, hold_out, sort_rows
 from .start import greedy_trees, random_trees
 from .table import UNKNOWN, find_columns, to_matrix
@@ -151,6 +151,10 @@ class TELEstimator(BaseEstimator, ABC):
         """Why a row (Series, dict, array or one-row table) gets its prediction. See `interpret.explain`."""
         return interpret.explain(self, row, **options)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of version 0.1.0 hold no predictor."""
+        super().__setstate__(state | ({"_predictor": Predictor(state["_terms"])} if "_terms" in state else {}))
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = True
@@ -218,6 +222,7 @@ class TELEstimator(BaseEstimator, ABC):
                 f"num_trees={self.num_trees} and depth={self.depth} need {count:,} weights on this table, "
                 f"and the limit is {MOST_WEIGHTS:,}; lower depth"
             )
+        self._predictor = Predictor(self._terms)
         del targets
         objective = self._objective(sample, validation, rng)
         recipe = self._recipe(len(sample.y), bool(objective.held.any()))
@@ -317,14 +322,7 @@ class TELEstimator(BaseEstimator, ABC):
         if issparse(X) and X.ndim == 2 and X.shape[0] > (most := max(1, CHUNK_ELEMENTS // X.shape[1])):
             X = X.tocsr()
             return np.concatenate([self._output(X[start : start + most]) for start in range(0, X.shape[0], most)])
-        matrix, outputs = self._matrix(X), []
-        chunk_rows = max(1, CHUNK_ELEMENTS // len(self._terms))
-        for start in range(0, len(matrix), chunk_rows):
-            inputs = encode(matrix[start : start + chunk_rows], self._terms, torch.float64)
-            # "auto" would choose by the batch's size, and the two ways round differently.
-            options: dict[str, Any] = {"gamma": self.layer_.gamma, "routing": self.layer_.routing, "backend": "cpu"}
-            outputs.append(tree_ensemble(inputs, *weights(self.layer_), **options))
-        return torch.cat(outputs).numpy()
+        return self._predictor.output(self.layer_, self._matrix(X))
 
 
 def _find_device(device: str | torch.device, products_a_step: int) -> torch.device:

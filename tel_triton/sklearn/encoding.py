@@ -58,7 +58,7 @@ def encode(matrix: ndarray, terms: Sequence[Term], dtype: torch.dtype) -> Tensor
     inputs = torch.empty(len(terms), len(matrix), dtype=dtype, device="cpu")
     with np.errstate(over="ignore"):
         for row, term in zip(inputs.numpy(), terms, strict=True):
-            row[:] = (term.of(matrix[:, term.column]) - term.center) / term.scale
+            row[:] = (term.of(matrix[:, term.column]) / 2 - term.center / 2) / (term.scale / 2)  # halves never overflow
     return inputs.nan_to_num_(0).clamp_(-LARGEST_INPUT, LARGEST_INPUT).T.contiguous()
 
 

@@ -32,9 +32,13 @@ def read_table(X: Any) -> Table:
         return Table(None, _as_array(X).T)
     if 0 in frame.shape:
         raise ValueError(f"X must have at least one row and one column, got shape {frame.shape}")
-    series = [frame.get_column(label) for label in frame.columns]
-    categorical = [i for i, column in enumerate(series) if column.dtype in (nw.Categorical, nw.Enum)]
-    return Table([name_of(label) for label in frame.columns], [_values(column) for column in series], categorical)
+    schema = frame.schema
+    names, are_numbers = list(map(name_of, schema)), [kind.is_float() or kind.is_integer() for kind in schema.dtypes()]
+    # Taking the columns one by one is slow. But beside floats, long whole numbers would be rounded.
+    if all(are_numbers) and not (np.abs(matrix := np.asarray(frame.to_numpy(), float)) >= 2**53).any():
+        return Table(names, matrix.T)
+    columns = [_values(frame.get_column(label), plain) for label, plain in zip(schema, are_numbers, strict=True)]
+    return Table(names, columns, [i for i, kind in enumerate(schema.dtypes()) if kind in (nw.Categorical, nw.Enum)])
 
 
 def row_as_table(row: Any, names: Sequence[str], labels: Sequence[str] | None) -> Any:
@@ -76,10 +80,8 @@ def without_gaps(name: str, values: Any) -> ndarray:
     return array
 
 
-def _values(column: nw.Series) -> ndarray:
-    if column.dtype.is_float() or column.dtype.is_integer():
-        return column.to_numpy()
-    return np.fromiter(column.to_list(), object, len(column))
+def _values(column: nw.Series, are_numbers: bool) -> ndarray:
+    return column.to_numpy() if are_numbers else np.fromiter(column.to_list(), object, len(column))
 
 
 def _as_array(X: Any) -> ndarray:

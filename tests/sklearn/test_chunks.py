@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+from scipy import sparse
 from sklearn.datasets import load_wine
 
 from tel_triton.interpret import census, feature_importances
-from tel_triton.sklearn import TELClassifier, base
+from tel_triton.sklearn import TELClassifier, base, prediction
 
 X, Y = load_wine(return_X_y=True)  # sorted by class, so no two chunks are alike
 
@@ -17,7 +18,8 @@ def fit():
 @pytest.mark.parametrize(
     "call",
     [
-        lambda model: model.predict_proba(X),
+        lambda model: model.predict_proba(sparse.csr_array(np.tile(X, (2, 1)))),
+        lambda _: TELClassifier(2, 7, max_steps=5).fit(X, Y).predict_proba(X),
         lambda model: feature_importances(model, X),
         lambda model: model.export_text(X, Y),
         lambda model: model.prune(X, Y).decision_function(X),
@@ -28,6 +30,6 @@ def fit():
 def test_chunks_do_not_show(call, monkeypatch):
     model = fit()
     whole = call(model)
-    for module in (base, census):
+    for module in (base, census, prediction):
         monkeypatch.setattr(module, "CHUNK_ELEMENTS", 25 * model.layer_.in_features)
     assert call(model) == (whole if isinstance(whole, str) else pytest.approx(whole, rel=1e-9))
