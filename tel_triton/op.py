@@ -20,7 +20,7 @@ from torch.autograd import forward_ad
 from torch.nn import Parameter
 from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 
-from . import dispatch, reference, row_sparse
+from . import dispatch, export, reference, row_sparse
 from .checks import PLAIN, check_leaf_shape, check_split_shapes
 from .problem import NO_GRADIENTS, Gradients, Memo, Problem, Wanted, sum_dtype
 from .routing import STORED, Routing
@@ -38,7 +38,7 @@ def tree_ensemble(problem: Problem, backend: str, sparse_grad: bool = False) -> 
         return torch.compiler.disable(_with_sparse_gradients)(problem, resolved)
     compiling = torch.compiler.is_compiling() or torch.jit.is_tracing()
     if compiling and torch.onnx.is_in_onnx_export():
-        return reference.for_onnx(problem)
+        return export.for_onnx(problem)
     transformed = torch._C._are_functorch_transforms_active()
     # The kernels have no forward-mode derivative, and a registered operator no rules for a compiled transform.
     if forward_ad._current_level >= 0 or (compiling and transformed):

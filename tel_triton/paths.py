@@ -1,6 +1,6 @@
 """Where rows go: every leaf's probability, or a list of the nodes reached."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,8 @@ from . import reference
 from .checks import check_splits
 from .problem import WORKSPACE_BYTES, as_tensor, sum_dtype
 from .routing import Routing
+
+DENSE_ENTRIES_PER_GATHER = 16  # a matrix product finds about this many logits in the time that gathering one takes
 
 
 def leaf_probabilities(
@@ -46,26 +48,45 @@ def decision_path(
 ) -> DecisionPath:
     """The splits and leaves that each row reaches, at a cost that follows their number."""
     check_splits(x, split_weight, split_bias, gamma)
-    trees, splits, features = split_weight.shape
+    trees, _, features = split_weight.shape
     dtype, routing, gamma = sum_dtype(x), Routing.named(routing), as_tensor(gamma, x)
     rows = reference.splits_input(x.reshape(-1, features), dtype, routing)
     if not routing.has_gradient:
         split_weight = reference.splits_input(split_weight, dtype, routing)
-    pair = torch.arange(len(rows) * trees, device=x.device)
-    levels = [DecisionPath(pair // trees, pair % trees, torch.zeros_like(pair), torch.ones_like(pair, dtype=dtype))]
-    for _ in range(splits.bit_length()):
-        row, tree, node, probability = levels[-1]
-        logit = _Dots.apply(rows, split_weight, row, tree, node)
-        if split_bias is not None:
-            logit = logit + reference.splits_input(split_bias[tree, node], dtype, routing)
-        parent, side = reference.branches(logit.detach(), gamma.detach(), routing.counting).nonzero().T
-        factor = reference.branches(logit, gamma, routing)[parent, side]
-        levels.append(
-            DecisionPath(row[parent], tree[parent], 2 * node[parent] + 1 + side, probability[parent] * factor)
-        )
-    row, tree, node, probability = map(torch.cat, zip(*levels, strict=True))
+
+    def dots(path: DecisionPath, level: int) -> Tensor:
+        row, tree, node, _ = path
+        if len(row) * DENSE_ENTRIES_PER_GATHER < len(rows) * trees << level:
+            return _Dots.apply(rows, split_weight, row, tree, node)
+        first = 2**level - 1
+        products = reference.einsum("bp,tnp->btn", rows, split_weight[:, first : 2 * first + 1].to(dtype))
+        return products.flatten().index_select(0, ((row * trees + tree) << level) + (node - first))
+
+    found = levels(rows, split_weight, split_bias, gamma, routing, dots)
+    row, tree, node, probability = map(torch.cat, zip(*found, strict=True))
     order = (row * trees + tree).argsort(stable=True)
-    return DecisionPath(row[order], tree[order], node[order], probability[order].to(x.dtype))
+    return DecisionPath(*(column.index_select(0, order) for column in (row, tree, node, probability.to(x.dtype))))
+
+
+def levels(
+    rows: Tensor, split_weight: Tensor, split_bias: Tensor | None, gamma: Tensor, routing: Routing,
+    dots: Callable[[DecisionPath, int], Tensor],
+) -> Iterator[DecisionPath]:  # fmt: skip
+    """The nodes reached at each level, from the roots to the leaves. `dots` gives their logits, less the bias."""
+    (trees, splits, _), dtype = split_weight.shape, sum_dtype(rows)
+    pair = torch.arange(rows.shape[0] * trees, device=rows.device)
+    path = DecisionPath(pair // trees, pair % trees, torch.zeros_like(pair), torch.ones_like(pair, dtype=dtype))
+    for level in range(int(splits).bit_length()):
+        yield path
+        logit = dots(path, level)
+        if split_bias is not None:
+            logit = logit + reference.splits_input(split_bias[path.tree, path.node], dtype, routing)
+        left, right = reference.branches(logit, gamma, routing)
+        parent, side = torch.stack(reference.run(routing.taken, left, right), 1).nonzero().unbind(1)
+        row, tree, node, probability = (column.index_select(0, parent) for column in path)
+        factor = torch.stack([left, right], 1).flatten().index_select(0, 2 * parent + side)
+        path = DecisionPath(row, tree, 2 * node + 1 + side, probability * factor)
+    yield path
 
 
 class _Dots(torch.autograd.Function):

@@ -1,17 +1,14 @@
 """The specification: the model's formulas in plain PyTorch, on every node. Autograd finds their derivatives."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .formula import Formula
 from .problem import Problem, sum_dtype
 from .routing import Routing
-
-ONNX_BYTES_PER_LEAF = 32  # for each row and tree, in onnxruntime
-ONNX_WARNING_BYTES = 2 * 10**6  # for each row
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     "add": torch.add,
@@ -29,13 +26,24 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
 }
 
 
-def branches(logit: Tensor, gamma: Tensor, routing: Routing) -> Tensor:
-    """The factors on the left and right branch, along a new last dimension. A NaN logit gives NaN on both."""
+def run(formula: Formula, first: Tensor, *others: Tensor) -> list[Tensor]:
+    primitives = PRIMITIVES | {"constant": lambda value: first.new_full((), value)}
+    return [result.expand_as(first) for result in formula.run(primitives, first, *others)]
+
+
+def branches(logit: Tensor, gamma: Tensor, routing: Routing) -> list[Tensor]:
+    """The factors on the left and on the right branch. A NaN logit gives NaN on both."""
     gamma = torch.where(gamma > 0, gamma, torch.nan).to(logit)
     if routing.has_gradient and not routing.reaches_everything:
         logit = logit.clamp(-gamma / 2, gamma / 2)  # far outside the band a curve may overflow, and spoil the gradient
-    factors = routing.branches.run(PRIMITIVES | {"constant": lambda value: gamma.new_full((), value)}, logit, gamma)
-    return torch.stack([factor.expand_as(logit) for factor in factors], dim=-1)
+    if routing.bare_curve is None:
+        return run(routing.branches, logit, gamma)
+    # The same numbers without `where`, which takes PyTorch ten times as long as a product.
+    is_left = (logit >= 0).to(logit)
+    sign = 2 * is_left - 1
+    (minor,) = run(routing.bare_curve, (gamma / 2 - sign * logit) / gamma)
+    minor = sign * minor
+    return [is_left - minor, (1 - is_left) + minor]
 
 
 def splits_input(tensor: Tensor, dtype: torch.dtype, routing: Routing) -> Tensor:
@@ -49,38 +57,25 @@ def leaf_probabilities(
 ) -> Tensor:
     """[rows, features] -> [rows, trees, leaves], in the dtype of sums."""
     dtype = sum_dtype(x)
-    logit = _einsum("bp,tnp->btn", splits_input(x, dtype, routing), splits_input(split_weight, dtype, routing))
+    logit = einsum("bp,tnp->btn", splits_input(x, dtype, routing), splits_input(split_weight, dtype, routing))
     if split_bias is not None:
         logit = logit + splits_input(split_bias, dtype, routing)
-    factors = branches(logit, gamma, routing)
+    widths = [2**level for level in range(int(split_weight.shape[1]).bit_length())]
     probability = torch.ones_like(logit[..., :1])
-    while (width := probability.shape[-1]) <= logit.shape[-1]:
-        parent, level = probability[..., None], factors[:, :, width - 1 : 2 * width - 1]
-        # A NaN split must not spoil the rows that never get to it.
-        probability = (parent * torch.where((parent == 0) & level.isnan(), 0, level)).flatten(2)
+    for level in zip(*(side.split(widths, -1) for side in branches(logit, gamma, routing)), strict=True):
+        is_unreached = probability == 0  # a NaN split must not spoil the rows that never get to it
+        probability = torch.stack([probability * side.masked_fill(is_unreached, 0) for side in level], -1).flatten(2)
     return probability
 
 
 def tree_ensemble(problem: Problem) -> Tensor:
     x, split_weight, leaf_weight, split_bias, _, routing, sum_trees, output_dtype = problem
     probability = leaf_probabilities(x, split_weight, split_bias, problem.gamma_tensor(), routing)
-    y = _einsum("btl,tlk->bk" if sum_trees else "btl,tlk->btk", probability, leaf_weight.to(probability.dtype))
+    y = einsum("btl,tlk->bk" if sum_trees else "btl,tlk->btk", probability, leaf_weight.to(probability.dtype))
     return y.to(output_dtype)
 
 
-def for_onnx(problem: Problem) -> Tensor:
-    """ONNX has no operator for the kernels, so it takes the formulas, with their memory."""
-    trees, leaves, _ = problem.leaf_weight.shape
-    if (row_bytes := int(trees * leaves) * ONNX_BYTES_PER_LEAF) > ONNX_WARNING_BYTES:
-        warnings.warn(
-            f"in ONNX this layer visits every node, and needs about {row_bytes / 1e6:.0f} MB for each row of a batch; "
-            "run it on a few rows at a time, or use torch.export, which keeps the sparse kernels",
-            stacklevel=2,
-        )
-    return tree_ensemble(problem)
-
-
-def _einsum(equation: str, a: Tensor, b: Tensor) -> Tensor:
+def einsum(equation: str, a: Tensor, b: Tensor) -> Tensor:
     """A product that autocast leaves alone: 1 / gamma would magnify a rounded logit's error."""
     if a.is_meta:
         return torch.einsum(equation, a, b)

@@ -30,9 +30,11 @@ class Routing:
         has_gradient: whether the splits have one.
         reaches_everything: whether no branch is ever left out.
         is_probability: whether the two factors add up to 1.
+        bare_curve: its curve, if that is exact at both ends and precise near 0 with none of the guards below.
     """
 
     has_gradient, reaches_everything, is_probability = True, False, True
+    bare_curve: Formula | None = None
 
     def __init__(self, curve: Callable[[Any], Any]) -> None:
         try:
@@ -85,6 +87,11 @@ class Routing:
         """(logit, gamma, left mass, right mass) -> (the logit's gradient,). A NaN mass passes even outside the band."""
         return Formula.trace(lambda *inputs: (self._gradient(*inputs),), 4)
 
+    @cached_property
+    def taken(self) -> Formula:
+        """(left factor, right factor) -> 1 for each branch that is taken, and else 0. NaN counts as going left."""
+        return Formula.trace(self._taken, 2)
+
     # For kernels that visit every node, where each instruction counts. They take the position t / gamma + 1/2, and
     # treat NaN as some finite one. A subtree's value is its mass over the probability of its root.
 
@@ -117,7 +124,7 @@ class Routing:
 
     def _trace_ahead(self) -> "Routing":
         """torch.compile can read a cached property but not fill one in, and the reference reads these."""
-        _ = self.branches, self.counting.branches, self.squared.branches
+        _ = self.branches, self.taken, self.counting.branches, self.squared.branches
         return self
 
     def _with_slope(self, u: Value) -> Pair:
@@ -133,6 +140,11 @@ class Routing:
     def _branches(self, logit: Value, gamma: Any) -> Pair:
         minor, _ = self._minor(logit, gamma)
         return where(logit >= 0, 1 - minor, minor), where(logit >= 0, minor, 1 - minor)
+
+    def _taken(self, left: Value, right: Value) -> Pair:
+        if self.reaches_everything:  # even where a factor underflows
+            return 1.0, where(right >= 0, 1, 0)
+        return where(left <= 0, 0, 1), where(right > 0, 1, 0)
 
     def _gradient(self, logit: Value, gamma: Value, left_mass: Value, right_mass: Value) -> Any:
         left, right = self._branches(logit, gamma)
@@ -193,6 +205,7 @@ class Routing:
 class _SmoothStep(Routing):
     def __init__(self) -> None:
         self.name, self._curve = "smooth_step", Formula.trace(lambda u: (u * u * (3 - 2 * u),), 1)
+        self.bare_curve = self._curve
 
     def _with_slope(self, u: Value) -> Pair:
         """By hand, since sharing u (1 - u) saves the kernels two instructions for each node."""
@@ -244,11 +257,7 @@ class _Counting(_Hard):
         self.name, self._base, self.reaches_everything = f"counting of {base.name}", base, base.reaches_everything
 
     def _branches(self, logit: Value, gamma: Any) -> Pair:
-        """NaN counts as going left."""
-        left, right = self._base._branches(logit, gamma)
-        if self.reaches_everything:  # even where a factor underflows
-            return 1.0, where(right >= 0, 1, 0)
-        return where(left <= 0, 0, 1), where(right > 0, 1, 0)
+        return self._base._taken(*self._base._branches(logit, gamma))
 
 
 class _Squared(Routing):

@@ -1,6 +1,7 @@
 """Imports point one way, those inside functions included."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
@@ -42,6 +43,11 @@ def test_no_modules_import_one_another_in_a_circle():
 def test_the_table_tools_stand_on_the_public_layer(package, allowed):
     used = {name for module in FILES if module.startswith(f"tel_triton.{package}") for name in imports(module)}
     assert {name.split(".")[1] for name in used - {"tel_triton"}} <= {package, *allowed}
+
+
+def test_pytorchs_private_names_are_used_in_one_file():
+    private = re.compile(r"\b(torch|forward_ad)(\.\w+)*\._[A-Za-z]")
+    assert [module for module, path in FILES.items() if private.search(path.read_text())] == ["tel_triton.op"]
 
 
 def test_scikit_learns_private_modules_are_left_alone():

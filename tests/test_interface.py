@@ -82,6 +82,12 @@ def test_trains_without_triton_and_loads_little():
     )
 
 
+@pytest.fixture(params=[0, 2, 2**30], ids=["gathers", "both", "products"])
+def any_way_to_logits(request, monkeypatch):
+    monkeypatch.setattr("tel_triton.paths.DENSE_ENTRIES_PER_GATHER", request.param)
+
+
+@pytest.mark.usefixtures("any_way_to_logits")
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_decision_path_lists_the_leaves_that_have_probability(routing):
     x, split_weight, leaf_weight, split_bias = tensors = [
@@ -101,6 +107,7 @@ def test_decision_path_lists_the_leaves_that_have_probability(routing):
     )
 
 
+@pytest.mark.usefixtures("any_way_to_logits")
 @pytest.mark.parametrize("entries", [5, 1000])
 def test_decision_path_has_every_derivative_in_any_chunks(entries, monkeypatch):
     monkeypatch.setattr("tel_triton.paths.WORKSPACE_BYTES", entries * 32 * 2)
@@ -119,6 +126,7 @@ def test_decision_path_has_every_derivative_in_any_chunks(entries, monkeypatch):
     assert_close(torch.func.jacrev(probability, (0, 1, 2, 3))(*inputs), expected, 1e-12)
 
 
+@pytest.mark.usefixtures("any_way_to_logits")
 def test_decision_path_keeps_for_backward_in_proportion_to_its_result():
     layer, x, kept = tel.TreeEnsemble(256, 1), torch.randn(64, 256), {}
 
@@ -144,6 +152,7 @@ def test_a_nan_split_spoils_only_its_own_tree(backend, routing):
     assert routing != "hard" or not (grad_x.any() or gradients[0].any() or gradients[2].any())
 
 
+@pytest.mark.usefixtures("any_way_to_logits")
 def test_hard_paths_give_a_nan_split_no_gradient():
     x, split_weight, _, split_bias = make(5, 3, 2, 3, 2)
     split_weight[1, 0] = x[0, 0] = torch.nan

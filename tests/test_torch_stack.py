@@ -236,33 +236,6 @@ def test_jit_trace(no_reference):
         traced(x[:, :2])
 
 
-@pytest.mark.parametrize(
-    ("options", "leading"),
-    [
-        ({}, ()),
-        ({"routing": "logistic", "bias": False, "sum_trees": False}, (2,)),
-        ({"routing": "hard", "backend": "cpu"}, ()),
-        ({"routing": tel.Routing(lambda u: (u - 0.5 + (0.5 - (u - 0.5) ** 2) ** 0.5) ** 2)}, ()),
-    ],
-)
-def test_onnx_takes_any_batch(options, leading):
-    runtime = pytest.importorskip("onnxruntime")
-    layer = tel.TreeEnsemble(3, 2, 2, 2, **options).eval()
-    layer.gamma = 0.4
-    example = torch.randn(5, *leading, 3)
-    program = torch.onnx.export(layer, (example,), dynamic_shapes=[{0: "batch"}], verbose=False)
-    session = runtime.InferenceSession(program.model_proto.SerializeToString(), providers=["CPUExecutionProvider"])
-    for rows in (1, 40):
-        x = torch.randn(rows, *leading, 3)
-        assert_close(map(torch.from_numpy, session.run(None, {"x": x.numpy()})), [layer(x)], 1e-5)
-
-
-def test_onnx_says_what_a_deep_layer_needs():
-    pytest.importorskip("onnxscript")
-    with pytest.warns(UserWarning, match=r"needs about \d+ MB for each row"):
-        torch.onnx.export(tel.TreeEnsemble(1, 1, 2**15, 2).eval(), (torch.randn(2, 1),), verbose=False)
-
-
 def test_make_fx_records_the_operator():
     x, *weights = make(4, 3, 2, 2, 2)
     traced = make_fx(lambda x, *weights: tel.tree_ensemble(x, *weights))(x, *weights)

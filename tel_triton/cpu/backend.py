@@ -157,10 +157,13 @@ def _choose(name: str, shape: Shape, dtype: torch.dtype, routing: Routing, packe
     """The costs are fitted to an AMD EPYC (Zen 3); the kernel suite's map shows how well they choose."""
     rows, features, outputs, trees, depth = shape
     item_size = dtype.itemsize
-    multiplying = math.inf
+    multiplying, is_wide = math.inf, wide.suits(shape, item_size)
     if name != "cpu" and _most_dense_parts(shape, item_size):
-        padded_rows = -(-rows // dense.VECTOR) * dense.VECTOR
-        multiplying = padded_rows * (trees * 2**depth * (2 + 0.08 * (features + outputs)) + 10 * features)
+        if is_wide:
+            multiplying = 2e5 + rows * (trees * 2**depth * (6 + 0.06 * (features + outputs)) + features)
+        else:
+            padded_rows = -(-rows // dense.VECTOR) * dense.VECTOR
+            multiplying = padded_rows * (trees * 2**depth * (2 + 0.08 * (features + outputs)) + 10 * features)
     elif name == "cpu_dense":
         raise ValueError(f"backend 'cpu_dense' has no room for depth {depth} with {features} features; use 'auto'")
     if name != "cpu_dense":
@@ -173,7 +176,7 @@ def _choose(name: str, shape: Shape, dtype: torch.dtype, routing: Routing, packe
         walking = rows * trees * (splits * (2.5 + 0.06 * features) + leaves * (10 + 0.12 * features + 0.2 * outputs))
         if walking <= multiplying:
             return Choice(WALK, int(walking), int(rows * trees * leaves))
-    return Choice(WIDE if wide.suits(shape, item_size) else DENSE, int(multiplying), 0)
+    return Choice(WIDE if is_wide else DENSE, int(multiplying), 0)
 
 
 @lru_cache

@@ -13,8 +13,7 @@ from torch import Tensor
 from ..problem import Gradients, Problem, Wanted, coo
 from .arrays import Packed, array_at, output_rows, pack_results, unpack_operands, unpack_results
 from .jit import kernel
-from .simd import add_scaled
-from .walk import FORK_NODE, GRADIENT, NODE, PROBABILITY, ROOTS, ROW, SIZE, TREE, fold
+from .walk import FORK_NODE, GRADIENT, NODE, PROBABILITY, ROOTS, ROW, SIZE, TREE, add_to_grad_x, fold
 
 PLACE_BITS = 24  # a tape within the workspace has fewer than 2**23 entries
 LEAVES, FORKS = range(2)
@@ -78,7 +77,7 @@ def list_terms(
                 fold(operands, grad_y, links, values, at, scratch)
                 row, node, gradient = links[ROW][first:stop], links[FORK_NODE][first:stop], scratch[GRADIENT]
                 if len(gradients.x):
-                    add_scaled(gradients.x[0], row, gradient, operands.split_weight[tree], node)
+                    add_to_grad_x(gradients.x[0], row, operands.split_weight[tree], node, links[ROOTS, at], scratch)
                 for i in range(len(row)):
                     keys[FORKS, forks] = (tree * splits + node[i]) << PLACE_BITS | forks
                     rows[FORKS, forks], factors[FORKS, forks] = row[i], gradient[i]

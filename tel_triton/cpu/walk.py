@@ -150,6 +150,32 @@ def fold(operands: Operands, grad_y: ndarray, links: ndarray, values: ndarray, a
 
 
 @kernel
+def _add_to_rows(
+    target: ndarray, rows: ndarray, scale: ndarray, table: ndarray, nodes: ndarray, is_alone: bool, spare: ndarray
+) -> None:
+    """`add_scaled`. A row with a list to itself may reach millions of leaves, so that list is summed apart."""
+    if not is_alone or len(rows) == 0:
+        return add_scaled(target, rows, scale, table, nodes)
+    for start in range(0, target.shape[1], len(spare)):
+        columns = slice(start, start + len(spare))
+        total = target[rows[0], columns]
+        for i in range(len(total)):
+            spare[i], total[i] = total[i], ZERO
+        add_scaled(target[:, columns], rows, scale, table[:, columns], nodes)
+        for i in range(len(total)):
+            total[i] += spare[i]
+
+
+@kernel
+def add_to_grad_x(
+    grad_x: ndarray, rows: ndarray, splits: ndarray, nodes: ndarray, roots: int, scratch: ndarray
+) -> None:
+    """After `fold`. It starts from the list's end, where the terms are smallest."""
+    gradient = scratch[GRADIENT][: len(rows)]
+    _add_to_rows(grad_x, rows[::-1], gradient[::-1], splits, nodes[::-1], roots == 1, scratch[LEFT])
+
+
+@kernel
 def _backpropagate(
     operands: Operands, grad_y: ndarray, gradients: GradientArrays, part: int,
     links: ndarray, values: ndarray, at: int, scratch: ndarray, stash: Stash,
@@ -169,7 +195,7 @@ def _backpropagate(
     fold(operands, grad_y, links, values, at, scratch)
     row, node, gradient = links[ROW][forks], links[FORK_NODE][forks], scratch[GRADIENT]
     if len(grad_x):
-        add_scaled(grad_x[part], row, gradient, weight[tree], node)
+        add_to_grad_x(grad_x[part], row, weight[tree], node, roots, scratch)
     if len(grad_weight):
         add_scaled(grad_weight[tree], node, gradient, x, row)
     if len(grad_bias):
@@ -212,7 +238,9 @@ def walk(
             paths += size
             if is_forward:
                 rows, leaves, probability = (links[ROW][at + 1 :], links[NODE][at + 1 :], values[PROBABILITY][at + 1 :])
-                add_scaled(y[offset::stride], rows[:size], probability, leaf_weight[tree], leaves)
+                # Only pieces are summed apart. Whether a smaller row is alone depends on how the rows are shared out.
+                target, spare = y[offset::stride], scratch[LEFT]
+                _add_to_rows(target, rows[:size], probability, leaf_weight[tree], leaves, piece >= 0, spare)
             else:
                 _backpropagate(operands, y, gradients, part, links, values, at, scratch, stash)
             keeps = keeps and at + size + 2 + min(MAX_PATHS, len(x) * leaf_weight.shape[1]) <= links.shape[1]

@@ -31,7 +31,8 @@ def forward(problem: Problem, packed: Packed, y: Tensor) -> list[Tensor]:
         leaves = logits.new_empty(*leaf_weight.shape[:-1], len(out))
         _route(packed, logits, leaves, logits[:0])
         if problem.sum_trees:
-            torch.mm(leaves.flatten(0, 1).T, leaf_weight.flatten(0, 1), out=out)
+            # With a few outputs, BLAS took up to seven times as long to make the product the right way round.
+            out.T.copy_(torch.mm(leaf_weight.flatten(0, 1).T, leaves.flatten(0, 1), out=out.new_empty(out.T.shape)))
         else:
             torch.bmm(leaves.mT, leaf_weight, out=out.transpose(0, 1))
     return [logits] if len(chunks) == 1 else []

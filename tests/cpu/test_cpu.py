@@ -176,6 +176,22 @@ def test_sums_over_millions_of_rows(name):
     assert_close(run(tensors, name, **options), exact(tensors, **options))
 
 
+def test_sums_over_a_quarter_of_a_million_leaves():
+    """The leaves are nearly equal, so x's gradient is a small difference of large sums."""
+    x, split_weight, leaf_weight, split_bias = make(2, 2, 1, 1, 18)
+    assert_accurate([x, split_weight, 0.7 + 0.01 * leaf_weight, split_bias], "cpu", gamma=1e4)
+
+
+def test_a_lone_row_wider_than_the_scratch():
+    assert_accurate(make(1, 300, 200, 2, 2), "cpu", gamma=5)
+
+
+def test_auto_takes_library_products_for_wide_shallow_trees(kernels, monkeypatch):
+    monkeypatch.setattr("cases.DEVICE", "cpu")
+    assert_accurate(make(2000, 700, 100, 5, 3), "auto", gamma=3)
+    assert [name for name, _ in kernels] == ["route_trees"] * 2
+
+
 def test_equal_terms_in_a_tree_too_large_to_copy():
     """Equal terms round the same way each time."""
     x, *weights = make(3, 2, 1, 1, 22)
