@@ -1,7 +1,7 @@
 """From a backend's name to its code, and the work that all backends share.
 
-A backend is a module with these functions. It gets contiguous tensors with at least one row, and gamma as a Python
-float or as a 0-d tensor of any float dtype on x's device.
+A backend is a module or class with these functions. It gets contiguous tensors with at least one row, and gamma as a
+Python float or as a 0-d tensor of any float dtype on x's device.
 
 forward(problem, name, keep) -> (y, memo)
     y is in `problem.output_dtype` or in the dtype of sums. Without `keep` the memo is ignored. With it, the memo
@@ -28,8 +28,7 @@ This file cannot be called backends.py: torch.compile skips any path that ends i
 import importlib
 import importlib.util
 from collections.abc import Sequence
-from functools import cache
-from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +37,13 @@ from . import cpu, kernels
 from .checks import check_choice
 from .problem import NO_GRADIENTS, Gradients, Memo, Problem, Wanted
 
-BACKENDS = ("auto", "triton", "triton_dense", "triton_sparse", "cpu", "cpu_dense", "reference")
+# Modules are imported on first use, so that a GPU run does not wait for Numba and a laptop needs no Triton.
+BACKENDS: dict[str, Any] = {
+    "auto": f"{cpu.__name__}.backend",
+    **dict.fromkeys(("triton", "triton_dense", "triton_sparse"), f"{kernels.__name__}.backend"),
+    **dict.fromkeys(("cpu", "cpu_dense"), f"{cpu.__name__}.backend"),
+    "reference": None,  # autograd differentiates it, so it needs no operator
+}
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
@@ -58,10 +63,10 @@ def resolve(name: str, x: Tensor) -> str:
     return name
 
 
-@cache
-def _module(name: str) -> ModuleType:
-    # Imported on first use, so that a GPU run does not wait for Numba and a laptop needs no Triton.
-    return importlib.import_module(".backend", (kernels if name.startswith("triton") else cpu).__name__)
+def _module(name: str) -> Any:
+    if isinstance(BACKENDS[name], str):
+        BACKENDS[name] = importlib.import_module(BACKENDS[name])
+    return BACKENDS[name]
 
 
 def _prepared(problem: Problem) -> Problem:

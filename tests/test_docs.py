@@ -1,9 +1,12 @@
 """Run each page's Python blocks in order, in one namespace."""
 
 import re
+from unittest.mock import patch
 
 import pytest
 from cases import ROOT
+
+from tel_triton import dispatch
 
 PAGES = {
     path: re.findall(r"^```python\n(.*?)^```", path.read_text(), re.M | re.S)
@@ -15,8 +18,9 @@ PAGES = {
 def test_code_runs(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__docs__"}
-    for block in PAGES[path]:
-        exec(compile(block, str(path), "exec"), namespace)
+    with patch.dict(dispatch.BACKENDS):  # a page adds one
+        for block in PAGES[path]:
+            exec(compile(block, str(path), "exec"), namespace)
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
