@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-FORKS = 1.25  # the bands on a row's path that it lies in. Photographs do better with fewer, and tables with more.
+FORKS = 1.5  # the bands on a row's path that it lies in; 1.25 fitted training rows better, and 1.75 held-out ones
 STRAY = 0.5  # the length of a direction's uniform part, without which rows unlike a cell's own all lie on its split
 WIDEST_BAND = 2.0  # in spreads of the split's own rows
 ROWS_PER_LEAF, FEWEST_ROWS = 16, 2**14  # a tree is placed on a sample, where there are more rows than both
