@@ -32,6 +32,8 @@ class Budget:
     regression_datasets: tuple[str, ...] = PMLB_REGRESSION
     advice_datasets: tuple[str, ...] = ("satimage", "optdigits")
     max_steps: int | None = None  # None: as many as the estimator or the script takes
+    # depth_scaling, which takes `variant_seeds` and `max_steps` too
+    scaling_depths: tuple[int, ...] = (4, 8, 12, 14, 16, 20)
     # cnn_head
     image_sets: tuple[str, ...] = IMAGE_SETS
     max_images: int | None = None
@@ -79,6 +81,7 @@ SMOKE = replace(
     regression_datasets=("503_wind",),
     advice_datasets=("vehicle",),
     max_steps=5,
+    scaling_depths=(2, 4),
     image_sets=("mnist",),
     max_images=100,
     cnn_epochs=1,
