@@ -14,7 +14,7 @@ from tel_triton.bench.measure import BASELINES
 
 from .run import Row, Run
 
-REPEATED = {"rivals": BASELINES, "steps": ("forward_backward", "training_step")}  # what the main figure shows
+REPEATED = {"rivals": ("sparse_grad", *BASELINES), "steps": ("forward_backward", "training_step")}  # the main figure
 
 
 def measure(run: Run) -> Iterator[Row]:

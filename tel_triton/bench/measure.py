@@ -1,6 +1,7 @@
 """Check, then time, several methods on one case. `tel-triton speed` and the kernel suite share this.
 
-A method is a backend, a baseline, or "logistic". A step is the work that is timed: one of `STEPS`. A mode is how
+A method is a backend, a baseline, "logistic", or "sparse_grad", which is timed only in whole eager steps with LazyAdam.
+A step is the work that is timed: one of `STEPS`. A mode is how
 it is run: "eager", by a call from Python, or "graph", by replaying a CUDA graph. A method, step and mode make a cell,
 and a cell's row has a `status`: "ok", or why it has no time.
 """
@@ -17,10 +18,12 @@ import torch
 from torch import Tensor
 
 from ..functional import tree_ensemble
+from ..optimizer import LazyAdam
 from . import baseline, timing
 from .results import Row
 
 BASELINES = ("dense_compiled", "dense_eager")  # where memory holds only one, the faster comes first
+VARIANTS = ("logistic", "sparse_grad")  # of the layer, on the case's backend
 STEPS = ("forward", "forward_backward", "training_step")
 # Of relative error. The baseline rounds at every level, which in bfloat16 costs it up to 1.4e-2.
 TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "bfloat16": 3e-2, "float16": 1e-2}
@@ -32,7 +35,7 @@ BASELINE_CPU_BYTES = 4 * 10**9
 class Case(NamedTuple):
     tensors: Sequence[Tensor]  # x, split_weight, leaf_weight, split_bias
     gamma: float
-    logistic_backend: str = "auto"
+    backend: str = "auto"  # of the variants
 
 
 @contextmanager
@@ -49,7 +52,7 @@ def precision(name: str) -> Iterator[torch.dtype]:
 class Method:
     def __init__(self, case: Case, name: str) -> None:
         self.case, self.is_baseline = case, name in BASELINES
-        self.routing = "logistic" if name == "logistic" else "smooth_step"
+        self.routing, self.is_sparse = "logistic" if name == "logistic" else "smooth_step", name == "sparse_grad"
         x, _, leaf_weight, _ = tensors = [tensor.detach() for tensor in case.tensors]
         gamma = torch.tensor(float(case.gamma), device=x.device)
         if self.is_baseline:
@@ -58,8 +61,8 @@ class Method:
             function = _compiled_baseline(x.shape, leaf_weight.shape, x.dtype) if "compiled" in name else baseline.dense
             self.function, tensors = partial(function, gamma=gamma), baseline.arrange(*tensors)
         else:
-            backend = case.logistic_backend if name == "logistic" else name
-            self.function = partial(tree_ensemble, gamma=gamma, routing=self.routing, backend=backend)
+            options: Row = {"backend": case.backend if name in VARIANTS else name, "sparse_grad": self.is_sparse}
+            self.function = partial(tree_ensemble, gamma=gamma, routing=self.routing, **options)
         self.tensors = [tensor.requires_grad_() for tensor in tensors]
         self.grad_y = torch.randn(len(x), leaf_weight.shape[2], generator=torch.Generator().manual_seed(0)).to(x)
 
@@ -75,7 +78,8 @@ class Method:
             return getattr(self, step)
         x, *weights = (tensor.detach().clone().requires_grad_() for tensor in self.tensors)
         # The same work at any learning rate, and at 0 the routing stays the case's.
-        optimizer = torch.optim.Adam(weights, lr=0, fused=True, capturable=x.is_cuda)
+        kind: Any = LazyAdam if self.is_sparse else partial(torch.optim.Adam, fused=True, capturable=x.is_cuda)
+        optimizer = kind(weights, lr=0)
 
         def training_step() -> None:
             torch.nn.functional.mse_loss(self.function(x, *weights), self.grad_y).backward()
@@ -97,7 +101,7 @@ class Method:
         y = self.function(*self.tensors)
         grad_x, *rest = torch.autograd.grad(y, self.tensors, grad_y)
         exact = self._reference(rows, [tensor.double() for tensor in self.case.tensors])
-        errors = _relative_errors([y[rows], grad_x[rows], *rest], exact)
+        errors = _relative_errors([y[rows], grad_x[rows], *(gradient.to_dense() for gradient in rest)], exact)
         is_tf32 = x.dtype == torch.float32 and torch.get_float32_matmul_precision() != "highest"
         limits = np.array(TOLERANCES["tf32" if is_tf32 else str(x.dtype).removeprefix("torch.")])
         if (errors > limits).any():  # 1 / gamma magnifies rounding, so allow four times what that costs the formulas
@@ -147,6 +151,8 @@ def measure(
 
 def _time(methods: dict[str, Method], step: str, mode: str, device: torch.device, seconds_each: float) -> list[Row]:
     """Graphs, and the memory that they hold, last only as long as this call."""
+    if (step, mode) != ("training_step", "eager"):  # a graph cannot capture a sparse gradient
+        methods = {name: method for name, method in methods.items() if not method.is_sparse}
     rows: dict[str, Row] = {name: {"method": name, "step": step, "mode": mode} for name in methods}
     calls: dict[str, timing.Call] = {}
     for name, method in methods.items():

@@ -21,7 +21,7 @@ from .training import random_batches, train
 
 TRAINING_ROWS, LEARNING_RATE = 256, 0.01
 DEFAULT_SIZES = {"cpu": (256, 10), "cuda": (8192, 32)}  # rows and trees; fewer would leave a GPU waiting for Python
-WEIGHT_COPIES = 12  # the weights and, for each of two methods, a copy, a gradient and Adam's state; and some slack
+WEIGHT_COPIES = 15  # the weights and, for each of three methods, a copy, a gradient and Adam's state; and some slack
 
 
 class Settings(NamedTuple):
@@ -43,10 +43,10 @@ class Settings(NamedTuple):
     check_only: bool = False
 
 
-RIVALS = ("logistic", *measure.BASELINES)
+RIVALS = (*measure.VARIANTS, *measure.BASELINES)
 FULL = Settings((2, 4, 6, 8, 10, 12, 14, 16), (0.01, 0.03, 0.1, 0.3, 1, 3, 10), 10, 200, RIVALS, 0.25, 2)
-QUICK = Settings((2, 5, 8, 11), (0.01, 0.1, 1, 10), 7, 50, ("logistic", "dense_eager"), 0.05, 1)
-SMOKE = Settings((2, 3), (0.1, 1), 2, 3, ("logistic", "dense_eager"), 0.01, 5)
+QUICK = Settings((2, 5, 8, 11), (0.01, 0.1, 1, 10), 7, 50, (*measure.VARIANTS, "dense_eager"), 0.05, 1)
+SMOKE = Settings((2, 3), (0.1, 1), 2, 3, (*measure.VARIANTS, "dense_eager"), 0.01, 5)
 # Two shapes and one routing, since without a GPU each compilation and each launch takes seconds.
 QUICK_CHECK = Settings((3,), (0.1, 10), 7, 10, (), 0, 0, check_only=True)
 
@@ -159,6 +159,7 @@ def _measure_point(data: Data, settings: Settings, depth: int, gamma: float, tra
             yield failure
             return
         facts = {settings.backend: {"leaves": leaves, "test_accuracy": accuracy}}
+        facts["sparse_grad"] = {"leaves": leaves}
         if trains_logistic and "logistic" in settings.rivals:
             with measure.noting_failure({"method": "logistic"}) as failure:
                 facts["logistic"] = {"test_accuracy": _train(data, settings, depth, gamma, "logistic")[1]}
@@ -192,6 +193,8 @@ def _table(frame: pd.DataFrame) -> str:
     ours, tables = speed_figure.compared(frame).rename(columns={"median_ms": "ms", "baseline_ms": "dense_ms"}), []
     for mode, rows in ours.groupby("mode"):
         by_step = rows.pivot(index=["sweep", "depth", "gamma"], columns="step", values=["ms", "dense_ms", "speed_up"])
+        if mode == "eager" and len(sparse := speed_figure.sparse_steps(frame)):
+            by_step["sparse_ms", "training_step"] = sparse.set_index(["sweep", "depth", "gamma"]).median_ms
         text = by_step.swaplevel(axis=1).sort_index(axis=1, level=0, sort_remaining=False)
         tables += [f"{speed_figure.MODES[str(mode)]}:", text.to_string(na_rep="-", float_format="{:,.2f}".format), ""]
     return "\n".join(tables)

@@ -10,11 +10,12 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from ..style import BLUE, GREEN, GREY, STYLE, VERMILION
-from .measure import BASELINES, main_mode, with_speed_up
+from ..style import BLUE, GREEN, GREY, PURPLE, STYLE, VERMILION
+from .measure import BASELINES, VARIANTS, main_mode, with_speed_up
 
 LINES: dict[str, dict[str, Any]] = {
     "smooth_step": {"label": "Smooth-step (this library)", "color": BLUE, "marker": "o"},
+    "sparse_grad": {"label": "With sparse_grad and LazyAdam", "color": PURPLE, "marker": "v"},
     "logistic": {"label": "Logistic (this library)", "color": GREEN, "marker": "^"},
     "dense_compiled": {"label": "Dense PyTorch, compiled", "color": VERMILION, "marker": "s"},
     "dense_eager": {"label": "Dense PyTorch, not compiled", "color": GREY, "marker": "D"},
@@ -38,12 +39,16 @@ PLAIN = FuncFormatter(lambda value, _: f"{value:,g}")
 def compared(frame: pd.DataFrame) -> pd.DataFrame:
     """The smooth-step layer's timed cells, each with its speed-up."""
     cells = with_speed_up(frame, ["sweep", "depth", "gamma"])
-    return cells[~cells.method.isin(("logistic", *BASELINES))]
+    return cells[~cells.method.isin((*VARIANTS, *BASELINES))]
+
+
+def sparse_steps(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame[(frame.method == "sparse_grad") & (frame.status == "ok")]
 
 
 def draw(frame: pd.DataFrame) -> Figure:
     """Time against depth and gamma, beside the faster baseline's, with the speed-up marked."""
-    cells = compared(frame)
+    cells, sparse = compared(frame), sparse_steps(frame)
     steps = [step for step in ("forward_backward", "training_step") if step in frame.step.array] or ["forward"]
     dense = LINES["dense_eager"]
     if "dense_compiled" in frame[frame.status == "ok"].method.array:
@@ -58,8 +63,11 @@ def draw(frame: pd.DataFrame) -> Figure:
                 _plot(axes, line, sweep, "median_ms", LINES["smooth_step"] | look)
                 for point, speed_up in line.set_index(sweep).speed_up.dropna().items():
                     _mark(axes, (point, heights[point]), speed_up, is_faint=bool(look))
+            for line, look in _by_mode(sparse[(sparse.sweep == sweep) & (sparse.step == steps[index])], frame):
+                _plot(axes, line, sweep, "median_ms", LINES["sparse_grad"] | look)
             axes.margins(x=0.1, y=0.2 if main_mode(frame) == "graph" else 0.12)
-        _caption(figure, frame, [LINES["smooth_step"], dense], "Marked: the speed-up")
+        lines = [LINES["smooth_step"], dense, *([LINES["sparse_grad"]] if len(sparse) else [])]
+        _caption(figure, frame, lines, "Marked: the speed-up")
     return figure
 
 

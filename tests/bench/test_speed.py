@@ -43,11 +43,14 @@ def test_it_writes_its_table_and_figures(command, tmp_path, capsys):
     command("--depths=2")
     frame = results.read(tmp_path / "speed.csv")
     assert set(frame.status) == {"ok"}
-    assert set(frame.method) == {"auto", "logistic", "dense_eager"}
+    assert set(frame.method) == {"auto", "logistic", "sparse_grad", "dense_eager"}
+    assert set(frame[frame.method == "sparse_grad"].step) == {"training_step"}
     assert set(frame.step) == set(measure.STEPS)
     assert (frame[["median_ms", "peak_mb"]] > 0).all(axis=None)
     assert frame[(frame.sweep == "gamma") & (frame.method == "auto")].groupby("gamma").leaves.first().diff().iloc[1] > 0
-    assert frame.device[0] in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert frame.device[0] in printed
+    assert "sparse_ms" in printed
     assert all((tmp_path / name).stat().st_size > 10_000 for name in ("speed.png", "speed_details.png"))
 
 
