@@ -4,6 +4,7 @@ from typing import Any
 
 from numpy import ndarray
 
+from .. import TreeEnsemble
 from .reading import Readable, read, unit_weights
 
 
@@ -12,6 +13,6 @@ def feature_importances(model: Readable, x: Any) -> ndarray:
 
     They add up to 1, unless the output never changes.
     """
-    reading = read(model, x)
+    reading = read(model, x if isinstance(model, TreeEnsemble) else None)  # an estimator knows its means
     inputs = reading.read_rows(x)
     return reading.importances(inputs, unit_weights(inputs))

@@ -53,17 +53,27 @@ def p_value(membership: Tensor, share: Tensor, targets: Tensor) -> float:
     """
     weight = membership / membership.sum()
     contrast = membership * (share - weight @ share)
+    if (targets.count_nonzero(1) == 1).all() and (targets.sum(1) == 1).all():
+        # Classes' covariance has a known inverse, where the general way would take the cube of their number.
+        frequency = weight @ targets
+        score, variances = (contrast @ targets)[frequency > 0], frequency[frequency > 0]
+        return _chi_squared(score, variances, contrast, len(variances) - 1)
     residual = targets - targets[0]  # so that a constant target is exactly zero
     residual = residual - weight @ residual
     spread = (weight @ residual.square()).sqrt()
     residual = residual[:, spread > 0] / spread[spread > 0]
-    if not residual.numel() or not contrast.any():
+    if not residual.numel():
         return 1.0
     variances, directions = torch.linalg.eigh(residual.T @ (weight[:, None] * residual))
-    free = variances > 1e-8  # class indicators add up to one, which takes away a degree of freedom
-    score = contrast @ residual @ directions[:, free]
-    statistic = (score.square() / variances[free]).sum() / contrast.square().sum()
-    return torch.special.gammaincc(free.sum().double() / 2, statistic / 2).item()
+    free = variances > 1e-8  # targets that add up to a constant lose a degree of freedom
+    return _chi_squared(contrast @ residual @ directions[:, free], variances[free], contrast, int(free.sum()))
+
+
+def _chi_squared(score: Tensor, variances: Tensor, contrast: Tensor, freedom: int) -> float:
+    if not freedom or not contrast.any():
+        return 1.0
+    statistic = (score.square() / variances).sum() / contrast.square().sum()
+    return torch.special.gammaincc(statistic.new_tensor(freedom / 2), statistic / 2).item()
 
 
 @dataclass(frozen=True)
@@ -101,7 +111,10 @@ class _Pruner:
         return Leaf(next(leaves_of(node)).index, self._merged(node, rows))
 
     def _share(self, split: Split, rows: _Rows) -> Tensor:
-        return left_share(self.reading.layer, self.inputs[rows.index] @ split.weight + split.bias)
+        inputs, weight = self.inputs, split.weight
+        # Copying a row takes several times as long as multiplying it.
+        logit = (inputs @ weight)[rows.index] if 4 * len(rows.index) > len(inputs) else inputs[rows.index] @ weight
+        return left_share(self.reading.layer, logit + split.bias)
 
     def _sides_differ(self, rows: _Rows, share: Tensor) -> bool:
         return self.targets is None or p_value(rows.membership, share, self.targets[rows.index]) <= self.alpha

@@ -121,3 +121,13 @@ def test_the_penalty_spares_each_splits_largest_weight():
     assert split_penalty(weight).item() == 3.25
     shrink_splits(weight, 0.5)
     assert weight.flatten().tolist() == [0, -3, 1.5, -0.5]
+
+
+def test_classes_are_tested_without_inverting_their_covariance(monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    membership, share = torch.rand(2, 400, dtype=torch.float64, generator=generator)
+    targets = torch.eye(9, dtype=torch.float64)[torch.randint(8, (400,), generator=generator)]
+    general = p_value(membership, share, 2 * targets)
+    monkeypatch.delattr(torch.linalg, "eigh")
+    assert 0.01 < general < 0.99
+    assert p_value(membership, share, targets) == pytest.approx(general, rel=1e-9)
