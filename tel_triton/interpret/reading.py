@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import TreeEnsemble
 from .census import Census, column_importances, take_census
-from .structure import plain_view, weights
+from .structure import is_hard, plain_view, weights
 from .terms import Term
 
 
@@ -51,8 +51,11 @@ class Reading:
 
     @cached_property
     def class_names(self) -> list[str]:
-        """A label that is a number would be lost among the other numbers."""
-        return [str(label) if isinstance(label, (str, bool)) else f"class {label}" for label in self.classes]
+        return list(map(class_name, self.classes))
+
+    @cached_property
+    def is_hard(self) -> bool:
+        return is_hard(self.layer)
 
     @cached_property
     def term_columns(self) -> Tensor:
@@ -141,6 +144,11 @@ def read(model: Readable, x: Any = None, y: Any = None, **names: Unpack[Names]) 
     if y is not None:
         raise ValueError("y needs the rows x that it belongs to")
     return reading
+
+
+def class_name(label: Any) -> str:
+    """A label that is a number would be lost among the other numbers."""
+    return str(label) if isinstance(label, (str, bool)) else f"class {label}"
 
 
 def unit_weights(inputs: Tensor) -> Tensor:

@@ -63,7 +63,8 @@ def describe_split(
 ) -> Rule:
     """The split's rule. Its notes speak of the right branch if `left` is false, and only of `row`'s gaps."""
     size = split.weight.abs() * reading.spread
-    used = [i for i in size.argsort(descending=True, stable=True).tolist() if split.weight[i].item()]
+    order = size.argsort(descending=True, stable=True)
+    used = order[split.weight[order] != 0].tolist()
     terms = [reading.terms[i] for i in used]
     if not used:
         return Rule(("the share of every row",), "is", _branch_percent(reading, split.bias, True), (), ())
@@ -76,7 +77,8 @@ def _describe_levels(reading: Reading, split: Split, column: int, left: bool) ->
     """A split on one column's categories or gaps, as a set of levels. None if all lean the same way."""
     own = {i: term for i, term in enumerate(reading.terms) if term.column == column}
     levels = [(str(term.category), term.low) for term in own.values() if term.kind == "category"]
-    has_rest = len(levels) < 2  # the second of two categories, or any number, has no term to name it
+    # The second of two categories has no term to name it, nor has any number, nor have the rarest of many.
+    has_rest = len(levels) < 2 or any(term.kind == "effect" for term in own.values())
     levels += [("missing", nan) for term in own.values() if term.kind == "missing"]
     levels += [("otherwise", REST)] * has_rest
     codes = np.array([code for _, code in levels], float)
@@ -106,7 +108,8 @@ def _describe_sum(
 ) -> Rule:
     terms, mean = reading.terms, reading.mean
     shown, gaps = _choose_terms(terms, used, max_terms)
-    hidden = [i for i in used if i not in shown and i not in gaps.values()]
+    told = {*shown, *gaps.values()}
+    hidden = [i for i in used if i not in told]
     lead = split.weight[shown[0]].item() / terms[shown[0]].scale
     factor = {i: split.weight[i].item() / terms[i].scale / lead for i in (*shown, *gaps.values())}
     factor |= {i: float(f"{factor[i]:.3g}") for i in shown}
@@ -142,7 +145,7 @@ def _describe_sum(
     return Rule(
         tuple(subject),
         "≥" if lead > 0 else "≤",
-        number(threshold, reading.column_spread.get(terms[shown[0]].column, inf)) if is_hard(reading.layer) else bound,
+        number(threshold, reading.column_spread.get(terms[shown[0]].column, inf)) if reading.is_hard else bound,
         tuple(notes),
         tuple(dict.fromkeys(terms[i].column for i in shown)),
     )
@@ -171,6 +174,8 @@ def _label(reading: Reading, term: Term) -> str:
             return f"[{name} > {low}]"
         case "category":
             return f"[{name} is {term.category}]"
+        case "effect":
+            return f"[{term.category} by {name}]"
         case "missing":
             return f"[{name} is missing]"
     if term.low == -inf:

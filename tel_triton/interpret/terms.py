@@ -1,7 +1,7 @@
 """What each of a layer's inputs means in terms of a table's columns."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from typing import Any, Literal
 
@@ -16,19 +16,21 @@ class Term:
     number     the value, clipped to [low, high]
     jump       1 if the value is above `low`
     category   1 if the value is `category`, whose code in the table is `low`
+    effect     `effects` at the value's code: a mean of the target, which `category` names
     missing    1 if there is no value
 
-    Where the value is missing, the first three are `center`, which leaves the routing to the fourth.
-    So is a category where the value is none of the known ones, which have the codes from 0.
+    Where the value is missing, the others are `center`, which leaves the routing to the last.
+    So are a category and an effect where the value is none of the known ones, which have the codes from 0.
     """
 
     column: int
-    kind: Literal["number", "jump", "category", "missing"] = "number"
+    kind: Literal["number", "jump", "category", "effect", "missing"] = "number"
     low: float = -inf
     high: float = inf
     category: Hashable = None
     center: float = 0.0
     scale: float = 1.0
+    effects: Any = field(default=None, compare=False, repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Pickles of version 0.1.0 call a jump a step."""
@@ -43,5 +45,7 @@ class Term:
                 return np.where(np.isnan(values), np.nan, values > self.low)
             case "category":
                 return np.where(values >= 0, values == self.low, np.nan)
+            case "effect":
+                return np.append(self.effects, np.nan)[np.where(values >= 0, values, -1).astype(int)]
             case "missing":
                 return np.isnan(values).astype(float)

@@ -19,7 +19,7 @@ from torch import Tensor
 from .. import MAX_DEPTH, TreeEnsemble, interpret
 from ..interpret.census import CHUNK_ELEMENTS, take_census
 from ..interpret.reading import Case, Reading, unit_weights
-from .encoding import choose_terms, encode
+from .encoding import Encoding, choose_terms, encode
 from .frames import Table, positions, read_table, row_as_table, without_gaps
 from .prediction import Predictor
 from .sample import Sample, hold_out, sort_rows
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MOST_MEMBERS, MEMBER_TREES = 5, 8
+GUIDING_TARGETS = 16  # of many classes, only the commonest guide the choice of terms
 # Rows in a batch times weights. From here on a CPU's fit takes about as long as compiling the GPU's kernels.
 # It is an estimate from the CPU's side, with no measurement on a GPU yet.
 GPU_PRODUCTS = 2**29
@@ -176,6 +177,10 @@ class TELEstimator(BaseEstimator, ABC):
         """What a leaf reports the mean of."""
 
     @abstractmethod
+    def _guiding_targets(self, sample: Sample) -> dict[str, ndarray]:
+        """Those of `_observed` that guide the choice of terms, by what a rule calls their means."""
+
+    @abstractmethod
     def _targets_and_weights(self, rows: Sample, training: Sample) -> tuple[ndarray, ndarray]:
         """These rows' targets and weights as training sees them, on the scale that the training rows set."""
 
@@ -215,16 +220,16 @@ class TELEstimator(BaseEstimator, ABC):
     def _fit_sample(self, sample: Sample, validation: Sample | None) -> None:
         rng, is_single = _generator(self.random_state), self.num_trees == 1
         piecewise = not is_single if self.encoding == "auto" else self.encoding == "piecewise"
-        targets, _ = self._targets_and_weights(sample, sample)
-        self._terms = choose_terms(sample, self._columns, targets, piecewise)
-        if (count := self.num_trees * 2**self.depth * (len(self._terms) + targets.shape[1])) > MOST_WEIGHTS:
+        outputs = self._targets_and_weights(sample, sample)[0].shape[1]
+        encoding = choose_terms(sample, self._columns, self._guiding_targets(sample), piecewise, rng)
+        self._terms = encoding.terms
+        if (count := self.num_trees * 2**self.depth * (len(self._terms) + outputs)) > MOST_WEIGHTS:
             raise ValueError(
                 f"num_trees={self.num_trees} and depth={self.depth} need {count:,} weights on this table, "
                 f"and the limit is {MOST_WEIGHTS:,}; lower depth"
             )
         self._predictor = Predictor(self._terms)
-        del targets
-        objective = self._objective(sample, validation, rng)
+        objective = self._objective(sample, validation, encoding, rng)
         recipe = self._recipe(len(sample.y), bool(objective.held.any()))
         device = _find_device(self.device, count * recipe.batch_size)
         is_greedy = is_single if self.init == "auto" else self.init == "greedy"
@@ -233,11 +238,15 @@ class TELEstimator(BaseEstimator, ABC):
             self.n_iter_, self.best_step_, self.validation_loss_ = train(layer, objective, recipe, device, rng)
         self._restore_units(layer.double(), sample)
         inputs, support = objective.inputs[: len(sample.y)], torch.from_numpy(sample.weight)
+        if own := list(encoding.unseen):  # the counts and importances describe the model as it predicts
+            inputs[:, own] = encode(sample.matrix, [self._terms[i] for i in own], inputs.dtype)
         observed = torch.from_numpy(self._observed(sample.y))
         self.layer_, self._census = layer, take_census(layer, inputs, observed, support)
         self.feature_importances_ = self._reading().importances(inputs, support)
 
-    def _objective(self, sample: Sample, validation: Sample | None, rng: np.random.Generator) -> Objective:
+    def _objective(
+        self, sample: Sample, validation: Sample | None, encoding: Encoding, rng: np.random.Generator
+    ) -> Objective:
         members, has_classes = int(np.clip(self.num_trees // MEMBER_TREES, 1, MOST_MEMBERS)), hasattr(self, "classes_")
         if validation is None:
             strata = sample.y[:, 0].astype(int) if has_classes else np.zeros(len(sample.y), int)
@@ -247,7 +256,11 @@ class TELEstimator(BaseEstimator, ABC):
             held = np.repeat(np.arange(len(rows.y))[:, None] >= len(sample.y), members, axis=1)
         targets, weight = map(torch.from_numpy, self._targets_and_weights(rows, sample))
         inputs = encode(rows.matrix, self._terms, torch.float32)
-        return Objective(inputs, targets.float(), weight, torch.from_numpy(held), has_classes)
+        for term, values in encoding.unseen.items():
+            inputs[: len(values), term] = torch.from_numpy(values)
+        emphasis = torch.from_numpy(encoding.emphasis).float()
+        column = torch.tensor([term.column for term in self._terms], device="cpu")
+        return Objective(inputs, targets.float(), weight, torch.from_numpy(held), has_classes, column, emphasis)
 
     def _recipe(self, rows: int, has_validation: bool) -> Recipe:
         batch_size = min(max(rows // 32, 256), 1024) if self.batch_size == "auto" else int(self.batch_size)

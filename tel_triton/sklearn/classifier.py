@@ -10,7 +10,8 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from .base import TELEstimator
+from ..interpret.reading import class_name
+from .base import GUIDING_TARGETS, TELEstimator
 from .frames import MOST_CELLS
 from .sample import Sample
 
@@ -109,6 +110,11 @@ class TELClassifier(ClassifierMixin, TELEstimator):
 
     def _observed(self, y: ndarray) -> ndarray:
         return y == np.arange(len(self.classes_))
+
+    def _guiding_targets(self, sample: Sample) -> dict[str, ndarray]:
+        commonest = (-np.bincount(sample.y[:, 0], sample.weight)).argsort(stable=True)[:GUIDING_TARGETS]
+        codes = [1] if len(self.classes_) == 2 else commonest
+        return {f"share of {class_name(self.classes_.tolist()[code])}": sample.y[:, 0] == code for code in codes}
 
     def _targets_and_weights(self, rows: Sample, training: Sample) -> tuple[ndarray, ndarray]:
         totals = np.bincount(training.y[:, 0], training.weight, len(self.classes_))

@@ -72,5 +72,7 @@ def _bends(term: Term) -> list[float]:
             return [term.low, nextafter(term.low, inf)]
         case "category":
             return [nextafter(0, -1), 0, nextafter(term.low, -inf), term.low, nextafter(term.low, inf)]
+        case "effect":
+            return list(range(-1, len(term.effects)))
         case "missing":
             return []

@@ -11,7 +11,7 @@ from sklearn.utils import Tags, check_array
 
 from .. import TreeEnsemble
 from ..interpret.structure import weights
-from .base import TELEstimator
+from .base import GUIDING_TARGETS, TELEstimator
 from .encoding import moments
 from .sample import Sample
 
@@ -41,6 +41,10 @@ class TELRegressor(RegressorMixin, TELEstimator):
 
     def _observed(self, y: ndarray) -> ndarray:
         return y
+
+    def _guiding_targets(self, sample: Sample) -> dict[str, ndarray]:
+        targets = sample.y.T[:GUIDING_TARGETS]
+        return {f"mean y{i if len(targets) > 1 else ''}": target for i, target in enumerate(targets)}
 
     def _targets_and_weights(self, rows: Sample, training: Sample) -> tuple[ndarray, ndarray]:
         mean, spread = moments(training.y, training.weight)

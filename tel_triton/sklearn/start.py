@@ -17,6 +17,7 @@ def random_trees(objective: Objective, trees: int, depth: int, rng: np.random.Ge
     norm = objective.inputs[objective.fitted_weight > 0].var(0, correction=0).sum().sqrt().item() or 1.0
     for parameter, spread in zip(weights(layer), (0.3 / norm, 0.01, 0.15), strict=True):
         parameter += spread * torch.from_numpy(rng.standard_normal(parameter.shape, np.float32))
+    weights(layer)[0].mul_(objective.emphasis / objective.emphasis.median().clamp(min=0.5))
     weights(layer)[1].add_(objective.constant / _member_sizes(trees, objective.members))
     return layer
 

@@ -20,7 +20,7 @@ from .quantities import DATE, DURATION, find_format, look_like_quantities, read_
 
 UNKNOWN = -1  # the code of a category that training says nothing about
 RARE = "(rare)"  # the category of the values that are too rare for one of their own, and of new ones
-MOST_CATEGORIES = 256  # each takes a weight in every split
+MOST_CATEGORIES = 2**16  # each is stored with the model
 FEW_LABELS = 32  # up to here, text such as "3+" or "4WD" loses little by being read as categories
 
 

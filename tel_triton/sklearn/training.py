@@ -6,7 +6,7 @@ mean. So every row helps both to fit and to stop, and the members still train in
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +19,11 @@ from .. import TreeEnsemble, tree_ensemble
 from ..interpret.penalty import shrink_splits, split_penalty
 from ..interpret.structure import weights
 
-# LEAF_RATE and SHRINKAGE were compared on PMLB splits that no benchmark uses; the others were not tuned.
+# The first five were compared on splits that no published figure uses; the others were not tuned.
 LEAF_RATE = {True: 6.0, False: 2.0}  # a member's rate over the splits', for classes and for real targets
+ENSEMBLE_LEAF_RATE = 1.5  # a further factor where there are several trees
+DROPOUT = 0.07  # the chance that a row loses a column in a step, where there are several trees
+JITTER = 0.1  # the standard deviation of the noise on its inputs
 SHRINKAGE = 0.15  # of a full step: a weight stays at zero unless its gradient keeps its sign
 LOGIT_SPREAD = 4.0  # of a normal prior: a pure leaf of 100 rows says 0.997
 NEGLIGIBLE = 0.03  # of the band: the noise of batches lifts useless weights about this far from zero
@@ -38,6 +41,8 @@ class Objective:
     weight: Tensor  # [rows]
     held: Tensor  # [rows, members]: see `hold_out`
     has_classes: bool
+    column: Tensor  # [features]: the table's column behind each
+    emphasis: Tensor  # [features]: a factor on the steps of its weights
 
     @property
     def members(self) -> int:
@@ -101,7 +106,7 @@ def train(
     layer: TreeEnsemble, objective: Objective, recipe: Recipe, device: torch.device, rng: np.random.Generator
 ) -> History:
     """Train the layer in place, and leave it on the CPU as the mean of its members."""
-    trainer = _Trainer(layer.to(device), objective, recipe)
+    trainer = _Trainer(layer.to(device), objective, recipe, rng)
     best, best_step, last_progress = [tensor.clone() for tensor in trainer.average], 0, 0
     losses = {0: trainer.validate(best)} if trainer.folds else {}
     batches = _batches(objective.fitted_weight.numpy(), recipe.batch_size, device, rng)
@@ -121,6 +126,7 @@ def train(
                 best, best_step = candidate, step
             if step - last_progress >= recipe.patience:
                 break
+    best[0] *= trainer.emphasis
     best[1] /= objective.members
     for parameter, value in zip(weights(layer.cpu()), best, strict=True):
         parameter.copy_(value)
@@ -128,10 +134,18 @@ def train(
 
 
 class _Trainer:
-    def __init__(self, layer: TreeEnsemble, objective: Objective, recipe: Recipe) -> None:
+    def __init__(self, layer: TreeEnsemble, objective: Objective, recipe: Recipe, rng: np.random.Generator) -> None:
         self.layer, self.objective, self.recipe = layer, objective, recipe
         device = layer.split_weight.device
         self.inputs, self.targets = objective.inputs.to(device), objective.targets.to(device)
+        # Until training ends, the layer's split weights are in units of the emphasis.
+        self.emphasis = objective.emphasis.to(device)
+        weights(layer)[0].div_(self.emphasis)
+        self.column, self.columns = objective.column.to(device), int(objective.column.max()) + 1
+        self.generator = torch.Generator(device)
+        if layer.num_trees > 1:
+            self.generator.manual_seed(int(rng.integers(2**63)))
+        self.disturbance = self.emphasis.new_ones(())
         self.constant = objective.constant.to(device)
         self.fitted = (~objective.held).float().to(device)
         self.observations = objective.fitted_weight.count_nonzero().item()
@@ -144,23 +158,38 @@ class _Trainer:
         ]
         splits, leaves = layer.param_groups(recipe.learning_rate)
         leaves["lr"] *= LEAF_RATE[objective.has_classes] * objective.members / layer.num_trees
+        leaves["lr"] *= ENSEMBLE_LEAF_RATE if layer.num_trees > 1 else 1
         self.optimizer = torch.optim.Adam([splits, leaves], betas=BETAS, fused=True)
         self.average = [tensor.clone() for tensor in weights(layer)]
 
     def step(self, rows: Tensor, step: int) -> None:
-        layer, recipe, x = self.layer, self.recipe, self.inputs[rows]
+        layer, recipe, x = self.layer, self.recipe, self._disturbed(self.inputs[rows]) * self.emphasis
         assert layer.split_bias is not None
         parameters = layer.split_weight, layer.leaf_weight, layer.split_bias
         output = torch.einsum("gt,btk->bgk", self.membership, tree_ensemble(x, *parameters, sum_trees=False))
         loss = self.objective.loss(output, self.targets[rows, None])
         if recipe.hardness:
             loss = loss + recipe.hardness * self.objective.disagreement(x, *parameters, output[:, 0])[:, None]
+        if not self.objective.has_classes:
+            self.disturbance = (3 * loss.detach().mean()).clamp(max=1)
         self.optimizer.zero_grad()
         ((loss * self.fitted[rows]).mean() + self._prior()).backward()
         self.optimizer.step()
         shrink_splits(layer.split_weight, recipe.learning_rate * self._shrinkage(step))
         for average, current in zip(self.average, weights(layer), strict=True):
             average.lerp_(current, max(1 / AVERAGED_STEPS, 4 / (step + 3)))
+
+    def _disturbed(self, x: Tensor) -> Tensor:
+        """Noise and lost columns keep an ensemble from learning its rows by heart.
+
+        They would also blur a precise fit of real targets, so there they fade with the loss.
+        """
+        if self.layer.num_trees == 1 or self.recipe.sparsity:  # a model to be read should not hedge among columns
+            return x
+        draw, chance = partial(torch.rand, generator=self.generator, device=x.device), DROPOUT * self.disturbance
+        factor = (draw(len(x), self.columns, dtype=x.dtype) >= chance) / (1 - chance)
+        noise = draw(x.shape, dtype=x.dtype).sub_(0.5)
+        return x.mul_(factor[:, self.column]).addcmul_(noise, JITTER * (12 * self.disturbance).sqrt())
 
     def _prior(self) -> float | Tensor:
         """A single tree's leaves are read as probabilities, and a few pure rows must not claim certainty."""
@@ -190,7 +219,7 @@ class _Trainer:
         total = self.recipe.sparsity * split_penalty(parameters[0]).mean()
         for member, rows, share in self.folds:
             weight, leaves, bias = (tensor[member :: self.objective.members] for tensor in parameters)
-            x = self.inputs[rows]
+            x, weight = self.inputs[rows], weight * self.emphasis
             output = tree_ensemble(x, weight, leaves, bias)
             loss = self.objective.loss(output, self.targets[rows])
             if self.recipe.hardness:
