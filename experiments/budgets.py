@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 from tel_triton.datasets import IMAGE_SETS, PMLB_CLASSIFICATION, PMLB_REGRESSION
 
+from .synthetic import TABLES
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -30,6 +32,8 @@ class Budget:
     # the estimators' experiments, and training_advice
     variant_seeds: int = 15  # in place of `seeds`, in greedy_refinement, missing_values and single_tree
     regression_datasets: tuple[str, ...] = PMLB_REGRESSION
+    synthetic_tables: tuple[str, ...] = tuple(TABLES)
+    catboost_rows: int | None = None  # of a PMLB set, in estimator_catboost
     advice_datasets: tuple[str, ...] = ("satimage", "optdigits")
     max_steps: int | None = None  # None: as many as the estimator or the script takes
     # depth_scaling, which takes `variant_seeds` and `max_steps` too
@@ -54,6 +58,7 @@ STANDARD = Budget(
     max_epochs=50,
     compactness_trees=(1, 3, 10, 30, 100, 500),
     variant_seeds=2,
+    catboost_rows=5000,
     image_sets=("mnist", "fashion-mnist"),
     channels=(8, 16),
     cnn_epochs=10,
@@ -79,6 +84,7 @@ SMOKE = replace(
     speed_processes=1,
     variant_seeds=1,
     regression_datasets=("503_wind",),
+    synthetic_tables=("categories_skewed",),
     advice_datasets=("vehicle",),
     max_steps=5,
     scaling_depths=(2, 4),

@@ -13,6 +13,13 @@ def estimator_defaults(frame: pd.DataFrame) -> pd.DataFrame:
     return means.set_axis([f"{score}, {model}" for score, model in means], axis=1)
 
 
+def estimator_catboost(frame: pd.DataFrame) -> pd.DataFrame:
+    losses = frame.pivot_table("loss", ["source", "dataset"], "model", sort=False)
+    ratios = losses.drop(columns="catboost").div(losses.catboost, axis=0)
+    summary = ratios.groupby("source", sort=False).agg(["median", "max"]).stack(future_stack=True)
+    return pd.concat([ratios, summary]).add_suffix(" over catboost")
+
+
 def estimator_time(frame: pd.DataFrame) -> pd.DataFrame:
     return frame[["rows", "steps", "seconds"]].agg(["min", "median", "max"]).rename_axis("over data sets")
 
@@ -28,6 +35,8 @@ def training_advice(frame: pd.DataFrame) -> pd.DataFrame:
 
 SUMMARIES: dict[str, Callable[[pd.DataFrame], pd.DataFrame]] = {
     "estimator_defaults": estimator_defaults,
+    "estimator_catboost": estimator_catboost,
+    "estimator_speed": lambda frame: frame.pivot_table("seconds", ["job", "size"], "model", "median", sort=False),
     "estimator_time": estimator_time,
     "greedy_refinement": greedy_refinement,
     "missing_values": lambda frame: frame.pivot_table("auc", "mechanism", "model", sort=False),
