@@ -1,4 +1,4 @@
-"""Turn a GPU run's sweep.csv and suite.csv into the library's tile table and dense/sparse threshold."""
+"""Turn a GPU run's sweep.csv and suite.csv into the library's table of settings and dense/sparse threshold."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import rehearsal
 
-from tel_triton.kernels.tiles import TABLE
+from tel_triton.kernels.job import TABLE
 
 MIN_GAIN = 1.03  # less is noise
 
@@ -21,12 +21,12 @@ def device_times(out: Path, name: str) -> pd.DataFrame:
     return frame[frame["mode"] != "eager"] if (frame["mode"] == "graph").any() else frame
 
 
-def best_tiles(sweep: pd.DataFrame) -> dict[str, float]:
+def best_settings(sweep: pd.DataFrame) -> dict[str, float]:
     """For each group of settings, the candidate that was accurate everywhere and gained the most."""
     sweep = sweep.groupby("changes").filter(lambda rows: (rows.status == "ok").all())
     times = sweep.pivot(index="workload", columns="changes", values="median_ms")
     if "{}" not in times:
-        raise SystemExit("the default tiles failed or were inaccurate on this GPU; fix that before tuning")
+        raise SystemExit("the default settings failed or were inaccurate on this GPU; fix that before tuning")
     gains = np.exp(np.log(times.rdiv(times["{}"], axis=0)).mean()).sort_values()
     return {name: value for changes in gains[gains > MIN_GAIN].index for name, value in json.loads(changes).items()}
 
@@ -56,7 +56,7 @@ def main() -> None:
         raise SystemExit("a rehearsal's times must not reach the library's table; name another with --table")
     table = json.loads(arguments.table.read_text()) if arguments.table.exists() else {}
     key = sweep.table_key.iloc[0]
-    table[key] = best_tiles(sweep)
+    table[key] = best_settings(sweep)
     with suppress(FileNotFoundError):
         table[key] |= best_threshold(device_times(arguments.out, "suite.csv"))
     arguments.table.write_text(json.dumps(table, indent=2, sort_keys=True) + "\n")

@@ -28,7 +28,8 @@ def plan(part: str, chosen: list[Workload], uses_triton: bool) -> tuple[list[Wor
     if part == "backends":
         return chosen or table, [*backends, *BASELINES], list(STEPS)
     if part == "map":
-        return workloads.sparsity_map((chosen or table)[0]), backends, ["forward_backward"]
+        wide = [workloads.find("head", table)] if uses_triton else table  # on a GPU, shapes settle the narrow ones
+        return workloads.sparsity_map((chosen or wide)[0]), backends, ["forward_backward"]
     sparse_and_dense = ("deep", "all-soft") if uses_triton else ("depth 10, gamma 1", "depth 8, gamma 100")
     bases = chosen or [workloads.find(name, table) for name in sparse_and_dense]
     return [each for base in bases for each in workloads.tenfold(base)], backends[:1], ["forward_backward"]

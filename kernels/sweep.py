@@ -1,7 +1,7 @@
-"""Try one candidate for the tile settings, and add its times to OUT/sweep.csv. It is checked against float64 first.
+"""Try one candidate for the kernels' settings, and add its times to OUT/sweep.csv. It is checked against float64 first.
 
 `run_gpu.py --stage sweep` compiles all of `CANDIDATES` side by side, and then tries each in a process of its own: a
-miscompiled tile may give wrong gradients, or spoil the CUDA context for whatever runs after it.
+miscompiled kernel may give wrong gradients, or spoil the CUDA context for whatever runs after it.
 """
 
 import argparse
@@ -15,32 +15,26 @@ import workloads
 from tel_triton.bench.measure import Method, measure
 
 SPARSE, DENSE = "triton_sparse", "triton_dense"
-WORKLOADS = {SPARSE: ("deep", "very-deep"), DENSE: ("many-trees", "all-soft")}
-CANDIDATES: list[tuple[tuple[str, ...], dict[str, int]]] = [
-    ((SPARSE, DENSE), {}),
-    *(((SPARSE,), {"walk_rows": rows, "walk_warps": warps}) for rows, warps in [(8, 1), (16, 2), (16, 4), (8, 4)]),
-    *(
-        ((DENSE,), {"forward_rows": rows, "forward_warps": warps})
-        for rows, warps in [(64, 2), (32, 4), (64, 4), (128, 4)]
-    ),
-    *(
-        ((DENSE,), {"backward_rows": rows, "backward_warps": warps})
-        for rows, warps in [(16, 2), (32, 4), (64, 4), (64, 8)]
-    ),
-    *(((DENSE,), {"dense_chunk": chunk}) for chunk in (16, 64)),
-    *(((SPARSE, DENSE), {"programs": programs}) for programs in (1024, 4096, 8192)),
+WORKLOADS = {SPARSE: ("very-deep", "transformer"), DENSE: ("many-trees", "deep", "middle")}
+CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
+    SPARSE: {"walk_rows": (8, 16), "walk_programs": (8, 32)},
+    DENSE: {"block_programs": (2, 8), "list_step": (4, 8, 32), "stages": (3,)},
+}
+CANDIDATES: list[tuple[tuple[str, ...], dict[str, int]]] = [((SPARSE, DENSE), {})]
+CANDIDATES += [
+    ((backend,), {name: value}) for backend in CHOICES for name, values in CHOICES[backend].items() for value in values
 ]
 
 
 def try_candidate(out: Path, candidate: int, only_compile: bool, is_rehearsal: bool) -> bool:
     """Whether it was accurate, and was timed, on every workload."""
-    from tel_triton.kernels import tiles  # the runner reads CANDIDATES, and must not depend on the kernels' health
+    from tel_triton.kernels import card, job  # the runner reads CANDIDATES, and must not depend on the kernels' health
 
     backends, changes = CANDIDATES[candidate]
     device = rehearsal.pick_device(is_rehearsal)
-    labels = {"changes": json.dumps(changes), "table_key": tiles.table_key(device)}
+    labels = {"changes": json.dumps(changes), "table_key": job.table_key(card.current_card())}
     rows = []
-    with patch.object(tiles, "settings_for", lambda _: tiles.Settings(**changes)):
+    with patch.object(job, "settings_for", lambda _: job.Settings(**changes)):
         for backend in backends:
             for workload in (workloads.find(name, workloads.GPU) for name in WORKLOADS[backend]):
                 case = (workload.tiny() if is_rehearsal else workload).case(device)

@@ -15,7 +15,6 @@ if IS_INTERPRETED:
         import interpreter_patches
 
         interpreter_patches.skip_idle_work()
-        interpreter_patches.round_products_as_tensor_cores_do()
 os.environ.setdefault("MPLBACKEND", "Agg")
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core
     torch.set_num_threads(1)
@@ -48,8 +47,17 @@ def _seed():
 
 @pytest.fixture(autouse=True)
 def _wide(request, monkeypatch):
+    limits = {"cpu": ["wide.MIN_WIDTH"], "kernels": ["dense_plan.HELD_FEATURES", "dense_plan.HELD_OUTPUTS"]}
     if mark := request.node.get_closest_marker("wide"):
-        monkeypatch.setattr(f"tel_triton.{mark.args[0]}.wide.MIN_WIDTH", 0)
+        for limit in limits[mark.args[0]]:
+            monkeypatch.setattr(f"tel_triton.{mark.args[0]}.{limit}", 0)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_plans():
+    """Tests change the limits that plans are made from."""
+    if backend := sys.modules.get("tel_triton.kernels.backend"):
+        backend._choose.cache_clear()
 
 
 @pytest.fixture
@@ -57,6 +65,7 @@ def launches(monkeypatch):
     """The (kernel's name, grid, keyword arguments) of every Triton launch in the test."""
     interface = pytest.importorskip("triton.runtime.jit").KernelInterface
     seen, subscript = [], interface.__getitem__
+    monkeypatch.setattr("tel_triton.kernels.guard._fault", lambda *_: None)  # its launches are not the test's
 
     def record(kernel, grid):
         def launch(*args, **options):

@@ -1,19 +1,8 @@
-"""Make Triton's interpreter faster, since the sparse walk's tests are bound by it, and its products truer."""
+"""Make Triton's interpreter faster, since the kernels' tests are bound by it."""
 
 import dataclasses
 
-import numpy as np
 from triton.runtime import interpreter
-
-
-def round_products_as_tensor_cores_do():
-    """It multiplies in float32 whatever the precision asked for, where TF32 drops each operand's last 13 bits."""
-    builder, dot = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.create_dot
-
-    def truncated(tile):
-        return interpreter.TensorHandle((tile.data.view(np.int32) & -0x2000).view(np.float32), tile.dtype)
-
-    builder.create_dot = lambda self, a, b, *rest: dot(self, truncated(a), truncated(b), *rest)
 
 
 def skip_idle_work():

@@ -29,13 +29,10 @@ VECTORS = sorted(Path(__file__).with_name("vectors").glob("d*.npz"))
 
 @pytest.mark.parametrize("path", VECTORS, ids=lambda path: path.stem)
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_matches_the_authors(backend, path, monkeypatch):
+def test_matches_the_authors(backend, path):
     data = {name: torch.tensor(value) for name, value in np.load(path).items()}
-    if backend.startswith("triton") and DEVICE == "cpu":  # the interpreter's time goes by tiles, not by their size
-        large = settings_with(walk_warps=64, forward_rows=256, backward_rows=256)
-        monkeypatch.setattr("tel_triton.kernels.tiles.settings_for", lambda _: large)
-        if backend == "triton_sparse" and data["mean_reachable_leaves"].max() > 100:
-            data = cheapest_rows(data)
+    if backend.startswith("triton") and DEVICE == "cpu":  # the interpreter is slow
+        data = cheapest_rows(data)
     tensors, gamma = [data["x"], data["split_weight"], data["leaf_weight"]], data["gamma"].item()
     names = "output", "grad_x", "grad_split_weight", "grad_leaf_weight"
     assert_close(run(tensors, backend, gamma=gamma, grad_y=data["grad_output"]), [data[name] for name in names])
@@ -48,18 +45,11 @@ def test_matches_the_authors(backend, path, monkeypatch):
     )
 
 
-def settings_with(**changes):
-    from tel_triton.kernels.tiles import Settings
-
-    return Settings(**changes)
-
-
 def cheapest_rows(data):
-    """The rows that reach under 60 leaves. What is summed over rows then has to come from float64."""
+    """The 32 rows that reach the fewest leaves. What is summed over rows then has to come from float64."""
     gamma, weights = data["gamma"].item(), [data["split_weight"], data["leaf_weight"]]
     leaves = tel.reached_leaves(data["x"], weights[0], gamma=gamma, backend="reference").double()
-    keep = leaves.sum(1) < 60
-    assert keep.sum() > 10
+    keep = leaves.sum(1).argsort()[:32]
     data = data | {name: data[name][keep] for name in ("x", "grad_output", "output", "tree_output", "grad_x")}
     summed = exact([data["x"], *weights], gamma=gamma, grad_y=data["grad_output"])[2:]
     return data | {"grad_split_weight": summed[0], "grad_leaf_weight": summed[1], "mean_reachable_leaves": leaves[keep]}
@@ -119,24 +109,18 @@ def test_corners(backend, shape, gamma):
 @pytest.mark.parametrize("backend", TRITON)
 def test_each_name_runs_its_own_kernels(backend, launches):
     run(make(3, 2, 2, 1, 2), backend)
-    kind = backend.removeprefix("triton_")
-    assert [name for name, *_ in launches] == [f"{kind}_forward", f"{kind}_backward"]
+    kind = "walk" if backend == "triton_sparse" else "block"
+    assert [name for name, *_ in launches if name.endswith("ward")] == [f"{kind}_forward", f"{kind}_backward"]
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("sum_trees", [True, False])
-@pytest.mark.parametrize("routing", ROUTINGS)
-@pytest.mark.parametrize("depth", [3, 6])
-def test_wide_rows_take_library_products(depth, routing, sum_trees, launches):
-    assert_accurate(make(21, 260, 7, 3, depth, bias=sum_trees), "triton_dense", routing=routing, sum_trees=sum_trees)
-    assert [name for name, *_ in launches] == ["route", "route"]
-
-
-@pytest.mark.kernels
-@pytest.mark.parametrize("sum_trees", [True, False])
-def test_wide_and_deep_stay_fused(sum_trees, launches):
-    assert_accurate(make(5, 200, 70, 2, 7), "triton_dense", sum_trees=sum_trees)
-    assert launches[0][0] == "dense_forward"
+@pytest.mark.parametrize(
+    ("features", "outputs", "depth", "products"), [(130, 7, 3, 3), (130, 3, 7, 3), (5, 40, 3, 3), (200, 70, 7, 6)]
+)
+def test_a_wide_side_takes_plain_products(features, outputs, depth, products, sum_trees, launches):
+    assert_accurate(make(21, features, outputs, 3, depth, bias=sum_trees), "triton_dense", sum_trees=sum_trees)
+    assert [name for name, *_ in launches].count("product") == products
 
 
 @pytest.mark.parametrize("backend", [*CPU, "auto", pytest.param("triton_sparse", marks=pytest.mark.kernels)])

@@ -24,7 +24,7 @@ def test_extreme_inputs_stay_finite(backend, kind, routing):
     assert_close(results[:1], exact([x, *weights], **options)[:1])
 
 
-@pytest.mark.parametrize("gamma", [41 / 512, 2**-20, 3.0])  # edges that three TF32 products hold exactly
+@pytest.mark.parametrize("gamma", [41 / 512, 2**-20, 3.0])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_edges_of_the_band(backend, gamma):
     edge = torch.tensor([gamma, -gamma]) / 2
@@ -157,7 +157,7 @@ def test_autocast(backend, dtype):
 
 @pytest.mark.parametrize("backend", KERNELS)
 def test_float32_is_not_tf32(backend):
-    """TF32 would be wrong by 3e-4 / gamma here. Depth 7 keeps the dense backend on its own products."""
+    """TF32 would be wrong by 3e-4 / gamma here."""
     rows = 4 if backend == "triton_sparse" and not torch.cuda.is_available() else 32
     x, split_weight, leaf_weight, _ = make(rows, 1024, 2, 1, 7)
     # The bias puts the first row inside the band at the root, so that there is a gradient to get wrong.

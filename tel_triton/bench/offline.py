@@ -19,15 +19,35 @@ from .. import dispatch
 from ..problem import Problem, Shape, sum_dtype
 from ..routing import SMOOTH_STEP
 
+SHARED_BYTES = {"sm_75": 65_536, "sm_80": 166_912, "sm_86": 101_376, "sm_90": 232_448, "gfx942": 65_536}
+
 
 class Binary(NamedTuple):
     name: str
-    warps: int
-    registers: int
-    stack_bytes: int
     shared_bytes: int
-    opcodes: list[str]
-    loop: list[str]  # the opcodes of the longest loop that holds no other loop of over half its length
+    assembly: str  # PTX, or AMD's. The rest is known for NVIDIA alone.
+    registers: int = 0
+    stack_bytes: int = 0
+    opcodes: tuple[str, ...] = ()
+
+
+class Driver(NamedTuple):
+    architecture: str
+
+    @property
+    def utils(self) -> SimpleNamespace:
+        properties = {"multiprocessor_count": 132, "max_shared_mem": SHARED_BYTES[self.architecture]}
+        return SimpleNamespace(get_device_properties=lambda device: properties)
+
+    def get_current_device(self) -> str:
+        return self.architecture  # Triton keeps its binaries by device
+
+    def get_current_stream(self, device: str) -> None:
+        return None
+
+    def get_current_target(self) -> GPUTarget:
+        name = self.architecture
+        return GPUTarget("cuda", int(name[3:]), 32) if name.startswith("sm_") else GPUTarget("hip", name, 64)
 
 
 def meta_problem(shape: Shape, dtype: torch.dtype = torch.float32) -> Problem:
@@ -40,15 +60,10 @@ def meta_problem(shape: Shape, dtype: torch.dtype = torch.float32) -> Problem:
 
 
 def compile_launches(
-    problem: Problem, backend: str, capability: int, wanted: tuple[bool, ...] = (True,) * 4
+    problem: Problem, backend: str, architecture: str, wanted: tuple[bool, ...] = (True,) * 4
 ) -> list[Binary]:
-    """One binary for each launch of a forward and backward pass over meta tensors."""
-    driver = SimpleNamespace(
-        get_current_device=lambda: capability,  # Triton keeps its binaries by device
-        get_current_stream=lambda device: None,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-    )
-    triton.runtime.driver.set_active(driver)
+    """The binaries of a forward and backward pass over meta tensors, in the order of their first launches."""
+    triton.runtime.driver.set_active(Driver(architecture))
     kernels = []
 
     def compile_instead(kernel: Any, grid: tuple[int, ...]) -> Any:
@@ -57,35 +72,17 @@ def compile_launches(
     with patch.object(triton.runtime.JITFunction, "__getitem__", compile_instead):
         y, memo = dispatch.forward(problem, backend, keep=True)
         dispatch.backward(problem, backend, memo, y, wanted)
-    return [_disassemble(kernel) for kernel in kernels]
+    return [_disassemble(kernel) for kernel in dict.fromkeys(kernels)]
 
 
 def _disassemble(kernel: Any) -> Binary:
+    if "cubin" not in kernel.asm:
+        return Binary(kernel.name, kernel.metadata.shared, kernel.asm["amdgcn"])
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(kernel.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "--dump-sass", path]
         listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     usage = {name: int(amount) for name, amount in re.findall(r"\b(REG|STACK):(\d+)", listing)}
-    lines = re.findall(r"^\s+/\*[0-9a-f]+\*/\s+(?:@\w*!?\w+ )?\s*([\w.]+)([^;]*);", listing, re.MULTILINE)
-    opcodes = [opcode for opcode, _ in lines]
-    # Instructions are 16 bytes long, and a loop ends in a branch backwards. So do the handlers for
-    # divergent shuffles, which follow the last exit.
-    jumps = [
-        (i, re.search(r"0x([0-9a-f]+)\s*$", rest)) for i, (opcode, rest) in enumerate(lines) if opcode.startswith("BRA")
-    ]
-    loops = [range(int(target[1], 16) // 16, i + 1) for i, target in jumps if target and "EXIT" in opcodes[i:]]
-    loop = range(0)
-    for candidate in sorted(loops, key=len):
-        if not (loop.start in candidate and len(loop) > len(candidate) / 2):
-            loop = candidate
-    metadata = kernel.metadata
-    return Binary(
-        kernel.name,
-        metadata.num_warps,
-        usage["REG"],
-        usage["STACK"],
-        metadata.shared,
-        opcodes,
-        opcodes[loop.start : loop.stop],
-    )
+    opcodes = re.findall(r"^\s+/\*[0-9a-f]+\*/\s+(?:@\w*!?\w+ )?\s*([\w.]+)[^;]*;", listing, re.MULTILINE)
+    return Binary(kernel.name, kernel.metadata.shared, kernel.asm["ptx"], usage["REG"], usage["STACK"], tuple(opcodes))

@@ -1,85 +1,96 @@
-"""The Triton backends' launches, and the part of the choice between them that shapes alone settle."""
+"""The Triton backends: which algorithms a call takes, and the memo that they leave."""
 
-from enum import Enum, auto
+from functools import lru_cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import wide
 from ..problem import Gradients, Memo, Problem, Shape, Wanted, sum_dtype
-from ..routing import HARD
-from . import choice, dense, sparse, tiles
-from .card import on_device_of
-from .program import cdiv
-from .wide import launch_route, suits_wide
+from . import guard, passes, replay, row_sparse
+from .card import launch_context, on_device_of
+from .dense_launch import Blocks
+from .job import Job
+from .passes import Algorithms
+from .sparse_launch import Walk
 
-
-class Method(Enum):
-    SPARSE = auto()
-    DENSE = auto()
-    WIDE = auto()  # dense, by library products
-    PROBE = auto()  # sparse or dense, chosen on the device
+SHALLOW = 7  # up to this depth, tensor cores do every node sooner than the walk does one path
+DEEPEST_BLOCKS = 12  # past this, a block has too few rows, and the lists are too many
+FEW_ROWS = 63  # they do not fill a tile, so packing the trees is most of the blocks' work
 
 
 def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
-    gamma = problem.copy_of_gamma()
-    y, tapes = _forward(problem._replace(gamma=gamma), name)
-    return y, (gamma, *tapes)
+    with on_device_of(problem.x, name):
+        algorithms, tape_bytes = _choose(Job.of(problem), name)
+        tape = problem.x.new_empty(tape_bytes, dtype=torch.uint8) if keep else None
+        y, gamma = _run(algorithms, problem, tape)
+    return y, (gamma,) if tape is None else (gamma, tape)
 
 
 def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wanted) -> Gradients:
-    dtype = sum_dtype(problem.x)
-    gradients = Gradients._make(
-        torch.zeros_like(tensor, dtype=dtype) if want and tensor is not None else None
-        for tensor, want in zip(problem.inputs, wanted, strict=True)
-    )
-    _backward(problem, name, memo[1:], grad_y.to(dtype), gradients)
-    return gradients
-
-
-def _forward(problem: Problem, name: str) -> tuple[Tensor, Memo]:
-    shape, method, plan, break_even = _prepare(problem, name)
     with on_device_of(problem.x, name):
-        if method is Method.WIDE:
-            return wide.forward(problem, launch_route)
-        votes = choice.probe(problem, plan.walk, break_even) if method is Method.PROBE else None
-        groups = cdiv(shape.trees, plan.tree_step) if problem.sum_trees else 1
-        held = min(plan.walk.y_held * plan.walk.chunk, plan.dense_forward.y_held * plan.dense_forward.y_chunk)
-        gamma = problem.gamma_tensor()
-        allocate = gamma.new_empty if shape.outputs <= held else gamma.new_zeros
-        y = allocate(problem.output_shape if groups == 1 else (groups, *problem.output_shape))
-        if method is not Method.DENSE:
-            sparse.forward(problem, plan.walk, votes, y, plan.tree_step)
-        if method is not Method.SPARSE:
-            dense.forward(problem, plan.dense_forward, votes, y, plan.tree_step)
-        # Partial sums and not atomics, so that the output is the same on every run.
-        return y if groups == 1 else y.sum(0), () if votes is None else (votes,)
+        algorithms, _ = _choose(Job.of(problem, is_backward=True), name)
+        return Gradients._make(_run(algorithms, problem, memo[1] if memo else None, grad_y, wanted))
 
 
-def _backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, gradients: Gradients) -> None:
-    _, method, plan, break_even = _prepare(problem, name)
+def sparse_backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wanted) -> Gradients | None:
     with on_device_of(problem.x, name):
-        if method is Method.WIDE:
-            return wide.backward(problem, launch_route, memo, grad_y, gradients)
-        votes = None
-        if method is Method.PROBE:
-            votes = memo[0] if memo else choice.probe(problem, plan.walk, break_even)
-        if method is not Method.DENSE:
-            sparse.backward(problem, plan.walk, votes, grad_y, gradients, plan.tree_step)
-        if method is not Method.SPARSE:
-            dense.backward(problem, plan.dense_backward, votes, grad_y, gradients, plan.row_step)
+        walk, blocks = _choose(Job.of(problem, is_backward=True), name)[0]
+        if blocks or not walk:  # they pass over every weight in any case
+            return backward(problem, name, memo, grad_y, wanted)
+        return row_sparse.backward(walk, problem, memo[1] if memo else None, grad_y, wanted)
 
 
-def _prepare(problem: Problem, name: str) -> tuple[Shape, Method, tiles.Plan, float]:
-    shape, settings = problem.shape, tiles.settings_for(problem.x.device)
-    is_double = problem.x.dtype == torch.float64
-    break_even = settings.dense_share * (2**shape.depth - 1)  # splits reached by a row in a tree
-    if name == "triton_sparse" or (name == "triton" and (is_double or problem.routing == HARD)):
-        method = Method.SPARSE
-    elif suits_wide(problem):
-        method = Method.WIDE
-    elif name == "triton_dense" or problem.routing.reaches_everything or shape.depth > break_even:
-        method = Method.DENSE
-    else:
-        method = Method.PROBE
-    return shape, method, tiles.plan(shape, problem.sum_trees, is_double, settings), break_even
+def memo_like(problem: Problem, name: str) -> Memo:
+    rows, *others = problem.shape
+    job = Job.of(problem)._replace(shape=Shape(rows, *map(int, others)))
+    tape = problem.x.new_empty(_tape_bytes(job, *_candidates(job, name)), dtype=torch.uint8)
+    return problem.x.new_empty((), dtype=sum_dtype(problem.x)), tape
+
+
+def _run(
+    chosen: Algorithms,
+    problem: Problem,
+    tape: Tensor | None,
+    grad_y: Tensor | None = None,
+    wanted: Wanted | None = None,
+) -> Any:
+    algorithms = guard.trusted(chosen, problem.x, wanted)
+    tape = tape if algorithms is chosen and tape is not None and tape.numel() else None
+    work = partial(passes.run, algorithms, problem, tape, grad_y, wanted)
+    if algorithms is not chosen or problem.x.is_meta or not all(each.is_replayable for each in algorithms if each):
+        return work()
+    return replay.run((algorithms, wanted, launch_context()), (*problem.inputs, problem.gamma, grad_y, tape), work)
+
+
+@lru_cache(maxsize=1024)
+def _choose(job: Job, name: str) -> tuple[Algorithms, int]:
+    blocks, walk_rows = _candidates(job, name)
+    walks = walk_rows is None or job.shape.rows <= walk_rows
+    return Algorithms(Walk(job) if walks else None, blocks), _tape_bytes(job, blocks, walk_rows)
+
+
+def _candidates(job: Job, name: str) -> tuple[Blocks | None, int | None]:
+    """Whatever the rows: the blocks if they may serve, and the most rows for which the walk may, or None for any."""
+    depth, routing = job.shape.depth, job.routing
+    # A step is too sharp for tensor cores, which round a logit in their own way.
+    if (
+        name == "triton_sparse"
+        or not routing.has_gradient
+        or job.dtypes.x == torch.float64
+        or not job.card.suits_blocks
+    ):
+        return None, None
+    blocks = Blocks(job)
+    if name == "triton_dense" or routing.reaches_everything or depth <= SHALLOW:
+        return blocks, 0
+    if blocks.has_lists:
+        return (blocks, FEW_ROWS) if depth <= DEEPEST_BLOCKS else (None, None)
+    return blocks if depth < DEEPEST_BLOCKS else None, None
+
+
+def _tape_bytes(job: Job, blocks: Blocks | None, walk_rows: int | None) -> int:
+    """Only one algorithm does any work, so they share a tape."""
+    rows = job.shape.rows if walk_rows is None else torch.sym_min(job.shape.rows, walk_rows)
+    walk = Walk(job._replace(shape=job.shape._replace(rows=rows)))
+    return walk.tape_bytes if blocks is None else torch.sym_max(walk.tape_bytes, blocks.tape_bytes)

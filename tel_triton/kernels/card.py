@@ -36,10 +36,16 @@ H100 = Card("sm_90", 132, 232_448)  # the interpreter takes this, so that what i
 
 
 def current_card() -> Card:
+    context = launch_context()
+    return H100 if context is None else _describe(*context)
+
+
+def launch_context() -> tuple[Any, int] | None:
+    """The driver and the device that a compiled kernel belongs to."""
     if INTERPRETED:
-        return H100
+        return None
     driver = triton.runtime.driver.active
-    return _describe(driver, driver.get_current_device())
+    return driver, driver.get_current_device()
 
 
 @cache

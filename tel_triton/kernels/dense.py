@@ -1,243 +1,238 @@
-"""The dense kernels: every node on tensor cores, a tile of rows against a block of 64 nodes at a time."""
+"""The two kernels of the dense algorithm. A program owns one block, and takes up to `step` tiles of rows through it.
 
-import torch
+Each side of a block is in one of these states, which the pointers that are not None tell apart.
+
+    splits    x and split: the kernel multiplies them.        logit: `product` has, since the rows are wide.
+    leaves    leaf: the kernel multiplies them.               leaf_side: `product` does, since the outputs are wide.
+              below: they are the roots of the next tier's blocks.
+
+x, split, leaf and grad_y are as `pack` leaves them. Matrices shared with `product` are [rows, (terms,) columns]. What
+has a number for each block and row is [blocks, rows], `block_stride` apart. The top tier's roots are [rows].
+The pitches of y and grad_x are multiples of 4, so that a thread writes vectors.
+
+Some Triton releases miscompile wgmma on a computed tile that is transposed, or on more than four warps. So these
+kernels have four, and sum the weights' gradients transposed.
+"""
+
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ..problem import Gradients, Problem
-from ..routing import HARD
-from . import chunks, matmul
-from .block import COLUMNS, HEIGHT, ascend, count_blocks, descend, locate, locate_ancestors, product, trees_in_block
-from .choice import prefers_dense
-from .program import cdiv, constants, exclusive_passes, is_deterministic, launchable, own_part
-from .routing import branches, load_band, logit_gradient
-from .tiles import DenseTile
+from ..formula import Formula, where
+from .block import SIZE, ascend, descend, leaf_at, repeated, shuffled, to_columns, to_slots, unshuffled, unzip
+from .launch import checked, is_shut, launchable
+from .lists import own_tiles, rows_at
+from .pack import inverse
+from .terms import load_terms, multiply, store_terms, to_terms, transposed
 
-
-def forward(problem: Problem, tile: DenseTile, votes: Tensor | None, y: Tensor, tree_step: int) -> None:
-    rows, _, _, trees, depth = problem.shape
-    dense_forward[(cdiv(rows, tile.rows) * cdiv(trees, tree_step),)](
-        *problem[:5], votes, y, rows, trees, count_blocks(tree_step, depth), **_options(problem, tile)
-    )
-
-
-def backward(
-    problem: Problem, tile: DenseTile, votes: Tensor | None, grad_y: Tensor, gradients: Gradients, row_step: int
-) -> None:
-    rows, _, _, trees, depth = problem.shape
-    blocks = count_blocks(trees, depth)
-
-    def launch(gradients: Gradients, row_step: int, block_step: int, atomic: bool) -> None:
-        dense_backward[(cdiv(rows, row_step) * cdiv(blocks, block_step),)](
-            *problem[:5], votes, grad_y, *gradients, rows, row_step, trees, block_step,
-            **_options(problem, tile), ATOMIC=atomic,
-        )  # fmt: skip
-
-    if not is_deterministic():
-        return launch(gradients, row_step, 1, True)
-    for own in exclusive_passes(gradients):
-        if own.x is not None:
-            launch(own, tile.rows, blocks, False)
-        else:  # a whole tree, because its blocks share ancestors
-            launch(own, rows, count_blocks(1, depth), False)
-
-
-def _options(problem: Problem, tile: DenseTile) -> dict[str, int]:
-    # 1 / gamma magnifies a logit's error, and a hard split must place a row that lies exactly on its threshold.
-    products = 4 if problem.routing == HARD else 3
-    if (
-        torch.float32 not in (problem.x.dtype, problem.split_weight.dtype)
-        or torch.backends.cuda.matmul.fp32_precision == "tf32"
-    ):
-        products = 1
-    return constants(problem) | {
-        "ROWS": tile.rows,
-        "X_CHUNK": tile.x_chunk,
-        "Y_CHUNK": tile.y_chunk,
-        "X_HELD": tile.x_held,
-        "Y_HELD": tile.y_held,
-        "PRODUCTS": products,
-        "num_warps": tile.warps,
-    }
+# In place of a routing's `split`, this gives NaN to every leaf under a NaN offset.
+SPOIL = tl.constexpr(str(Formula.trace(lambda offset, parent: (where(abs(offset) >= 0, parent, offset),) * 2, 2)))
 
 
 @triton.jit
-def _logits(
-    x_row: tl.tensor, is_row: tl.tensor, split_ptr: tl.tensor, bias_ptr: tl.tensor,
-    split: tl.tensor, is_split: tl.tensor, FEATURES: tl.constexpr, CHUNK: tl.constexpr, PRODUCTS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    logits = matmul.inner_products(x_row, is_row, split_ptr + split * FEATURES, is_split, FEATURES, CHUNK, PRODUCTS)
-    if bias_ptr is not None:
-        logits += tl.load(bias_ptr + split, is_split, 0).to(tl.float32)[None, :]
-    return logits
+def _packed(matrix_ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, TERMS: tl.constexpr) -> tl.tuple:
+    return load_terms(matrix_ptr + row[:, None] * (TERMS * WIDTH) + tl.arange(0, WIDTH)[None, :], WIDTH, TERMS)
 
 
 @triton.jit
-def _reach_roots(
-    x_row: tl.tensor, is_row: tl.tensor, split_ptr: tl.tensor, bias_ptr: tl.tensor, block: tl.tensor, band: tl.tuple,
-    FEATURES: tl.constexpr, DEPTH: tl.constexpr, ROUTING: tl.constexpr, CHUNK: tl.constexpr, PRODUCTS: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """The probabilities [rows, trees] of the block's roots, and the logits of its ancestors if it has any."""
-    if DEPTH > HEIGHT:
-        split, is_split, is_right = locate_ancestors(block, DEPTH)
-        logits = _logits(x_row, is_row, split_ptr, bias_ptr, split, is_split, FEATURES, CHUNK, PRODUCTS)
-        left, right = branches(logits, band, ROUTING)
-        roots = product(tl.where(is_split[None, :], tl.where(is_right[None, :], right, left), 1))
-    else:
-        roots = tl.full([x_row.shape[0], COLUMNS >> DEPTH], 1, tl.float32)
-        logits = roots
-    return roots, logits
+def _root(root_ptr: tl.tensor, row: tl.tensor, is_row: tl.tensor) -> tl.tensor:
+    """For each row and thread, the probability of getting to the block."""
+    return tl.broadcast_to(tl.load(root_ptr + row, is_row, 0)[:, None], [SIZE, 4])
 
 
 @triton.jit
-def _output_rows(
-    row: tl.tensor, is_row: tl.tensor, is_leaf: tl.tensor, block: tl.tensor, part: tl.tensor, trees: tl.tensor,
-    DEPTH: tl.constexpr, SUM_TREES: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """The rows of y that a part of the block feeds, their mask, and the part's leaves.
-
-    The whole block is one part when trees are summed. Otherwise each of its trees is.
-    """
-    if SUM_TREES:
-        return row, is_row, is_leaf
-    else:
-        tree = tl.broadcast_to((block * COLUMNS >> DEPTH) + part, row.shape)
-        is_in_part = tl.arange(0, COLUMNS) % trees_in_block(DEPTH) == part
-        return row * trees + tree, is_row & (tree < trees), is_leaf & is_in_part
+def _below(block: tl.tensor, row: tl.tensor, blocks_below: tl.tensor, block_stride: tl.tensor) -> tl.tuple:
+    """Where the block's leaves are as roots of the next tier, and whether each is one."""
+    below = (block * SIZE + leaf_at(tl.arange(0, SIZE)))[None, :]
+    return below * block_stride + row[:, None], below < blocks_below
 
 
-@launchable
-def dense_forward(
-    x_ptr: tl.tensor, split_ptr: tl.tensor, leaf_ptr: tl.tensor, bias_ptr: tl.tensor, gamma_ptr: tl.tensor,
-    votes_ptr: tl.tensor, y_ptr: tl.tensor, rows: tl.tensor, trees: tl.tensor, step: tl.tensor,
-    FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, ROUTING: tl.constexpr, SUM_TREES: tl.constexpr,
-    ROWS: tl.constexpr, X_CHUNK: tl.constexpr, Y_CHUNK: tl.constexpr, X_HELD: tl.constexpr, Y_HELD: tl.constexpr,
-    PRODUCTS: tl.constexpr,
+@triton.jit
+def _descend(
+    positions: tl.tuple,
+    root: tl.tensor,
+    offset: tl.tensor,
+    is_flawed: tl.tensor,
+    HEIGHT: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> tl.tuple:
+    """Routing swallows a split that is not finite. So a row that reaches one enters that tree with a NaN."""
+    TREES: tl.constexpr = 16 >> min(HEIGHT, 4)  # to a thread
+    roots = repeated(root, TREES)
+    if is_flawed:
+        offsets = to_slots(tl.broadcast_to(offset[None, :], [SIZE, SIZE]))
+        spoilt, reached = descend(offsets, roots, HEIGHT, SPOIL)[16:], descend(positions, roots, HEIGHT, SPLIT)[16:]
+        flawed = ()
+        for tree in tl.static_range(TREES):
+            own = root
+            for leaf in tl.static_range(16 // TREES * tree, 16 // TREES * (tree + 1)):
+                own = tl.where((spoilt[leaf] == spoilt[leaf]) | (reached[leaf] == 0), own, float("nan"))
+            flawed = flawed + (own,)
+        roots = flawed
+    return descend(positions, roots, HEIGHT, SPLIT)
+
+
+@triton.jit
+def _add_rows(
+    target_ptr: tl.tensor, values: tl.tensor, list_ptr: tl.tensor, own: tl.tensor, tile: tl.tensor, rows: tl.tensor,
+    PITCH: tl.constexpr, ATOMIC: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program owns ROWS rows in a group of `step` blocks, which make up whole trees.
+    """Add, or store, a product with shuffled columns straight from its accumulators, 16 columns at a time.
 
-    y is [groups, rows, OUTPUTS], a partial sum for each group, or [rows, trees, OUTPUTS]. It must be zeroed
-    unless all its columns are held.
+    A product's warp has 16 rows and a store's has 8, so the rows are taken in the order that moves nothing.
     """
-    if votes_ptr is not None:  # noqa: SIM102
-        if not prefers_dense(votes_ptr):
-            return
-    first_row, stop_row, block, stop_block, group = own_part(rows, ROWS, _blocks(trees, DEPTH), step)
-    row = first_row + tl.arange(0, ROWS)
-    band, is_row, x_row = load_band(gamma_ptr), row < stop_row, x_ptr + row * FEATURES
-    y = chunks.repeat(tl.zeros([ROWS, Y_CHUNK], tl.float32), Y_HELD)
-    while block < stop_block:
-        split, is_split, leaf, is_leaf = locate(block, trees, DEPTH)
-        roots, _ = _reach_roots(
-            x_row, is_row, split_ptr, bias_ptr, block, band, FEATURES, DEPTH, ROUTING, X_CHUNK, PRODUCTS
+    i, column = tl.arange(0, SIZE), tl.arange(0, 16)[None, :]
+    row, is_row = rows_at(list_ptr, own, i // 8 % 4 * 16 + i // 32 * 8 + i % 8 + tile * SIZE, rows)
+    values = tl.reshape(unshuffled(values), [4, 2, 8, values.shape[1] // 16, 16])
+    parts = unzip(tl.reshape(tl.permute(values, (1, 0, 2, 4, 3)), [SIZE, 16, values.shape[3]]))
+    for j in tl.static_range((PITCH + 15) // 16):
+        pointers, mask = (
+            target_ptr + row[:, None] * PITCH + 16 * j + column,
+            is_row[:, None] & (16 * j + column < PITCH),
         )
-        logits = _logits(x_row, is_row, split_ptr, bias_ptr, split, is_split, FEATURES, X_CHUNK, PRODUCTS)
-        probability = descend(logits, roots, band, ROUTING)
-        for part in range(1 if SUM_TREES else trees_in_block(DEPTH)):
-            out, is_out, feeds = _output_rows(row, is_row, is_leaf, block, part, trees, DEPTH, SUM_TREES)
-            y_row = y_ptr + (group * rows + out if SUM_TREES else out) * OUTPUTS
-            y = matmul.add_product(
-                y, y_row, is_out, probability, leaf_ptr + leaf * OUTPUTS, feeds, OUTPUTS, Y_CHUNK, PRODUCTS, False
-            )
-        block += 1
-    chunks.flush(y, y_ptr + (group * rows + row) * OUTPUTS, is_row, OUTPUTS, False)
-
-
-@triton.jit
-def _blocks(trees: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    return tl.cdiv(tl.cast(trees, tl.int64) << DEPTH, COLUMNS)
-
-
-@triton.jit
-def _spread(
-    gradients: tl.tensor, held: tl.tuple,
-    x_ptr: tl.tensor, split_ptr: tl.tensor, grad_x_ptr: tl.tensor, grad_split_ptr: tl.tensor,
-    row: tl.tensor, is_row: tl.tensor, split: tl.tensor, is_split: tl.tensor,
-    FEATURES: tl.constexpr, CHUNK: tl.constexpr, PRODUCTS: tl.constexpr, ATOMIC: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Pass the logits' gradients on to x and to the splits. Returns the splits' new held chunks."""
-    row, split = row * FEATURES, split * FEATURES
-    if grad_x_ptr is not None:
-        matmul.add_product(
-            (), grad_x_ptr + row, is_row, gradients, split_ptr + split, is_split, FEATURES, CHUNK, PRODUCTS, ATOMIC
-        )
-    if grad_split_ptr is not None:
-        held = matmul.add_transposed_product(
-            held, grad_split_ptr + split, is_split, gradients, x_ptr + row, is_row, FEATURES, CHUNK, PRODUCTS, ATOMIC
-        )
-    return held
+        if ATOMIC:  # the interpreter misreads a result of tl.split unless it is copied; the compiler drops this
+            tl.atomic_add(pointers, parts[j] * 1.0, mask, sem="relaxed")
+        else:
+            tl.store(pointers, parts[j], mask)
 
 
 @launchable
-def dense_backward(
-    x_ptr: tl.tensor, split_ptr: tl.tensor, leaf_ptr: tl.tensor, bias_ptr: tl.tensor, gamma_ptr: tl.tensor,
-    votes_ptr: tl.tensor, grad_y_ptr: tl.tensor,
+def block_forward(
+    gate_ptr: tl.tensor, gamma_ptr: tl.tensor, x_ptr: tl.tensor, split_ptr: tl.tensor, logit_ptr: tl.tensor,
+    offset_ptr: tl.tensor, root_ptr: tl.tensor, list_ptr: tl.tensor, count_ptr: tl.tensor,
+    leaf_ptr: tl.tensor, leaf_side_ptr: tl.tensor, below_ptr: tl.tensor, y_ptr: tl.tensor,
+    rows: tl.tensor, blocks_below: tl.tensor, block_stride: tl.tensor, split_stride: tl.tensor, leaf_stride: tl.tensor,
+    first_block: tl.tensor, blocks: tl.tensor, step: tl.tensor,
+    X_WIDTH: tl.constexpr, X_TERMS: tl.constexpr, SPLIT_TERMS: tl.constexpr,
+    OUTPUTS: tl.constexpr, GROUP: tl.constexpr, Y_WIDTH: tl.constexpr, LEAF_TERMS: tl.constexpr,
+    HEIGHT: tl.constexpr, IS_TOP: tl.constexpr, SPLIT: tl.constexpr, ORDER: tl.constexpr, SUM_ORDER: tl.constexpr,
+) -> None:  # fmt: skip
+    """Stores the leaves' probabilities, or else the block's share of y: [blocks, rows, a pitch of GROUP · OUTPUTS]."""
+    block, first, stop = own_tiles(count_ptr, first_block, blocks, rows, step)
+    if is_shut(gate_ptr) | (first >= stop):
+        return
+    own, column = block * block_stride, block * SIZE + tl.arange(0, SIZE)
+    offset, scale = tl.load(offset_ptr + column), inverse(checked(tl.load(gamma_ptr)))
+    is_flawed = tl.min((offset == offset).to(tl.int32)) == 0
+    if x_ptr is not None:
+        split = transposed(_packed(split_ptr, column, X_WIDTH, SPLIT_TERMS))
+    if leaf_ptr is not None:
+        leaf = _packed(leaf_ptr, column, Y_WIDTH, LEAF_TERMS)
+    for tile in range(first, stop):
+        row, is_row = rows_at(list_ptr, own, tl.arange(0, SIZE) + tile * SIZE, rows)
+        if x_ptr is not None:
+            logits = multiply(_packed(x_ptr, row, X_WIDTH, X_TERMS), split, ORDER)
+        else:
+            logits = tl.load(logit_ptr + row[:, None].to(tl.int64) * split_stride + column[None, :])
+        root = _root(root_ptr + (0 if IS_TOP else own), row, is_row)
+        positions = to_slots(logits * scale + offset[None, :])
+        probability = to_columns(_descend(positions, root, offset, is_flawed, HEIGHT, SPLIT)[16:])
+        if below_ptr is not None:
+            below, is_below = _below(block, row, blocks_below, block_stride)
+            tl.store(below_ptr + below, probability, is_below)
+        elif leaf_side_ptr is not None:
+            place = row[:, None].to(tl.int64) * SUM_ORDER * leaf_stride + column[None, :]
+            store_terms(leaf_side_ptr + place, leaf_stride, to_terms(probability, SUM_ORDER))
+        else:
+            y = multiply(to_terms(probability, SUM_ORDER), leaf, SUM_ORDER)
+            if GROUP > 1:  # noqa: SIM102
+                if is_flawed:  # a NaN probability would reach the other trees' outputs too
+                    output = shuffled(tl.arange(0, Y_WIDTH)[None, :])
+                    is_own = (leaf_at(tl.arange(0, SIZE)) >> HEIGHT)[:, None] == output // OUTPUTS
+                    is_nan = ~(probability == probability)
+                    y = multiply(to_terms(tl.where(is_nan, 0, probability), SUM_ORDER), leaf, SUM_ORDER)
+                    hits = multiply(to_terms(is_nan.to(tl.float32), 1), to_terms(is_own.to(tl.float32), 1), 1)
+                    y = tl.where(hits > 0, float("nan"), y)
+            PITCH: tl.constexpr = (GROUP * OUTPUTS + 3) // 4 * 4
+            _add_rows(y_ptr + (own - first_block * block_stride) * PITCH, y, list_ptr, own, tile, rows, PITCH, False)
+
+
+@launchable
+def block_backward(
+    gate_ptr: tl.tensor, gamma_ptr: tl.tensor, x_ptr: tl.tensor, split_ptr: tl.tensor, logit_ptr: tl.tensor,
+    offset_ptr: tl.tensor, root_ptr: tl.tensor, list_ptr: tl.tensor, count_ptr: tl.tensor,
+    leaf_ptr: tl.tensor, leaf_side_ptr: tl.tensor, below_ptr: tl.tensor, grad_y_ptr: tl.tensor, value_ptr: tl.tensor,
+    value_below_ptr: tl.tensor, split_map_ptr: tl.tensor, leaf_map_ptr: tl.tensor, grad_logit_ptr: tl.tensor,
     grad_x_ptr: tl.tensor, grad_split_ptr: tl.tensor, grad_leaf_ptr: tl.tensor, grad_bias_ptr: tl.tensor,
-    rows: tl.tensor, row_step: tl.tensor, trees: tl.tensor, step: tl.tensor,
-    FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, ROUTING: tl.constexpr, SUM_TREES: tl.constexpr,
-    ROWS: tl.constexpr, X_CHUNK: tl.constexpr, Y_CHUNK: tl.constexpr, X_HELD: tl.constexpr, Y_HELD: tl.constexpr,
-    PRODUCTS: tl.constexpr, ATOMIC: tl.constexpr,
+    rows: tl.tensor, blocks_below: tl.tensor, block_stride: tl.tensor, split_stride: tl.tensor, leaf_stride: tl.tensor,
+    first_block: tl.tensor, blocks: tl.tensor, step: tl.tensor, group_blocks: tl.tensor, trees: tl.tensor,
+    depth: tl.tensor, FEATURES: tl.constexpr, X_WIDTH: tl.constexpr, X_TERMS: tl.constexpr, SPLIT_TERMS: tl.constexpr,
+    OUTPUTS: tl.constexpr, GROUP: tl.constexpr, Y_WIDTH: tl.constexpr, LEAF_TERMS: tl.constexpr, Y_TERMS: tl.constexpr,
+    HEIGHT: tl.constexpr, IS_TOP: tl.constexpr, SPLIT: tl.constexpr, MERGE: tl.constexpr,
+    ORDER: tl.constexpr, SUM_ORDER: tl.constexpr, ATOMIC: tl.constexpr, Y_SHUFFLE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes `row_step` rows through `step` blocks, and adds to the zeroed gradients that are not None.
+    """Routes again, and adds to the zeroed gradients that are not None.
 
-    It routes again rather than keep anything from forward. A block's own gradients stay in registers while
-    the rows go by. An ancestor's gradient is linear in the masses below it, so each block adds its share.
+    `leaf_side` or `value_below` holds the leaves' values, and the block stores its own for the tier above. Without
+    ATOMIC no address gets two sums: grad_x is [blocks, rows, pitch] and is stored, and the weights' gradients have
+    a copy for each `step` tiles.
     """
-    if votes_ptr is not None:  # noqa: SIM102
-        if not prefers_dense(votes_ptr):
-            return
-    THROUGH_SPLITS: tl.constexpr = grad_x_ptr is not None or (grad_split_ptr is not None or grad_bias_ptr is not None)
-    first_row, stop_row, block, stop_block, _group = own_part(rows, row_step, _blocks(trees, DEPTH), step)
-    band = load_band(gamma_ptr)
-    while block < stop_block:
-        split, is_split, leaf, is_leaf = locate(block, trees, DEPTH)
-        grad_split = chunks.repeat(tl.zeros([X_CHUNK, COLUMNS], tl.float32), X_HELD)
-        grad_leaf = chunks.repeat(tl.zeros([Y_CHUNK, COLUMNS], tl.float32), Y_HELD)
-        grad_bias = tl.zeros([8, COLUMNS], tl.float32)  # a product's rows lie across 8 threads, so sum those last
-        start = first_row
-        while start < stop_row:
-            row = start + tl.arange(0, ROWS)
-            is_row, x_row = row < stop_row, x_ptr + row * FEATURES
-            roots, above = _reach_roots(
-                x_row, is_row, split_ptr, bias_ptr, block, band, FEATURES, DEPTH, ROUTING, X_CHUNK, PRODUCTS
-            )
-            logits = _logits(x_row, is_row, split_ptr, bias_ptr, split, is_split, FEATURES, X_CHUNK, PRODUCTS)
-            probability, values = descend(logits, roots, band, ROUTING), tl.zeros([ROWS, COLUMNS], tl.float32)
-            for part in range(1 if SUM_TREES else trees_in_block(DEPTH)):
-                out, is_out, feeds = _output_rows(row, is_row, is_leaf, block, part, trees, DEPTH, SUM_TREES)
-                grad_y_row = grad_y_ptr + out * OUTPUTS
-                if grad_leaf_ptr is not None:
-                    grad_leaf = matmul.add_transposed_product(
-                        grad_leaf, grad_leaf_ptr + leaf * OUTPUTS, feeds, probability, grad_y_row, is_out,
-                        OUTPUTS, Y_CHUNK, PRODUCTS, ATOMIC,
-                    )  # fmt: skip
-                if THROUGH_SPLITS:
-                    values += matmul.inner_products(
-                        grad_y_row, is_out, leaf_ptr + leaf * OUTPUTS, feeds, OUTPUTS, Y_CHUNK, PRODUCTS
-                    )
-            if THROUGH_SPLITS:
-                gradients, mass = ascend(logits, probability * values, band, ROUTING, trees_in_block(DEPTH))
-                grad_bias += tl.sum(tl.reshape(gradients, [ROWS // 8, 8, COLUMNS]), 0)
-                grad_split = _spread(
-                    gradients, grad_split, x_ptr, split_ptr, grad_x_ptr, grad_split_ptr, row, is_row, split, is_split,
-                    FEATURES, X_CHUNK, PRODUCTS, ATOMIC,
-                )  # fmt: skip
-                if DEPTH > HEIGHT:
-                    ancestor, is_ancestor, is_right = locate_ancestors(block, DEPTH)
-                    left, right = tl.where(is_right[None, :], 0, mass), tl.where(is_right[None, :], mass, 0)
-                    shares = tl.where(is_ancestor[None, :], logit_gradient(above, left, right, band, ROUTING), 0)
-                    _spread(
-                        shares, (), x_ptr, split_ptr, grad_x_ptr, grad_split_ptr, row, is_row, ancestor, is_ancestor,
-                        FEATURES, X_CHUNK, PRODUCTS, ATOMIC,
-                    )  # fmt: skip
-                    if grad_bias_ptr is not None:
-                        chunks.add_at(grad_bias_ptr + ancestor, tl.sum(shares, 0), is_ancestor, ATOMIC)
-            start += ROWS
-        if grad_split_ptr is not None:
-            matmul.flush_transposed(grad_split, grad_split_ptr + split * FEATURES, is_split, FEATURES, ATOMIC)
+    block, first, stop = own_tiles(count_ptr, first_block, blocks, rows, step)
+    if is_shut(gate_ptr) | (first >= stop):
+        return
+    PITCH: tl.constexpr = (FEATURES + 3) // 4 * 4
+    own, column = block * block_stride, block * SIZE + tl.arange(0, SIZE)
+    offset, scale = tl.load(offset_ptr + column), inverse(checked(tl.load(gamma_ptr)))
+    is_flawed = tl.min((offset == offset).to(tl.int32)) == 0
+    if x_ptr is not None:
+        split, grad_split = _packed(split_ptr, column, X_WIDTH, SPLIT_TERMS), tl.zeros([X_WIDTH, SIZE], tl.float32)
+    if leaf_ptr is not None:
+        leaf, grad_leaf = _packed(leaf_ptr, column, Y_WIDTH, LEAF_TERMS), tl.zeros([Y_WIDTH, SIZE], tl.float32)
+        grad_y_ptr += block // group_blocks * block_stride * (Y_TERMS * Y_WIDTH)
+    grad_bias = tl.zeros([4, 8, SIZE], tl.float32)  # by warp and thread, so that the loop needs no shuffle
+    for tile in range(first, stop):
+        row, is_row = rows_at(list_ptr, own, tl.arange(0, SIZE) + tile * SIZE, rows)
+        if x_ptr is not None:
+            x = _packed(x_ptr, row, X_WIDTH, X_TERMS)
+            logits = multiply(x, transposed(split), ORDER)
+        else:
+            logits = tl.load(logit_ptr + row[:, None].to(tl.int64) * split_stride + column[None, :])
+        root = _root(root_ptr + (0 if IS_TOP else own), row, is_row)
+        positions = to_slots(logits * scale + offset[None, :])
+        heap = _descend(positions, root, offset, is_flawed, HEIGHT, SPLIT)
+        if leaf_ptr is not None:
+            grad_y = _packed(grad_y_ptr, row, Y_WIDTH, Y_TERMS)
         if grad_leaf_ptr is not None:
-            matmul.flush_transposed(grad_leaf, grad_leaf_ptr + leaf * OUTPUTS, is_leaf, OUTPUTS, ATOMIC)
-        if grad_bias_ptr is not None:
-            chunks.add_at(grad_bias_ptr + split, tl.sum(grad_bias, 0), is_split, ATOMIC)
-        block += 1
+            grad_leaf = multiply(transposed(grad_y), to_terms(to_columns(heap[16:]), SUM_ORDER), SUM_ORDER, grad_leaf)
+
+        if below_ptr is not None:  # a block has stored no value for a row that does not reach it
+            below, is_below = _below(block, row, blocks_below, block_stride)
+            values = tl.load(value_below_ptr + below, ~(tl.load(below_ptr + below, is_below, 0) == 0), 0)
+        elif leaf_side_ptr is not None:
+            values = tl.load(leaf_side_ptr + row[:, None].to(tl.int64) * leaf_stride + column[None, :]) * scale
+        else:
+            values = multiply(grad_y, transposed(leaf), ORDER) * scale
+        gradients, value = ascend(positions, root, heap, to_slots(values), HEIGHT, MERGE)
+        if value_ptr is not None:
+            thread = tl.arange(0, 4)[None, :]
+            tl.store(value_ptr + own + row[:, None] + 0 * thread, value, is_row[:, None] & (thread == 0))
+        grad_logits = to_columns(gradients)
+        grad_bias += tl.sum(tl.reshape(grad_logits, [4, 2, 8, SIZE]), 1)
+        terms = to_terms(grad_logits, SUM_ORDER)
+        if grad_logit_ptr is not None:
+            place = row[:, None].to(tl.int64) * SUM_ORDER * split_stride + column[None, :]
+            store_terms(grad_logit_ptr + place, split_stride, terms)
+        if grad_x_ptr is not None:
+            target_ptr = grad_x_ptr + (0 if ATOMIC else (own - first_block * block_stride) * PITCH)
+            _add_rows(target_ptr, multiply(terms, split, SUM_ORDER), list_ptr, own, tile, rows, PITCH, ATOMIC)
+        if grad_split_ptr is not None:
+            grad_split = multiply(transposed(x), terms, SUM_ORDER, grad_split)
+
+    trees_before = tl.cast(0 if ATOMIC else first // step * trees, tl.int64)
+    number = tl.load(split_map_ptr + column)
+    place = trees_before * ((1 << depth) - 1) + number
+    if grad_bias_ptr is not None:
+        tl.atomic_add(grad_bias_ptr + place, tl.sum(tl.sum(grad_bias, 1), 0), number >= 0, sem="relaxed")
+    if grad_split_ptr is not None:
+        feature = tl.arange(0, X_WIDTH)[None, :]
+        pointers, mask = (
+            grad_split_ptr + place[:, None] * FEATURES + feature,
+            (number >= 0)[:, None] & (feature < FEATURES),
+        )
+        tl.atomic_add(pointers, unshuffled(tl.trans(grad_split)), mask, sem="relaxed")
+    if grad_leaf_ptr is not None:
+        leaf_number = tl.load(leaf_map_ptr + column)[:, None]
+        output = tl.arange(0, Y_WIDTH)[None, :] - (leaf_number >> HEIGHT) % GROUP * OUTPUTS
+        leaf_pointers = grad_leaf_ptr + ((trees_before << depth) + leaf_number) * OUTPUTS + output
+        is_output = (leaf_number >= 0) & (output >= 0) & (output < OUTPUTS)
+        grad_leaf = unshuffled(tl.trans(grad_leaf)) if Y_SHUFFLE else tl.trans(grad_leaf) * 1.0
+        tl.atomic_add(leaf_pointers, grad_leaf, is_output, sem="relaxed")

@@ -1,246 +1,190 @@
-"""The sparse kernels: a lock-step, depth-first walk over the nodes that each row reaches.
+"""The two kernels of the sparse algorithm. A program is one warp, with a few rows and a group of `step` trees.
 
-A lane is a row. It has its own tree, node and path probability, gathers one split's weights a turn, and
-starts its next tree as soon as it has finished one. A node of the last level takes both its leaves in the
-same turn. Nodes are numbered from 1 here, so that n has the children 2n and 2n + 1.
-
-Only forks, the fractional nodes, are remembered. Bit i of `forks` says that the lane's ancestor i + 1 levels
-up is one, which is enough to find that node again; a stack in registers holds one number for each.
+Programs are counted group by group, and each has a tape. `part` has a row for each row of each program: sums wait
+there between tapefuls, and stay there for `add_parts` if there are several groups. Otherwise they go straight to
+the result, so that half precision is rounded once.
 """
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ..problem import SLAB_ROWS, WORKSPACE_BYTES, Gradients, Problem
-from . import chunks, lanes
-from .choice import prefers_dense
-from .program import cdiv, constants, exclusive_passes, is_deterministic, launchable, own_part
-from .routing import branches, is_nonzero, load_band, logit_gradient
-from .tiles import WalkTile
+from .launch import checked, is_shut, launchable, rounded, take_gamma
+from .tape import counts, fold, is_whole, read, walk
 
 
-def forward(problem: Problem, tile: WalkTile, votes: Tensor | None, y: Tensor, tree_step: int) -> None:
-    rows, _, _, trees, _ = problem.shape
-    sparse_forward[(cdiv(rows, tile.rows) * cdiv(trees, tree_step),)](
-        *problem[:5], votes, y, rows, trees, tree_step, **constants(problem), **_options(tile)
-    )
+@triton.jit
+def _own(rows: tl.tensor, trees: tl.tensor, step: tl.tensor, DEPTH: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
+    """The program's first row, its first tree, and the number of its leaves."""
+    first_tree = tl.program_id(0) // tl.cdiv(rows, ROWS) * step
+    first_row = tl.program_id(0) % tl.cdiv(rows, ROWS) * ROWS
+    return first_row, first_tree.to(tl.int64), tl.minimum(step, trees - first_tree) << DEPTH
 
 
-def backward(
-    problem: Problem, tile: WalkTile, votes: Tensor | None, grad_y: Tensor, gradients: Gradients, tree_step: int
+@triton.jit
+def _columns(start: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
+    column = start + tl.arange(0, min(1024 // ROWS, triton.next_power_of_2(WIDTH)))[None, :]
+    return column, column < WIDTH
+
+
+@triton.jit
+def _put(
+    result: tl.tensor, part: tl.tensor, values: tl.tensor, mask: tl.tensor, is_first: tl.tensor, is_final: tl.tensor
 ) -> None:
-    rows, _, _, trees, _ = problem.shape
-    slab_bits, slabs = _slabs(rows, gradients)
-
-    def launch(gradients: Gradients, tile: WalkTile, row_step: int, tree_step: int, atomic: bool) -> None:
-        sparse_backward[(cdiv(rows, row_step) * cdiv(trees, tree_step),)](
-            *problem[:5], votes, grad_y, *gradients, rows, row_step, trees, tree_step, slab_bits,
-            **constants(problem), **_options(tile), ATOMIC=atomic,
-        )  # fmt: skip
-
-    if is_deterministic():
-        for own in exclusive_passes(slabs):
-            if own.x is not None:
-                launch(own, tile, tile.rows, trees, False)
-            else:  # a single lane, because two lanes may stand on the same node
-                launch(own, WalkTile(rows=1, warps=1, chunk=128, x_held=0, y_held=0), rows, 1, False)
+    if not is_first:
+        values += tl.load(part, mask, 0)
+        tl.debug_barrier()  # threads that hold copies of an element must all read it before one writes it
+    if is_final:
+        tl.store(result, rounded(values, result.dtype.element_ty), mask)
     else:
-        launch(slabs, tile, tile.rows, tree_step, True)
-    for total, parts in zip(gradients[1:], slabs[1:], strict=True):
-        if total is not None and parts is not None and parts is not total:
-            total += parts.sum(0)
+        tl.store(part, values, mask)
 
 
-def _slabs(rows: int, gradients: Gradients) -> tuple[int, Gradients]:
-    """log2 of the rows in a slab, and gradients whose weights' have a copy for each slab, as the workspace allows."""
-    most = 1 if rows <= SLAB_ROWS else max(1, WORKSPACE_BYTES // 2 // max(1, gradients.weight_bytes))
-    bits = (max(SLAB_ROWS, cdiv(rows, most)) - 1).bit_length()
-    if (count := cdiv(rows, 1 << bits)) == 1:
-        return bits, gradients
-    copies = [None if total is None else total.new_zeros(count, *total.shape) for total in gradients[1:]]
-    return bits, Gradients(gradients.x, *copies)
-
-
-def _options(tile: WalkTile) -> dict[str, int]:
-    return {
-        "ROWS": tile.rows,
-        "CHUNK": tile.chunk,
-        "X_HELD": tile.x_held,
-        "Y_HELD": tile.y_held,
-        "num_warps": tile.warps,
-    }
-
-
-@triton.jit
-def _logit(
-    x: tl.tuple, x_row: tl.tensor, split_ptr: tl.tensor, bias_ptr: tl.tensor, split: tl.tensor,
-    FEATURES: tl.constexpr, CHUNK: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Idle lanes load too, from a root that is in cache: a mask would cost an instruction per register."""
-    logit = lanes.dot(x, x_row, split_ptr + split * FEATURES, tl.full(split.shape, True, tl.int1), FEATURES, CHUNK)
+@launchable
+def walk_forward(
+    gate_ptr: tl.tensor, x_ptr: tl.tensor, split_ptr: tl.tensor, leaf_ptr: tl.tensor, bias_ptr: tl.tensor,
+    tape_ptr: tl.tensor, part_ptr: tl.tensor, y_ptr: tl.tensor, gamma_ptr: tl.tensor, copy_ptr: tl.tensor,
+    gamma: tl.float64, rows: tl.tensor, trees: tl.tensor, step: tl.tensor, room: tl.tensor,
+    FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, TEAM: tl.constexpr, BRANCHES: tl.constexpr,
+    SUM_TREES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Stores y, or adds each tree's outputs to a zeroed y."""
+    if is_shut(gate_ptr):
+        return
+    ROWS: tl.constexpr = TEAM[0]
+    SUM: tl.constexpr = part_ptr.dtype.element_ty
+    band = take_gamma(gamma_ptr, copy_ptr, gamma, SUM)
+    first_row, first_tree, stop = _own(rows, trees, step, DEPTH, ROWS)
+    x_ptr, leaf_ptr = x_ptr + first_row.to(tl.int64) * FEATURES, leaf_ptr + (first_tree << DEPTH) * OUTPUTS
+    split_ptr += first_tree * (2**DEPTH - 1) * FEATURES
     if bias_ptr is not None:
-        logit += tl.load(bias_ptr + split).to(logit.dtype)
-    return logit
+        bias_ptr += first_tree * (2**DEPTH - 1)
+    tape, lane = tape_ptr + tl.program_id(0) * room * (2 * ROWS), tl.arange(0, ROWS)[:, None]
+    row, part = (first_row + lane).to(tl.int64), part_ptr + (tl.program_id(0) * ROWS + lane) * OUTPUTS
+    done, tapefuls = tl.zeros([32], tl.int32), 0
+    while tl.min(done) < stop:
+        done = walk(
+            x_ptr, split_ptr, bias_ptr, band, tape, room, rows - first_row, done, stop,
+            FEATURES, DEPTH, TEAM, BRANCHES,
+        )  # fmt: skip
+        leaves, is_final = counts(tape, ROWS)[0], (tl.min(done) >= stop) & (step >= trees)
+        for start in range(0, OUTPUTS, 1024 // ROWS):
+            column, is_column = _columns(start, OUTPUTS, ROWS)
+            y = tl.zeros([ROWS, column.shape[1]], SUM)
+            for i in tl.range(tl.max(leaves), num_stages=3):
+                leaf, reach = read(tape, 1 + i, i < leaves, SUM)
+                is_live = ~(reach == 0)[:, None] & is_column
+                share = reach[:, None] * tl.load(
+                    leaf_ptr + leaf.to(tl.int64)[:, None] * OUTPUTS + column, is_live, 0
+                ).to(SUM)
+                if SUM_TREES:
+                    y += share
+                else:  # only this thread adds here, so the order is fixed
+                    tree = first_tree + (leaf >> DEPTH)[:, None]
+                    tl.atomic_add(y_ptr + (row * trees + tree) * OUTPUTS + column, share, is_live, sem="relaxed")
+            if SUM_TREES:
+                _put(
+                    y_ptr + row * OUTPUTS + column, part + column, y, (row < rows) & is_column, tapefuls == 0, is_final
+                )
+        tapefuls += 1
+        tl.debug_barrier()
 
 
 @triton.jit
-def _shift(stack: tl.tuple, push: tl.tensor, value: tl.tensor, pop: tl.tensor) -> tl.tuple:
-    """Push or pop by moving every entry, since registers cannot be indexed. The top is stack[0]."""
-    padded, shifted = (value,) + stack + (stack[len(stack) - 1],), ()
-    for i in tl.static_range(len(stack)):
-        shifted = shifted + (tl.where(push, padded[i], tl.where(pop, padded[i + 2], stack[i])),)
-    return shifted
+def _add(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, bound_ptr: tl.tensor, column: tl.tensor) -> None:
+    """With a bound on each column's sums, first round to a grid so coarse that they are exact, and so have no order."""
+    values = values.to(pointers.dtype.element_ty)
+    if bound_ptr is not None:
+        large = 4 * tl.load(bound_ptr + column + tl.zeros(values.shape, tl.int32), mask, 0)
+        values = (values + large) - large
+    tl.atomic_add(pointers, values, mask, sem="relaxed")
 
 
 @triton.jit
-def _climb(node: tl.tensor, forks: tl.tensor) -> tl.tuple:
-    """Go up to the child of the nearest fork. With no fork left, the node is meaningless."""
-    lowest_bit = (forks & -forks) | (forks == 0).to(tl.int32)
-    levels = (lowest_bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
-    return node >> levels, forks >> levels
+def _slot(slot_ptr: tl.tensor, node: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return node if slot_ptr is None else tl.load(slot_ptr + node, mask, 0).to(tl.int64)
 
 
 @launchable
-def sparse_forward(
-    x_ptr: tl.tensor, split_ptr: tl.tensor, leaf_ptr: tl.tensor, bias_ptr: tl.tensor, gamma_ptr: tl.tensor,
-    votes_ptr: tl.tensor, y_ptr: tl.tensor, rows: tl.tensor, trees: tl.tensor, step: tl.tensor,
-    FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, ROUTING: tl.constexpr, SUM_TREES: tl.constexpr,
-    ROWS: tl.constexpr, CHUNK: tl.constexpr, X_HELD: tl.constexpr, Y_HELD: tl.constexpr,
+def walk_backward(
+    gate_ptr: tl.tensor, gamma_ptr: tl.tensor, x_ptr: tl.tensor, split_ptr: tl.tensor, leaf_ptr: tl.tensor,
+    bias_ptr: tl.tensor, kept_ptr: tl.tensor, tape_ptr: tl.tensor, mass_ptr: tl.tensor, part_ptr: tl.tensor,
+    grad_y_ptr: tl.tensor, peak_ptr: tl.tensor, bound_ptr: tl.tensor, split_slot_ptr: tl.tensor,
+    leaf_slot_ptr: tl.tensor, grad_x_ptr: tl.tensor, grad_split_ptr: tl.tensor, grad_leaf_ptr: tl.tensor,
+    grad_bias_ptr: tl.tensor, rows: tl.tensor, trees: tl.tensor, step: tl.tensor, room: tl.tensor, is_kept: tl.tensor,
+    adds: tl.tensor, y_trees: tl.tensor, FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+    TEAM: tl.constexpr, BRANCHES: tl.constexpr, GRADIENT: tl.constexpr, SUM_TREES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program owns ROWS rows in a group of `step` trees.
+    """Replays forward's tape if that was kept and is whole, and otherwise walks again. It adds to zeroed gradients.
 
-    y is [groups, rows, OUTPUTS], a partial sum for each group, or [rows, trees, OUTPUTS]. It must be zeroed
-    unless all its columns are held. The stack has the probability of each right child yet to be visited.
+    grad_x is stored as y is, unless `adds`: then `part` is a zeroed grad_x. A row's peak bounds what it gives to any
+    one split's bias. Bounds are of [features, the bias, outputs]. Slots give a node's row in a row-sparse gradient.
     """
-    if votes_ptr is not None:  # noqa: SIM102
-        if prefers_dense(votes_ptr):
-            return
-    LEAVES: tl.constexpr = 2**DEPTH
-    first_row, stop_row, first_tree, stop_tree, group = own_part(rows, ROWS, trees, step)
-    count = (stop_tree - first_tree).to(tl.int32)
-    row = first_row + tl.arange(0, ROWS)
-    is_row, row = row < stop_row, tl.minimum(row, stop_row - 1)
-    band, x_row = load_band(gamma_ptr), x_ptr + row * FEATURES
-    x = chunks.hold(x_row, is_row, X_HELD, FEATURES, CHUNK)
-    y = chunks.repeat(tl.zeros([ROWS, CHUNK], band[0].dtype), Y_HELD)
-    y_row = y_ptr + (group * rows + row) * OUTPUTS
-
-    finished = tl.where(is_row, 0, count)
-    node, forks = tl.full([ROWS], 1, tl.int32), tl.zeros([ROWS], tl.int32)
-    probability = tl.full([ROWS], 1, band[0].dtype)
-    stack = chunks.repeat(probability, DEPTH - 1 if DEPTH > 1 else 1)
-    while tl.min(finished) < count:
-        active, tree = finished < count, first_tree + tl.minimum(finished, count - 1)
-        logit = _logit(x, x_row, split_ptr, bias_ptr, tree * (LEAVES - 1) + (node - 1), FEATURES, CHUNK)
-        left, right = branches(logit, band, ROUTING)
-        goes_left, goes_right = is_nonzero(left), right > 0  # so NaN goes left only
-        left, right = probability * left, probability * right
-
-        at_leaves = active & (node >= LEAVES // 2)
-        leaf_row = leaf_ptr + (tree * LEAVES + (2 * node - LEAVES)) * OUTPUTS
-        own = y_row if SUM_TREES else y_ptr + (row * trees + tree) * OUTPUTS
-        for side in tl.static_range(2):
-            reached = at_leaves & (goes_right if side else goes_left)
-            share = tl.where(reached, right if side else left, 0)
-            y = lanes.gather_add(y, own, share, leaf_row + side * OUTPUTS, reached, OUTPUTS, CHUNK, False)
-
-        descends = active & ~at_leaves
-        pushes, pops = descends & goes_left & goes_right, at_leaves & (forks != 0)
-        left_child, forks_above = _climb(node, forks)
-        finished += (at_leaves & ~pops).to(tl.int32)
-        node = tl.where(descends, 2 * node + (~goes_left).to(tl.int32), tl.where(pops, left_child + 1, 1))
-        forks = tl.where(descends, 2 * forks + pushes.to(tl.int32), forks_above & -2)
-        probability = tl.where(descends, tl.where(goes_left, left, right), tl.where(pops, stack[0], 1))
-        stack = _shift(stack, pushes, right, pops)
-    chunks.flush(y, y_row, is_row, OUTPUTS, False)
-
-
-@launchable
-def sparse_backward(
-    x_ptr: tl.tensor, split_ptr: tl.tensor, leaf_ptr: tl.tensor, bias_ptr: tl.tensor, gamma_ptr: tl.tensor,
-    votes_ptr: tl.tensor, grad_y_ptr: tl.tensor,
-    grad_x_ptr: tl.tensor, grad_split_ptr: tl.tensor, grad_leaf_ptr: tl.tensor, grad_bias_ptr: tl.tensor,
-    rows: tl.tensor, row_step: tl.tensor, trees: tl.tensor, step: tl.tensor, slab_bits: tl.tensor,
-    FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, ROUTING: tl.constexpr, SUM_TREES: tl.constexpr,
-    ROWS: tl.constexpr, CHUNK: tl.constexpr, X_HELD: tl.constexpr, Y_HELD: tl.constexpr, ATOMIC: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program walks `row_step` rows through `step` trees, and adds to the zeroed gradients that are not None.
-
-    A lane comes back to each fork for one closing turn, when it knows both subtrees' masses. The fork's stack
-    entry is the right child's probability while the lane is on the left, and then the left subtree's mass.
-    Split gradients are written only where they are not zero, and leaf gradients only at reached leaves. Those
-    have a leading axis, with a sum for each slab of 2**slab_bits rows.
-    """
-    if votes_ptr is not None:  # noqa: SIM102
-        if prefers_dense(votes_ptr):
-            return
-    LEAVES: tl.constexpr = 2**DEPTH
-    THROUGH_SPLITS: tl.constexpr = grad_x_ptr is not None or (grad_split_ptr is not None or grad_bias_ptr is not None)
-    first_row, stop_row, first_tree, stop_tree, _ = own_part(rows, row_step, trees, step)
-    band, count = load_band(gamma_ptr), (stop_tree - first_tree).to(tl.int32)
-    while first_row < stop_row:
-        row = first_row + tl.arange(0, ROWS)
-        is_row, row = row < stop_row, tl.minimum(row, stop_row - 1)
-        x_row = x_ptr + row * FEATURES
-        x = chunks.hold(x_row, is_row, X_HELD, FEATURES, CHUNK)
-        grad_y = chunks.hold(grad_y_ptr + row * OUTPUTS, is_row, Y_HELD, OUTPUTS, CHUNK)
-        grad_x = chunks.repeat(tl.zeros([ROWS, CHUNK], band[0].dtype), X_HELD)
-        slab_trees = (first_row >> slab_bits) * trees
-        slab_splits, slab_leaves = slab_trees * (LEAVES - 1), slab_trees * LEAVES
-
-        finished = tl.where(is_row, 0, count)
-        node, forks, is_back = (tl.full([ROWS], 1, tl.int32), tl.zeros([ROWS], tl.int32), tl.zeros([ROWS], tl.int1))
-        carried = tl.full([ROWS], 1, band[0].dtype)  # going down, the probability; back at a fork, its right mass
-        stack = chunks.repeat(carried, DEPTH - 1 if DEPTH > 1 else 1)
-        while tl.min(finished) < count:
-            active, tree = finished < count, first_tree + tl.minimum(finished, count - 1)
-            split = tree * (LEAVES - 1) + (node - 1)
-            logit = _logit(x, x_row, split_ptr, bias_ptr, split, FEATURES, CHUNK)
-            left, right = branches(logit, band, ROUTING)
-            goes_left, goes_right = is_nonzero(left), right > 0
-            left, right = carried * left, carried * right
-
-            at_leaves = active & (node >= LEAVES // 2)
-            leaf = (tree * LEAVES + (2 * node - LEAVES)) * OUTPUTS
-            own = grad_y_ptr + (row if SUM_TREES else row * trees + tree) * OUTPUTS
-            masses = ()
-            for side in tl.static_range(2):
-                reached, share = at_leaves & (goes_right if side else goes_left), right if side else left
+    if is_shut(gate_ptr):
+        return
+    ROWS: tl.constexpr = TEAM[0]
+    SUM: tl.constexpr = mass_ptr.dtype.element_ty
+    THROUGH_SPLITS: tl.constexpr = GRADIENT is not None
+    first_row, first_tree, stop = _own(rows, trees, step, DEPTH, ROWS)
+    first_split, first_leaf, gamma = first_tree * (2**DEPTH - 1), first_tree << DEPTH, checked(tl.load(gamma_ptr))
+    own, lane = tl.program_id(0) * room * ROWS, tl.arange(0, ROWS)
+    row, masses = (first_row + lane).to(tl.int64)[:, None], mass_ptr + own
+    replays = is_kept != 0
+    if replays:
+        replays = is_whole(kept_ptr + 2 * own, ROWS)
+    tape = kept_ptr + 2 * own if replays else tape_ptr + 2 * own
+    done, tapefuls, peak = tl.zeros([32], tl.int32), 0, tl.zeros([ROWS], SUM)
+    while tl.min(done) < stop:
+        if replays:
+            done += stop
+        else:
+            done = walk(
+                x_ptr + first_row.to(tl.int64) * FEATURES, split_ptr + first_split * FEATURES,
+                None if bias_ptr is None else bias_ptr + first_split, gamma, tape, room, rows - first_row, done, stop,
+                FEATURES, DEPTH, TEAM, BRANCHES,
+            )  # fmt: skip
+        leaves, forks = counts(tape, ROWS)
+        for i in tl.range(tl.max(leaves), num_stages=3):
+            leaf, reach = read(tape, 1 + i, i < leaves, SUM)
+            outputs = row if SUM_TREES else row * y_trees + first_tree + (leaf >> DEPTH)[:, None]
+            value = tl.zeros([ROWS], SUM)
+            for start in range(0, OUTPUTS, 1024 // ROWS):
+                column, is_column = _columns(start, OUTPUTS, ROWS)
+                place, is_live = (first_leaf + leaf)[:, None] * OUTPUTS + column, ~(reach == 0)[:, None] & is_column
+                grad_y = tl.load(grad_y_ptr + outputs * OUTPUTS + column, (row < rows) & is_column, 0).to(SUM)
+                value += tl.sum(grad_y * tl.load(leaf_ptr + place, is_live, 0).to(SUM), 1)
                 if grad_leaf_ptr is not None:
-                    grad_leaf_row = grad_leaf_ptr + slab_leaves * OUTPUTS + leaf + side * OUTPUTS
-                    lanes.scatter_add(grad_leaf_row, share, grad_y, own, reached, OUTPUTS, CHUNK, ATOMIC)
-                if THROUGH_SPLITS:
-                    share *= lanes.dot(grad_y, own, leaf_ptr + leaf + side * OUTPUTS, reached, OUTPUTS, CHUNK)
-                masses = masses + (share,)
-            left_mass, right_mass = (tl.where(is_back, stack[0], masses[0]), tl.where(is_back, carried, masses[1]))
-
-            closes = at_leaves | is_back
-            gradient = tl.where(closes, logit_gradient(logit, left_mass, right_mass, band, ROUTING), 0)
-            moves = is_nonzero(gradient)
-            if grad_x_ptr is not None:
-                grad_x_row, split_row = grad_x_ptr + row * FEATURES, split_ptr + split * FEATURES
-                grad_x = lanes.gather_add(grad_x, grad_x_row, gradient, split_row, moves, FEATURES, CHUNK, ATOMIC)
-            if grad_split_ptr is not None:
-                grad_split_row = grad_split_ptr + slab_splits * FEATURES + split * FEATURES
-                lanes.scatter_add(grad_split_row, gradient, x, x_row, moves, FEATURES, CHUNK, ATOMIC)
-            if grad_bias_ptr is not None:
-                chunks.add_at(grad_bias_ptr + slab_splits + split, gradient, moves, ATOMIC)
-
-            descends, climbs, mass = active & ~closes, closes & (forks != 0), left_mass + right_mass
-            pushes = descends & goes_left & goes_right
-            stack = _shift(stack, pushes, right, is_back)
-            child, forks_above = _climb(node, forks)
-            crosses, is_back = climbs & (child % 2 == 0), climbs & (child % 2 != 0)
-            finished += (closes & ~climbs).to(tl.int32)
-            node_above = tl.where(crosses, child + 1, tl.where(is_back, child >> 1, 1))
-            node = tl.where(descends, 2 * node + (~goes_left).to(tl.int32), node_above)
-            forks = tl.where(
-                descends, 2 * forks + pushes.to(tl.int32), tl.where(is_back, forks_above >> 1, forks_above)
-            )
-            carried_above = tl.where(crosses, stack[0], tl.where(is_back, mass, 1))
-            carried = tl.where(descends, tl.where(goes_left, left, right), carried_above)
-            stack = (tl.where(crosses, mass, stack[0]),) + stack[1:]
-        if grad_x_ptr is not None:
-            chunks.flush(grad_x, grad_x_ptr + row * FEATURES, is_row, FEATURES, ATOMIC)
-        first_row += ROWS
+                    target = grad_leaf_ptr + _slot(leaf_slot_ptr, first_leaf + leaf, i < leaves)[:, None] * OUTPUTS
+                    _add(target + column, reach[:, None] * grad_y, is_live, bound_ptr, FEATURES + 1 + column)
+            if THROUGH_SPLITS:
+                tl.store(masses + lane + (1 + i) * ROWS, reach * value, i < leaves)
+        tl.debug_barrier()
+        if THROUGH_SPLITS:
+            peak += fold(tape, masses, gamma, room, DEPTH, ROWS, GRADIENT)
+            is_final = (tl.min(done) >= stop) & (step >= trees)
+            for start in range(0, FEATURES, 1024 // ROWS):
+                feature, is_feature = _columns(start, FEATURES, ROWS)
+                x = tl.load(x_ptr + row * FEATURES + feature, (forks > 0)[:, None] & is_feature, 0).to(SUM)
+                grad_x = tl.zeros(x.shape, SUM)
+                for j in tl.range(tl.max(forks), num_stages=3):
+                    split = first_split + tl.load(tape + 2 * (lane + (room - 1 - 2 * j) * ROWS), j < forks, 0)
+                    grad_logit = tl.load(masses + lane + (room - 1 - j) * ROWS, j < forks, 0)
+                    at, is_fork = split[:, None] * FEATURES + feature, (j < forks)[:, None] & is_feature
+                    grad_x += grad_logit[:, None] * tl.load(split_ptr + at, is_fork, 0).to(SUM)
+                    slot = _slot(split_slot_ptr, split, j < forks)
+                    if grad_split_ptr is not None:
+                        pointers = grad_split_ptr + slot[:, None] * FEATURES + feature
+                        _add(pointers, grad_logit[:, None] * x, is_fork, bound_ptr, feature)
+                    if grad_bias_ptr is not None:
+                        _add(grad_bias_ptr + slot, grad_logit, (j < forks) & (start == 0), bound_ptr, FEATURES)
+                if grad_x_ptr is not None:
+                    if adds != 0:
+                        has_forks = (forks > 0)[:, None] & is_feature
+                        tl.atomic_add(part_ptr + row * FEATURES + feature, grad_x, has_forks, sem="relaxed")
+                    else:
+                        part = part_ptr + (tl.program_id(0) * ROWS + lane[:, None]) * FEATURES + feature
+                        mask = (row < rows) & is_feature
+                        _put(grad_x_ptr + row * FEATURES + feature, part, grad_x, mask, tapefuls == 0, is_final)
+        tapefuls += 1
+        tl.debug_barrier()
+    if peak_ptr is not None:
+        tl.store(peak_ptr + tl.program_id(0) * ROWS + lane, peak)

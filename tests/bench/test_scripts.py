@@ -132,19 +132,17 @@ def test_released_results_still_draw_from_an_archive_too(tmp_path):
 
 
 @needs_triton
-def test_results_become_the_tile_table(tmp_path):
+def test_results_become_the_table_of_settings(tmp_path):
     common = {"mode": "graph", "status": "ok", "device": "a GPU", "table_key": "sm_90, Triton 3.6", "workload": "deep"}
     times = {
         "{}": 1.0,
-        '{"programs": 1024}': 0.9,
-        '{"programs": 4096}': 0.8,
-        '{"dense_chunk": 16}': 0.99,
-        '{"forward_warps": 4}': 0.1,
+        '{"block_programs": 1024}': 0.9,
+        '{"block_programs": 4096}': 0.8,
+        '{"list_step": 16}': 0.99,
+        '{"stages": 4}': 0.1,
     }
     sweep = [common | {"changes": changes, "median_ms": time} for changes, time in times.items()]
-    sweep.append(
-        common | {"changes": '{"forward_warps": 4}', "workload": "all soft", "mode": None, "status": "inaccurate"}
-    )
+    sweep.append(common | {"changes": '{"stages": 4}', "workload": "all soft", "mode": None, "status": "inaccurate"})
     pd.DataFrame(sweep).to_csv(tmp_path / "sweep.csv")
     cells = [
         common | {"part": "map", "depth": 7, "gamma": share, "splits": 127 * share, "method": method, "median_ms": time}
@@ -161,4 +159,4 @@ def test_results_become_the_tile_table(tmp_path):
     )
     tuned = json.loads((tmp_path / "table.json").read_text())["sm_90, Triton 3.6"]
     assert 0.2 < tuned.pop("dense_share") < 0.4
-    assert tuned == {"programs": 4096}
+    assert tuned == {"block_programs": 4096}

@@ -97,6 +97,7 @@ def test_a_graph_replays_with_the_new_gamma_and_its_choice():
 def test_annealing_never_waits_for_the_gpu():
     layer, x = tel.TreeEnsemble(8, 2, 3, 8, device="cuda"), torch.randn(40, 8, device="cuda")
     scheduler = tel.GammaScheduler(layer, 0.1, 3)
+    (layer(x).sum() + layer.routing_entropy(x)).backward()  # the first step checks the compiler
     torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(3):
@@ -105,6 +106,15 @@ def test_annealing_never_waits_for_the_gpu():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert layer.gamma == 0.1
+
+
+def test_a_capture_of_the_first_step_is_right():
+    tensors, graph = on_gpu(make(70, 11, 3, 2, 3)), torch.cuda.CUDAGraph()  # a shape that no other test has
+    tel.tree_ensemble(*tensors, backend="triton_sparse")
+    with pytest.warns(UserWarning, match="captured"), torch.cuda.graph(graph):
+        y = tel.tree_ensemble(*tensors)
+    graph.replay()
+    assert_close([y], exact(tensors)[:1])
 
 
 @each_kernel

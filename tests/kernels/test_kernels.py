@@ -1,147 +1,205 @@
-"""What the Triton kernels do and leave undone: their work, their launches, and the choice between them."""
+"""The kernels' contract, and the work that they leave undone."""
 
 import pytest
 import torch
-from cases import DEVICE, TRITON, assert_accurate, make, run
+from cases import CURVES, DEVICE, KERNELS, TRITON, assert_accurate, assert_close, error, exact, make, run
 
 import tel_triton as tel
 from tel_triton import dispatch
-from tel_triton.problem import WORKSPACE_BYTES, Shape
-from tel_triton.routing import SMOOTH_STEP
 
 pytest.importorskip("triton")
-from triton.runtime.jit import KernelInterface
+import triton.language as tl
 
-from tel_triton.bench import offline
-from tel_triton.kernels import backend, choice, dense, sparse, tiles
+from tel_triton.kernels import card, dense_plan, job, lists, sparse_launch
 
-
-def test_sparse_loads_follow_the_depth_and_not_the_size(traffic):
-    loaded = []
-    for depth in (7, 14):
-        traffic["load"] = 0
-        run(make(16, 8, 2, 1, depth), "triton_sparse", gamma=1e-9)
-        loaded.append(traffic["load"])
-    assert 0 < loaded[1] <= 2.1 * loaded[0]
+pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore::RuntimeWarning")]  # NumPy's, on NaN
+ON_TRITON = [each for each in KERNELS if not isinstance(each, str) and each.values[0].startswith("triton")]
 
 
-def test_sparse_backward_writes_only_fractional_nodes_and_reached_leaves(traffic):
-    rows, features, outputs, trees = 9, 8, 3, 2
-    x, split_weight, _, split_bias = tensors = make(rows, features, outputs, trees, 5)
-    leaves = tel.reached_leaves(x, split_weight, split_bias, gamma=0.4, backend="reference").sum().item()
-    fractional = leaves - rows * trees
-    run(tensors, "triton_sparse", gamma=0.4, wanted=[False, True, True, True])
-    assert fractional > 0
-    assert traffic["atomic"] == 4 * (fractional * (features + 1) + leaves * outputs)
-
-
-@pytest.mark.parametrize("name", TRITON)
-def test_frozen_parts_cost_less(name, traffic):
-    work = []
-    for wanted in ([True] * 4, [False, False, True, False], [False, True, False, True], [True, False, False, False]):
-        traffic.update(load=0, atomic=0)
-        run(make(4, 8, 2, 1, 2), name, gamma=9, wanted=wanted)
-        work.append(traffic["load"] + traffic["atomic"])
-    assert max(work[1:]) < work[0]
-
-
-@pytest.mark.parametrize("name", TRITON)
-def test_forward_and_deterministic_backward_have_no_atomics(name, traffic, request):
-    tensors = make(3, 4, 2, 2, 7 if name == "triton_dense" else 2)
-    tel.tree_ensemble(*tensors, backend=name)
-    request.getfixturevalue("deterministic")
-    run(tensors, name)
-    assert traffic["store"] > 0
-    assert traffic["atomic"] == 0
-
-
-@pytest.mark.parametrize("is_deterministic", [False, True])
-def test_each_slab_of_rows_is_summed_apart(is_deterministic, monkeypatch, request):
-    if is_deterministic:
+@pytest.fixture(params=["any order", "deterministic"])
+def either_mode(request):
+    if request.param == "deterministic":
         request.getfixturevalue("deterministic")
-    monkeypatch.setattr(tiles, "settings_for", lambda _: tiles.Settings())  # tiles of 16 rows
-    monkeypatch.setattr(sparse, "SLAB_ROWS", 16)
+
+
+@pytest.fixture(params=[(True, False), (True, True), (False, True)], ids=["sum", "sum in order", "per tree in order"])
+def sum_trees(request):
+    if request.param[1]:
+        request.getfixturevalue("deterministic")
+    return request.param[0]
+
+
+def use_settings(monkeypatch, **changes):
+    monkeypatch.setattr(job, "settings_for", lambda _: job.Settings(**changes))
+
+
+@pytest.mark.parametrize("huge", ["x", "grad_y"])
+@pytest.mark.parametrize("backend", ON_TRITON)
+def test_a_huge_row_does_not_disturb_the_others(backend, huge):
+    tensors, grad_y = make(9, 8, 3, 2, 3), torch.randn(9, 3)
+    (tensors[0] if huge == "x" else grad_y)[0] *= 1e8
+    got, expected = run(tensors, backend, grad_y=grad_y), exact(tensors, grad_y=grad_y)
+    assert_close([each[1:] for each in got[:2]], [each[1:] for each in expected[:2]])
+
+
+@pytest.mark.parametrize("backend", ON_TRITON)
+def test_unequal_scales_keep_each_feature_and_output_accurate(backend, either_mode):
+    (x, split_weight, leaf_weight, split_bias), units = make(9, 8, 3, 2, 3), torch.logspace(-5, 5, 8)
+    split_weight[0, 1] *= 1e7
+    tensors = [x * units, split_weight / units, leaf_weight * torch.tensor([1, 1e-7, 1]), split_bias]
+    grad_y = torch.randn(9, 3) * torch.tensor([1, 1, 1e-7])
+    for got, expected in zip(run(tensors, backend, grad_y=grad_y)[:4], exact(tensors, grad_y=grad_y), strict=False):
+        assert_close(got.unbind(-1), expected.unbind(-1))
+
+
+@pytest.mark.parametrize("scale", [65_536, 1e-12])
+@pytest.mark.parametrize("backend", ON_TRITON)
+def test_a_scaled_loss(backend, scale, either_mode):
+    assert_accurate(make(9, 8, 3, 2, 3), backend, grad_y=scale * torch.randn(9, 3))
+
+
+@pytest.mark.parametrize("backend", TRITON)
+def test_long_rows(backend):
+    assert_accurate(make(3, 4100, 2, 1, 2), backend, gamma=2)
+
+
+@pytest.mark.parametrize("depth", [2, 4, 5, 7])
+@pytest.mark.parametrize("backend", ON_TRITON)
+def test_a_nan_split_spoils_only_its_tree(backend, depth):
+    tensors = make(5, 3, 2, 3, depth)
+    expected = exact(tensors, sum_trees=False, gamma=0.3)
+    tensors[1][1, 0, 2] = torch.nan
+    y, grad_x, *gradients = run(tensors, backend, sum_trees=False, gamma=0.3)
+    assert y[:, 1].isnan().all()
+    assert grad_x.isnan().all()
+    assert gradients[0][1].isnan().any()
+    assert_close(
+        [y[:, ::2], *(each[::2] for each in gradients)], [expected[0][:, ::2], *(each[::2] for each in expected[2:])]
+    )
+
+
+@pytest.mark.parametrize("backend", ON_TRITON)
+def test_a_nan_split_that_no_row_reaches_changes_nothing(backend):
+    tensors = make(5, 3, 2, 1, 3)
+    tensors[3][0, 0] = 100
+    expected = exact(tensors)
+    tensors[1][0, 2] = torch.nan
+    assert_close(run(tensors, backend), expected)
+
+
+@pytest.mark.parametrize("curve", CURVES)
+@pytest.mark.parametrize("depth", [5, 7])
+def test_a_users_curve_in_every_tier(curve, depth):
+    assert_accurate(make(9, 4, 2, 1, depth), "triton_dense", routing=tel.Routing(CURVES[curve]))
+
+
+def test_three_tiers():
+    assert_accurate(make(2, 5, 2, 1, 13), "triton_dense", gamma=0.2)
+
+
+def test_programs_loop_over_tiles_and_lists(sum_trees, monkeypatch):
+    use_settings(monkeypatch, block_programs=0)
+    assert_accurate(make(130, 5, 2, 1 if sum_trees else 2, 7), "triton_dense", sum_trees=sum_trees)
+
+
+def test_lists_of_several_segments(monkeypatch):
+    if card.INTERPRETED:  # it is slow, and has no binaries that hold the sizes
+        monkeypatch.setattr(lists, "SEGMENT_TILES", tl.constexpr(2))
+        monkeypatch.setattr(lists, "CHUNK", tl.constexpr(64))
+    assert_accurate(make(lists.SEGMENT_TILES.value * 64 + 70, 5, 2, 1, 7), "triton_dense", gamma=0.1)
+
+
+@pytest.mark.parametrize("backend", ON_TRITON[1:])
+def test_blocks_in_chunks_of_rows_and_trees(backend, sum_trees, monkeypatch, launches):
+    monkeypatch.setattr(dense_plan, "CHUNK_BYTES", 1)
+    monkeypatch.setattr(dense_plan, "WORKSPACE_BYTES", 1)
+    assert_accurate(make(70, 5, 2, 2, 7), backend, sum_trees=sum_trees)
+    assert [name for name, *_ in launches].count("pack_grad_y") == 4
+
+
+@pytest.mark.parametrize(("size", "rows"), [(1, 40), (400, 9)])  # the second keeps its tape
+def test_the_walk_in_chunks_of_rows_and_trees(size, rows, sum_trees, monkeypatch):
+    monkeypatch.setattr(sparse_launch, "SUM_BYTES", size)
+    assert_accurate(make(rows, 3, 2, 3, 2), "triton_sparse", sum_trees=sum_trees)
+
+
+@pytest.mark.parametrize(("programs", "dtype"), [(0, torch.bfloat16), (16, torch.float32)])
+def test_a_tape_that_fills(programs, dtype, either_mode, monkeypatch):
+    use_settings(monkeypatch, walk_programs=programs)
+    monkeypatch.setattr(sparse_launch, "TAPE_BYTES", 8 * 32 * 2 * 14)  # room for 14 records, where a tree has 22
+    tensors = make(7, 3, 2, 2, 3, dtype=dtype)
+    assert_close(run(tensors, "triton_sparse", gamma=3), exact(tensors, gamma=3), max(1e-5, torch.finfo(dtype).eps / 2))
+
+
+@pytest.mark.parametrize("backend", ON_TRITON)
+def test_backward_leaves_the_tape_as_it_was(backend, monkeypatch):
+    monkeypatch.setattr(sparse_launch, "TAPE_BYTES", 8 * 32 * 2 * 18)
+    tensors = [tensor.to(DEVICE) for tensor in make(7, 3, 2, 1, 4)]
+    problem = dispatch.Problem(*tensors, 100.0, tel.Routing.named("smooth_step"), True, torch.float32)
+    y, memo = dispatch.forward(problem, backend, True)
+    before = memo[1].clone()
+    dispatch.backward(problem._replace(gamma=memo[0]), backend, memo, y, [True] * 4)
+    assert len(before) > 0
+    assert torch.equal(before, memo[1])
+
+
+def test_many_rows_are_summed_in_float64(monkeypatch):
+    monkeypatch.setattr(sparse_launch, "SLAB_ROWS", 16)
     assert_accurate(make(20, 3, 2, 2, 2), "triton_sparse")
     one_leaf, grad_y = [torch.ones(32, 1), torch.ones(1, 1, 1), torch.ones(1, 2, 1)], torch.ones(32, 1)
     grad_y[:16] = 2**21  # a running total of these is too large to notice a 1
     assert run(one_leaf, "triton_sparse", grad_y=grad_y)[-1].flatten().tolist() == [2**25 + 16, 0]
 
 
-@pytest.mark.parametrize(("gamma", "loser"), [(0.01, dense), (100, sparse)])
-@pytest.mark.parametrize("sum_trees", [True, False])
-def test_the_device_chooses_by_sparsity(gamma, loser, sum_trees, launches, monkeypatch):
-    tensors = make(5, 4, 2, 2, 8)
-    assert_accurate(tensors, "triton", gamma=gamma, sum_trees=sum_trees)
-    expected = ["probe_kernel", "sparse_forward", "dense_forward", "sparse_backward", "dense_backward"]
-    assert [name for name, *_ in launches] == expected
-    for function in ("forward", "backward"):  # the other kernel does it all
-        monkeypatch.setattr(loser, function, lambda *_: None)
-    assert_accurate(tensors, "triton", gamma=gamma, sum_trees=sum_trees)
+def test_the_deterministic_walk_sums_alike_in_any_order(deterministic):
+    (x, *weights), grad_y = make(40, 3, 2, 1, 2, dtype=torch.float64), torch.randn(40, 2).double()
+    forwards = run([x, *weights], "triton_sparse", grad_y=grad_y)
+    backwards = run([x.flip(0), *weights], "triton_sparse", grad_y=grad_y.flip(0))
+    assert all(map(torch.equal, forwards[2:], backwards[2:]))
+    assert max(map(error, forwards, exact([x, *weights], grad_y=grad_y))) < 1e-12
 
 
-def test_the_probe_estimates_the_splits_reached():
-    x, split_weight, leaf_weight, split_bias = (tensor.to(DEVICE) for tensor in make(300, 8, 1, 5, 8))
-    problem = dispatch.Problem(
-        x, split_weight, leaf_weight, split_bias, torch.tensor(1.0, device=DEVICE), SMOOTH_STEP, True, x.dtype
-    )
-    estimate = choice.probe(problem, tiles.plan(problem.shape, True, False, tiles.Settings()).walk, 1.0).mean()
-    splits = (tel.decision_path(x, split_weight, split_bias).node < 255).sum() / (300 * 5)
-    assert 0.75 < estimate / splits < 1.33
+def test_the_walks_loads_follow_the_depth_and_not_the_size(traffic):
+    loaded = []
+    for depth in (7, 14):
+        traffic["load"] = 0
+        tel.tree_ensemble(*make(16, 8, 2, 1, depth), backend="triton_sparse", gamma=1e-9)
+        loaded.append(traffic["load"])
+    assert 0 < loaded[1] <= 2.1 * loaded[0]
 
 
-@pytest.mark.parametrize(
-    ("depth", "routing", "kernel"), [(4, "smooth_step", "dense"), (8, "logistic", "dense"), (8, "hard", "sparse")]
-)
-def test_some_shapes_need_no_probe(depth, routing, kernel, launches, monkeypatch):
-    monkeypatch.setattr(tiles, "settings_for", lambda _: tiles.Settings())
-    run(make(2, 2, 1, 1, depth), "triton", routing=routing)
-    assert [name for name, *_ in launches] == [f"{kernel}_forward", f"{kernel}_backward"]
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_walks_backward_visits_only_forks_and_reached_leaves(traffic, is_compiled):
+    def forward(*tensors):
+        return tel.tree_ensemble(*tensors, gamma=0.1, backend="triton_sparse")
+
+    rows, features, outputs = 32, 64, 3
+    x, split_weight, _, split_bias = tensors = make(rows, features, outputs, 1, 8)
+    leaves = tel.reached_leaves(x, split_weight, split_bias, gamma=0.1, backend="reference").sum().item()
+    forks = leaves - rows
+    function = torch.compile(forward, backend="aot_eager", fullgraph=True) if is_compiled else forward
+    y = function(x, *(tensor.requires_grad_() for tensor in tensors[1:]))
+    traffic["load"] = 0
+    y.sum().backward()
+    assert forks > 0
+    assert traffic["atomic"] == 4 * (forks * (features + 1) + leaves * outputs)
+    assert traffic["load"] < 4 * features * (rows + 2 * forks)  # one path for each row would be 8 * rows
 
 
-@pytest.mark.parametrize("name", ["triton", "triton_dense", "triton_sparse"])
-@pytest.mark.parametrize(
-    "shape",
-    [
-        (65_536, 64, 8, 256, 10),  # 17 billion leaves
-        (16, 4, 1000, 70_000, 1),  # more trees than a grid's second axis takes
-        (2**23 + 16, 256, 2, 1, 8),  # and more tiles of rows
-        (2**24, 64, 8, 64, 10),  # too large for a gradient for every slab
-        (4096, 1024, 100, 320, 6),  # too large for library products
-        (1000, 8, 20_000, 64, 8),  # partial sums would be large
-    ],
-)
-def test_launches_and_workspace_are_bounded(shape, name, monkeypatch):
-    grids, allocated = [], []
-    monkeypatch.setattr(
-        KernelInterface, "__getitem__", lambda _, grid: lambda *args, **__: grids.append(grid) or allocated.extend(args)
-    )
-    problem = offline.meta_problem(Shape(*shape))
-    y, memo = dispatch.forward(problem, name, keep=True)
-    gradients = dispatch.backward(problem, name, memo, y, [True] * 4)
-    assert len(grids) <= 5
-    assert all(len(grid) == 1 and 0 < grid[0] < 2**31 for grid in grids)
-    own = {id(tensor) for tensor in (*problem, y, *gradients)}
-    workspace = {id(tensor): tensor.nbytes for tensor in allocated if torch.is_tensor(tensor) and id(tensor) not in own}
-    assert sum(workspace.values()) <= WORKSPACE_BYTES
+def test_the_blocks_work_follows_the_blocks_reached(traffic):
+    work = []
+    for gamma in (1e-6, 100):
+        traffic["atomic"] = 0
+        run(make(128, 16, 2, 1, 9), "triton_dense", gamma=gamma, wanted=[True, False, False, False])
+        work.append(traffic["atomic"])
+    assert work == [4 * 16 * 128 * (1 + blocks) for blocks in (1, 8)]
 
 
-def test_batch_sizes_and_gammas_share_one_set_of_constants(monkeypatch):
-    constants = set()
-    monkeypatch.setattr(
-        KernelInterface,
-        "__getitem__",
-        lambda kernel, _: lambda *_, **options: constants.add((kernel, *options.items())),
-    )
-    for rows in range(1, 5000, 100):
-        backend.forward(offline.meta_problem(Shape(rows, 8, 2, 10, 8)), "triton", False)
-    assert len(constants) == 3
-
-
-def test_precision_follows_pytorch(launches):
-    try:
-        for precision in ("highest", "high"):
-            torch.set_float32_matmul_precision(precision)
-            tel.tree_ensemble(*(tensor.to(DEVICE) for tensor in make(1, 1, 1, 1, 1)), backend="triton_dense")
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    assert [options["PRODUCTS"] for *_, options in launches] == [3, 1]
+@pytest.mark.parametrize("backend", TRITON)
+def test_frozen_parts_cost_less(backend, traffic):
+    work = []
+    for wanted in ([True] * 4, [False, False, True, False], [False, True, False, True], [True, False, False, False]):
+        traffic.update(load=0, atomic=0)
+        run(make(4, 8, 2, 1, 2), backend, gamma=9, wanted=wanted)
+        work.append(traffic["load"] + traffic["atomic"])
+    assert max(work[1:]) < work[0]

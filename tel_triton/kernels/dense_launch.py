@@ -1,0 +1,249 @@
+"""The dense algorithm's launches: pack, go down the tiers to y, and come back up them for the gradients."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..problem import Gradients, Problem
+from . import chunks, formula, pack
+from .dense import block_backward, block_forward
+from .dense_plan import SIZE, Buffers, Plan, Tier, carve, size_of
+from .launch import OPTIONS, cdiv, gamma_arguments, round_up, spans
+from .lists import list_rows
+from .product import multiply_into
+from .replay import launch
+from .sums import Target, add_parts, copy_all
+
+
+class Blocks(Plan):
+    @property
+    def is_replayable(self) -> bool:
+        """Whether its passes only launch, and can have all that they allocate at once."""
+        return self.tape_bytes > 0 and not self.job.is_deterministic
+
+    def forward(self, problem: Problem, gate: Tensor | None, tape: Tensor | None, y: Tensor, copy: Tensor) -> None:
+        outputs = self.job.shape.outputs
+        for rows, trees in self._chunks():
+            chunk = Chunk(self, chunks.of_problem(problem, rows, trees), gate, tape if self.tape_bytes else None)
+            chunk.route(copy)
+            own = chunks.of_outputs(y, rows, trees).flatten(1)
+            chunk.sum_leaves(Target(own, self.group * outputs, not self.writes_y, outputs))
+            del chunk  # before the next is allocated
+
+    def backward(
+        self, problem: Problem, gate: Tensor | None, tape: Tensor | None, grad_y: Tensor, gradients: Gradients
+    ) -> None:
+        tape = tape if self.tape_bytes else None
+        for rows, trees in self._chunks():
+            chunk = Chunk(self, chunks.of_problem(problem, rows, trees), gate, tape)
+            if tape is None:
+                chunk.route()
+            chunk.differentiate(chunks.of_outputs(grad_y, rows, trees), chunks.of_gradients(gradients, rows, trees))
+            del chunk
+
+    def _chunks(self) -> Iterator[tuple[slice, slice]]:
+        shape, (rows, trees) = self.job.shape, self.chunk
+        return product(chunks.split(shape.rows, rows), chunks.split(shape.trees, trees))
+
+
+def _by_term(packed: Tensor, groups: int = 1) -> Tensor:
+    """[groups · rows, terms, columns] as `product` takes it."""
+    return packed.unflatten(0, (groups, -1)).transpose(1, 2)
+
+
+class Chunk:
+    """Some rows and trees, with the buffers that `Plan` lists."""
+
+    def __init__(self, plan: Plan, problem: Problem, gate: Tensor | None, tape: Tensor | None) -> None:
+        self.plan, self.problem, self.gate = plan, problem, gate
+        self.rows, self.features, self.outputs, self.trees, self.depth = problem.shape
+        self.tiers, self.groups, self.padded = (
+            plan.tiers(self.trees),
+            plan.groups(self.trees),
+            round_up(self.rows, SIZE),
+        )
+        self.buffers = self._carve(plan.kept(self.rows, self.trees), tape)
+
+    def route(self, copy: Tensor | None = None) -> None:
+        """Fill the kept buffers, and the copy of gamma if it needs one."""
+        plan, problem, buffers, last = self.plan, self.problem, self.buffers, self.tiers[-1]
+        launch(
+            pack.pack_inputs, (self.padded + last.stop * SIZE) // pack.ROWS.value, self.gate, *problem.inputs,
+            *(buffers[name] for name in ("x", "root", "split", "offset", "split_map", "leaf", "leaf_map")),
+            self.rows, self.trees, self.depth, plan.top_trees, **gamma_arguments(problem.gamma, copy),
+            FEATURES=self.features, X_WIDTH=plan.x_width, X_TERMS=plan.x_terms, SPLIT_TERMS=plan.split_terms,
+            X_SHUFFLE=plan.holds_splits, OUTPUTS=self.outputs, Y_WIDTH=plan.y_width, LEAF_TERMS=plan.leaf_terms,
+            GROUP=plan.group, Y_SHUFFLE=plan.holds_leaves,
+        )  # fmt: skip
+        if copy is not None:
+            self.problem = problem._replace(gamma=copy)
+        if not plan.holds_splits:
+            logits = Target(buffers["logit"], last.stop * SIZE, False, SIZE, has_blocks=True)
+            self._multiply(_by_term(buffers["x"]), _by_term(buffers["split"]).mT, logits, plan.order)
+        for tier in self.tiers[:-1] if plan.holds_leaves else self.tiers:
+            self._forward(tier, slice(0, tier.blocks), None)
+        if plan.has_lists:
+            roots, counts = self._of_blocks("root", last), buffers["count"]
+            launch(list_rows, counts.numel(), self.gate, roots, buffers["list"], counts, self.rows, self.padded)
+
+    def sum_leaves(self, y: Target) -> None:
+        plan, last = self.plan, self.tiers[-1]
+        if not plan.holds_leaves:
+            return self._multiply(self._probability(), _by_term(self.buffers["leaf"], self.groups), y, plan.sum_order)
+        for blocks, parts in self._parts(last, plan.y_pitch):
+            self._forward(last, blocks, parts)
+            add_parts(self.gate, parts, y, blocks.start, last.blocks // self.groups, self._listed_roots(last))
+
+    def differentiate(self, grad_y: Tensor, gradients: Gradients) -> None:
+        plan, buffers = self.plan, self.buffers
+        buffers |= self._carve(plan.scratch(self.rows, self.trees), None)
+        trees, pitch = (1, 1) if plan.job.sum_trees else (self.trees, plan.job.shape.trees)
+        launch(
+            pack.pack_grad_y, self.groups * self.padded // pack.ROWS.value, self.gate, grad_y, buffers["grad_y"],
+            self.rows, trees, pitch, OUTPUTS=self.outputs, GROUP=plan.group, Y_WIDTH=plan.y_width, Y_TERMS=plan.y_terms,
+            Y_SHUFFLE=plan.holds_leaves,
+        )  # fmt: skip
+        if plan.backward_holds_leaves:
+            self._ascend(gradients)
+        else:
+            packed = buffers["grad_y"].transpose(1, 2)
+            if gradients.leaf_weight is not None:
+                target = self._target(gradients.leaf_weight, plan.writes.leaf_weight, buffers["leaf_map"])
+                self._multiply(self._probability().mT, packed, target, plan.sum_order)
+            if gradients.through_splits:
+                values = Target(
+                    buffers["leaf_value"], len(buffers["leaf"]) // self.groups, False, SIZE, has_blocks=True
+                )
+                self._multiply(packed, _by_term(buffers["leaf"], self.groups).mT, values, plan.order)
+                self._ascend(gradients._replace(leaf_weight=None))
+        if not plan.holds_splits:
+            grad_logit = _by_term(buffers["grad_logit"])
+            if gradients.x is not None:
+                target = self._target(gradients.x, plan.writes.x)
+                self._multiply(grad_logit, _by_term(buffers["split"]), target, plan.sum_order)
+            if gradients.split_weight is not None:
+                target = self._target(gradients.split_weight, plan.writes.split_weight, buffers["split_map"])
+                self._multiply(grad_logit.mT, _by_term(buffers["x"]), target, plan.sum_order)
+
+    def _ascend(self, gradients: Gradients) -> None:
+        """The blocks' backward. What they cannot add to in place goes through partial sums."""
+        plan, is_deterministic = self.plan, self.plan.job.is_deterministic
+        own = gradients if plan.holds_splits else gradients._replace(x=None, split_weight=None)
+        if own.split_bias is not None:
+            own = own._replace(split_bias=own.split_bias[:, :, None])
+        sums, last_step = own, plan.step(self.rows, self.tiers[-1])
+        if is_deterministic:
+            copies = cdiv(self.padded, SIZE * last_step)
+            sums = Gradients(None, *(None if each is None else each.new_empty(copies, *each.shape) for each in own[1:]))
+            copy_all(sums)
+        elif own.x is not None and plan.x_pitch != self.features:
+            sums = own._replace(x=own.x.new_empty(1, self.rows, plan.x_pitch))
+            copy_all([sums.x, None, None, None])
+
+        for tier in reversed(self.tiers if gradients.through_splits else self.tiers[-1:]):
+            step = last_step if is_deterministic else plan.step(self.rows, tier)
+            if is_deterministic and own.x is not None:
+                for blocks, parts in self._parts(tier, plan.x_pitch):
+                    self._backward(tier, blocks, step, sums._replace(x=parts), gradients)
+                    add_parts(self.gate, parts, self._target(own.x, False), blocks.start, 0, self._listed_roots(tier))
+                del parts  # before the next tier's are allocated
+            else:
+                self._backward(tier, slice(0, tier.blocks), step, sums, gradients)
+        for gradient, partial in zip(own, sums, strict=True):
+            if gradient is not None and partial is not None and partial is not gradient:
+                add_parts(self.gate, partial.flatten(1, -2), self._target(gradient, False))
+
+    def _forward(self, tier: Tier, blocks: slice, y: Tensor | None) -> None:
+        step = self.plan.step(self.rows, tier)
+        launch(
+            block_forward,
+            self._programs(blocks, step),
+            **self._arguments(tier, blocks, step, self.plan.holds_leaves, "probability"),
+            y_ptr=y,
+        )
+
+    def _backward(self, tier: Tier, blocks: slice, step: int, sums: Gradients, wanted: Gradients) -> None:
+        plan, buffers, is_last = self.plan, self.buffers, tier is self.tiers[-1]
+        has_leaves, has_product = (
+            is_last and plan.backward_holds_leaves,
+            wanted.x is not None or wanted.split_weight is not None,
+        )
+        launch(
+            block_backward, self._programs(blocks, step),
+            **self._arguments(tier, blocks, step, plan.backward_holds_leaves, "leaf_value"),
+            grad_y_ptr=buffers["grad_y"] if has_leaves else None,
+            value_ptr=self._of_blocks("value", tier) if tier.first and wanted.through_splits else None,
+            value_below_ptr=None if is_last else self._of_blocks("value", self._below(tier)),
+            split_map_ptr=self._of_columns("split_map", tier), leaf_map_ptr=buffers["leaf_map"],
+            grad_logit_ptr=self._of_columns("grad_logit", tier, -1) if has_product else None,
+            grad_x_ptr=sums.x, grad_split_ptr=sums.split_weight, grad_bias_ptr=sums.split_bias,
+            grad_leaf_ptr=sums.leaf_weight if has_leaves else None,
+            group_blocks=self.tiers[-1].blocks // self.groups, trees=self.trees, depth=self.depth,
+            FEATURES=self.features, Y_TERMS=plan.y_terms, MERGE=formula.text(self.problem.routing, "merge"),
+            ATOMIC=not plan.job.is_deterministic, Y_SHUFFLE=plan.holds_leaves,
+        )  # fmt: skip
+
+    def _arguments(self, tier: Tier, blocks: slice, step: int, holds_leaves: bool, leaf_side: str) -> dict[str, Any]:
+        """What the two kernels share."""
+        plan, buffers, is_last = self.plan, self.buffers, tier is self.tiers[-1]
+        of_leaves = buffers if is_last else {}
+        return {
+            "gate_ptr": self.gate, "gamma_ptr": self.problem.gamma,
+            "x_ptr": buffers["x"] if plan.holds_splits else None,
+            "split_ptr": self._of_columns("split", tier), "logit_ptr": self._of_columns("logit", tier, -1),
+            "offset_ptr": self._of_columns("offset", tier), "root_ptr": self._of_blocks("root", tier),
+            "list_ptr": of_leaves.get("list"), "count_ptr": of_leaves.get("count"),
+            "leaf_ptr": of_leaves.get("leaf") if holds_leaves else None, "leaf_side_ptr": of_leaves.get(leaf_side),
+            "below_ptr": None if is_last else self._of_blocks("root", self._below(tier)),
+            "rows": self.rows, "blocks_below": 0 if is_last else self._below(tier).blocks, "block_stride": self.padded,
+            "split_stride": len(buffers["split"]), "leaf_stride": len(buffers["leaf"]),
+            "first_block": blocks.start, "blocks": blocks.stop - blocks.start, "step": step,
+            "X_WIDTH": plan.x_width, "X_TERMS": plan.x_terms, "SPLIT_TERMS": plan.split_terms, "OUTPUTS": self.outputs,
+            "GROUP": plan.group, "Y_WIDTH": plan.y_width if holds_leaves else SIZE, "LEAF_TERMS": plan.leaf_terms,
+            "HEIGHT": tier.height, "IS_TOP": tier.first == 0, "ORDER": plan.order, "SUM_ORDER": plan.sum_order,
+            # A list must have every row whose probability is not truly 0.
+            "SPLIT": formula.text(self.problem.routing, "split" if is_last else "exact_split"),
+            "num_stages": plan.job.settings.stages + ("list" in of_leaves),  # reading the list takes one
+            "num_warps": 4, **OPTIONS,
+        }  # fmt: skip
+
+    def _multiply(self, a: Tensor, b: Tensor, target: Target, order: int) -> None:
+        multiply_into(self.gate, a, b, target, order, self.plan.job.card)
+
+    def _parts(self, tier: Tier, width: int) -> Iterator[tuple[slice, Tensor]]:
+        """As many blocks at a time as there is room for, and that room."""
+        count = min(tier.blocks, self.plan.part_blocks(width))
+        parts = self.buffers["root"].new_empty(count, self.padded, width)
+        return ((blocks, parts[: blocks.stop - blocks.start]) for blocks in spans(tier.blocks, count))
+
+    def _carve(self, buffers: Buffers, arena: Tensor | None) -> dict[str, Tensor]:
+        return carve(self.problem.x.new_empty(size_of(buffers), dtype=torch.uint8) if arena is None else arena, buffers)
+
+    def _programs(self, blocks: slice, step: int) -> int:
+        return (blocks.stop - blocks.start) * cdiv(self.padded, SIZE * step)
+
+    def _below(self, tier: Tier) -> Tier:
+        return self.tiers[self.tiers.index(tier) + 1]
+
+    def _of_blocks(self, name: str, tier: Tier) -> Tensor:
+        return self.buffers[name][1 + tier.first - self.tiers[0].stop :] if tier.first else self.buffers[name]
+
+    def _of_columns(self, name: str, tier: Tier, axis: int = 0) -> Tensor | None:
+        buffer = self.buffers.get(name)
+        return (
+            buffer.narrow(axis, tier.first * SIZE, tier.blocks * SIZE) if tier.first and buffer is not None else buffer
+        )
+
+    def _listed_roots(self, tier: Tier) -> Tensor | None:
+        return self._of_blocks("root", tier) if self.plan.has_lists and tier is self.tiers[-1] else None
+
+    def _probability(self) -> Tensor:
+        return self.buffers["probability"].unflatten(2, (self.groups, -1)).permute(2, 1, 0, 3)
+
+    @staticmethod
+    def _target(gradient: Tensor, is_written: bool, row_map: Tensor | None = None) -> Target:
+        width = gradient.shape[-1]
+        return Target(gradient.view(-1, width), width, not is_written, width, row_map)

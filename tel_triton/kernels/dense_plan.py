@@ -1,0 +1,184 @@
+"""How the dense algorithm cuts a job into blocks, tiers and chunks, and the buffers that a chunk needs."""
+
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..problem import WORKSPACE_BYTES, Wanted
+from . import block, lists
+from .job import Job, if_within
+from .launch import cdiv, power_of_2, round_up
+from .terms import TERMS
+
+SIZE = block.SIZE.value
+CHUNK_BYTES = WORKSPACE_BYTES * 25 // 32  # partial sums have the rest, but for what `product` needs
+PRODUCT_BYTES = 18 * 10**6
+HELD_FEATURES, HELD_OUTPUTS = 128, 32
+MAX_STEP = 32  # tensor cores truncate, so a program sums no more tiles than this
+
+Buffers = dict[str, tuple[torch.dtype, tuple[int, ...]]]
+
+
+class Tier(NamedTuple):
+    """The blocks that start at one level of the trees."""
+
+    first: int
+    blocks: int
+    height: int
+
+    @property
+    def stop(self) -> int:
+        return self.first + self.blocks
+
+
+def _size(dtype: torch.dtype, shape: tuple[int, ...]) -> int:
+    return round_up(prod(shape) * dtype.itemsize, 256)
+
+
+def size_of(buffers: Buffers) -> int:
+    return sum(_size(*buffer) for buffer in buffers.values())
+
+
+def carve(arena: Tensor, buffers: Buffers) -> dict[str, Tensor]:
+    """They share one allocation, so that they can be one output of the operator."""
+    start, views = arena.storage_offset(), {}
+    typed = {dtype: arena.view(dtype) for dtype in (torch.bfloat16, torch.float32, torch.int32)}
+    for name, (dtype, shape) in buffers.items():
+        strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        views[name] = typed[dtype].as_strided(shape, strides, start // dtype.itemsize)
+        start += _size(dtype, shape)
+    return views
+
+
+class Plan:
+    """A side, splits or leaves, is held if it fits in a block's registers. Otherwise `product` multiplies it."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        _, features, outputs, _, depth = job.shape
+        self.x_terms, self.split_terms, self.leaf_terms = (TERMS[dtype] for dtype in job.dtypes[:3])
+        self.y_terms = min(2, TERMS[job.dtypes.y])
+        # Logits are divided by gamma, and values are subtracted from one another, so those need the higher order.
+        self.order = 2 if job.allows_tf32 else 3
+        self.sum_order = min(2, max(self.split_terms, self.leaf_terms, self.y_terms))
+
+        is_large = job.card.shared_bytes > 200_000
+        self.holds_splits = features <= (HELD_FEATURES if job.card.shared_bytes > 160_000 else HELD_FEATURES // 2)
+        self.holds_leaves = outputs <= HELD_OUTPUTS
+        # Backward has no share of y to store, and where it holds no splits it has the registers for more outputs.
+        self.backward_holds_leaves = self.holds_leaves or (
+            is_large and not self.holds_splits and outputs <= 4 * HELD_OUTPUTS
+        )
+        self.has_lists = depth > block.FULL_HEIGHT and self.holds_splits and self.holds_leaves
+        self.top_height = (depth - 1) % block.FULL_HEIGHT + 1
+        self.top_trees, self.group = SIZE >> self.top_height, 1
+        if not job.sum_trees and depth < block.FULL_HEIGHT:  # a block's trees share its outputs
+            self.top_trees = self.group = max(1, min(self.top_trees, HELD_OUTPUTS // outputs))
+        self.x_width = max(16, power_of_2(features)) if self.holds_splits else round_up(features, SIZE)
+        self.y_width = max(16, power_of_2(self.group * outputs)) if self.holds_leaves else round_up(outputs, SIZE)
+        self.x_pitch, self.y_pitch = round_up(features, 4), round_up(self.group * outputs, 4)
+
+    def tiers(self, trees: int) -> list[Tier]:
+        tiers = [Tier(0, cdiv(trees, self.top_trees), self.top_height)]
+        for level in range(self.top_height, self.job.shape.depth, block.FULL_HEIGHT):
+            tiers.append(Tier(tiers[-1].stop, trees << level, block.FULL_HEIGHT))
+        return tiers
+
+    def groups(self, trees: int) -> int:
+        """Sets of outputs. Each has the same number of the last tier's blocks."""
+        return 1 if self.job.sum_trees else cdiv(trees, self.group)
+
+    def kept(self, rows: int, trees: int) -> Buffers:
+        """What forward leaves for backward. Columns and roots are those of all tiers, one after another."""
+        tiers, rows = self.tiers(trees), round_up(rows, SIZE)
+        columns, leaves = tiers[-1].stop * SIZE, tiers[-1].blocks * SIZE
+        buffers: Buffers = {
+            "x": (torch.bfloat16, (rows, self.x_terms, self.x_width)),
+            "split": (torch.bfloat16, (columns, self.split_terms, self.x_width)),
+            "leaf": (torch.bfloat16, (leaves, self.leaf_terms, self.y_width)),
+            "offset": (torch.float32, (columns,)),
+            "split_map": (torch.int32, (columns,)),
+            "leaf_map": (torch.int32, (leaves,)),
+            "root": (torch.float32, (1 + tiers[-1].stop - tiers[0].stop, rows)),  # the top tier's blocks share one
+        }
+        if self.has_lists:
+            buffers["list"] = torch.int32, (tiers[-1].blocks, rows)
+            buffers["count"] = torch.int32, (tiers[-1].blocks, cdiv(rows, lists.SEGMENT_TILES.value * SIZE))
+        if not self.holds_splits:
+            buffers["logit"] = torch.float32, (rows, columns)
+        if not self.holds_leaves:
+            buffers["probability"] = torch.bfloat16, (rows, self.sum_order, leaves)
+        return buffers
+
+    def scratch(self, rows: int, trees: int) -> Buffers:
+        """What backward needs besides."""
+        tiers, rows = self.tiers(trees), round_up(rows, SIZE)
+        buffers: Buffers = {
+            "grad_y": (torch.bfloat16, (self.groups(trees), rows, self.y_terms, self.y_width)),
+            "value": (torch.float32, (1 + tiers[-1].stop - tiers[0].stop, rows)),
+        }
+        if not self.holds_splits:
+            buffers["grad_logit"] = torch.bfloat16, (rows, self.sum_order, tiers[-1].stop * SIZE)
+        if not self.backward_holds_leaves:
+            buffers["leaf_value"] = torch.float32, (rows, tiers[-1].blocks * SIZE)
+        return buffers
+
+    def _bytes(self, rows: int, trees: int) -> int:
+        _, features, outputs, _, depth = self.job.shape
+        total = size_of(self.kept(rows, trees)) + size_of(self.scratch(rows, trees))
+        total += 4 * rows * (self.x_pitch * self.holds_splits + self.y_pitch * self.holds_leaves)  # one partial sum
+        if self.job.is_deterministic:
+            held = 1 + features * self.holds_splits + outputs * self.backward_holds_leaves
+            total += 4 * cdiv(rows, SIZE * self.step(rows, self.tiers(trees)[-1])) * held * trees * 2**depth
+        return total
+
+    @cached_property
+    def tape_bytes(self) -> int:
+        """Nothing is kept unless the job is one chunk."""
+        rows, trees = self.job.shape.rows, self.job.shape.trees
+        return size_of(self.kept(rows, trees)) * if_within(self._bytes(rows, trees), CHUNK_BYTES)
+
+    @cached_property
+    def chunk(self) -> tuple[int, int]:
+        """Rows and trees."""
+        rows, trees = self.job.shape.rows, self.job.shape.trees
+        while self._bytes(rows, trees) > CHUNK_BYTES and (rows > SIZE or trees > 1):
+            if trees == 1 or rows > 4096:  # with fewer rows, packing the trees would take much of the time
+                rows = round_up(cdiv(rows, 2), SIZE)
+            else:
+                trees = cdiv(trees, 2)
+        return rows, trees
+
+    def part_blocks(self, width: int) -> int:
+        """How many blocks' partial sums of this width there is room for."""
+        return 1 + max(0, self._spare_bytes) // (4 * width * round_up(self.chunk[0], SIZE))
+
+    @cached_property
+    def _spare_bytes(self) -> int:
+        return WORKSPACE_BYTES - PRODUCT_BYTES - self._bytes(*self.chunk)
+
+    def step(self, rows: int, tier: Tier) -> int:
+        """Tiles of rows to a program."""
+        if self.has_lists and tier.first > 0 and tier.blocks * cdiv(rows, SIZE) > 64 * self.job.card.multiprocessors:
+            return self.job.settings.list_step
+        programs = self.job.settings.block_programs * self.job.card.multiprocessors
+        return min(MAX_STEP, power_of_2(cdiv(cdiv(rows, SIZE) * tier.blocks, max(1, programs))))
+
+    @cached_property
+    def writes_y(self) -> bool:
+        """Whether each element is written once. If not, it is added to."""
+        trees = self.chunk[1]
+        is_one_sum = not self.holds_leaves or self.tiers(trees)[-1].blocks <= self.part_blocks(self.y_pitch)
+        return is_one_sum and (trees == self.job.shape.trees or not self.job.sum_trees)
+
+    @cached_property
+    def writes(self) -> Wanted:
+        """The same for each gradient."""
+        has_all_rows, has_all_trees = self.chunk[0] == self.job.shape.rows, self.chunk[1] == self.job.shape.trees
+        is_product = not self.holds_splits
+        return Wanted(
+            is_product and has_all_trees, is_product and has_all_rows, has_all_rows > self.backward_holds_leaves, False
+        )

@@ -1,0 +1,75 @@
+"""All that decides how a call is launched, and the settings that a sweep tunes for each card."""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import triton
+
+from ..problem import Problem, Shape
+from ..routing import Routing
+from .card import Card, current_card
+
+TABLE = Path(__file__).with_name("tuned.json")  # by `table_key`, and written by kernels/adopt.py
+
+
+class Settings(NamedTuple):
+    """The defaults were chosen from the compiled code for sm_90, and have no timing behind them."""
+
+    block_programs: int = 4  # to aim at, for each multiprocessor
+    list_step: int = 16  # tiles of a list to a program: a power of 2
+    stages: int = 2  # of the blocks' loop over tiles
+    walk_programs: int = 16  # to aim at, for each multiprocessor
+    walk_rows: int = 32  # to a warp, if they are narrow
+    dense_share: float = 0.04  # the share of splits reached above which the probe chooses the blocks
+
+
+def table_key(card: Card) -> str:
+    return f"{card.architecture}, Triton {'.'.join(triton.__version__.split('.')[:2])}"
+
+
+@cache
+def settings_for(card: Card) -> Settings:
+    return Settings(**json.loads(TABLE.read_text()).get(table_key(card), {}))
+
+
+class Dtypes(NamedTuple):
+    x: torch.dtype
+    split_weight: torch.dtype
+    leaf_weight: torch.dtype
+    split_bias: torch.dtype | None
+    y: torch.dtype
+
+
+class Job(NamedTuple):
+    """It holds no tensor, so what follows from it is worked out once."""
+
+    shape: Shape
+    dtypes: Dtypes
+    routing: Routing
+    sum_trees: bool
+    allows_tf32: bool
+    is_deterministic: bool  # only backward can be anything else
+    card: Card
+    settings: Settings
+
+    @staticmethod
+    def of(problem: Problem, is_backward: bool = False) -> "Job":
+        card, (x, split_weight, leaf_weight, bias) = current_card(), problem.inputs
+        return Job(
+            problem.shape,
+            Dtypes(x.dtype, split_weight.dtype, leaf_weight.dtype, getattr(bias, "dtype", None), problem.output_dtype),
+            problem.routing,
+            problem.sum_trees,
+            torch.backends.cuda.matmul.fp32_precision == "tf32",
+            is_backward and torch.are_deterministic_algorithms_enabled(),
+            card,
+            settings_for(card),
+        )
+
+
+def if_within(size: int, limit: int) -> int:
+    """1 or 0, with no branch, since torch.compile asks for the size of a tape with a symbolic number of rows."""
+    return torch.sym_min(1, limit // torch.sym_max(size, 1))

@@ -1,0 +1,83 @@
+"""What every kernel and launcher shares."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import card
+
+INTERPRETED = tl.constexpr(card.INTERPRETED)
+VOTES = tl.constexpr(32)  # numbers in a gate
+OPTIONS = {"enable_fp_fusion": True}  # Triton 3.10 will stop fusing multiplies and adds unless asked
+
+
+def launchable(kernel: Callable[..., None]) -> Any:
+    """`triton.jit`, but a size's value never compiles the kernel again, as 1 and multiples of 16 otherwise would.
+
+    Names that end in `_stride` are the exception: those must always be 1, or always be multiples of 16.
+    """
+    names = inspect.signature(kernel).parameters
+    sizes = [name for name in names if name.islower() and not name.endswith(("_ptr", "_stride"))]
+    return triton.jit(kernel, do_not_specialize=sizes)
+
+
+def cdiv(size: int, step: int) -> int:
+    """triton.cdiv goes through the compiler's front end, which takes microseconds."""
+    return (size + step - 1) // step
+
+
+def round_up(size: int, step: int) -> int:
+    return cdiv(size, step) * step
+
+
+def power_of_2(size: int) -> int:
+    """The least that is at least `size`."""
+    return 1 << (size - 1).bit_length()
+
+
+def spans(size: int, step: int) -> Iterator[slice]:
+    return (slice(start, min(start + step, size)) for start in range(0, size, step))
+
+
+@triton.jit
+def is_shut(gate_ptr: tl.tensor) -> tl.tensor:
+    """Whether `probe` has chosen the other algorithm. With no gate, the compiler drops the test."""
+    if gate_ptr is None:
+        return tl.full([], False, tl.int1)
+    else:
+        return tl.sum(tl.load(gate_ptr + tl.arange(0, VOTES))) < 0
+
+
+def gamma_arguments(gamma: float | Tensor, copy: Tensor | None) -> dict[str, Any]:
+    """For `take_gamma`. A number goes as it is, since making it a tensor would take a launch."""
+    pointer, number = (gamma, 0.0) if isinstance(gamma, Tensor) else (None, gamma)
+    return {"gamma_ptr": pointer, "copy_ptr": copy, "gamma": number}
+
+
+@triton.jit
+def take_gamma(gamma_ptr: tl.tensor, copy_ptr: tl.tensor, gamma: tl.tensor, SUM: tl.constexpr) -> tl.tensor:
+    value = tl.full([], gamma, SUM) if gamma_ptr is None else tl.load(gamma_ptr).to(SUM)
+    if copy_ptr is not None:
+        tl.store(copy_ptr, value, tl.program_id(0) == 0)
+    return checked(value)
+
+
+@triton.jit
+def checked(gamma: tl.tensor) -> tl.tensor:
+    """NaN unless it is positive, since the host never reads a tensor's."""
+    return tl.where(gamma > 0, gamma, float("nan"))
+
+
+@triton.jit
+def rounded(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if tl.float64 != DTYPE:
+        values = values.to(tl.float32)
+    if INTERPRETED and tl.bfloat16 == DTYPE:  # the interpreter would truncate
+        bits = values.to(tl.int32, bitcast=True)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        return values.to(DTYPE)

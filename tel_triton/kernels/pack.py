@@ -1,0 +1,121 @@
+"""Packing rows and trees for the tensor cores: padded with zeros, in blocks' order, as [row, term, column]."""
+
+import triton
+import triton.language as tl
+
+from .block import SIZE, leaf_at, shuffled, split_at
+from .launch import is_shut, launchable, take_gamma
+from .terms import store_terms, to_terms
+
+ROWS = tl.constexpr(16)  # to a program
+
+
+@triton.jit
+def _pack(
+    source: tl.tensor, first: tl.tensor, stop: tl.tensor, target_ptr: tl.tensor, row: tl.tensor,
+    WIDTH: tl.constexpr, TERMS: tl.constexpr, SHUFFLE: tl.constexpr, CLEAN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Pack the columns [first, stop) of the rows at `source`. Returns 1 for a finite row, and NaN for any other.
+
+    With CLEAN, what is not finite becomes 0, since on a tensor core it would spoil rows that never get to it.
+    """
+    CHUNK: tl.constexpr = min(WIDTH & -WIDTH, 512)
+    flaws = tl.zeros([ROWS, CHUNK], tl.float32)
+    for start in range(0, WIDTH, CHUNK):
+        column = start + tl.arange(0, CHUNK)[None, :]
+        values = tl.load(source[:, None] + column, (first <= column) & (column < stop), 0).to(tl.float32)
+        flaws += values - values
+        if CLEAN:
+            values = tl.where(values - values == 0, values, 0)
+        target = target_ptr + row[:, None] * (TERMS * WIDTH) + column
+        store_terms(target, WIDTH, to_terms(shuffled(values) if SHUFFLE else values, TERMS))
+    return 1 + tl.sum(flaws, 1)
+
+
+@launchable
+def pack_grad_y(
+    gate_ptr: tl.tensor, source_ptr: tl.tensor, target_ptr: tl.tensor,
+    rows: tl.tensor, trees: tl.tensor, pitch: tl.tensor,
+    OUTPUTS: tl.constexpr, GROUP: tl.constexpr, Y_WIDTH: tl.constexpr, Y_TERMS: tl.constexpr, Y_SHUFFLE: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program packs ROWS rows of one GROUP of trees.
+
+    The source is [rows, trees, OUTPUTS], with `pitch` trees from row to row, and a sum counts as one tree. The
+    target is [groups, whole tiles of rows, terms, Y_WIDTH].
+    """
+    if is_shut(gate_ptr):
+        return
+    place, padded = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.cdiv(rows, SIZE) * SIZE
+    first_tree, row = tl.program_id(0) // (padded // ROWS) * GROUP, place % padded
+    stop = tl.where(row < rows, tl.minimum(trees - first_tree, GROUP), 0)[:, None] * OUTPUTS
+    _pack(
+        source_ptr + (row * pitch + first_tree) * OUTPUTS,
+        0,
+        stop,
+        target_ptr,
+        place,
+        Y_WIDTH,
+        Y_TERMS,
+        Y_SHUFFLE,
+        False,
+    )
+
+
+@triton.jit
+def inverse(gamma: tl.tensor) -> tl.tensor:
+    """Rounded up, so that the band's edges lie outside it."""
+    return tl.div_rn(1 + 2.0**-23, gamma)
+
+
+@launchable
+def pack_inputs(
+    gate_ptr: tl.tensor, x_ptr: tl.tensor, split_ptr: tl.tensor, leaf_ptr: tl.tensor, bias_ptr: tl.tensor,
+    packed_x_ptr: tl.tensor, root_ptr: tl.tensor, packed_split_ptr: tl.tensor, offset_ptr: tl.tensor,
+    split_map_ptr: tl.tensor, packed_leaf_ptr: tl.tensor, leaf_map_ptr: tl.tensor,
+    rows: tl.tensor, trees: tl.tensor, depth: tl.tensor, top_trees: tl.tensor,
+    gamma_ptr: tl.tensor, copy_ptr: tl.tensor, gamma: tl.float64,
+    FEATURES: tl.constexpr, X_WIDTH: tl.constexpr, X_TERMS: tl.constexpr, SPLIT_TERMS: tl.constexpr,
+    X_SHUFFLE: tl.constexpr, OUTPUTS: tl.constexpr, Y_WIDTH: tl.constexpr, LEAF_TERMS: tl.constexpr,
+    GROUP: tl.constexpr, Y_SHUFFLE: tl.constexpr,
+) -> None:  # fmt: skip
+    """The first programs each pack ROWS rows of x, and the rest ROWS columns of a block.
+
+    A row's root is the probability with which it enters a tree: 1, or NaN if it is not finite. Blocks are counted tier
+    by tier, and a top one has `top_trees` trees. A column's offset is bias / gamma + 1/2, or NaN for a split that is
+    not finite. The maps give its split and its leaf, counted over all trees, or -1. Where a block's GROUP trees each
+    have outputs of their own, its leaves are block-diagonal.
+    """
+    if is_shut(gate_ptr):
+        return
+    scale = inverse(take_gamma(gamma_ptr, copy_ptr, gamma, tl.float32))
+    block, place = tl.program_id(0) // (SIZE // ROWS), tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    if block < tl.cdiv(rows, SIZE):
+        x, width = x_ptr + place * FEATURES, tl.where(place < rows, FEATURES, 0)[:, None]
+        tl.store(root_ptr + place, _pack(x, 0, width, packed_x_ptr, place, X_WIDTH, X_TERMS, X_SHUFFLE, True))
+        return
+
+    block, place = block - tl.cdiv(rows, SIZE), place - tl.cdiv(rows, SIZE) * SIZE
+    top, height, subtrees = depth * 0, (depth - 1) % 6 + 1, top_trees
+    while block >= tl.cdiv(trees << top, subtrees):
+        block, top, height, subtrees = block - tl.cdiv(trees << top, subtrees), top + height, 6, 1
+    column = (place % SIZE).to(tl.int32)
+    leaf, levels, is_copy = split_at(column, height)
+    subtree = block * subtrees + (leaf >> height)
+    is_split = (levels <= height) & (leaf >> height < subtrees) & (subtree >> top < trees)
+    node = ((subtree & (1 << top) - 1 | 1 << top) << height | leaf & (1 << height) - 1) >> levels
+    split = (subtree >> top) * ((1 << depth) - 1) + node - 1
+    source, stop = split_ptr + split.to(tl.int64) * FEATURES, tl.where(is_split, FEATURES, 0)[:, None]
+    offset = 0.5 * _pack(source, 0, stop, packed_split_ptr, place, X_WIDTH, SPLIT_TERMS, X_SHUFFLE, True)
+    bias = 0.0 if bias_ptr is None else tl.load(bias_ptr + split, is_split, 0).to(tl.float32)
+    tl.store(offset_ptr + place, offset + bias * scale)
+    tl.store(split_map_ptr + place, tl.where(is_split & ~is_copy, split, -1))
+
+    if top + height == depth:
+        leaf, own = block * (subtrees << height) + leaf_at(column), block.to(tl.int64) * SIZE + column
+        is_leaf = (leaf_at(column) >> height < subtrees) & (leaf >> depth < trees)
+        first = (leaf >> depth) % GROUP * OUTPUTS
+        leaf_source, leaf_stop = leaf_ptr + leaf.to(tl.int64) * OUTPUTS - first, tl.where(is_leaf, first + OUTPUTS, 0)
+        _pack(
+            leaf_source, first[:, None], leaf_stop[:, None], packed_leaf_ptr, own, Y_WIDTH, LEAF_TERMS, Y_SHUFFLE, False
+        )
+        tl.store(leaf_map_ptr + own, tl.where(is_leaf, leaf, -1))

@@ -1,0 +1,55 @@
+"""Choosing between the algorithms on the device, where shapes cannot: both are launched, and one finds its gate shut.
+
+The choice is a pure function of the inputs, so it holds inside a CUDA graph, and backward can make it again.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ..problem import Problem
+from . import formula
+from .formula import run
+from .launch import VOTES, gamma_arguments, launchable, take_gamma
+from .replay import launch
+from .sparse_launch import Walk
+from .team import hold, logits, own_lane
+
+
+def gates(problem: Problem, walk: Walk) -> tuple[Tensor, ...]:
+    """The walk's and the blocks'."""
+    rows, features, _, trees, depth = problem.shape
+    votes = problem.x.new_empty(2, VOTES.value, dtype=torch.int32)
+    launch(
+        probe, VOTES.value, problem.x, problem.split_weight, problem.split_bias, votes, rows, trees, depth,
+        int(walk.lanes * walk.job.settings.dense_share * 2**depth), FEATURES=features, TEAM=walk.team,
+        BRANCHES=formula.text(problem.routing, "branches"), **gamma_arguments(problem.gamma, None), num_warps=1,
+    )  # fmt: skip
+    return votes.unbind()
+
+
+@launchable
+def probe(
+    x_ptr: tl.tensor, split_ptr: tl.tensor, bias_ptr: tl.tensor, votes_ptr: tl.tensor,
+    rows: tl.tensor, trees: tl.tensor, depth: tl.tensor, break_even: tl.tensor,
+    gamma_ptr: tl.tensor, copy_ptr: tl.tensor, gamma: tl.float64,
+    FEATURES: tl.constexpr, TEAM: tl.constexpr, BRANCHES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each lane follows one pseudo-random path through one row and tree, and a program votes by the splits reached.
+
+    This is Knuth's estimate of a tree's size, in which a path's weight doubles at each fork. It is unbiased, and
+    takes `depth` turns even when every leaf is reached.
+    """
+    lane, is_first = own_lane(TEAM)
+    path, band = (tl.program_id(0) * TEAM[0] + lane).to(tl.int64), take_gamma(gamma_ptr, copy_ptr, gamma, tl.float32)
+    x = hold(x_ptr, path * rows // (VOTES * TEAM[0]), FEATURES, TEAM, tl.float32)
+    first_split, coins = path * 7919 % trees * ((1 << depth) - 1), path * 0x9E3779B1 >> 8  # Fibonacci hashing
+    node, weight, visits = tl.zeros([32], tl.int64), is_first.to(tl.int32), tl.zeros([32], tl.int32)
+    for level in range(depth):
+        left, right = run(BRANCHES, (logits(x, split_ptr, bias_ptr, first_split + node, FEATURES, TEAM), band))
+        is_fork = (left > 0) & (right > 0)
+        visits, weight = visits + weight, tl.where(is_fork, 2 * weight, weight)
+        node = 2 * node + 1 + tl.where(is_fork, coins >> 23 - level & 1, (right > 0).to(tl.int64))
+    vote = 2 * (break_even - tl.sum(visits)) + (tl.program_id(0) == 0).to(tl.int32)  # an odd sum is never a tie
+    tl.store(votes_ptr + tl.program_id(0), vote)
+    tl.store(votes_ptr + VOTES + tl.program_id(0), -vote)

@@ -1,0 +1,79 @@
+"""A plain matrix product of packed terms, for a side of the blocks that is too wide for their registers.
+
+Unlike cuBLAS, it multiplies terms in one pass, writes rows through a map, and can find its gate shut.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from .card import Card
+from .launch import OPTIONS, cdiv, is_shut, launchable
+from .replay import launch
+from .sums import Target, add_parts, write
+from .terms import load_terms, multiply
+
+ROWS = 128
+
+
+def multiply_into(gate: Tensor | None, a: Tensor, b: Tensor, target: Target, order: int, card: Card) -> None:
+    """a @ b, for views [groups, terms, rows, length] and [groups, terms, length, columns] of packed matrices."""
+    groups, a_terms, rows, length = a.shape
+    a_terms, b_terms, columns = min(a_terms, order), min(b.shape[1], order), b.shape[3]
+    is_plain = a_terms == b_terms == 1
+    # One product a step is bound by L2 unless its tile is large. Several have no registers for that.
+    is_broad = target.unit > 128 or target.has_blocks
+    tile_columns = 256 if is_plain and is_broad and a.stride(3) == 1 else 128
+    step = 64 if is_plain else 32
+    stages = min(4, card.shared_bytes // (2 * step * (ROWS * a_terms + tile_columns * b_terms)))
+    tiles = groups * cdiv(rows, ROWS) * cdiv(columns, tile_columns)
+    shares = 1 if groups > 1 else max(1, min(card.multiprocessors // tiles, length // 256))
+    parts, own = None, target
+    if shares > 1:  # too few tiles to fill the card, so each sum is shared out
+        parts = a.new_empty(shares, rows, target.width, dtype=torch.float32)
+        own = Target(parts.flatten(0, 1), target.width, False, target.unit)
+    launch(
+        product, tiles * shares, gate, a, b, *a.stride(), *b.stride(), rows, columns, length, shares, **own.arguments,
+        A_TERMS=a_terms, B_TERMS=b_terms, ORDER=order, ROWS=ROWS, COLUMNS=tile_columns, STEP=step,
+        num_warps=8, num_stages=stages, **OPTIONS,
+    )  # fmt: skip
+    if parts is not None:
+        add_parts(gate, parts, target)
+
+
+@launchable
+def product(
+    gate_ptr: tl.tensor, a_ptr: tl.tensor, b_ptr: tl.tensor,
+    a_group_stride: tl.tensor, a_term_stride: tl.tensor, a_row_stride: tl.tensor, a_inner_stride: tl.tensor,
+    b_group_stride: tl.tensor, b_term_stride: tl.tensor, b_inner_stride: tl.tensor, b_column_stride: tl.tensor,
+    rows: tl.tensor, columns: tl.tensor, length: tl.tensor, shares: tl.tensor,
+    out_ptr: tl.tensor, map_ptr: tl.tensor, out_rows: tl.tensor, out_columns: tl.tensor, pitch: tl.tensor,
+    width: tl.tensor, adds: tl.tensor, UNIT: tl.constexpr, A_TERMS: tl.constexpr, B_TERMS: tl.constexpr,
+    ORDER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program owns one tile of one group, and one of the sum's shares, which lie one below another in the target.
+
+    Rows, columns and length are multiples of 64.
+    """
+    if is_shut(gate_ptr):
+        return
+    rows, columns, across, down = rows // 64 * 64, columns // 64 * 64, tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS)
+    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    row = tl.program_id(0) // across % down * ROWS + tl.arange(0, ROWS)
+    group, share = tl.program_id(0) // (across * down) // shares, tl.program_id(0) // (across * down) % shares
+    first, stop = length // STEP * share // shares, length // STEP * (share + 1) // shares
+    inner, wide_group = first.to(tl.int64) * STEP + tl.arange(0, STEP), group.to(tl.int64)
+    a = a_ptr + wide_group * a_group_stride + row[:, None].to(tl.int64) * a_row_stride + inner[None, :] * a_inner_stride
+    b = b_ptr + wide_group * b_group_stride + inner[:, None] * b_inner_stride
+    b += column[None, :].to(tl.int64) * b_column_stride
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for _ in range(first, stop):
+        a_terms = load_terms(a, a_term_stride, A_TERMS, (row < rows)[:, None])
+        b_terms = load_terms(b, b_term_stride, B_TERMS, (column < columns)[None, :])
+        if A_TERMS * B_TERMS == 1:
+            total = multiply(a_terms, b_terms, ORDER, total)
+        else:  # tensor cores truncate: left to them, a sum of 4,096 has 13 times float32's error
+            total += multiply(a_terms, b_terms, ORDER)
+        a, b = a + STEP * a_inner_stride, b + STEP * b_inner_stride
+    row = tl.where(row < rows, share * rows + row, shares * rows)
+    write(total, group, row, rows, column, out_ptr, map_ptr, out_rows, out_columns, pitch, width, adds, UNIT)

@@ -1,0 +1,109 @@
+"""Launching a pass again without its Python, which would otherwise take longer than the GPU does.
+
+A pass that only allocates and launches does so alike for any tensors of one job. So its launches are noted once, with
+each tensor as a place in an argument, in a result, or in one arena for all the rest.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Results = Sequence[Tensor | None]
+
+
+class Launch(NamedTuple):
+    kernel: Any  # compiled, unless Triton interprets
+    grid: tuple[int, int, int]
+    arguments: list[Any]
+
+
+_noted: ContextVar[list[Launch] | None] = ContextVar("noted", default=None)
+
+
+def launch(kernel: Any, programs: int, *arguments: Any, **named: Any) -> None:
+    compiled = kernel[(programs,)](*arguments, **named)
+    if (noted := _noted.get()) is not None:
+        rest = [named[name] for name in kernel.arg_names[len(arguments) :]]
+        noted.append(Launch(compiled or kernel, (programs, 1, 1), [*arguments, *rest]))
+
+
+def run(key: Hashable, given: Sequence[Any], work: Callable[[], Results]) -> Results:
+    """`work()`, which must depend on nothing but the key and what is given: a tensor first, and the tape last."""
+    kinds = [(each.dtype, each.data_ptr() % 16) if isinstance(each, Tensor) else each is None for each in given]
+    history = _history(key, *kinds)
+    if history and history[0] is not None:
+        return history[0](given)
+    objects = [id(each) for each in given if each is not None]
+    if not history or len(set(objects)) < len(objects):  # noting takes time, and some jobs come only once
+        history[:] = [None]
+        return work()
+    noted: list[Launch] = []
+    token = _noted.set(noted)
+    try:
+        results = work()
+    finally:
+        _noted.reset(token)
+    history[0] = Script(noted, given, results)
+    return results
+
+
+@lru_cache(maxsize=1024)
+def _history(*key: Hashable) -> list["Script | None"]:
+    return []
+
+
+class Script:
+    """It keeps no tensor. Its values are what is given, the results, the arena, views of those, and constants."""
+
+    def __init__(self, launches: list[Launch], given: Sequence[Any], results: Results) -> None:
+        self.results = [None if each is None else (each.shape, each.dtype) for each in results]
+        self.arena_bytes = 0
+        self.extras: list[Any] = []
+        self.views: dict[tuple[int, torch.dtype, int, int], int] = {}  # (base, dtype, first, count): its value
+        bases = [*given, *results]
+        known = {id(each): index for index, each in enumerate(bases) if each is not None}
+        starts = {  # by storage: the base, and the address at which that starts
+            each.untyped_storage().data_ptr(): (index, each.data_ptr())
+            for index, each in enumerate(bases)
+            if index >= len(given) - 1 and each is not None
+        }
+        foreign = {each.untyped_storage().data_ptr() for each in given[:-1] if isinstance(each, Tensor)} - set(starts)
+
+        def index_of(value: Any) -> Any:
+            if isinstance(value, tuple) and any(isinstance(each, Tensor) for each in value):
+                return tuple(map(index_of, value))
+            if id(value) in known:
+                return known[id(value)]
+            self.extras.append(None if isinstance(value, Tensor) else value)
+            index = len(bases) + len(self.extras)
+            if not isinstance(value, Tensor):
+                return index
+            storage = value.untyped_storage()
+            assert storage.data_ptr() not in foreign, "a pass must launch on what it is given, and not on a view"
+            if storage.data_ptr() not in starts:
+                starts[storage.data_ptr()] = len(bases), storage.data_ptr() - self.arena_bytes
+                self.arena_bytes += -(-storage.nbytes() // 256) * 256
+            base, start = starts[storage.data_ptr()]
+            count = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+            return self.views.setdefault(
+                (base, value.dtype, (value.data_ptr() - start) // value.itemsize, count), index
+            )
+
+        self.launches = [each._replace(arguments=list(map(index_of, each.arguments))) for each in launches]
+        self.typed = {view[:2] for view in self.views}
+
+    def __call__(self, given: Sequence[Any]) -> Results:
+        allocate = given[0].new_empty
+        results = [None if each is None else allocate(each[0], dtype=each[1]) for each in self.results]
+        values: list[Any] = [*given, *results, allocate(self.arena_bytes, dtype=torch.uint8), *self.extras]
+        typed = {(base, dtype): values[base].view(dtype) for base, dtype in self.typed}
+        for (base, dtype, first, count), index in self.views.items():
+            whole = typed[base, dtype]
+            values[index] = whole.as_strided((count,), (1,), whole.storage_offset() + first)
+        for kernel, grid, indices in self.launches:
+            kernel[grid](*[values[i] if type(i) is int else tuple(values[j] for j in i) for i in indices])
+        return results

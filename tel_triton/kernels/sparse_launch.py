@@ -1,0 +1,171 @@
+"""How the sparse algorithm shares out rows and trees, and its launches."""
+
+from functools import cached_property
+from math import gcd
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..problem import SLAB_ROWS, WORKSPACE_BYTES, Gradients, Problem, Wanted
+from . import chunks, formula
+from .chunks import ALL, cut
+from .job import Job, if_within
+from .launch import OPTIONS, cdiv, gamma_arguments, power_of_2, round_up
+from .replay import launch
+from .sparse import walk_backward, walk_forward
+from .sums import Target, add_parts, copy_all
+
+TAPE_BYTES = WORKSPACE_BYTES * 7 // 32  # backward has the kept tape, one of its own, and half as much for masses
+SUM_BYTES = WORKSPACE_BYTES * 14 // 32  # partial sums, or else the weights' gradients in float64
+HELD_COLUMNS = 2048  # of x, over a warp's rows: 64 registers
+
+
+class Walk:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        _, features, outputs, trees, depth = job.shape
+        is_double = job.dtypes.x == torch.float64
+        self.sum_dtype, self.word = (torch.float64, torch.int64) if is_double else (torch.float32, torch.int32)
+        held, itemsize = HELD_COLUMNS >> is_double, max(dtype.itemsize for dtype in job.dtypes[:2])
+        self.lanes = max(1, min(job.settings.walk_rows, held // power_of_2(max(features, outputs))))
+        vector = gcd(features, 16 // itemsize)
+        line = min(32, 128 // (vector * itemsize), power_of_2(features // vector))
+        self.team = self.lanes, max(32 // self.lanes, line), vector, min(features, held)
+
+        self.most_trees = max(1, SUM_BYTES // (8 * (features + outputs + 1) << depth))  # to a group
+        self.least_room, least_groups = 3 * depth + 4, cdiv(trees, self.most_trees)
+        self.records = TAPE_BYTES // (2 * self.word.itemsize)
+        self.most_lanes = min(  # in one launch
+            self.records // (2 * self.least_room), SUM_BYTES // (self.sum_dtype.itemsize * max(features, outputs))
+        )
+        self.chunk_rows = max(32, self.most_lanes // least_groups // 32 * 32)
+
+    def _records(self, rows: int) -> int:
+        """Enough for a row to reach about 32 leaves of each tree, if the limit allows."""
+        _, _, _, trees, depth = self.job.shape
+        wanted = round_up(rows, self.lanes) * trees * (min(3 << depth, 96) + self.least_room)
+        return torch.sym_min(wanted, max(self.records, 32 * cdiv(trees, self.most_trees) * self.least_room))
+
+    @cached_property
+    def tape_bytes(self) -> int:
+        """Nothing is kept unless the job is one chunk."""
+        rows = self.job.shape.rows
+        return 2 * self.word.itemsize * self._records(rows) * if_within(rows, self.chunk_rows)
+
+    @cached_property
+    def sizes(self) -> tuple[int, int, int]:
+        """Groups, trees to a group, and records to a row's tape."""
+        rows, trees = round_up(min(self.job.shape.rows, self.chunk_rows), self.lanes), self.job.shape.trees
+        lanes = min(self.job.settings.walk_programs * self.job.card.multiprocessors * self.lanes, self.most_lanes)
+        step = min(self.most_trees, cdiv(trees, max(1, lanes // rows)))
+        return cdiv(trees, step), step, self._records(rows) // (cdiv(trees, step) * rows)
+
+    @property
+    def writes_y(self) -> bool:
+        """Whether each element is written once. If not, it is added to."""
+        return self.job.sum_trees
+
+    @cached_property
+    def writes(self) -> Wanted:
+        """The same for each gradient. Float32 atomics would be in any order, and too many would be inexact."""
+        in_float64 = self.job.is_deterministic or self.job.shape.rows > SLAB_ROWS
+        return Wanted(
+            self.job.is_deterministic or (self.sizes[0] == 1 and not in_float64), in_float64, in_float64, in_float64
+        )
+
+    @property
+    def is_replayable(self) -> bool:
+        """Whether its passes only launch, and can have all that they allocate at once."""
+        return self.tape_bytes > 0 and not self.writes.split_weight
+
+    def forward(self, problem: Problem, gate: Tensor | None, tape: Tensor | None, y: Tensor, copy: Tensor) -> None:
+        (groups, _, _), outputs = self.sizes, self.job.shape.outputs
+        tape = self._tape(y, tape if self.tape_bytes else None)
+        for rows in chunks.split(self.job.shape.rows, self.chunk_rows):
+            x, own = cut(problem.x, rows), cut(y, rows)
+            parts = self._parts(x, groups, outputs)
+            launch(
+                walk_forward, cdiv(len(x), self.lanes) * groups, gate, x, *problem.inputs[1:], tape, parts, own,
+                **gamma_arguments(problem.gamma, copy), **self._arguments(x, problem),
+            )  # fmt: skip
+            if groups > 1 and self.job.sum_trees:
+                add_parts(gate, parts, Target(own, outputs, False, outputs))
+            del parts  # before the next are allocated
+
+    def backward(
+        self, problem: Problem, gate: Tensor | None, tape: Tensor | None, grad_y: Tensor, gradients: Gradients
+    ) -> None:
+        kept = self._tape(grad_y, tape) if tape is not None and self.tape_bytes else None
+        if not self.writes.split_weight:
+            return self.differentiate(problem, gate, kept, grad_y, gradients)
+        (_, step, room), (rows, _, _, trees, _) = self.sizes, self.job.shape
+        gradients, bounds = self.bound(problem, gate, kept, grad_y, gradients)
+        for some in chunks.split(trees, self.most_trees // step * step):
+            own = chunks.of_gradients(gradients, ALL, some)
+            sums = [None if each is None else torch.empty_like(each, dtype=torch.float64) for each in own[1:]]
+            copy_all([None, *sums])
+            start = (some.start or 0) // step * round_up(rows, self.lanes) * room * 2
+            self.differentiate(
+                chunks.of_problem(problem, ALL, some), gate, None if kept is None else kept[start:],
+                chunks.of_outputs(grad_y, ALL, some), Gradients(own.x, *sums), bounds=bounds,
+            )  # fmt: skip
+            copy_all([None, *own[1:]], [None, *sums])
+            del sums
+
+    def bound(
+        self, problem: Problem, gate: Tensor | None, kept: Tensor | None, grad_y: Tensor, gradients: Gradients
+    ) -> tuple[Gradients, Tensor | None]:
+        """A deterministic backward's first pass. It finds grad_x, and returns what is left with bounds on its sums."""
+        if not self.job.is_deterministic:
+            return gradients, None
+        peaks = grad_y.new_zeros(self.sizes[0], dtype=self.sum_dtype)
+        if gradients.through_splits:
+            self.differentiate(problem, gate, kept, grad_y, Gradients(gradients.x, None, None, None), peaks=peaks)
+        x, grad = (torch.linalg.vector_norm(each.flatten(0, -2), torch.inf, 0).double() for each in (problem.x, grad_y))
+        bounds = torch.cat([peaks.amax() * torch.cat([x, x.new_ones(1)]), len(grad_y) * grad])
+        return gradients._replace(x=None), bounds
+
+    def differentiate(
+        self, problem: Problem, gate: Tensor | None, kept: Tensor | None, grad_y: Tensor, gradients: Gradients,
+        peaks: Tensor | None = None, bounds: Tensor | None = None, slots: tuple[Tensor | None, ...] = (None, None),
+    ) -> None:  # fmt: skip
+        step, (_, features, _, trees, _) = self.sizes[1], problem.shape
+        tape, groups, adds = self._tape(grad_y, None), cdiv(trees, step), not self.writes.x
+        masses = tape.new_empty(len(tape) // 2, dtype=self.sum_dtype)
+        through_splits = gradients.through_splits or peaks is not None
+        for rows in chunks.split(self.job.shape.rows, self.chunk_rows):
+            x, grad_x = cut(problem.x, rows), None if gradients.x is None else cut(gradients.x, rows)
+            parts = None if grad_x is None else grad_x if adds else self._parts(x, groups, features)
+            own_peaks = None if peaks is None else self._parts(x, groups, 1)
+            launch(
+                walk_backward, cdiv(len(x), self.lanes) * groups,
+                gate, problem.gamma, x, *problem.inputs[1:], tape if kept is None else kept, tape, masses, parts,
+                cut(grad_y, rows), own_peaks, bounds, *slots,
+                x if adds and grad_x is not None else grad_x, *gradients[1:],
+                is_kept=int(kept is not None), adds=int(adds), y_trees=self.job.shape.trees,
+                GRADIENT=formula.text(problem.routing, "gradient") if through_splits else None,
+                **self._arguments(x, problem),
+            )  # fmt: skip
+            if grad_x is not None and parts is not None and groups > 1 and not adds:
+                add_parts(gate, parts, Target(grad_x, features, False, features))
+            if peaks is not None and own_peaks is not None:
+                peaks += own_peaks.sum((1, 2))
+            del parts
+
+    def _arguments(self, x: Tensor, problem: Problem) -> dict[str, Any]:
+        (_, step, room), (_, features, outputs, trees, depth) = self.sizes, problem.shape
+        return {
+            "rows": len(x), "trees": trees, "step": step, "room": room, "FEATURES": features, "OUTPUTS": outputs,
+            "DEPTH": depth, "TEAM": self.team, "BRANCHES": formula.text(problem.routing, "branches"),
+            "SUM_TREES": problem.sum_trees, "num_warps": 1, "num_stages": 1, **OPTIONS,
+            **({"maxnreg": 255} if self.job.card.is_nvidia else {}),  # or ptxas loads the weights in five batches
+        }  # fmt: skip
+
+    def _tape(self, like: Tensor, arena: Tensor | None) -> Tensor:
+        if arena is not None:
+            return arena.view(self.word)
+        return like.new_empty(2 * self._records(min(self.job.shape.rows, self.chunk_rows)), dtype=self.word)
+
+    def _parts(self, x: Tensor, groups: int, width: int) -> Tensor:
+        return x.new_empty(groups, round_up(len(x), self.lanes), width, dtype=self.sum_dtype)

@@ -1,0 +1,144 @@
+"""Where results end up: partial sums added in a fixed order, and gradients zeroed or rounded in one launch."""
+
+from collections.abc import Sequence
+from math import gcd
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import cdiv, is_shut, launchable, power_of_2, rounded
+from .replay import launch
+
+COPY_CHUNK = tl.constexpr(4096)
+
+
+class Target(NamedTuple):
+    """A matrix for a kernel's result, which may come in groups of `width` columns."""
+
+    matrix: Tensor  # its rows may be any distance apart
+    width: int
+    adds: bool  # or else the result replaces what is there
+    unit: int  # a size that divides the width and the rows' pitch, whatever the number of trees
+    row_map: Tensor | None = None  # the matrix's row, or -1, for each row of each group; without it, groups lie abreast
+    has_blocks: bool = False  # its columns are those of blocks, and so are usually many
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        rows, columns = self.matrix.shape
+        return {
+            "out_ptr": self.matrix, "map_ptr": self.row_map, "out_rows": rows, "out_columns": columns,
+            "pitch": self.matrix.stride(0), "width": self.width, "adds": int(self.adds), "UNIT": gcd(self.unit, 16),
+        }  # fmt: skip
+
+
+@triton.jit
+def write(
+    values: tl.tensor, group: tl.tensor, row: tl.tensor, rows: tl.tensor, column: tl.tensor,
+    out_ptr: tl.tensor, map_ptr: tl.tensor, out_rows: tl.tensor, out_columns: tl.tensor, pitch: tl.tensor,
+    width: tl.tensor, adds: tl.tensor, UNIT: tl.constexpr,
+) -> None:  # fmt: skip
+    """Put a tile of one group, which has `rows` rows, in a `Target`. No other program may write the same place."""
+    # Rounding these down changes nothing, but shows the compiler that it may use vectors.
+    pitch, width, out_columns = pitch // UNIT * UNIT, width // UNIT * UNIT, out_columns // UNIT * UNIT
+    is_column = column < width
+    if map_ptr is None:
+        is_row, column = row < out_rows, group * width + column
+    else:
+        row = tl.load(map_ptr + group * rows + row, row < rows, -1)
+        is_row = row >= 0
+    pointers = out_ptr + row[:, None].to(tl.int64) * pitch + column[None, :]
+    mask = is_row[:, None] & (is_column & (column < out_columns))[None, :]
+    if adds != 0:
+        values += tl.load(pointers, mask).to(values.dtype)
+        tl.debug_barrier()  # threads that hold copies of an element must all read it before one writes it
+    tl.store(pointers, rounded(values, out_ptr.dtype.element_ty), mask)
+
+
+def add_parts(
+    gate: Tensor | None,
+    parts: Tensor,
+    target: Target,
+    first: int = 0,
+    group_parts: int = 0,
+    roots: Tensor | None = None,
+) -> None:
+    """Add up parts [count, rows, width], each `group_parts` of them, or else all, into a group of the target.
+
+    The parts are numbered from `first`. Where roots [all parts, rows] has a 0, they hold nothing.
+    """
+    count, rows, width = parts.shape
+    group_parts = group_parts or first + count
+    groups, columns = cdiv(first + count, group_parts) - first // group_parts, min(64, power_of_2(width))
+    tile_rows = max(8, 128 // columns)
+    launch(
+        sum_parts, groups * cdiv(rows, tile_rows) * cdiv(width, columns),
+        gate, parts, roots, first, first + count, group_parts, rows, width, **target.arguments,
+        PARTS=(1024 if roots is None else 4096) // (tile_rows * columns), ROWS=tile_rows, COLUMNS=columns,
+    )  # fmt: skip
+
+
+@launchable
+def sum_parts(
+    gate_ptr: tl.tensor, part_ptr: tl.tensor, root_ptr: tl.tensor,
+    first: tl.tensor, stop: tl.tensor, group_parts: tl.tensor, rows: tl.tensor, columns: tl.tensor,
+    out_ptr: tl.tensor, map_ptr: tl.tensor, out_rows: tl.tensor, out_columns: tl.tensor, pitch: tl.tensor,
+    width: tl.tensor, adds: tl.tensor, UNIT: tl.constexpr,
+    PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program owns a tile of one group, and reads PARTS parts at a time."""
+    if is_shut(gate_ptr):
+        return
+    columns, across, down = columns // UNIT * UNIT, tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS)
+    group = first // group_parts + tl.program_id(0) // (across * down)
+    row = tl.program_id(0) // across % down * ROWS + tl.arange(0, ROWS)
+    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    stop, total = (
+        tl.minimum(stop, (group + 1) * group_parts),
+        tl.zeros([PARTS, ROWS, COLUMNS], part_ptr.dtype.element_ty),
+    )
+    for start in tl.range(tl.maximum(first, group * group_parts), stop, PARTS, loop_unroll_factor=2):
+        part, own_row = (start + tl.arange(0, PARTS))[:, None, None], row[None, :, None]
+        is_held = (part < stop) & (own_row < (out_rows if map_ptr is None else rows))
+        if root_ptr is not None:
+            is_held &= ~(tl.load(root_ptr + part.to(tl.int64) * rows + own_row, is_held, 0) == 0)
+        place = ((part - first) * rows + own_row) * columns + column[None, None, :]
+        total += tl.load(part_ptr + place, is_held & (column < columns)[None, None, :], 0)
+    write(tl.sum(total, 0), group, row, rows, column, out_ptr, map_ptr, out_rows, out_columns, pitch, width, adds, UNIT)
+
+
+def copy_all(targets: Sequence[Tensor | None], sources: Sequence[Tensor | None] = (None,) * 4) -> None:
+    """Fill each of four contiguous targets that is not None from its source, or with zeros."""
+    sizes = [0 if target is None else target.numel() for target in targets]
+    if programs := sum(cdiv(size, COPY_CHUNK.value) for size in sizes):
+        launch(copy_four, programs, tuple(targets), tuple(sources), *sizes)
+
+
+@launchable
+def copy_four(
+    targets_ptr: tl.tuple,
+    sources_ptr: tl.tuple,
+    first: tl.tensor,
+    second: tl.tensor,
+    third: tl.tensor,
+    fourth: tl.tensor,
+) -> None:
+    """A program owns a chunk of one target, of the four sizes given."""
+    start, sizes = tl.program_id(0).to(tl.int64) * COPY_CHUNK, (first, second, third, fourth)
+    for i in tl.static_range(4):
+        if targets_ptr[i] is not None:
+            place = start + tl.arange(0, COPY_CHUNK)
+            if (start >= 0) & (start + COPY_CHUNK <= sizes[i]):  # a mask would rule out vectors
+                _copy(targets_ptr[i], sources_ptr[i], place, None)
+            elif (start >= 0) & (start < sizes[i]):
+                _copy(targets_ptr[i], sources_ptr[i], place, place < sizes[i])
+            start -= tl.cdiv(sizes[i], COPY_CHUNK) * COPY_CHUNK
+
+
+@triton.jit
+def _copy(target_ptr: tl.tensor, source_ptr: tl.tensor, place: tl.tensor, mask: tl.tensor) -> None:
+    if source_ptr is None:
+        tl.store(target_ptr + place, 0, mask)
+    else:
+        tl.store(target_ptr + place, rounded(tl.load(source_ptr + place, mask), target_ptr.dtype.element_ty), mask)

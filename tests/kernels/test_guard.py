@@ -1,0 +1,46 @@
+"""The check on the compiler, with a kernel made wrong."""
+
+import warnings
+
+import pytest
+import torch
+from cases import assert_accurate, make
+
+pytest.importorskip("triton")
+from tel_triton.kernels import dense_launch, guard
+
+pytestmark = pytest.mark.kernels
+
+
+@pytest.fixture(autouse=True)
+def _unchecked(monkeypatch):
+    for name, value in {"INTERPRETED": False, "_passed": set(), "_failed": set(), "ROWS": 9}.items():
+        monkeypatch.setattr(guard, name, value)
+
+
+def test_right_kernels_are_checked_once_and_in_silence(monkeypatch):
+    state, checks, fault = torch.get_rng_state(), [], guard._fault
+    monkeypatch.setattr(guard, "_fault", lambda *args: checks.append(args) or fault(*args))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for rows, trees in [(5, 2), (7, 3)]:
+            assert_accurate(make(rows, 4, 2, trees, 5), "triton")
+    assert len(checks) == 2  # forward and backward
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("formula", ["SPLIT", "MERGE"])  # the second is in backward alone
+def test_a_wrong_kernel_gives_a_warning_and_the_right_result(formula, monkeypatch):
+    launch, wrong = dense_launch.launch, []
+
+    def miscompiled(kernel, *args, **named):
+        if formula in named:
+            named[formula] = named[formula].replace("subtract", "add")
+            wrong.append(kernel)
+        launch(kernel, *args, **named)
+
+    monkeypatch.setattr(dense_launch, "launch", miscompiled)
+    with pytest.warns(UserWarning, match="tensor-core kernels are wrong") as caught:
+        assert_accurate(make(5, 4, 2, 2, 5), "triton")
+        assert_accurate(make(7, 4, 2, 3, 5), "triton")
+    assert len(caught) == len(wrong) == 1

@@ -1,0 +1,194 @@
+"""What is launched for a call: the choice of algorithm, the bounds on grids and memory, and what must compile."""
+
+import weakref
+
+import pytest
+import torch
+from cases import DEVICE, assert_accurate, assert_close, exact, make, run
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tel_triton as tel
+from tel_triton import dispatch
+from tel_triton.problem import WORKSPACE_BYTES, Shape
+
+pytest.importorskip("triton")
+from triton.runtime.jit import KernelInterface, mangle_type
+
+from tel_triton.bench import offline
+from tel_triton.kernels import backend, card, job, probe
+from tel_triton.kernels.dense_launch import Blocks
+from tel_triton.kernels.sparse_launch import Walk
+
+
+@pytest.fixture
+def dry(monkeypatch):
+    """As `launches`, with (kernel, grid, arguments by name), but nothing runs. The card is an H100."""
+    seen = []
+
+    def record(kernel, grid):
+        def launch(*args, **named):
+            arguments = dict(zip(kernel.arg_names, args, strict=False)) | named
+            seen.append((kernel, grid, {name: signature(value) for name, value in arguments.items()}))
+
+        return launch
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", record)
+    monkeypatch.setattr(job, "current_card", lambda: card.H100)
+    return seen
+
+
+def signature(value):
+    if isinstance(value, tuple):
+        return tuple(map(signature, value))
+    return (value.dtype, value.data_ptr() % 16) if torch.is_tensor(value) else value
+
+
+def step(shape, name="triton", dtype=torch.float32, **changes):
+    problem = offline.meta_problem(Shape(*shape), dtype)._replace(**changes)
+    y, memo = dispatch.forward(problem, name, keep=True)
+    return y, *dispatch.backward(problem._replace(gamma=memo[0]), name, memo, y, [True] * 4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "routing", "expected"),
+    [
+        ((256, 32, 4, 10, 4), "smooth_step", {"block"}),
+        ((8192, 64, 8, 32, 12), "smooth_step", {"block"}),
+        ((8192, 64, 8, 32, 13), "smooth_step", {"walk"}),
+        ((8, 64, 8, 32, 10), "smooth_step", {"block", "walk"}),
+        ((4096, 1024, 100, 32, 6), "smooth_step", {"block"}),
+        ((4096, 1024, 100, 2, 9), "smooth_step", {"block", "walk"}),
+        ((4096, 1024, 100, 2, 12), "smooth_step", {"walk"}),
+        ((8, 64, 8, 2, 14), "logistic", {"block"}),
+        ((8192, 64, 8, 32, 4), "hard", {"walk"}),
+    ],
+)
+def test_what_shapes_settle(shape, routing, expected, dry):
+    step(shape, routing=tel.Routing.named(routing))
+    names = [kernel.fn.__name__ for kernel, *_ in dry]
+    for suffix in ("_forward", "_backward"):
+        assert {name.removesuffix(suffix) for name in names if name.endswith(suffix)} == expected
+    assert ("probe" in names) == (len(expected) == 2)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("gamma", "loser", "sum_trees"), [(0.01, Blocks, False), (100, Walk, True)])
+def test_the_device_chooses_by_sparsity(gamma, loser, sum_trees, monkeypatch):
+    tensors = make(5, 4, 2, 1, 8)
+    assert_accurate(tensors, "triton", gamma=gamma, sum_trees=sum_trees)
+    backend._choose.cache_clear()
+    for method in ("forward", "backward"):  # the other does it all
+        monkeypatch.setattr(loser, method, lambda *_: None)
+    assert_accurate(tensors, "triton", gamma=gamma, sum_trees=sum_trees)
+
+
+@pytest.mark.kernels
+def test_the_probe_estimates_the_splits_reached():
+    x, split_weight, _, split_bias = tensors = [tensor.to(DEVICE) for tensor in make(300, 8, 1, 5, 8)]
+    problem = dispatch.Problem(*tensors, 1.0, tel.Routing.named("smooth_step"), True, x.dtype)
+    votes, _ = probe.gates(problem, Walk(job.Job.of(problem)._replace(settings=job.Settings(dense_share=0))))
+    splits = (tel.decision_path(x, split_weight, split_bias).node < 255).sum() / (300 * 5)
+    assert 0.85 < -votes.sum() / (2 * 32 * 32) / splits < 1.18
+
+
+class PeakBytes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if torch.is_tensor(result) and not function.is_view:
+            self.live.add(result.untyped_storage())
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in self.live))
+        return result
+
+
+@pytest.mark.parametrize("is_deterministic", [False, True])
+@pytest.mark.parametrize("name", ["triton", "triton_sparse"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (65_536, 64, 8, 256, 10),  # 17 billion leaves
+        (16, 4, 1000, 70_000, 1),  # more trees than a grid's second axis takes
+        (2**23 + 16, 256, 2, 1, 8),  # and more tiles of rows
+        (4096, 1024, 100, 320, 6),
+        (1000, 8, 20_000, 64, 8),
+        (3000, 22_000, 3, 3, 7),
+        (4096, 32, 8, 4, 18),
+    ],
+)
+def test_grids_and_workspace_are_bounded(shape, name, is_deterministic, dry, request):
+    if is_deterministic:
+        request.getfixturevalue("deterministic")
+    with PeakBytes() as memory:
+        y, *gradients = step(shape, name)
+    assert all(len(grid) == 1 and 0 < grid[0] < 2**31 for _, grid, _ in dry)
+    inputs_and_gradients = 2 * sum(gradient.nbytes for gradient in gradients)
+    assert memory.peak - y.nbytes - inputs_and_gradients <= WORKSPACE_BYTES
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("name", "depth"), [("triton", 4), ("triton", 8), ("triton_sparse", 8)])
+def test_rows_trees_and_gamma_compile_nothing(name, depth, dtype, dry):
+    def variants():
+        """Triton compiles for each dtype and constant, and for a number that is 1 or a multiple of 16 unless told."""
+        for kernel, _, arguments in dry:
+            fixed = getattr(kernel, "kwargs", vars(kernel))["do_not_specialize"]
+            sizes = {name: value for name, value in arguments.items() if name.islower() and type(value) in (int, float)}
+            hints = {name: name in fixed or (value == 1, value % 16 == 0) for name, value in sizes.items()}
+            yield kernel, *(arguments | hints).items(), *map(mangle_type, sizes.values())
+
+    step((64, 8, 2, 1, depth), name, dtype, gamma=1.0)
+    step((64, 8, 2, 2, depth), name, dtype, gamma=1.0)
+    first = set(variants())
+    for rows, trees, gamma in zip(range(65, 5000, 100), range(1, 51), range(1, 51), strict=True):
+        step((rows, 8, 2, trees, depth), name, dtype, gamma=gamma / 7)
+    assert set(variants()) == first
+
+
+def test_precision_follows_pytorch(dry):
+    try:
+        for precision in ("highest", "high"):
+            torch.set_float32_matmul_precision(precision)
+            step((1, 1, 1, 1, 1))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert [arguments["ORDER"] for *_, arguments in dry if "ORDER" in arguments] == [3, 3, 2, 2]
+
+
+@pytest.mark.parametrize("name", ["triton", "triton_sparse"])
+@pytest.mark.parametrize("rows", [1, 63, 64, 8192, 2**22])
+def test_the_compiler_is_told_the_size_of_the_tape(name, rows, dry):
+    problem = offline.meta_problem(Shape(rows, 64, 8, 32, 10))
+    memo = dispatch.forward(problem, name, keep=True)[1]
+    assert [(each.shape, each.dtype) for each in dispatch.memo_like(problem, name)] == [
+        (each.shape, each.dtype) for each in memo
+    ]
+    assert (memo[1].numel() > 100 * rows) == (rows < 2**22)  # a job in chunks keeps nothing for its rows
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype"),
+    [
+        ("triton_sparse", (5, 4, 2, 3, 2), torch.float32),
+        ("triton_dense", (5, 5, 2, 1, 7), torch.float16),
+        ("triton_dense", (5, 130, 33, 2, 2), torch.float32),
+    ],
+)
+def test_a_replayed_pass_is_of_its_own_tensors(name, shape, dtype, monkeypatch):
+    for seed in range(4):
+        tensors, gamma = make(*shape, dtype=dtype, seed=seed), 1.0 + seed
+        assert_close(run(tensors, name, gamma=gamma), exact(tensors, gamma=gamma), max(1e-4, torch.finfo(dtype).eps))
+        if seed == 1:
+            monkeypatch.setattr(backend.passes, "run", lambda *_: pytest.fail("the pass was not replayed"))
+
+
+@pytest.mark.kernels
+def test_a_replay_tells_apart_tensors_that_were_once_the_same():
+    x, *weights = (tensor.to(DEVICE) for tensor in make(4, 2, 2, 1, 2))
+    problem = dispatch.Problem(x, *weights, torch.ones((), device=DEVICE), tel.Routing.named("logistic"), True, x.dtype)
+    for grad_y in (x, x, x, torch.randn_like(x)):
+        gradients = dispatch.backward(problem, "triton", (), grad_y, [True] * 4)
+    assert_close(gradients, exact([x, *weights], routing="logistic", grad_y=grad_y)[1:])
