@@ -1,11 +1,14 @@
 """The public functions' results and errors."""
 
+from operator import itemgetter
+
 import pytest
 import torch
 from cases import BACKENDS, ROUTINGS, assert_close, device_of, exact, make, needs_triton, python, run
 
 import tel_triton as tel
-from tel_triton import dispatch
+from tel_triton import dispatch, reference
+from tel_triton.cpu import backend as cpu
 
 
 def arguments(**changes):
@@ -69,6 +72,62 @@ def test_a_named_backend_raises_rather_than_hand_over(monkeypatch):
     monkeypatch.setattr(dispatch, "HAS_TRITON", False)
     with pytest.raises(ValueError, match="needs Triton, which is not installed"):
         tel.tree_ensemble(**arguments(backend="triton"))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda layer, x: layer(x).sum().backward(),
+        lambda layer, x: torch.func.grad(lambda x: layer(x).sum())(x),
+        lambda layer, x: torch.export.export(layer, (x,)).module()(x),
+        lambda layer, x: layer.routing_entropy(x).backward(),
+        lambda layer, x: layer.sparsity_report(x),
+        lambda layer, x: tel.reached_leaves(x, layer.split_weight, backend=layer.backend),
+    ],
+)
+@pytest.mark.parametrize("backend", ["cpu", "cpu_dense", "reference"])
+def test_the_backend_that_is_named_is_the_only_one_that_runs(backend, call, monkeypatch):
+    seen = set()
+
+    def record(function, name_of):
+        return lambda *arguments: seen.add(name_of(arguments)) or function(*arguments)
+
+    for direction in ("forward", "backward"):
+        monkeypatch.setattr(cpu, direction, record(getattr(cpu, direction), itemgetter(1)))
+    monkeypatch.setattr(reference, "tree_ensemble", record(reference.tree_ensemble, lambda _: "reference"))
+    call(tel.TreeEnsemble(3, 2, 2, 2, backend=backend), torch.randn(4, 3))
+    assert seen == {backend}
+
+
+@pytest.mark.parametrize(
+    "disguise", [lambda tensor: torch._neg_view(-tensor), lambda tensor: tensor.mT.contiguous().mT]
+)
+@pytest.mark.parametrize("place", range(5))
+def test_any_one_tensor_may_be_a_view(place, disguise):
+    tensors = [*make(6, 4, 3, 2, 2), torch.randn(6, 3)]
+    *views, grad_y = (disguise(tensor) if i == place else tensor for i, tensor in enumerate(tensors))
+    assert_close(run(views, "cpu", grad_y=grad_y), exact(tensors[:-1], grad_y=tensors[-1]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_results_keep_the_dtype_of_x_and_autocast_leaves_float64(dtype):
+    x, split_weight, leaf_weight = make(5, 3, 2, 2, 2, bias=False, dtype=dtype)
+    with torch.autocast("cpu", enabled=dtype == torch.float64):
+        paths = tel.leaf_probabilities(x, split_weight), tel.decision_path(x, split_weight).probability
+        assert {result.dtype for result in (*paths, tel.tree_ensemble(x, split_weight, leaf_weight))} == {dtype}
+
+
+def test_a_small_probability_is_precise_on_either_side():
+    x = torch.tensor([[2**-13 - 0.5], [0.5 - 2**-13]])
+    smaller = tel.leaf_probabilities(x, torch.ones(1, 1, 1))[:, 0].diagonal()
+    assert smaller.tolist() == pytest.approx([2**-26 * (3 - 2**-12)] * 2, rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_logistic_routing_reaches_a_leaf_whose_probability_underflows(backend):
+    x, split_weight = torch.tensor([[1e4], [-1e4]]).to(device_of(backend)), torch.ones(1, 3, 1).to(device_of(backend))
+    assert tel.reached_leaves(x, split_weight, routing="logistic", backend=backend).tolist() == [[4], [4]]
+    assert len(tel.decision_path(x, split_weight, routing="logistic").node) == 2 * 7
 
 
 def test_trains_without_triton_and_loads_little():

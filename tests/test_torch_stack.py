@@ -89,6 +89,7 @@ def test_per_sample_gradients_stay_sparse(backend, request):
         lambda model: func.jacrev(func.jacrev(model)),
         lambda model: func.vmap(func.jacrev(model)),
         lambda model: lambda x: func.vmap(model, 1)(x.T),
+        lambda model: lambda x: func.vmap(model, 1)(torch.stack([x, -x], 1)),
         lambda model: lambda x: torch.autograd.functional.jacobian(model, x, vectorize=True),
         lambda model: torch.compile(func.grad(lambda x: model(x).sum()), backend="aot_eager", fullgraph=True),
         lambda model: torch.compile(lambda x: func.jvp(model, (x,), (x,))[1], backend="aot_eager"),
@@ -234,6 +235,9 @@ def test_jit_trace(no_reference):
     assert_close(with_gradients(traced, traced, x), with_gradients(layer, layer, x), 1e-6)
     with pytest.raises(RuntimeError, match=r"x must have shape \[..., 3\]"):
         traced(x[:, :2])
+    traced.leaf_weight = traced.leaf_weight[:, :2]
+    with pytest.raises(RuntimeError, match="leaf_weight must have shape"):
+        traced(x)
 
 
 def test_make_fx_records_the_operator():

@@ -90,6 +90,15 @@ def test_a_split_that_starts_at_zero_has_its_gradient(backend, routing):
     assert slope.item() == pytest.approx((step[0] - step[1])[0, 0].item() / 2e-7, rel=1e-5)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_curve_that_rounds_to_zero_inside_the_band_keeps_both_branches(backend):
+    """Written so, smooth-step is a difference of nearly equal numbers near its ends."""
+    options = {"routing": tel.Routing(lambda u: 0.5 + (u - 0.5) * (1.5 - 2 * (u - 0.5) ** 2))}
+    tensors = [torch.tensor([[2**-16 - 0.5], [0.5 - 2**-16]]), torch.ones(1, 1, 1), torch.tensor([[[1.0], [3.0]]])]
+    assert tel.reached_leaves(*tensors[:2], backend=backend, **options).tolist() == [[2], [2]]
+    assert all(result.isfinite().all() for result in run(tensors, backend, **options))
+
+
 def test_second_derivatives_and_gamma():
     tensors = [*make(3, 2, 2, 2, 2, dtype=torch.float64), torch.tensor(2.0, dtype=torch.float64)]
     tensors, routing = [tensor.requires_grad_() for tensor in tensors], tel.Routing(entmax)

@@ -134,6 +134,15 @@ def test_a_team_that_loses_time_is_rested_and_the_sums_stay_the_same(two_threads
     assert np.isfinite(losses).all()
 
 
+def test_a_caller_that_is_alone_zeroes_gradients_without_pytorchs_threads(monkeypatch):
+    tensors = make(4, 200, 2, 1, 8)
+    expected = exact(tensors)
+    monkeypatch.setattr(threads, "is_alone", lambda: True)
+    results = run(tensors, "cpu")
+    assert_close(results, expected)
+    assert not results[2].untyped_storage().resizable()  # the memory is NumPy's
+
+
 def test_callers_on_several_threads(two_threads):
     tensors = make(256, 8, 2, 10, 6)
     with ThreadPoolExecutor(3) as pool:
