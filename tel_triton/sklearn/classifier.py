@@ -1,11 +1,13 @@
 """The classifier."""
 
+import re
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy import ndarray
+from pandas.api.types import infer_dtype
 from sklearn.base import ClassifierMixin
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
@@ -16,6 +18,7 @@ from .frames import MOST_CELLS
 from .sample import Sample
 
 MOST_CLASSES = 2048
+NO_LABEL = re.compile(r"\?|#?n/a|<na>|nan|#\S+[!?]", re.I)  # but "none", "unknown" and "-" are often classes
 
 
 class TELClassifier(ClassifierMixin, TELEstimator):
@@ -85,6 +88,10 @@ class TELClassifier(ClassifierMixin, TELEstimator):
 
     def _learn_targets(self, y: ndarray) -> ndarray:
         y = column_or_1d(y, warn=True)
+        if y.dtype == object and (kind := infer_dtype(y)) != "string":
+            if kind.startswith("mixed") and kind != "mixed-integer-float":
+                raise ValueError(f"y holds labels of several types: {sorted({type(label).__name__ for label in y})}")
+            y = np.array(y.tolist()) if kind == "boolean" else y  # as dropping its gaps leaves a column of booleans
         assert_all_finite(y, input_name="y")
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
@@ -97,6 +104,8 @@ class TELClassifier(ClassifierMixin, TELEstimator):
             )
         texts = [label for label in self.classes_.tolist() if isinstance(label, str)]
         for label in texts:
+            if NO_LABEL.fullmatch(label):
+                raise ValueError(f"y holds the label {label!r}, which marks a gap; drop those rows, or rename it")
             if not label.strip() or (label != label.strip() and label.strip() in texts):
                 raise ValueError(f"y holds the label {label!r}, which is blank or differs from another only in spaces")
         return codes[:, None]

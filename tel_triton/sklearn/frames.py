@@ -25,9 +25,11 @@ def read_table(X: Any) -> Table:
     if type(X) is np.ndarray and X.dtype.kind == "f" and X.ndim == 2 and X.size:
         return Table(None, X.T)  # the checks below take longer than one row's prediction
     try:
-        frame = nw.from_native(X, eager_only=True, pass_through=True)
+        frame = nw.from_native(X, pass_through=True)
     except DuplicateError as error:
         raise ValueError(f"X has several columns of one name. {error}") from None
+    if isinstance(frame, nw.LazyFrame):
+        raise TypeError(f"X must hold its rows, got a lazy {type(X).__name__}; collect it first")
     if not isinstance(frame, nw.DataFrame):
         return Table(None, _as_array(X).T)
     if 0 in frame.shape:

@@ -71,7 +71,8 @@ def look_like_quantities(texts: Sequence[str]) -> bool:
     patterns = Counter(
         re.sub(r"[\d.,]+", "0", MONTH.sub("0", text))
         for text in texts
-        if re.search(r"^\W{0,3}\d|\d[.,:]\d|^[A-Z]{3} \d", MONTH.sub("0", text)) and not DIALLED.fullmatch(text)
+        if re.search(r"^\W{0,3}\d|\d[.,:]\d|^([A-Z]{3} |Rs\.? ?|kr\.? ?|[A-Z]{1,2}\$ ?)\d", MONTH.sub("0", text))
+        and not DIALLED.fullmatch(text)
     )
     return sum(count for _, count in patterns.most_common(8)) > 0.8 * len(texts)
 

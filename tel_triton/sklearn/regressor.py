@@ -4,6 +4,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy import ndarray
 from sklearn.base import RegressorMixin
@@ -33,6 +34,8 @@ class TELRegressor(RegressorMixin, TELEstimator):
         return self._read_targets(y)
 
     def _read_targets(self, y: ndarray) -> ndarray:
+        if y.dtype.kind in "OU" and (gaps := pd.isna(pd.to_numeric(y.ravel(), errors="coerce"))).any():
+            raise ValueError(f"y must hold numbers, got {y.ravel().tolist()[gaps.argmax()]!r}")
         y = check_array(y, ensure_2d=False, dtype=np.float64, copy=True, input_name="y")
         y, targets = y.reshape(len(y), -1), prod(self._target_shape)
         if y.shape[1] != targets:

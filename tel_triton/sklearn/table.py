@@ -100,8 +100,10 @@ def _find_column(name: str, values: ndarray, is_categorical: bool) -> Column:
         counts[value.strip() if isinstance(value, str) else value] += count
     del counts[""]
     single_share = sum(count == 1 for count in counts.values()) / max(1, counts.total())
-    # Converting every text column to categories is a habit, and says nothing of one whose values do not repeat.
-    if (not is_categorical or single_share > 0.5) and (column := _as_quantities(name, list(counts), single_share)):
+    # Converting columns to categories is a habit, and says nothing of values that do not repeat, or of many fractions.
+    has_fractions = sum(isinstance(value, float) and value % 1 > 0 for value in counts) > FEW_LABELS
+    may_be_quantities = not is_categorical or single_share > 0.5 or has_fractions
+    if may_be_quantities and (column := _as_quantities(name, list(counts), single_share)):
         return column
     counts = _merge_spellings(counts)
     fewest = 5 if single_share > 0.5 else 2  # among identifiers, a value that occurs twice is an accident

@@ -77,6 +77,7 @@ def test_a_mark_among_whole_numbers_is_a_gap(mark, dtype):
         [f"{v % 1000} {'kg' if v % 2 else 'lb'}" for v in CENTS],
         [f"{v % 7} ft {v % 120 / 10} in" for v in CENTS],
         [f"USD {v}" for v in CENTS],
+        [f"Rs {abs(v)}" for v in CENTS],
         [f"{v % 24}:{v % 59:02}" for v in CENTS],
         [f"{v % 12 + 1}/{v % 11 + 1}/{1990 + v % 31}" for v in CENTS],  # the day or the month may come first
         pd.to_datetime(CENTS % 9000, unit="D").strftime("%d-%m-%y"),
@@ -224,10 +225,30 @@ def test_masked_rows_in_a_list_keep_their_gaps():
     np.testing.assert_array_equal(outputs(list(x)), outputs(x.filled(np.nan)))
 
 
-@pytest.mark.parametrize("label", ["yes ", ""])
+@pytest.mark.parametrize("label", ["yes ", "", "?", "#N/A", "nan"])
 def test_a_mistyped_label_is_not_a_class(label):
     with pytest.raises(ValueError, match=f"label {label!r}"):
         TELClassifier().fit(table(), [label, *np.where(Y, "yes", "no")[1:]])
+
+
+def test_targets_that_are_objects():
+    np.testing.assert_array_equal(
+        TELClassifier(**QUICK).fit(table(), Y.astype(object)).decision_function(table()), outputs(table())
+    )
+    with pytest.raises(ValueError, match="several types"):
+        TELClassifier().fit(table(), np.array([1, "1", 0] * 100, object))
+    with pytest.raises(ValueError, match="y must hold numbers, got '-'"):
+        TELRegressor().fit(table(), ["-", *map(str, AMOUNT[1:])])
+
+
+def test_measurements_keep_their_order_in_a_categorical_dtype():
+    rounded = (AMOUNT / 1000).round(1)
+    np.testing.assert_array_equal(outputs(table(pd.Categorical(rounded))), outputs(table(rounded)))
+
+
+def test_a_lazy_frame_is_refused():
+    with pytest.raises(TypeError, match="collect it"):
+        outputs(pl.LazyFrame({"amount": AMOUNT}))
 
 
 @pytest.mark.parametrize("num_trees", [1, 8])
