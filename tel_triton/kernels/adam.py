@@ -3,11 +3,11 @@
 A program owns a tile of the gradient's rows, and so the same rows of each table, since no row is listed twice.
 """
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from .card import on_device_of
+from .launch import cdiv, launchable, power_of_2, rounded
 
 TILE = 1024  # numbers that a program holds from each table at a time; not tuned
 
@@ -17,15 +17,15 @@ def update_rows(
     rates: tuple[float, ...],
 ) -> None:  # fmt: skip
     count, width = gradient.shape
-    columns = min(TILE, 1 << (width - 1).bit_length())
+    columns = min(TILE, power_of_2(width))
     with on_device_of(weight, "triton"):
-        lazy_adam[(-(-count * columns // TILE),)](
+        lazy_adam[(cdiv(count, TILE // columns),)](
             rows, gradient, weight, average, square, steps, count, len(weight), *rates,
             WIDTH=width, ROWS=TILE // columns, COLUMNS=columns,
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["count", "height"])
+@launchable
 def lazy_adam(
     row_ptr: tl.tensor, gradient_ptr: tl.tensor, weight_ptr: tl.tensor, average_ptr: tl.tensor, square_ptr: tl.tensor,
     step_ptr: tl.tensor, count: tl.tensor, height: tl.tensor,
@@ -52,8 +52,8 @@ def lazy_adam(
         average += share1 * (gradient - average)
         square += share2 * (gradient * gradient - square)
         weight = kept * weight - rate * average / (tl.sqrt(square * correction) + floor)
-        tl.store(weight_ptr + place, weight.to(STORED), mask)
-        tl.store(average_ptr + place, average.to(STORED), mask)
-        tl.store(square_ptr + place, square.to(STORED), mask)
+        tl.store(weight_ptr + place, rounded(weight, STORED), mask)
+        tl.store(average_ptr + place, rounded(average, STORED), mask)
+        tl.store(square_ptr + place, rounded(square, STORED), mask)
     tl.debug_barrier()  # the warps that share a row must all read its count before one writes it
     tl.store(step_ptr + row, step, is_row)
