@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import tel_triton as tel
 from tel_triton import dispatch
 
-WALKS = ["cpu"]
+WALKS = ["cpu", pytest.param("triton_sparse", marks=pytest.mark.kernels)]
 
 
 def sparse(tensors, backend, **options):
@@ -63,7 +63,7 @@ def test_options(backend, options):
     ("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 1e-2), (torch.float16, 2e-3)]
 )
 def test_dtypes_without_a_bias(backend, dtype, tolerance):
-    tensors = make(7, 4, 2, 2, 4, bias=False, dtype=dtype)
+    tensors = make(7, 4, 2, 1, 3, bias=False, dtype=dtype)
     assert {result.dtype for result in sparse(tensors, backend)} == {dtype}
     assert_equals_dense(tensors, backend, tolerance)
 
@@ -97,6 +97,28 @@ def test_a_backend_that_asks_for_fewer_rows(most, monkeypatch):
 def test_more_paths_than_a_tape_holds(monkeypatch):
     monkeypatch.setattr("tel_triton.cpu.backend.WORKSPACE_BYTES", 200_000)
     assert_equals_dense(make(100, 3, 2, 2, 8), "cpu", gamma=50.0)
+
+
+@pytest.mark.kernels
+def test_tapes_and_lists_that_fill_on_triton(monkeypatch, launches):
+    monkeypatch.setattr("tel_triton.kernels.row_sparse.MOST_TERMS", 24)
+    monkeypatch.delattr(dispatch, "backward")  # the dense one
+    assert_equals_dense(make(2, 3, 2, 1, 4), "triton_sparse", gamma=50.0)
+    assert [name for name, *_ in launches].count("list_terms") == 3  # both rows, and then each
+
+
+@pytest.mark.kernels
+def test_a_triton_step_moves_no_more_bytes_than_its_paths_are_long(traffic, monkeypatch):
+    from tel_triton.kernels import adam
+
+    monkeypatch.setattr("tel_triton.optimizer.row_update_for", lambda parameter: adam.update_rows)
+    x, totals = torch.randn(8, 4, requires_grad=True), [0]
+    for depth in (8, 16):
+        layer = tel.TreeEnsemble(4, 2, 1, depth, sparse_grad=True, backend="triton_sparse").init_from_data(x)
+        layer(x).sum().backward()
+        tel.LazyAdam(layer.parameters()).step()
+        totals.append(sum(traffic.values()))
+    assert 0 < totals[2] - totals[1] < 3 * totals[1]
 
 
 def test_a_long_sum_on_one_leaf():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..problem import Gradients, Memo, Problem, Shape, Wanted, sum_dtype
+from ..problem import NO_GRADIENTS, Gradients, Memo, Problem, Shape, Wanted, sum_dtype
 from . import guard, passes, replay, row_sparse
 from .card import launch_context, on_device_of
 from .dense_launch import Blocks
@@ -38,7 +38,10 @@ def sparse_backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wan
         walk, blocks = _choose(Job.of(problem, is_backward=True), name)[0]
         if blocks or not walk:  # they pass over every weight in any case
             return backward(problem, name, memo, grad_y, wanted)
-        return row_sparse.backward(walk, problem, memo[1] if memo else None, grad_y, wanted)
+        gradients = row_sparse.weight_gradients(walk, problem, grad_y, wanted) if any(wanted[1:]) else NO_GRADIENTS
+    if gradients is None or not wanted.x:
+        return gradients
+    return gradients._replace(x=backward(problem, name, memo, grad_y, Wanted(True, False, False, False)).x)
 
 
 def memo_like(problem: Problem, name: str) -> Memo:

@@ -1,65 +1,189 @@
-"""Row-sparse gradients, at a cost that follows the tape. The host waits, to learn how many rows they have."""
+"""Row-sparse gradients of the weights, by the walk. Unlike the other kernels, these make the host wait for sizes.
+
+A weight's gradient is a sum of terms, each a factor times a row of some source: a leaf's probability times a row of
+grad_y, or the gradient of a fork's logit times a row of x. The terms are listed, sorted and summed node by node. A
+term's key is node · the source's rows + row, with nodes counted over all trees, so the sums have one order.
+"""
+
+from typing import NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from ..problem import Gradients, Problem, Wanted, coo
+from . import formula
+from .launch import OPTIONS, cdiv, gamma_arguments, launchable, power_of_2, rounded, take_gamma
 from .sparse_launch import Walk
+from .tape import counts, fold, read, walk
+
+MOST_TERMS = 2**21  # of each kind; with their sorting and the tapes, these fit the workspace
+SPARE_RECORDS = 24  # of a row's tape, so that it holds about 8 leaves before it has to be used
+TILE = 512  # sums that a program holds; not tuned
 
 
-def backward(walk: Walk, problem: Problem, tape: Tensor | None, grad_y: Tensor, wanted: Wanted) -> Gradients | None:
-    """None unless the rows fit in one tape. Without forward's, this walks again."""
-    if not walk.tape_bytes:
+class Terms(NamedTuple):
+    """In the order of their keys."""
+
+    nodes: Tensor  # each once
+    starts: Tensor  # of each node's terms, and the end of the last's
+    rows: Tensor
+    factors: Tensor
+
+
+def weight_gradients(plan: Walk, problem: Problem, grad_y: Tensor, wanted: Wanted) -> Gradients | None:
+    """None if the terms are too many."""
+    (rows, features, outputs, trees, depth), (x, split_weight, leaf_weight, split_bias) = problem.shape, problem.inputs
+    tiles, room, most = cdiv(rows, plan.lanes) * trees, plan.least_room + SPARE_RECORDS, MOST_TERMS
+    programs = min(tiles, plan.records // (plan.lanes * room))
+    keys, factors = x.new_empty(2, most, dtype=torch.int64), x.new_empty(2, most, dtype=plan.sum_dtype)
+    tape, masses = (
+        x.new_empty(programs, room, plan.lanes, width, dtype=dtype)
+        for width, dtype in ((2, plan.word), (1, plan.sum_dtype))
+    )
+    sizes, lists_forks = x.new_zeros(2, dtype=torch.int64), wanted.split_weight or wanted.split_bias
+    list_terms[(programs,)](
+        x, split_weight, leaf_weight, split_bias, grad_y, tape, masses, keys, factors, sizes,
+        **gamma_arguments(problem.gamma, None), rows=rows, trees=trees, room=room, most=most,
+        FEATURES=features, OUTPUTS=outputs, DEPTH=depth, TEAM=plan.team, SUM_TREES=problem.sum_trees,
+        BRANCHES=formula.text(problem.routing, "branches"),
+        GRADIENT=formula.text(problem.routing, "gradient") if lists_forks else None,
+        num_warps=1, num_stages=1, **OPTIONS,
+    )  # fmt: skip
+    leaves, forks = sizes.tolist()
+    if max(leaves, forks) > most:
         return None
-    if tape is None:
-        tape, y = (
-            problem.x.new_empty(walk.tape_bytes, dtype=torch.uint8),
-            torch.empty_like(grad_y, dtype=walk.sum_dtype),
+    found: dict[str, Tensor | None] = dict.fromkeys(Gradients._fields)
+    if wanted.leaf_weight:
+        terms = _sorted(keys[0, :leaves], factors[0], grad_y.numel() // outputs)
+        found["leaf_weight"] = _gradient(leaf_weight, terms, grad_y)
+    if lists_forks:
+        terms = _sorted(keys[1, :forks], factors[1], rows)
+        if wanted.split_weight:
+            found["split_weight"] = _gradient(split_weight, terms, x)
+        if wanted.split_bias and split_bias is not None:
+            found["split_bias"] = _gradient(split_bias, terms, None)
+    return Gradients(**found)
+
+
+def _sorted(keys: Tensor, factors: Tensor, source_rows: int) -> Terms:
+    keys, order = keys.sort(stable=True)  # equal keys are from one program's tapefuls, which it lists in turn
+    nodes, sizes = (keys // source_rows).unique_consecutive(return_counts=True)
+    return Terms(nodes, torch.nn.functional.pad(sizes.cumsum(0), (1, 0)), keys % source_rows, factors[order])
+
+
+def _gradient(weight: Tensor, terms: Terms, source: Tensor | None) -> Tensor:
+    (_, per_tree, *widths), nodes = weight.shape, terms.nodes
+    sums, width = weight.new_empty(len(nodes), *widths), max([1, *widths])
+    columns = min(TILE, power_of_2(width))
+    if len(nodes):
+        sum_terms[(cdiv(len(nodes), TILE // columns) * cdiv(width, columns),)](
+            terms.starts,
+            terms.rows,
+            terms.factors,
+            source,
+            sums,
+            len(nodes),
+            width,
+            TILE // columns,
+            columns,
+            **OPTIONS,
         )
-        walk.forward(problem, None, tape, y, torch.empty_like(problem.gamma_tensor()))
-    kept = tape.view(walk.word)
-    if (visited := _visited(walk, kept)) is None:
-        return None
-    splits, leaves = visited
-    slots = _slots(splits, problem.split_weight), _slots(leaves, problem.leaf_weight)
-
-    grad_x = torch.zeros_like(problem.x, dtype=walk.sum_dtype) if wanted.x else None
-    dtype = torch.float64 if walk.writes.split_weight else walk.sum_dtype
-    weights, rows = problem.inputs[1:], (splits, leaves, splits)
-    sums = [  # with a row to spare, so that none is empty
-        weight.new_zeros(len(own) + 1, *weight.shape[2:], dtype=dtype) if want and weight is not None else None
-        for weight, own, want in zip(weights, rows, wanted[1:], strict=True)
-    ]
-    gradients, bounds = walk.bound(problem, None, kept, grad_y, Gradients(grad_x, *sums))
-    walk.differentiate(problem, None, kept, grad_y, gradients, bounds=bounds, slots=slots)
-    parts = zip(weights, rows, sums, strict=True)
-    return Gradients(grad_x, *(None if w is None or each is None else _sparse(w, own, each) for w, own, each in parts))
+    if not (is_nonzero := sums.view(len(nodes), width).any(1)).all():
+        nodes, sums = nodes[is_nonzero], sums[is_nonzero]
+    return coo(weight, torch.stack([nodes // per_tree, nodes % per_tree]), sums)
 
 
-def _visited(walk: Walk, tape: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The forks' splits and the leaves, in order and counted over all trees, if the tape is whole."""
-    (groups, step, room), (rows, _, _, _, depth) = walk.sizes, walk.job.shape
-    tiles = -(-rows // walk.lanes)
-    records = tape[: groups * tiles * room * walk.lanes * 2].view(groups, tiles, room, walk.lanes, 2)
-    counts = records[:, :, :1]
-    most_leaves, most_forks, least = torch.cat([counts.amax((0, 1, 2, 3)), counts.amin()[None]]).tolist()
-    if least < 0:
-        return None
-    first_tree = torch.arange(groups, device=tape.device)[:, None, None, None] * step
-    number = torch.arange(most_leaves, device=tape.device)[:, None]  # there are fewer forks than leaves
-    splits = records[:, :, room - 1 - 2 * number[:most_forks, 0], :, 0] + first_tree * (2**depth - 1)
-    leaves = records[:, :, 1 : 1 + most_leaves, :, 0] + first_tree * 2**depth
-    return splits[number[:most_forks] < counts[..., 1]].unique(), leaves[number < counts[..., 0]].unique()
+@triton.jit
+def _reserve(size_ptr: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """Each row's first place in a list, to which it will add this many terms."""
+    return tl.atomic_add(size_ptr, tl.sum(wanted).to(tl.int64), sem="relaxed") + tl.cumsum(wanted) - wanted
 
 
-def _slots(rows: Tensor, weight: Tensor) -> Tensor:
-    """Each of these rows' place among them. The rest of the table is neither written nor read."""
-    slots = weight.new_empty(weight.shape[:2].numel(), dtype=torch.int32)
-    slots[rows] = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
-    return slots
+@launchable
+def list_terms(
+    x_ptr: tl.tensor, split_ptr: tl.tensor, leaf_ptr: tl.tensor, bias_ptr: tl.tensor, grad_y_ptr: tl.tensor,
+    tape_ptr: tl.tensor, mass_ptr: tl.tensor, key_ptr: tl.tensor, factor_ptr: tl.tensor, size_ptr: tl.tensor,
+    gamma_ptr: tl.tensor, copy_ptr: tl.tensor, gamma: tl.float64,
+    rows: tl.tensor, trees: tl.tensor, room: tl.tensor, most: tl.tensor,
+    FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, TEAM: tl.constexpr, SUM_TREES: tl.constexpr,
+    BRANCHES: tl.constexpr, GRADIENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program is one warp with one tape, and takes tiles of a few rows in one tree, in turn.
+
+    Keys and factors are [2, most]: the leaves' terms, and the forks' if there is a GRADIENT. Sizes must start at zero.
+    They count every term, though those past `most` are not written.
+    """
+    ROWS: tl.constexpr = TEAM[0]
+    COLUMNS: tl.constexpr = min(1024 // ROWS, triton.next_power_of_2(OUTPUTS))
+    SUM: tl.constexpr = mass_ptr.dtype.element_ty
+    band, lane = take_gamma(gamma_ptr, copy_ptr, gamma, SUM), tl.arange(0, ROWS)
+    tape, masses = tape_ptr + tl.program_id(0) * room * ROWS * 2, mass_ptr + tl.program_id(0) * room * ROWS
+    tile, across = tl.program_id(0).to(tl.int64), tl.cdiv(rows, ROWS)
+    while tile // across < trees:
+        tree, first_row = tile // across, tile % across * ROWS
+        first_split, row, done = tree * (2**DEPTH - 1), first_row + lane, tl.zeros([32], tl.int32)
+        y_row, y_rows = (row, rows) if SUM_TREES else (row * trees + tree, rows.to(tl.int64) * trees)
+        while tl.min(done) < 2**DEPTH:
+            done = walk(
+                x_ptr + first_row * FEATURES, split_ptr + first_split * FEATURES,
+                None if bias_ptr is None else bias_ptr + first_split, band, tape, room,
+                (rows - first_row).to(tl.int32), done, 2**DEPTH, FEATURES, DEPTH, TEAM, BRANCHES,
+            )  # fmt: skip
+            leaves, forks = counts(tape, ROWS)
+            first = _reserve(size_ptr, leaves)
+            for i in range(tl.max(leaves)):
+                leaf, reach = read(tape, 1 + i, i < leaves, SUM)
+                node, fits = (tree << DEPTH) + leaf, (i < leaves) & (first + i < most)
+                tl.store(key_ptr + first + i, node * y_rows + y_row, fits)
+                tl.store(factor_ptr + first + i, reach, fits)
+                if GRADIENT is not None:
+                    value = tl.zeros([ROWS], SUM)
+                    for start in range(0, OUTPUTS, COLUMNS):
+                        column = start + tl.arange(0, COLUMNS)[None, :]
+                        is_live = ~(reach == 0)[:, None] & (column < OUTPUTS)
+                        grad_y = tl.load(grad_y_ptr + y_row[:, None] * OUTPUTS + column, is_live, 0).to(SUM)
+                        value += tl.sum(
+                            grad_y * tl.load(leaf_ptr + node[:, None] * OUTPUTS + column, is_live, 0).to(SUM), 1
+                        )
+                    tl.store(masses + lane + (1 + i) * ROWS, reach * value, i < leaves)
+            tl.debug_barrier()
+            if GRADIENT is not None:
+                fold(tape, masses, band, room, DEPTH, ROWS, GRADIENT)
+                first = _reserve(size_ptr + 1, forks)
+                for j in range(tl.max(forks)):
+                    fits = (j < forks) & (first + j < most)
+                    split = first_split + read(tape, room - 1 - 2 * j, fits, SUM)[0]
+                    tl.store(key_ptr + most + first + j, split * rows + row, fits)
+                    tl.store(factor_ptr + most + first + j, tl.load(masses + lane + (room - 1 - j) * ROWS, fits), fits)
+                tl.debug_barrier()
+        tile += tl.num_programs(0)
 
 
-def _sparse(weight: Tensor, rows: Tensor, sums: Tensor) -> Tensor:
-    (places,) = sums.view(len(sums), -1).any(1).nonzero(as_tuple=True)
-    rows, nodes = rows[places], weight.shape[1]
-    return coo(weight, torch.stack([rows // nodes, rows % nodes]), sums[places].to(weight.dtype))
+@launchable
+def sum_terms(
+    start_ptr: tl.tensor, row_ptr: tl.tensor, factor_ptr: tl.tensor, source_ptr: tl.tensor, sum_ptr: tl.tensor,
+    nodes: tl.tensor, WIDTH: tl.constexpr, NODES: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program owns a tile of the sums, in float64 so that any number of rows may reach one node.
+
+    With no source, each of its rows is 1.
+    """
+    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    node = (tl.program_id(0) // ACROSS).to(tl.int64) * NODES + tl.arange(0, NODES)[:, None]
+    column = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    start, stop = tl.load(start_ptr + node, node < nodes, 0), tl.load(start_ptr + node + 1, node < nodes, 0)
+    total = tl.zeros([NODES, COLUMNS], tl.float64)
+    for i in range(tl.max(stop - start).to(tl.int32)):
+        is_term = start + i < stop
+        term = tl.load(factor_ptr + start + i, is_term, 0)
+        if source_ptr is None:
+            total += term.to(tl.float64)
+        else:
+            row = tl.load(row_ptr + start + i, is_term, 0)
+            total += (
+                term * tl.load(source_ptr + row * WIDTH + column, is_term & (column < WIDTH), 0).to(term.dtype)
+            ).to(tl.float64)
+    result = rounded(total.to(factor_ptr.dtype.element_ty), sum_ptr.dtype.element_ty)
+    tl.store(sum_ptr + node * WIDTH + column, result, (node < nodes) & (column < WIDTH))

@@ -99,25 +99,20 @@ def _add(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, bound_ptr: tl.
     tl.atomic_add(pointers, values, mask, sem="relaxed")
 
 
-@triton.jit
-def _slot(slot_ptr: tl.tensor, node: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return node if slot_ptr is None else tl.load(slot_ptr + node, mask, 0).to(tl.int64)
-
-
 @launchable
 def walk_backward(
     gate_ptr: tl.tensor, gamma_ptr: tl.tensor, x_ptr: tl.tensor, split_ptr: tl.tensor, leaf_ptr: tl.tensor,
     bias_ptr: tl.tensor, kept_ptr: tl.tensor, tape_ptr: tl.tensor, mass_ptr: tl.tensor, part_ptr: tl.tensor,
-    grad_y_ptr: tl.tensor, peak_ptr: tl.tensor, bound_ptr: tl.tensor, split_slot_ptr: tl.tensor,
-    leaf_slot_ptr: tl.tensor, grad_x_ptr: tl.tensor, grad_split_ptr: tl.tensor, grad_leaf_ptr: tl.tensor,
-    grad_bias_ptr: tl.tensor, rows: tl.tensor, trees: tl.tensor, step: tl.tensor, room: tl.tensor, is_kept: tl.tensor,
+    grad_y_ptr: tl.tensor, peak_ptr: tl.tensor, bound_ptr: tl.tensor,
+    grad_x_ptr: tl.tensor, grad_split_ptr: tl.tensor, grad_leaf_ptr: tl.tensor, grad_bias_ptr: tl.tensor,
+    rows: tl.tensor, trees: tl.tensor, step: tl.tensor, room: tl.tensor, is_kept: tl.tensor,
     adds: tl.tensor, y_trees: tl.tensor, FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
     TEAM: tl.constexpr, BRANCHES: tl.constexpr, GRADIENT: tl.constexpr, SUM_TREES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Replays forward's tape if that was kept and is whole, and otherwise walks again. It adds to zeroed gradients.
 
     grad_x is stored as y is, unless `adds`: then `part` is a zeroed grad_x. A row's peak bounds what it gives to any
-    one split's bias. Bounds are of [features, the bias, outputs]. Slots give a node's row in a row-sparse gradient.
+    one split's bias. Bounds are of [features, the bias, outputs].
     """
     if is_shut(gate_ptr):
         return
@@ -153,8 +148,7 @@ def walk_backward(
                 grad_y = tl.load(grad_y_ptr + outputs * OUTPUTS + column, (row < rows) & is_column, 0).to(SUM)
                 value += tl.sum(grad_y * tl.load(leaf_ptr + place, is_live, 0).to(SUM), 1)
                 if grad_leaf_ptr is not None:
-                    target = grad_leaf_ptr + _slot(leaf_slot_ptr, first_leaf + leaf, i < leaves)[:, None] * OUTPUTS
-                    _add(target + column, reach[:, None] * grad_y, is_live, bound_ptr, FEATURES + 1 + column)
+                    _add(grad_leaf_ptr + place, reach[:, None] * grad_y, is_live, bound_ptr, FEATURES + 1 + column)
             if THROUGH_SPLITS:
                 tl.store(masses + lane + (1 + i) * ROWS, reach * value, i < leaves)
         tl.debug_barrier()
@@ -170,12 +164,10 @@ def walk_backward(
                     grad_logit = tl.load(masses + lane + (room - 1 - j) * ROWS, j < forks, 0)
                     at, is_fork = split[:, None] * FEATURES + feature, (j < forks)[:, None] & is_feature
                     grad_x += grad_logit[:, None] * tl.load(split_ptr + at, is_fork, 0).to(SUM)
-                    slot = _slot(split_slot_ptr, split, j < forks)
                     if grad_split_ptr is not None:
-                        pointers = grad_split_ptr + slot[:, None] * FEATURES + feature
-                        _add(pointers, grad_logit[:, None] * x, is_fork, bound_ptr, feature)
+                        _add(grad_split_ptr + at, grad_logit[:, None] * x, is_fork, bound_ptr, feature)
                     if grad_bias_ptr is not None:
-                        _add(grad_bias_ptr + slot, grad_logit, (j < forks) & (start == 0), bound_ptr, FEATURES)
+                        _add(grad_bias_ptr + split, grad_logit, (j < forks) & (start == 0), bound_ptr, FEATURES)
                 if grad_x_ptr is not None:
                     if adds != 0:
                         has_forks = (forks > 0)[:, None] & is_feature

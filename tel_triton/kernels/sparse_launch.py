@@ -128,7 +128,7 @@ class Walk:
 
     def differentiate(
         self, problem: Problem, gate: Tensor | None, kept: Tensor | None, grad_y: Tensor, gradients: Gradients,
-        peaks: Tensor | None = None, bounds: Tensor | None = None, slots: tuple[Tensor | None, ...] = (None, None),
+        peaks: Tensor | None = None, bounds: Tensor | None = None,
     ) -> None:  # fmt: skip
         step, (_, features, _, trees, _) = self.sizes[1], problem.shape
         tape, groups, adds = self._tape(grad_y, None), cdiv(trees, step), not self.writes.x
@@ -141,8 +141,7 @@ class Walk:
             launch(
                 walk_backward, cdiv(len(x), self.lanes) * groups,
                 gate, problem.gamma, x, *problem.inputs[1:], tape if kept is None else kept, tape, masses, parts,
-                cut(grad_y, rows), own_peaks, bounds, *slots,
-                x if adds and grad_x is not None else grad_x, *gradients[1:],
+                cut(grad_y, rows), own_peaks, bounds, x if adds and grad_x is not None else grad_x, *gradients[1:],
                 is_kept=int(kept is not None), adds=int(adds), y_trees=self.job.shape.trees,
                 GRADIENT=formula.text(problem.routing, "gradient") if through_splits else None,
                 **self._arguments(x, problem),
