@@ -17,6 +17,7 @@ sys.path.append(str(ROOT / "kernels"))
 import archive
 import rehearsal
 import report
+import sparse_step
 import suite
 import sweep
 import workloads
@@ -160,3 +161,16 @@ def test_results_become_the_table_of_settings(tmp_path):
     tuned = json.loads((tmp_path / "table.json").read_text())["sm_90, Triton 3.6"]
     assert 0.2 < tuned.pop("dense_share") < 0.4
     assert tuned == {"block_programs": 4096}
+
+
+def test_the_sparse_step_is_timed_on_rows_that_reach_the_leaves_intended(capsys, monkeypatch):
+    kinds, step = [], sparse_step.train
+
+    def spy(layer, x, y, optimizer, batches):
+        kinds.append((layer.sparse_grad, type(optimizer).__name__))
+        step(layer, x, y, optimizer, batches)
+
+    monkeypatch.setattr(sparse_step, "train", spy)
+    sparse_step.main(["9"])
+    assert kinds == [(True, "LazyAdam"), (False, "Adam")]
+    assert float(capsys.readouterr().out.strip().splitlines()[-1].split("|")[2]) == pytest.approx(1.5, abs=0.1)
