@@ -19,11 +19,12 @@ from .. import TreeEnsemble, tree_ensemble
 from ..interpret.penalty import shrink_splits, split_penalty
 from ..interpret.structure import weights
 
-# The first five were compared on splits that no published figure uses; the others were not tuned.
+# The first six were compared on splits that no published figure uses; the others were not tuned.
 LEAF_RATE = {True: 6.0, False: 2.0}  # a member's rate over the splits', for classes and for real targets
 ENSEMBLE_LEAF_RATE = 1.5  # a further factor where there are several trees
 DROPOUT = 0.07  # the chance that a row loses a column in a step, where there are several trees
 JITTER = 0.1  # the standard deviation of the noise on its inputs
+FADING = 1 / 3  # of the best constant's loss: below it, both fall in proportion to the loss
 SHRINKAGE = 0.15  # of a full step: a weight stays at zero unless its gradient keeps its sign
 LOGIT_SPREAD = 4.0  # of a normal prior: a pure leaf of 100 rows says 0.997
 NEGLIGIBLE = 0.03  # of the band: the noise of batches lifts useless weights about this far from zero
@@ -146,6 +147,8 @@ class _Trainer:
         if layer.num_trees > 1:
             self.generator.manual_seed(int(rng.integers(2**63)))
         self.disturbance = self.emphasis.new_ones(())
+        first_loss = objective.fitted_weight.float() @ objective.loss(objective.constant, objective.targets)
+        self.fading_loss = FADING * max(first_loss.item(), 1e-9)
         self.constant = objective.constant.to(device)
         self.fitted = (~objective.held).float().to(device)
         self.observations = objective.fitted_weight.count_nonzero().item()
@@ -170,8 +173,7 @@ class _Trainer:
         loss = self.objective.loss(output, self.targets[rows, None])
         if recipe.hardness:
             loss = loss + recipe.hardness * self.objective.disagreement(x, *parameters, output[:, 0])[:, None]
-        if not self.objective.has_classes:
-            self.disturbance = (3 * loss.detach().mean()).clamp(max=1)
+        self.disturbance = (loss.detach().mean() / self.fading_loss).clamp(max=1)
         self.optimizer.zero_grad()
         ((loss * self.fitted[rows]).mean() + self._prior()).backward()
         self.optimizer.step()
@@ -182,7 +184,7 @@ class _Trainer:
     def _disturbed(self, x: Tensor) -> Tensor:
         """Noise and lost columns keep an ensemble from learning its rows by heart.
 
-        They would also blur a precise fit of real targets, so there they fade with the loss.
+        They would also blur a target that the columns decide exactly, so they fade with the loss.
         """
         if self.layer.num_trees == 1 or self.recipe.sparsity:  # a model to be read should not hedge among columns
             return x

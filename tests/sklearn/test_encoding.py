@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import log_loss, roc_auc_score
 
 from tel_triton.sklearn import TELClassifier, TELRegressor
 from tel_triton.sklearn.screening import screen
@@ -69,3 +69,10 @@ def test_columns_that_act_only_together_are_still_found():
     y = 2 * x[:, 0] + np.sign(x[:, 1] * x[:, 2])  # without the product, R² is 0.8
     model = TELRegressor(16, 3, learning_rate=0.01, max_steps=500).fit(x[:2000], y[:2000])
     assert model.score(x[2000:], y[2000:]) > 0.93
+
+
+def test_lost_columns_do_not_blur_an_exact_rule():
+    x = np.random.default_rng(0).integers(3, size=(2000, 5))
+    y = (x[:, 0] + x[:, 1] * x[:, 2] + (x[:, 3] > x[:, 4])).clip(max=3)
+    model = TELClassifier(16, 3, learning_rate=0.02, max_steps=400).fit(x[:1500], y[:1500])
+    assert log_loss(y[1500:], model.predict_proba(x[1500:])) < 0.035  # 0.06 if they never fade
