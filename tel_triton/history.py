@@ -125,7 +125,7 @@ def change_gamma(gamma: Tensor, value: float | Tensor) -> None:
 
 
 def _cannot_ask(gamma: Tensor) -> bool:
-    return torch.compiler.is_exporting() or op.is_transformed() or gamma.requires_grad
+    return op.is_exporting() or op.is_transformed() or gamma.requires_grad
 
 
 def _gamma_in_force(gamma: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ def tree_ensemble(problem: Problem, backend: str, sparse_grad: bool = False) -> 
     if transformed:
         y, *_ = _TransformableForward.apply(*_flatten(problem), resolved, False)
     elif compiling or is_wrapped or is_in_torch_dispatch_mode():
-        is_stored = torch.compiler.is_exporting() or torch.jit.is_tracing()  # so it must not depend on a tape's layout
+        is_stored = is_exporting() or torch.jit.is_tracing()  # so it must not depend on a tape's layout
         y, *_ = forward_op(*_flatten(problem), resolved, keep and not is_stored)
     elif keep:
         y = _apply_eagerly(*inputs, problem, resolved, False)
@@ -75,7 +75,7 @@ def _is_wrapper(tensor: Tensor) -> bool:
 
 def _can_be_sparse(problem: Problem) -> bool:
     """Whether a weight will get a gradient from plain autograd. Stored programs and transforms give dense ones."""
-    if not torch.is_grad_enabled() or torch.compiler.is_exporting() or torch.jit.is_tracing() or is_transformed():
+    if not torch.is_grad_enabled() or is_exporting() or torch.jit.is_tracing() or is_transformed():
         return False
     return any(weight is not None and weight.requires_grad for weight in problem.inputs[1:]) and not problem.x.is_meta
 
@@ -367,6 +367,11 @@ def next_node() -> int:
 def may_be_recomputed() -> bool:
     """Reentrant checkpointing turns gradients off as `no_grad` does, but forward-mode ones too."""
     return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_exporting() -> bool:
+    """In PyTorch 2.11, `torch.compiler.is_exporting` is true under torch.compile as well."""
+    return torch.compiler._is_exporting_flag
 
 
 def is_transformed() -> bool:
