@@ -45,20 +45,20 @@ class GradientArrays(NamedTuple):
 
 def pack_operands(
     x: Tensor, split_weight: Tensor, leaf_weight: Tensor, split_bias: Tensor | None,
-    shape: tuple[int, ...], gamma: Any, loops: tuple[int, int],
+    shape: tuple[int, ...], gamma: float, loops: tuple[int, int],
 ) -> Packed:  # fmt: skip
-    """The tensors must be contiguous, and have the dtype of gamma."""
+    """The tensors must be contiguous, and all float32 or all float64."""
     addresses = x.data_ptr(), split_weight.data_ptr(), leaf_weight.data_ptr(), _address(split_bias)
     if addresses.count(0) > (split_bias is None):
         raise ValueError("a tensor has no memory, as when FSDP has freed a parameter")
-    return addresses, tuple(shape), gamma, loops
+    return addresses, tuple(shape), gamma, ZERO if x.itemsize == 4 else 0.0, loops
 
 
 @kernel
 def unpack_operands(packed: Packed) -> Operands:
-    (x, split_weight, leaf_weight, split_bias), (rows, features, outputs, trees, depth), gamma, loops = packed
+    (x, split_weight, leaf_weight, split_bias), (rows, features, outputs, trees, depth), width, like, loops = packed
     branches_loop, gradient_loop = loops
-    leaves = 1 << depth
+    leaves, gamma = 1 << depth, type(like)(width if width > 0 else np.nan)
     return Operands(
         array_at(x, (rows, features), gamma),
         array_at(split_weight, (trees, leaves - 1, features), gamma),

@@ -38,7 +38,7 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
     problem, shape = _widened(problem), problem.shape
     packed, dtype = _pack(problem, shape), problem.x.dtype
     choice, tape = _choose(name, shape, dtype, problem.routing, packed), []
-    y = problem.x.new_zeros(problem.output_shape)
+    y = torch.from_numpy(np.zeros(problem.output_shape, SCALARS[dtype]))  # in half the time of torch.zeros
     parts = threads.count(choice.nanoseconds / 2, shape.rows)
     if choice.algorithm == WIDE:
         tape = wide.forward(problem, packed, y)
@@ -48,8 +48,8 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
         tape = _run_walk(shape, parts, packed, y, choice.paths / parts if keep else 0)
     if not keep:
         return y, ()
-    _, _, gamma, _ = packed
-    return y, (torch.from_numpy(np.array(gamma)), torch.from_numpy(np.array(tuple(choice))), *tape)
+    gamma = np.array(float(problem.gamma), SCALARS[dtype])
+    return y, (torch.from_numpy(gamma), torch.from_numpy(np.array(tuple(choice))), *tape)
 
 
 def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wanted) -> Gradients:
@@ -138,9 +138,8 @@ def _widened(problem: Problem) -> Problem:
 
 def _pack(problem: Problem, shape: Shape) -> Packed:
     x, split_weight, leaf_weight, split_bias, gamma, routing, _, _ = problem
-    dtype, gamma = x.dtype, float(gamma)
-    gamma = SCALARS[dtype](gamma if gamma > 0 else np.nan)
-    return pack_operands(x, split_weight, leaf_weight, split_bias, shape, gamma, loops(routing.name, dtype.itemsize))
+    routing_loops = loops(routing.name, x.itemsize)
+    return pack_operands(x, split_weight, leaf_weight, split_bias, shape, float(gamma), routing_loops)
 
 
 def _zeros_like(tensor: Tensor) -> Tensor:
