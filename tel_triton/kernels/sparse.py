@@ -126,7 +126,7 @@ def walk_backward(
     replays = is_kept != 0
     if replays:
         replays = is_whole(kept_ptr + 2 * own, ROWS)
-    tape = kept_ptr + 2 * own if replays else tape_ptr + 2 * own
+    tape = tl.where(replays, kept_ptr, tape_ptr) + 2 * own
     done, tapefuls, peak = tl.zeros([32], tl.int32), 0, tl.zeros([ROWS], SUM)
     while tl.min(done) < stop:
         if replays:
