@@ -10,8 +10,10 @@ from ..problem import NO_GRADIENTS, Gradients, Memo, Problem, Shape, Wanted, sum
 from . import guard, passes, replay, row_sparse
 from .card import launch_context, on_device_of
 from .dense_launch import Blocks
-from .job import Job
+from .job import Job, if_within
+from .launch import round_up
 from .passes import Algorithms
+from .probe import VOTE_BYTES
 from .sparse_launch import Walk
 
 SHALLOW = 7  # up to this depth, tensor cores do every node sooner than the walk does one path
@@ -46,7 +48,8 @@ def sparse_backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wan
 
 def memo_like(problem: Problem, name: str) -> Memo:
     rows, *others = problem.shape
-    job = Job.of(problem)._replace(shape=Shape(rows, *map(int, others)))
+    with torch.cuda.device_of(problem.x):
+        job = Job.of(problem)._replace(shape=Shape(rows, *map(int, others)))
     tape = problem.x.new_empty(_tape_bytes(job, *_candidates(job, name)), dtype=torch.uint8)
     return problem.x.new_empty((), dtype=sum_dtype(problem.x)), tape
 
@@ -61,7 +64,7 @@ def _run(
     algorithms = guard.trusted(chosen, problem.x, wanted)
     tape = tape if algorithms is chosen and tape is not None and tape.numel() else None
     work = partial(passes.run, algorithms, problem, tape, grad_y, wanted)
-    if algorithms is not chosen or problem.x.is_meta or not all(each.is_replayable for each in algorithms if each):
+    if algorithms is not chosen or problem.x.is_meta or not algorithms.is_replayable:
         return work()
     return replay.run((algorithms, wanted, launch_context()), (*problem.inputs, problem.gamma, grad_y, tape), work)
 
@@ -94,6 +97,7 @@ def _candidates(job: Job, name: str) -> tuple[Blocks | None, int | None]:
 
 def _tape_bytes(job: Job, blocks: Blocks | None, walk_rows: int | None) -> int:
     """Only one algorithm does any work, so they share a tape."""
-    rows = job.shape.rows if walk_rows is None else torch.sym_min(job.shape.rows, walk_rows)
-    walk = Walk(job._replace(shape=job.shape._replace(rows=rows)))
-    return walk.tape_bytes if blocks is None else torch.sym_max(walk.tape_bytes, blocks.tape_bytes)
+    walk_bytes = Walk(job).tape_bytes * (1 if walk_rows is None else if_within(job.shape.rows, walk_rows))
+    if blocks is None:
+        return walk_bytes
+    return round_up(torch.sym_max(walk_bytes, blocks.tape_bytes), VOTE_BYTES) + VOTE_BYTES

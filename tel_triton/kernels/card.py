@@ -42,10 +42,12 @@ def current_card() -> Card:
 
 def launch_context() -> tuple[Any, int] | None:
     """The driver and the device that a compiled kernel belongs to."""
-    if INTERPRETED:
+    try:
+        return (
+            None if INTERPRETED else (triton.runtime.driver.active, triton.runtime.driver.active.get_current_device())
+        )
+    except RuntimeError:  # Triton found no driver, and meta tensors need none
         return None
-    driver = triton.runtime.driver.active
-    return driver, driver.get_current_device()
 
 
 @cache
@@ -69,7 +71,5 @@ def on_device_of(x: Tensor, backend: str) -> AbstractContextManager:
 
 def driver_takes(device: torch.device) -> bool:
     """An emulator's driver takes CPU tensors."""
-    try:
-        return triton.runtime.driver.active.get_active_torch_device().type == device.type
-    except RuntimeError:  # Triton found no driver
-        return False
+    context = launch_context()
+    return context is not None and context[0].get_active_torch_device().type == device.type

@@ -180,5 +180,8 @@ class Plan:
         has_all_rows, has_all_trees = self.chunk[0] == self.job.shape.rows, self.chunk[1] == self.job.shape.trees
         is_product = not self.holds_splits
         return Wanted(
-            is_product and has_all_trees, is_product and has_all_rows, has_all_rows > self.backward_holds_leaves, False
+            is_product and has_all_trees,
+            is_product and has_all_rows,
+            has_all_rows and not self.backward_holds_leaves,
+            False,
         )

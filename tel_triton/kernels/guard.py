@@ -4,8 +4,9 @@ The first time that a job needs the blocks' kernels, they run a small case of it
 """
 
 import warnings
-from functools import lru_cache, partial
+from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +20,7 @@ from .sparse_launch import Walk
 
 ROWS = 200  # a few tiles, and a ragged one
 
-_passed: set[tuple[Job, Wanted | None]] = set()
+_passed: set[tuple[Job, bool, Wanted | None]] = set()
 _failed: set[Job] = set()  # for good and in both passes, since backward must not read a tape that forward did not write
 
 
@@ -28,46 +29,49 @@ def trusted(algorithms: Algorithms, x: Tensor, wanted: Wanted | None) -> Algorit
     if algorithms.blocks is None or INTERPRETED or x.is_meta:
         return algorithms
     case, kind = _small_case(algorithms.blocks)
-    if kind not in _failed and (case, wanted) not in _passed:
-        fault = _fault(case, x.device, wanted)
-        if fault is None:
-            _passed.add((case, wanted))
-        else:
+    check = case, algorithms.walk is not None, wanted
+    if kind not in _failed and check not in _passed:
+        if fault := _fault(*check, x.device):
             _failed.add(kind)
-            warnings.warn(
-                f"The tensor-core kernels {fault}. This layer takes the slower walk from now on.", stacklevel=2
-            )
+            warnings.warn(f"The tensor-core kernels {fault}. This layer now takes the slower walk.", stacklevel=2)
+        else:
+            _passed.add(check)
     return Algorithms(Walk(algorithms.blocks.job), None) if kind in _failed else algorithms
 
 
 @lru_cache(maxsize=1024)
 def _small_case(blocks: Blocks) -> tuple[Job, Job]:
-    """A job that compiles to the same kernels, and its kind, which no flag of PyTorch's can change."""
+    """A job that compiles to the same blocks, and its kind, which no flag of PyTorch's can change."""
     job = blocks.job
     shape = job.shape._replace(rows=ROWS, trees=blocks.top_trees + 1 if job.shape.depth <= 6 else 1)
-    case = job._replace(shape=shape, settings=job.settings._replace(block_programs=0))  # so that programs loop
+    # Its programs loop, and a probe chooses its blocks.
+    case = job._replace(shape=shape, settings=job.settings._replace(block_programs=0, dense_share=0))
     return case, case._replace(allows_tf32=False, is_deterministic=False)
 
 
-def _fault(case: Job, device: torch.device, wanted: Wanted | None) -> str | None:
+def _fault(case: Job, is_gated: bool, wanted: Wanted | None, device: torch.device) -> str | None:
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return "cannot be checked while a CUDA graph is captured: run one step before the capture"
     (rows, features, outputs, trees, depth), dtypes = case.shape, case.dtypes
-    random = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
+    generator = np.random.default_rng(0)  # PyTorch's would raise inside a batched backward
+
+    def random(dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.from_numpy(generator.standard_normal(shape, np.float32)).to(device, dtype)
+
     problem = Problem(
-        x=random(rows, features, dtype=dtypes.x),
-        split_weight=random(trees, 2**depth - 1, features, dtype=dtypes.split_weight),
-        leaf_weight=random(trees, 2**depth, outputs, dtype=dtypes.leaf_weight),
-        split_bias=None if dtypes.split_bias is None else random(trees, 2**depth - 1, dtype=dtypes.split_bias),
+        x=random(dtypes.x, rows, features),
+        split_weight=random(dtypes.split_weight, trees, 2**depth - 1, features),
+        leaf_weight=random(dtypes.leaf_weight, trees, 2**depth, outputs),
+        split_bias=None if dtypes.split_bias is None else random(dtypes.split_bias, trees, 2**depth - 1),
         gamma=torch.full((), features**0.5, dtype=torch.float32, device=device),  # a third of the splits are forks
         routing=case.routing,
         sum_trees=case.sum_trees,
         output_dtype=dtypes.y,
     )
-    grad_y = random(problem.output_shape, dtype=dtypes.y)
-    found = passes.run(Algorithms(None, Blocks(case)), problem, None, grad_y, wanted)
+    grad_y = random(dtypes.y, *problem.output_shape)
+    found = passes.run(Algorithms(Walk(case) if is_gated else None, Blocks(case)), problem, None, grad_y, wanted)
     right = passes.run(Algorithms(Walk(case), None), problem, None, grad_y, wanted)
-    tolerance = 1e-3 if all(dtype in (torch.float32, None) for dtype in case.dtypes) else 2e-2
+    tolerance = 1e-3 if all(dtype in (torch.float32, None) for dtype in dtypes) else 2e-2
     for a, b in zip(found, right, strict=True):
         if a is not None and b is not None and not (error := (a.float() - b).norm() / b.float().norm()) <= tolerance:
             return f"are wrong by {error:.0e} as this release of Triton compiles them: try another"

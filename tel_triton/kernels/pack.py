@@ -27,6 +27,9 @@ def _pack(
         flaws += values - values
         if CLEAN:
             values = tl.where(values - values == 0, values, 0)
+        else:  # a GPU's own NaN has every bit set, and rounding would carry it out of the first term
+            bits = tl.where(values == values, values.to(tl.int32, bitcast=True), 0x7FC00000)
+            values = bits.to(tl.float32, bitcast=True)
         target = target_ptr + row[:, None] * (TERMS * WIDTH) + column
         store_terms(target, WIDTH, to_terms(shuffled(values) if SHUFFLE else values, TERMS))
     return 1 + tl.sum(flaws, 1)

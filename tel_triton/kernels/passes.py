@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..problem import Gradients, Problem, Wanted, sum_dtype
+from ..problem import WORKSPACE_BYTES, Gradients, Problem, Wanted, sum_dtype
 from . import probe
 from .dense_launch import Blocks
 from .sparse_launch import Walk
@@ -16,6 +16,12 @@ from .sums import copy_all
 class Algorithms(NamedTuple):
     walk: Walk | None
     blocks: Blocks | None
+
+    @property
+    def is_replayable(self) -> bool:
+        """A replay has the scratch of both at once."""
+        both = self.walk.tape_bytes + self.blocks.tape_bytes if self.walk and self.blocks else 0
+        return both <= WORKSPACE_BYTES // 8 and all(each.is_replayable for each in self if each)
 
 
 def run(
@@ -33,7 +39,7 @@ def _forward(algorithms: Algorithms, problem: Problem, tape: Tensor | None) -> t
     if not is_written:
         copy_all([y, None, None, None])
     gamma = problem.x.new_empty((), dtype=sum_dtype(problem.x))
-    for algorithm, gate in zip(algorithms, _gates(algorithms, problem), strict=True):
+    for algorithm, gate in zip(algorithms, _gates(algorithms, problem, tape, False), strict=True):
         if algorithm:
             algorithm.forward(problem, gate, tape, y, gamma)
     return y, gamma
@@ -50,7 +56,7 @@ def _backward(
     )
     copy_all([None if is_written else each for each, is_written in zip(sums, written, strict=True)])
     # The walk goes first, since it may write zeros where its gate is shut.
-    for algorithm, gate in zip(algorithms, _gates(algorithms, problem), strict=True):
+    for algorithm, gate in zip(algorithms, _gates(algorithms, problem, tape, True), strict=True):
         if algorithm:
             algorithm.backward(problem, gate, tape, grad_y, sums)
     halves = [
@@ -61,5 +67,6 @@ def _backward(
     return Gradients._make(each if half is None else half for half, each in zip(halves, sums, strict=True))
 
 
-def _gates(algorithms: Algorithms, problem: Problem) -> Sequence[Tensor | None]:
-    return probe.gates(problem, algorithms.walk) if algorithms.walk and algorithms.blocks else (None, None)
+def _gates(algorithms: Algorithms, problem: Problem, tape: Tensor | None, is_backward: bool) -> Sequence[Tensor | None]:
+    walk, blocks = algorithms
+    return probe.gates(problem, walk, tape, is_backward) if walk and blocks else (None, None)

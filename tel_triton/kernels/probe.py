@@ -1,6 +1,6 @@
 """Choosing between the algorithms on the device, where shapes cannot: both are launched, and one finds its gate shut.
 
-The choice is a pure function of the inputs, so it holds inside a CUDA graph, and backward can make it again.
+The choice holds inside a CUDA graph. The votes end the tape, since they tell backward which algorithm wrote it.
 """
 
 import torch
@@ -15,11 +15,16 @@ from .replay import launch
 from .sparse_launch import Walk
 from .team import hold, logits, own_lane
 
+VOTE_BYTES = 2 * VOTES.value * 4
 
-def gates(problem: Problem, walk: Walk) -> tuple[Tensor, ...]:
+
+def gates(problem: Problem, walk: Walk, tape: Tensor | None, is_backward: bool) -> tuple[Tensor, ...]:
     """The walk's and the blocks'."""
     rows, features, _, trees, depth = problem.shape
-    votes = problem.x.new_empty(2, VOTES.value, dtype=torch.int32)
+    room = problem.x.new_empty(VOTE_BYTES, dtype=torch.uint8) if tape is None else tape[-VOTE_BYTES:]
+    votes = room.view(torch.int32).view(2, -1)
+    if is_backward and tape is not None:
+        return votes.unbind()
     launch(
         probe, VOTES.value, problem.x, problem.split_weight, problem.split_bias, votes, rows, trees, depth,
         int(walk.lanes * walk.job.settings.dense_share * 2**depth), FEATURES=features, TEAM=walk.team,

@@ -35,11 +35,11 @@ def run(key: Hashable, given: Sequence[Any], work: Callable[[], Results]) -> Res
     """`work()`, which must depend on nothing but the key and what is given: a tensor first, and the tape last."""
     kinds = [(each.dtype, each.data_ptr() % 16) if isinstance(each, Tensor) else each is None for each in given]
     history = _history(key, *kinds)
-    if history and history[0] is not None:
-        return history[0](given)
+    if len(history) > 1:
+        return history[-1](given)
     objects = [id(each) for each in given if each is not None]
     if not history or len(set(objects)) < len(objects):  # noting takes time, and some jobs come only once
-        history[:] = [None]
+        history[:1] = [None]
         return work()
     noted: list[Launch] = []
     token = _noted.set(noted)
@@ -47,12 +47,13 @@ def run(key: Hashable, given: Sequence[Any], work: Callable[[], Results]) -> Res
         results = work()
     finally:
         _noted.reset(token)
-    history[0] = Script(noted, given, results)
+    history.append(Script(noted, given, results))
     return results
 
 
 @lru_cache(maxsize=1024)
-def _history(*key: Hashable) -> list["Script | None"]:
+def _history(*key: Hashable) -> list[Any]:
+    """Empty for a new job. It gets None on the first call, and a `Script` on the second."""
     return []
 
 

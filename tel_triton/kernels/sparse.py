@@ -111,8 +111,9 @@ def walk_backward(
 ) -> None:  # fmt: skip
     """Replays forward's tape if that was kept and is whole, and otherwise walks again. It adds to zeroed gradients.
 
-    grad_x is stored as y is, unless `adds`: then `part` is a zeroed grad_x. A row's peak bounds what it gives to any
-    one split's bias. Bounds are of [features, the bias, outputs].
+    grad_x is stored as y is, unless `adds`: then `part` is a zeroed grad_x. Deterministic mode launches this twice
+    (see `Walk.bound`). The first stores peaks, each the most that a row gives to any one bias. The second gets bounds
+    on the sums for each feature, the bias, and each output.
     """
     if is_shut(gate_ptr):
         return

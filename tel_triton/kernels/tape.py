@@ -2,7 +2,7 @@
 
 A warp's tape is [room, rows, 2] words. Each row fills its own column from both ends:
 
-    0                 (leaves, forks), or (leaves, ~forks) if the walk is not whole
+    0                 (leaves, forks), or (leaves, ~forks) unless it is whole: all of the walk is in this one tapeful
     1 + i             leaf i: (its number, its probability)
     room - 2 - 2j     fork j: (the leaves before it, unused)
     room - 1 - 2j     fork j: (its split, its logit)

@@ -48,7 +48,7 @@ def _add_products(parts: tl.tuple, x: tl.tuple, split: tl.tuple) -> tl.tuple:
     for j in tl.static_range(len(parts)):
         part = parts[j]
         for i in tl.static_range(j * COUNT, (j + 1) * COUNT):
-            part += tl.sum(x[i] * split[i], 1)
+            part = tl.fma(x[i], split[i], part)
         sums = sums + (part,)
     return sums
 
@@ -83,9 +83,11 @@ def logits(
     SUM: tl.constexpr = x[1][0].dtype
     HELD: tl.constexpr = TEAM[3]
     bias = 0.0 if bias_ptr is None else tl.load(bias_ptr + split).to(SUM)
-    rows, parts = _team_rows(split_ptr, split, FEATURES, TEAM), ()
+    # Every product ends in an fma. One fused into a sum across threads would round differently in each of the
+    # threads that stand for a row, and they would part ways at the band's edge.
+    rows, parts, sums = _team_rows(split_ptr, split, FEATURES, TEAM), (), ()
     for _ in tl.static_range(len(rows)):
-        parts = parts + (tl.full([32], -0.0, SUM),)  # the compiler knows that adding this does nothing
+        parts = parts + (tl.zeros([32, TEAM[2]], SUM),)
     parts = _add_products(parts, x[1], _pieces(rows, 0, HELD, TEAM, SUM))
     if FEATURES > HELD:
         for first in range(HELD, FEATURES - FEATURES % HELD, HELD):
@@ -93,4 +95,6 @@ def logits(
         LAST: tl.constexpr = FEATURES - FEATURES % HELD
         rest = _pieces(x[0], LAST, FEATURES % HELD, TEAM, SUM)
         parts = _add_products(parts, rest, _pieces(rows, LAST, FEATURES % HELD, TEAM, SUM))
-    return _sum_across(parts, 1, TEAM[1]) + bias
+    for j in tl.static_range(len(rows)):
+        sums = sums + (tl.sum(parts[j], 1),)
+    return _sum_across(sums, 1, TEAM[1]) + bias

@@ -1,6 +1,7 @@
 """The interpreter proves nothing about compiling, so compile the real launches for real GPUs. Needs none."""
 
 import os
+import re
 import sys
 
 import pytest
@@ -19,6 +20,7 @@ CASES = {  # shape, backend, dtype, changes to the problem, wanted gradients, de
     "all ones, per tree, logistic, deterministic": (
         (1, 1, 1, 1, 1), "triton", torch.float16, {"routing": routing.LOGISTIC, "sum_trees": False}, "xslb", True,
     ),
+    "one feature to a thread": ((9, 3, 200, 1, 3), "triton_sparse", torch.float32, {}, "x", False),
     "a curve's penalty in float64, deterministic": (
         (33, 57, 1, 5, 5), "triton", torch.float64,
         {"routing": routing.Routing(CURVES["entmax"]).squared, "sum_trees": False}, "xsb", True,
@@ -29,7 +31,7 @@ ARCHITECTURES = {  # and the cases that each takes
     "sm_86": list(CASES)[:3],
     "sm_80": list(CASES)[:1],
     "sm_75": list(CASES)[1::3],
-    "gfx942": list(CASES)[1::2],
+    "gfx942": list(CASES)[1:4:2] + list(CASES)[-1:],
 }
 
 
@@ -50,9 +52,15 @@ def compile_all(architecture):
         case = offline.meta_problem(problem.Shape(*shape), dtype)._replace(**changes)
         binaries = offline.compile_launches(case, backend, architecture, tuple(each in wanted for each in "xslb"))
         has_blocks = architecture not in ("sm_75", "gfx942") and dtype != torch.float64 and "hard" not in name
+        has_blocks &= backend == "triton"
         assert any("mma" in binary.assembly or "mfma" in binary.assembly for binary in binaries) == has_blocks, name
         for binary in binaries:
             assert binary.shared_bytes <= offline.SHARED_BYTES[architecture], (name, binary.name, binary.shared_bytes)
+            if (
+                binary.name == "walk_forward"
+            ):  # a product that is shuffled may be fused in one thread and not in another
+                products = set(re.findall(r"mul\.f32\s+(%\w+)", binary.assembly))
+                assert not products & set(re.findall(r"shfl\S+\s+%\w+, (%\w+)", binary.assembly)), name
         print(name)
 
 

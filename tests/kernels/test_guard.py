@@ -4,7 +4,10 @@ import warnings
 
 import pytest
 import torch
-from cases import assert_accurate, make
+from cases import DEVICE, assert_accurate, assert_close, make
+from torch.autograd.functional import jacobian
+
+import tel_triton as tel
 
 pytest.importorskip("triton")
 from tel_triton.kernels import dense_launch, guard
@@ -27,6 +30,15 @@ def test_right_kernels_are_checked_once_and_in_silence(monkeypatch):
             assert_accurate(make(rows, 4, 2, trees, 5), "triton")
     assert len(checks) == 2  # forward and backward
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_the_first_backward_may_be_batched():
+    x, *weights = (tensor.to(DEVICE) for tensor in make(5, 4, 2, 2, 5))
+    found, right = (
+        jacobian(lambda x, name=name: tel.tree_ensemble(x, *weights, backend=name)[0], x, vectorize=True)
+        for name in ("triton", "reference")
+    )
+    assert_close([found], [right])
 
 
 @pytest.mark.parametrize("formula", ["SPLIT", "MERGE"])  # the second is in backward alone

@@ -87,6 +87,14 @@ def test_a_nan_split_that_no_row_reaches_changes_nothing(backend):
     assert_close(run(tensors, backend), expected)
 
 
+@pytest.mark.parametrize("bits", [0x7FFFFFFF, -1], ids=["as a GPU makes it", "negative"])
+@pytest.mark.parametrize("backend", ON_TRITON)
+def test_a_nan_leaf_is_not_swallowed(backend, bits):
+    tensors = make(5, 3, 2, 1, 3)
+    tensors[2].view(torch.int32).fill_(bits)
+    assert run(tensors, backend)[0].isnan().all()
+
+
 @pytest.mark.parametrize("curve", CURVES)
 @pytest.mark.parametrize("depth", [5, 7])
 def test_a_users_curve_in_every_tier(curve, depth):

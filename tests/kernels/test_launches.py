@@ -83,10 +83,22 @@ def test_the_device_chooses_by_sparsity(gamma, loser, sum_trees, monkeypatch):
 
 
 @pytest.mark.kernels
+def test_backward_follows_the_choice_that_wrote_its_tape():
+    tensors = [tensor.to(DEVICE) for tensor in make(5, 4, 2, 1, 8)]
+    problem = dispatch.Problem(*tensors, 0.01, tel.Routing.named("smooth_step"), True, torch.float32)
+    y, memo = dispatch.forward(problem, "triton", True)
+    stale = problem._replace(gamma=memo[0], split_weight=0 * tensors[1], split_bias=0 * tensors[3])  # all soft
+    found = dispatch.backward(stale, "triton", memo, y, [False, False, True, False]).leaf_weight
+    assert_close([found], exact(tensors, gamma=0.01, grad_y=y.cpu())[3:4])
+
+
+@pytest.mark.kernels
 def test_the_probe_estimates_the_splits_reached():
     x, split_weight, _, split_bias = tensors = [tensor.to(DEVICE) for tensor in make(300, 8, 1, 5, 8)]
     problem = dispatch.Problem(*tensors, 1.0, tel.Routing.named("smooth_step"), True, x.dtype)
-    votes, _ = probe.gates(problem, Walk(job.Job.of(problem)._replace(settings=job.Settings(dense_share=0))))
+    votes, _ = probe.gates(
+        problem, Walk(job.Job.of(problem)._replace(settings=job.Settings(dense_share=0))), None, False
+    )
     splits = (tel.decision_path(x, split_weight, split_bias).node < 255).sum() / (300 * 5)
     assert 0.85 < -votes.sum() / (2 * 32 * 32) / splits < 1.18
 
