@@ -16,8 +16,8 @@ from tel_triton.bench import results
 from tel_triton.bench.offline import compile_launches, meta_problem
 from tel_triton.problem import Shape
 
-MOST_STACK_BYTES = {"block_backward": 640}  # it holds three terms of x and two sums; no other kernel may spill
-MOST_INSTRUCTIONS = {"block_forward": 2400, "block_backward": 4400, "walk_forward": 4000, "walk_backward": 8000}
+MOST_STACK_BYTES = {"block_backward": 560, "product": 320, "walk_backward": 64}  # no other kernel may spill
+MOST_INSTRUCTIONS = {"block_forward": 2400, "block_backward": 4400, "walk_forward": 1500, "walk_backward": 3600}
 
 
 def describe(workload: Workload, dtype: torch.dtype) -> Iterator[dict[str, Any]]:

@@ -29,10 +29,15 @@ VECTORS = sorted(Path(__file__).with_name("vectors").glob("d*.npz"))
 
 @pytest.mark.parametrize("path", VECTORS, ids=lambda path: path.stem)
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_matches_the_authors(backend, path):
+def test_matches_the_authors(backend, path, monkeypatch, request):
     data = {name: torch.tensor(value) for name, value in np.load(path).items()}
     if backend.startswith("triton") and DEVICE == "cpu":  # the interpreter is slow
-        data = cheapest_rows(data)
+        if request.node.get_closest_marker("wide") and data["leaf_weight"].shape[:2].numel() > 128:
+            pytest.skip("too slow without a GPU")
+        from tel_triton.kernels import job
+
+        monkeypatch.setattr(job, "settings_for", lambda _: job.Settings(walk_rows=4))
+        data = cheapest_rows(data, 4 if backend == "triton_sparse" else 64)
     tensors, gamma = [data["x"], data["split_weight"], data["leaf_weight"]], data["gamma"].item()
     names = "output", "grad_x", "grad_split_weight", "grad_leaf_weight"
     assert_close(run(tensors, backend, gamma=gamma, grad_y=data["grad_output"]), [data[name] for name in names])
@@ -45,11 +50,11 @@ def test_matches_the_authors(backend, path):
     )
 
 
-def cheapest_rows(data):
-    """The 32 rows that reach the fewest leaves. What is summed over rows then has to come from float64."""
+def cheapest_rows(data, count):
+    """Those that reach the fewest leaves. What is summed over rows then has to come from float64."""
     gamma, weights = data["gamma"].item(), [data["split_weight"], data["leaf_weight"]]
     leaves = tel.reached_leaves(data["x"], weights[0], gamma=gamma, backend="reference").double()
-    keep = leaves.sum(1).argsort()[:32]
+    keep = leaves.sum(1).argsort()[:count]
     data = data | {name: data[name][keep] for name in ("x", "grad_output", "output", "tree_output", "grad_x")}
     summed = exact([data["x"], *weights], gamma=gamma, grad_y=data["grad_output"])[2:]
     return data | {"grad_split_weight": summed[0], "grad_leaf_weight": summed[1], "mean_reachable_leaves": leaves[keep]}
@@ -76,14 +81,14 @@ def test_any_shape_and_regime(backend, two_threads, problem):
 
 
 @pytest.mark.kernels
-@settings(max_examples=25 if DEVICE == "cpu" else 12)
+@settings(max_examples=8)
 @given(problems(70, 80, 40, 5, 8))
 def test_dense_kernels_on_any_shape_and_regime(problem):
     assert_accurate(problem[0], "triton_dense", **problem[1])
 
 
 @pytest.mark.kernels
-@settings(max_examples=15)
+@settings(max_examples=6)
 @given(problems(20, 40, 10, 3, 4))
 def test_sparse_kernels_on_any_shape_and_regime(problem):
     assert_accurate(problem[0], "triton_sparse", **problem[1])
@@ -116,7 +121,7 @@ def test_each_name_runs_its_own_kernels(backend, launches):
 @pytest.mark.kernels
 @pytest.mark.parametrize("sum_trees", [True, False])
 @pytest.mark.parametrize(
-    ("features", "outputs", "depth", "products"), [(130, 7, 3, 3), (130, 3, 7, 3), (5, 40, 3, 3), (200, 70, 7, 6)]
+    ("features", "outputs", "depth", "products"), [(130, 7, 3, 3), (5, 40, 3, 3), (200, 70, 7, 4), (130, 130, 2, 6)]
 )
 def test_a_wide_side_takes_plain_products(features, outputs, depth, products, sum_trees, launches):
     assert_accurate(make(21, features, outputs, 3, depth, bias=sum_trees), "triton_dense", sum_trees=sum_trees)

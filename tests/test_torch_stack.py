@@ -133,7 +133,8 @@ def test_forward_mode_that_reaches_the_kernels_raises():
 
 
 @pytest.mark.parametrize("backend", KERNELS)
-def test_opcheck(backend):
+def test_opcheck(backend, deterministic):
+    """Deterministic mode fills a tape's unused bytes, which opcheck compares too."""
     tensors = [tensor.to(device_of(backend)).requires_grad_() for tensor in make(3, 2, 2, 1, 2)]
     inputs = (*tensors, torch.tensor(2.0, device=device_of(backend)), "smooth_step", True, torch.float32, backend)
     torch.library.opcheck(op.forward_op, (*inputs, True))

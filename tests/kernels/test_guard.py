@@ -21,6 +21,7 @@ def _unchecked(monkeypatch):
         monkeypatch.setattr(guard, name, value)
 
 
+@pytest.mark.emulated
 def test_right_kernels_are_checked_once_and_in_silence(monkeypatch):
     state, checks, fault = torch.get_rng_state(), [], guard._fault
     monkeypatch.setattr(guard, "_fault", lambda *args: checks.append(args) or fault(*args))

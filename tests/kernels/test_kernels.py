@@ -35,6 +35,7 @@ def use_settings(monkeypatch, **changes):
 
 @pytest.mark.parametrize("huge", ["x", "grad_y"])
 @pytest.mark.parametrize("backend", ON_TRITON)
+@pytest.mark.emulated
 def test_a_huge_row_does_not_disturb_the_others(backend, huge):
     tensors, grad_y = make(9, 8, 3, 2, 3), torch.randn(9, 3)
     (tensors[0] if huge == "x" else grad_y)[0] *= 1e8
@@ -43,6 +44,7 @@ def test_a_huge_row_does_not_disturb_the_others(backend, huge):
 
 
 @pytest.mark.parametrize("backend", ON_TRITON)
+@pytest.mark.emulated
 def test_unequal_scales_keep_each_feature_and_output_accurate(backend, either_mode):
     (x, split_weight, leaf_weight, split_bias), units = make(9, 8, 3, 2, 3), torch.logspace(-5, 5, 8)
     split_weight[0, 1] *= 1e7
@@ -54,6 +56,7 @@ def test_unequal_scales_keep_each_feature_and_output_accurate(backend, either_mo
 
 @pytest.mark.parametrize("scale", [65_536, 1e-12])
 @pytest.mark.parametrize("backend", ON_TRITON)
+@pytest.mark.emulated
 def test_a_scaled_loss(backend, scale, either_mode):
     assert_accurate(make(9, 8, 3, 2, 3), backend, grad_y=scale * torch.randn(9, 3))
 
@@ -105,11 +108,13 @@ def test_three_tiers():
     assert_accurate(make(2, 5, 2, 1, 13), "triton_dense", gamma=0.2)
 
 
+@pytest.mark.emulated
 def test_programs_loop_over_tiles_and_lists(sum_trees, monkeypatch):
     use_settings(monkeypatch, block_programs=0)
     assert_accurate(make(130, 5, 2, 1 if sum_trees else 2, 7), "triton_dense", sum_trees=sum_trees)
 
 
+@pytest.mark.emulated
 def test_lists_of_several_segments(monkeypatch):
     if card.INTERPRETED:  # it is slow, and has no binaries that hold the sizes
         monkeypatch.setattr(lists, "SEGMENT_TILES", tl.constexpr(2))
@@ -126,12 +131,14 @@ def test_blocks_in_chunks_of_rows_and_trees(backend, sum_trees, monkeypatch, lau
 
 
 @pytest.mark.parametrize(("size", "rows"), [(1, 40), (400, 9)])  # the second keeps its tape
+@pytest.mark.emulated
 def test_the_walk_in_chunks_of_rows_and_trees(size, rows, sum_trees, monkeypatch):
     monkeypatch.setattr(sparse_launch, "SUM_BYTES", size)
     assert_accurate(make(rows, 3, 2, 3, 2), "triton_sparse", sum_trees=sum_trees)
 
 
 @pytest.mark.parametrize(("programs", "dtype"), [(0, torch.bfloat16), (16, torch.float32)])
+@pytest.mark.emulated
 def test_a_tape_that_fills(programs, dtype, either_mode, monkeypatch):
     use_settings(monkeypatch, walk_programs=programs)
     monkeypatch.setattr(sparse_launch, "TAPE_BYTES", 8 * 32 * 2 * 14)  # room for 14 records, where a tree has 22
@@ -159,6 +166,7 @@ def test_many_rows_are_summed_in_float64(monkeypatch):
     assert run(one_leaf, "triton_sparse", grad_y=grad_y)[-1].flatten().tolist() == [2**25 + 16, 0]
 
 
+@pytest.mark.emulated
 def test_the_deterministic_walk_sums_alike_in_any_order(deterministic):
     (x, *weights), grad_y = make(40, 3, 2, 1, 2, dtype=torch.float64), torch.randn(40, 2).double()
     forwards = run([x, *weights], "triton_sparse", grad_y=grad_y)

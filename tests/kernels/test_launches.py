@@ -73,6 +73,7 @@ def test_what_shapes_settle(shape, routing, expected, dry):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(("gamma", "loser", "sum_trees"), [(0.01, Blocks, False), (100, Walk, True)])
+@pytest.mark.emulated
 def test_the_device_chooses_by_sparsity(gamma, loser, sum_trees, monkeypatch):
     tensors = make(5, 4, 2, 1, 8)
     assert_accurate(tensors, "triton", gamma=gamma, sum_trees=sum_trees)
