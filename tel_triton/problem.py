@@ -83,9 +83,6 @@ class Gradients(NamedTuple):
     def weight_bytes(self) -> int:
         return sum(gradient.nbytes for gradient in self[1:] if gradient is not None)
 
-    def of_rows(self, rows: slice) -> "Gradients":
-        return self if self.x is None else self._replace(x=self.x[rows])
-
 
 NO_GRADIENTS = Gradients(None, None, None, None)
 
