@@ -17,7 +17,7 @@ def estimator_catboost(frame: pd.DataFrame) -> pd.DataFrame:
     losses = frame.pivot_table("loss", ["source", "dataset"], "model", sort=False)
     ratios = losses.drop(columns="catboost").div(losses.catboost, axis=0)
     summary = ratios.groupby("source", sort=False).agg(["median", "max"]).stack(future_stack=True)
-    return pd.concat([ratios, summary]).add_suffix(" over catboost")
+    return pd.concat([ratios, summary]).rename_axis(["source", "dataset"]).add_suffix(" over catboost")
 
 
 def estimator_time(frame: pd.DataFrame) -> pd.DataFrame:
