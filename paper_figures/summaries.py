@@ -36,7 +36,6 @@ def training_advice(frame: pd.DataFrame) -> pd.DataFrame:
 SUMMARIES: dict[str, Callable[[pd.DataFrame], pd.DataFrame]] = {
     "estimator_defaults": estimator_defaults,
     "estimator_catboost": estimator_catboost,
-    "estimator_speed": lambda frame: frame.pivot_table("seconds", ["job", "size"], "model", "median", sort=False),
     "estimator_time": estimator_time,
     "greedy_refinement": greedy_refinement,
     "missing_values": lambda frame: frame.pivot_table("auc", "mechanism", "model", sort=False),
