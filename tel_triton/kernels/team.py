@@ -87,7 +87,7 @@ def logits(
     # threads that stand for a row, and they would part ways at the band's edge.
     rows, parts, sums = _team_rows(split_ptr, split, FEATURES, TEAM), (), ()
     for _ in tl.static_range(len(rows)):
-        parts = parts + (tl.zeros([32, TEAM[2]], SUM),)
+        parts = parts + (tl.zeros_like(x[1][0]),)
     parts = _add_products(parts, x[1], _pieces(rows, 0, HELD, TEAM, SUM))
     if FEATURES > HELD:
         for first in range(HELD, FEATURES - FEATURES % HELD, HELD):
