@@ -19,7 +19,7 @@ def _pack(
 
     With CLEAN, what is not finite becomes 0, since on a tensor core it would spoil rows that never get to it.
     """
-    CHUNK: tl.constexpr = min(WIDTH & -WIDTH, 512)
+    CHUNK: tl.constexpr = min(WIDTH & -WIDTH, 256)
     flaws = tl.zeros([ROWS, CHUNK], tl.float32)
     for start in range(0, WIDTH, CHUNK):
         column = start + tl.arange(0, CHUNK)[None, :]
