@@ -11,7 +11,7 @@ from ..problem import Gradients, Problem
 from . import chunks, formula, pack
 from .dense import block_backward, block_forward
 from .dense_plan import SIZE, Buffers, Plan, Tier, carve, size_of
-from .launch import OPTIONS, cdiv, gamma_arguments, round_up, spans
+from .launch import cdiv, gamma_arguments, round_up, spans
 from .lists import list_rows
 from .product import multiply_into
 from .replay import launch
@@ -207,7 +207,7 @@ class Chunk:
             # A list must have every row whose probability is not truly 0.
             "SPLIT": formula.text(self.problem.routing, "split" if is_last else "exact_split"),
             "num_stages": plan.job.settings.stages + ("list" in of_leaves),  # reading the list takes one
-            "num_warps": 4, **OPTIONS,
+            "num_warps": 4,
         }  # fmt: skip
 
     def _multiply(self, a: Tensor, b: Tensor, target: Target, order: int) -> None:

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .card import Card
-from .launch import OPTIONS, cdiv, is_shut, launchable
+from .launch import cdiv, is_shut, launchable
 from .replay import launch
 from .sums import Target, add_parts, write
 from .terms import load_terms, multiply
@@ -35,7 +35,7 @@ def multiply_into(gate: Tensor | None, a: Tensor, b: Tensor, target: Target, ord
     launch(
         product, tiles * shares, gate, a, b, *a.stride(), *b.stride(), rows, columns, length, shares, **own.arguments,
         A_TERMS=a_terms, B_TERMS=b_terms, ORDER=order, ROWS=ROWS, COLUMNS=tile_columns, STEP=step,
-        num_warps=8, num_stages=stages, **OPTIONS,
+        num_warps=8, num_stages=stages,
     )  # fmt: skip
     if parts is not None:
         add_parts(gate, parts, target)

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .launch import OPTIONS
+
 Results = Sequence[Tensor | None]
 
 
@@ -25,7 +27,7 @@ _noted: ContextVar[list[Launch] | None] = ContextVar("noted", default=None)
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **named: Any) -> None:
-    compiled = kernel[(programs,)](*arguments, **named)
+    compiled = kernel[(programs,)](*arguments, **named, **OPTIONS)
     if (noted := _noted.get()) is not None:
         rest = [named[name] for name in kernel.arg_names[len(arguments) :]]
         noted.append(Launch(compiled or kernel, (programs, 1, 1), [*arguments, *rest]))
