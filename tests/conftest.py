@@ -14,7 +14,10 @@ if IS_INTERPRETED:
     if find_spec("triton"):
         import interpreter_patches
 
+        from tel_triton.kernels import card
+
         interpreter_patches.skip_idle_work()
+        card.STAND_IN = card.Card("sm_90", 132, 232_448)  # an H100, so that what is tested is what ships
 os.environ.setdefault("MPLBACKEND", "Agg")
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core
     torch.set_num_threads(1)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .card import on_device_of
-from .launch import cdiv, launchable, power_of_2, rounded
+from .launch import OPTIONS, cdiv, launchable, power_of_2, rounded
 
 TILE = 1024  # numbers that a program holds from each table at a time; not tuned
 
@@ -21,7 +21,7 @@ def update_rows(
     with on_device_of(weight, "triton"):
         lazy_adam[(cdiv(count, TILE // columns),)](
             rows, gradient, weight, average, square, steps, count, len(weight), *rates,
-            WIDTH=width, ROWS=TILE // columns, COLUMNS=columns,
+            WIDTH=width, ROWS=TILE // columns, COLUMNS=columns, **OPTIONS,
         )  # fmt: skip
 
 

@@ -32,12 +32,12 @@ class Card(NamedTuple):
         return self.is_nvidia and int(self.architecture[3:]) >= 80
 
 
-H100 = Card("sm_90", 132, 232_448)  # the interpreter takes this, so that what is tested is what ships
+STAND_IN = Card("sm_90", 132, 101_376)  # where there is none; with the least shared memory, its launches suit any card
 
 
 def current_card() -> Card:
     context = launch_context()
-    return H100 if context is None else _describe(*context)
+    return STAND_IN if context is None else _describe(*context)
 
 
 def launch_context() -> tuple[Any, int] | None:

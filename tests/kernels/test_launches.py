@@ -33,7 +33,7 @@ def dry(monkeypatch):
         return launch
 
     monkeypatch.setattr(KernelInterface, "__getitem__", record)
-    monkeypatch.setattr(job, "current_card", lambda: card.H100)
+    monkeypatch.setattr(job, "current_card", lambda: card.Card("sm_90", 132, 232_448))
     return seen
 
 
