@@ -66,6 +66,7 @@ def test_every_function_checks_its_arguments(function):
 def test_a_named_backend_raises_rather_than_hand_over(monkeypatch):
     with pytest.raises(TypeError, match="'triton_dense' takes float16, bfloat16 or float32"):
         tel.tree_ensemble(*make(2, 2, 2, 2, 2, dtype=torch.float64), backend="triton_dense")
+    pytest.importorskip("tel_triton.kernels.backend")  # first, or the kernels would keep the patched value
     monkeypatch.setattr("tel_triton.kernels.card.INTERPRETED", False)
     with pytest.raises(ValueError, match="needs tensors on a GPU, or TRITON_INTERPRET=1"):
         tel.tree_ensemble(**arguments(backend="triton"))
