@@ -10,7 +10,7 @@ import torch
 from tel_triton.bench.environment import default_device
 from tel_triton.datasets import DataError
 
-from . import NAMES, RESULTS
+from . import NAMES, RESULTS, TIMINGS
 from .budgets import BUDGETS
 from .run import Run
 
@@ -22,7 +22,10 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--out", type=Path, help="default: experiments/results if standard, else out/BUDGET")
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: the GPU if there is one")
     parser.add_argument("--fresh", action="store_true", help="forget finished trials, as to time them again")
+    parser.add_argument("--jobs", type=int, default=1, help="processes of one thread each; timings run alone")
     args = parser.parse_args(argv)
+    if args.jobs < 1:
+        parser.error(f"--jobs must be at least 1, got {args.jobs}")
     if unknown := [name for name in args.names if name not in NAMES]:
         parser.error(f"NAME must be one of {', '.join(NAMES)}; got {unknown[0]!r}")
     if args.device == "cuda" and not torch.cuda.is_available():
@@ -35,7 +38,8 @@ def main(argv: list[str] | None = None) -> None:
     out = args.out or (RESULTS if args.budget == "standard" else Path("out", args.budget))
     device = torch.device(args.device or default_device())
     try:  # all before any work, so that a missing package does not stop the run an hour in
-        runs = [Run(name, BUDGETS[args.budget], device, out) for name in args.names or NAMES]
+        jobs = {name: 1 if name in TIMINGS else args.jobs for name in args.names or NAMES}
+        runs = [Run(name, BUDGETS[args.budget], device, out, jobs[name]) for name in jobs]
         scripts = [import_module(f"experiments.{run.name}") for run in runs]
     except ModuleNotFoundError as error:
         sys.exit(f"{error}. Install the experiments' packages: pip install -e '.[experiments]'")

@@ -5,6 +5,9 @@ from .run import Results, Run
 from .tabular import tune_and_test
 
 
+def task(run: Run, seed: int, dataset: str, model: str) -> Results:
+    yield tune_and_test(run, model, dataset, seed)
+
+
 def measure(run: Run) -> Results:
-    for seed, dataset, model in run.grid(range(run.budget.seeds), run.budget.datasets, LEARNERS):
-        yield tune_and_test(run, model, dataset, seed)
+    return run.each(task, range(run.budget.seeds), run.budget.datasets, LEARNERS)

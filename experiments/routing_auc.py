@@ -7,6 +7,9 @@ TREES, DEPTH = 10, 4
 ROUTINGS = ("smooth_step", "logistic")
 
 
+def task(run: Run, seed: int, dataset: str, routing: str) -> Results:
+    yield tune_and_test(run, "tel", dataset, seed, routing=routing, trees=TREES, depth=DEPTH)
+
+
 def measure(run: Run) -> Results:
-    for seed, dataset, routing in run.grid(range(run.budget.seeds), run.budget.datasets, ROUTINGS):
-        yield tune_and_test(run, "tel", dataset, seed, routing=routing, trees=TREES, depth=DEPTH)
+    return run.each(task, range(run.budget.seeds), run.budget.datasets, ROUTINGS)

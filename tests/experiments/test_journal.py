@@ -1,5 +1,6 @@
 """Which finished trials are reused, in a small repository made here."""
 
+import os
 import shutil
 from itertools import count
 
@@ -139,3 +140,21 @@ def test_the_real_experiments_depend_on_the_layer_and_on_no_drawing(name):
     imports = fingerprint.fingerprint(experiments.FOLDER / f"{name}.py").imports
     assert {"tel_triton.layer", "tel_triton.op"} <= imports
     assert "tel_triton.style" not in imports, "a file that only draws belongs in fingerprint.IGNORED"
+
+
+def test_jobs_run_in_other_processes_and_share_the_journal(root):
+    def trial(device, seed):
+        return {"drawn": torch.rand(()).item(), "process": os.getpid(), "threads": torch.get_num_threads()}
+
+    def sweep(seeds):
+        parallel = Run("a", SMOKE, CPU, root, jobs=2)
+        return pd.DataFrame(parallel.sweep(trial, seed=seeds)), parallel.reused_trials
+
+    first, _ = sweep(range(3))
+    rows, reused = sweep(range(4))
+    assert reused == 3
+    assert rows[:3].equals(first)
+    assert list(rows.drawn) == [torch.rand((), generator=torch.manual_seed(seed)).item() for seed in range(4)]
+    assert os.getpid() not in set(rows.process)
+    assert set(rows.threads) == {1}
+    assert rows.device.str.contains("1 thread").all()
