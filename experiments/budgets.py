@@ -22,6 +22,8 @@ class Budget:
     max_epochs: int = 100
     compactness_datasets: tuple[str, ...] = ("heart_c", "spambase", "crx")
     compactness_trees: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 64, 100, 250, 500)
+    # matched_trees and sparse_splits, which take the above too
+    small_set_seeds: int = 15  # in place of `seeds`, on a set with few rows
     # reached_leaves and training_time
     timing_datasets: tuple[str, ...] = ("yeast", "spambase", "churn")
     timing_depths: tuple[int, ...] = (2, 4, 6, 8, 10, 12)
@@ -38,7 +40,7 @@ class Budget:
     max_steps: int | None = None  # None: as many as the estimator or the script takes
     # depth_scaling, which takes `variant_seeds` and `max_steps` too
     scaling_depths: tuple[int, ...] = (4, 8, 12, 14, 16, 20)
-    # cnn_head
+    # cnn_head and cnn_calibration
     image_sets: tuple[str, ...] = IMAGE_SETS
     max_images: int | None = None
     channels: tuple[int, int] = (32, 64)
@@ -77,6 +79,7 @@ SMOKE = replace(
     max_epochs=5,
     compactness_datasets=("heart_c",),
     compactness_trees=(1, 4),
+    small_set_seeds=2,
     timing_datasets=("heart_c",),
     timing_depths=(2, 4),
     timing_epochs=2,

@@ -5,12 +5,14 @@ as many units or trees as leave the network an eighth of the size of the tuned d
 """
 
 from bisect import bisect_right
+from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from optuna.distributions import FloatDistribution as Float
 from optuna.distributions import IntDistribution as Int
-from torch import nn
+from torch import Tensor, nn
 
 import tel_triton as tel
 from tel_triton.datasets import Examples
@@ -59,7 +61,8 @@ def build(settings: Row, training: Examples, channels: tuple[int, int]) -> nn.Mo
     else:
         model.append(nn.Linear(features, width))
     if "width" in settings:
-        model.extend([nn.ReLU(), nn.Dropout(settings["hidden_dropout"]), nn.Linear(width, training.classes)])
+        for units in [width] * (settings.get("layers", 1) - 1) + [training.classes]:
+            model.extend([nn.ReLU(), nn.Dropout(settings["hidden_dropout"]), nn.Linear(width, units)])
     return model
 
 
@@ -75,35 +78,51 @@ def size_within_limit(settings: Row, training: Examples, channels: tuple[int, in
     return {name: max(1, bisect_right(range(1, 256), settings["max_parameters"], key=parameters))}
 
 
-def fit_and_score(run: Run, training: Examples, held_out: Examples, epochs: int, settings: Row) -> Row:
-    size = size_within_limit(settings, training, run.budget.channels)
-    model = build(settings | size, training, run.budget.channels)
+def fit(run: Run, training: Examples, epochs: int, settings: Row) -> nn.Module:
+    model = build(settings, training, run.budget.channels)
     # Channels-last took 8 ms a step on one CPU core, against 14 ms.
     model.to(run.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     recipe = {name: settings[name] for name in ("learning_rate", "split_l2") if name in settings}
     train_epochs(model, training, epochs=epochs, batch_size=BATCH_SIZE, **recipe)
-    logits = outputs(model, held_out.x).cpu()
-    loss = nn.functional.cross_entropy(logits, torch.as_tensor(held_out.y)).item()
-    scores = {"score": -loss, "loss": loss, "accuracy": accuracy(held_out.y, logits.numpy())}
-    return size | scores | {"parameters": count_parameters(model)}
+    return model
+
+
+def scores(logits: Tensor, y: np.ndarray) -> Row:
+    loss = nn.functional.cross_entropy(logits, torch.as_tensor(y)).item()
+    return {"loss": loss, "accuracy": accuracy(y, logits.numpy())}
+
+
+def fit_and_score(run: Run, training: Examples, held_out: Examples, epochs: int, settings: Row) -> Row:
+    size = size_within_limit(settings, training, run.budget.channels)
+    model = fit(run, training, epochs, settings | size)
+    scored = scores(outputs(model, held_out.x).cpu(), held_out.y)
+    return size | scored | {"score": -scored["loss"], "parameters": count_parameters(model)}
+
+
+def tune_head(run: Run, dataset: str, head: str, search: Space, validate: Callable[..., Row]) -> tuple[Row, Row]:
+    """The best of the trials `validate(run, fitting, validation, epochs, settings)`, and what labels its results."""
+    budget = run.budget
+    training, _ = data.images(dataset, budget.max_images)
+    fitting, validation = training.at_most(budget.cnn_tuning_images).divide(seed=0, held_out=0.2)
+    labels: Row = {"dataset": dataset, "head": head, "channels": str(budget.channels), "batch_size": BATCH_SIZE}
+    labels["train_rows"] = len(training.y)
+    tuning: Row = {"tuning_rows": len(fitting.y), "tuning_epochs": budget.cnn_tuning_epochs}
+    trial = partial(validate, run, fitting, validation, budget.cnn_tuning_epochs)
+    best = tune(run, search, trial, seed=0, **labels, **tuning)
+    return best | {"cost": tuning | best["cost"]}, labels | {"epochs": budget.cnn_epochs} | best["settings"]
+
+
+def task(run: Run, dataset: str, head: str, max_parameters: int) -> Results:
+    budget = run.budget
+    best, labels = tune_head(run, dataset, head, space(head, budget, max_parameters), fit_and_score)
+    final = partial(fit_and_score, run, *data.images(dataset, budget.max_images), budget.cnn_epochs, best["settings"])
+    for seed in range(budget.seeds):
+        row = run.once(final, seed=seed, **labels)
+        del row["score"]
+        yield row | {"validation_loss": best["loss"]} | best["cost"]
 
 
 def measure(run: Run) -> Results:
-    budget, max_parameters = run.budget, 0
-    for dataset, head in run.grid(budget.image_sets, HEADS):
-        training, test = data.images(dataset, budget.max_images)
-        fitting, validation = training.at_most(budget.cnn_tuning_images).divide(seed=0, held_out=0.2)
-        labels: Row = {"dataset": dataset, "head": head, "channels": str(budget.channels), "batch_size": BATCH_SIZE}
-        labels["train_rows"] = len(training.y)
-        tuning: Row = {"tuning_rows": len(fitting.y), "tuning_epochs": budget.cnn_tuning_epochs}
-        validate = partial(fit_and_score, run, fitting, validation, budget.cnn_tuning_epochs)
-        best = tune(run, space(head, budget, max_parameters), validate, seed=0, **labels, **tuning)
-        if head == "dense":
-            max_parameters = best["parameters"] // SHRINK
-
-        final = partial(fit_and_score, run, training, test, budget.cnn_epochs, best["settings"])
-        labels |= {"epochs": budget.cnn_epochs} | best["settings"]
-        for seed in range(budget.seeds):
-            row = run.once(final, seed=seed, **labels)
-            del row["score"]
-            yield row | {"validation_loss": best["loss"]} | tuning | best["cost"]
+    for dataset in run.budget.image_sets:
+        yield from (dense := list(run.each(task, [dataset], HEADS[:1], [0])))
+        yield from run.each(task, [dataset], HEADS[1:], [dense[0]["parameters"] // SHRINK])

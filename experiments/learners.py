@@ -67,20 +67,24 @@ def fit_tel(fold: Fold, *, trees: int, depth: int, routing: str, gamma: float, *
     layer = tel.TreeEnsemble(features, fold.training.classes, trees, depth, gamma=gamma, routing=routing)
     model = nn.Sequential(nn.BatchNorm1d(features), layer).to(fold.device)
     train_epochs(model, fold.training, **recipe)
-    return Fitted(partial(probabilities, model), count_parameters(model))
+    parameters = count_parameters(model)
+    if "split_l1" in recipe:  # the normalisation can be folded into the weights that remain, and the biases
+        parameters = sum(int(parameter.count_nonzero()) for parameter in layer.parameters())
+    return Fitted(partial(probabilities, model), parameters)
 
 
-def fit_xgboost(fold: Fold, *, trees: int, depth: int, **settings: float) -> Fitted:
+def fit_xgboost(fold: Fold, *, trees: int, depth: int, stops_early: bool = True, **settings: float) -> Fitted:
+    validation = fold.validation if stops_early else None
     model = xgboost.XGBClassifier(
         n_estimators=trees,
         max_depth=depth,
-        early_stopping_rounds=20 if fold.validation else None,
+        early_stopping_rounds=20 if validation else None,
         random_state=fold.seed,
         n_jobs=torch.get_num_threads(),
         **settings,
     )
-    model.fit(*fold.training, eval_set=[fold.validation] if fold.validation else None, verbose=False)
-    if fold.validation:
+    model.fit(*fold.training, eval_set=[validation] if validation else None, verbose=False)
+    if validation:
         trees = model.best_iteration + 1
     dumps = model.get_booster()[:trees].get_dump()
     leaves = sum(dump.count("leaf=") for dump in dumps)
