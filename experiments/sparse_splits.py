@@ -8,7 +8,7 @@ from .tabular import repeats, tune_and_test
 
 DEPTH = 2
 TREES = (1, 3)
-PENALTIES = (0.0, 0.1, 0.3, 0.6)  # Adam's step is at most about the rate, so at 1 no weight could outgrow the penalty
+PENALTIES = (0.0, 0.3, 0.6, 1.0)  # Adam's step is at most about the rate, so at 1 few weights outgrow the penalty
 
 
 def task(run: Run, repeat: tuple[str, int]) -> Results:
