@@ -7,7 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .card import on_device_of
-from .launch import OPTIONS, cdiv, launchable, power_of_2, rounded
+from .launch import cdiv, launchable, power_of_2, rounded
+from .replay import launch
 
 TILE = 1024  # numbers that a program holds from each table at a time; not tuned
 
@@ -19,9 +20,10 @@ def update_rows(
     count, width = gradient.shape
     columns = min(TILE, power_of_2(width))
     with on_device_of(weight, "triton"):
-        lazy_adam[(cdiv(count, TILE // columns),)](
+        launch(
+            lazy_adam, cdiv(count, TILE // columns),
             rows, gradient, weight, average, square, steps, count, len(weight), *rates,
-            WIDTH=width, ROWS=TILE // columns, COLUMNS=columns, **OPTIONS,
+            WIDTH=width, ROWS=TILE // columns, COLUMNS=columns,
         )  # fmt: skip
 
 

@@ -29,5 +29,9 @@ def of_outputs(y: Tensor, rows: slice, trees: slice) -> Tensor:
     return cut(y, rows) if y.dim() == 2 or trees is ALL else y[rows, trees]
 
 
+def spans(size: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
 def split(size: int, step: int) -> list[slice]:
-    return [ALL] if size <= step else [slice(start, start + step) for start in range(0, size, step)]
+    return [ALL] if size <= step else spans(size, step)

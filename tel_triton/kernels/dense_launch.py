@@ -11,7 +11,7 @@ from ..problem import Gradients, Problem
 from . import chunks, formula, pack
 from .dense import block_backward, block_forward
 from .dense_plan import SIZE, Buffers, Plan, Tier, carve, size_of
-from .launch import cdiv, gamma_arguments, round_up, spans
+from .launch import cdiv, gamma_arguments, round_up
 from .lists import list_rows
 from .product import multiply_into
 from .replay import launch
@@ -217,7 +217,7 @@ class Chunk:
         """As many blocks at a time as there is room for, and that room."""
         count = min(tier.blocks, self.plan.part_blocks(width))
         parts = self.buffers["root"].new_empty(count, self.padded, width)
-        return ((blocks, parts[: blocks.stop - blocks.start]) for blocks in spans(tier.blocks, count))
+        return ((blocks, parts[: blocks.stop - blocks.start]) for blocks in chunks.spans(tier.blocks, count))
 
     def _carve(self, buffers: Buffers, arena: Tensor | None) -> dict[str, Tensor]:
         return carve(self.problem.x.new_empty(size_of(buffers), dtype=torch.uint8) if arena is None else arena, buffers)

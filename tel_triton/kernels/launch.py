@@ -1,7 +1,7 @@
 """What every kernel and launcher shares."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import triton
@@ -12,7 +12,6 @@ from . import card
 
 INTERPRETED = tl.constexpr(card.INTERPRETED)
 VOTES = tl.constexpr(32)  # numbers in a gate
-OPTIONS = {"enable_fp_fusion": True}  # Triton 3.10 will stop fusing multiplies and adds unless asked
 
 
 def launchable(kernel: Callable[..., None]) -> Any:
@@ -37,10 +36,6 @@ def round_up(size: int, step: int) -> int:
 def power_of_2(size: int) -> int:
     """The least that is at least `size`."""
     return 1 << (size - 1).bit_length()
-
-
-def spans(size: int, step: int) -> Iterator[slice]:
-    return (slice(start, min(start + step, size)) for start in range(0, size, step))
 
 
 @triton.jit

@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .launch import OPTIONS
-
 Results = Sequence[Tensor | None]
 
 
@@ -27,7 +25,8 @@ _noted: ContextVar[list[Launch] | None] = ContextVar("noted", default=None)
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **named: Any) -> None:
-    compiled = kernel[(programs,)](*arguments, **named, **OPTIONS)
+    # Triton 3.10 will stop fusing multiplies and adds unless asked.
+    compiled = kernel[(programs,)](*arguments, **named, enable_fp_fusion=True)
     if (noted := _noted.get()) is not None:
         rest = [named[name] for name in kernel.arg_names[len(arguments) :]]
         noted.append(Launch(compiled or kernel, (programs, 1, 1), [*arguments, *rest]))

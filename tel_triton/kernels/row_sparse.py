@@ -14,9 +14,11 @@ from torch import Tensor
 
 from ..problem import Gradients, Problem, Wanted, coo
 from . import formula
-from .launch import OPTIONS, cdiv, gamma_arguments, launchable, power_of_2, rounded, take_gamma
+from .launch import cdiv, gamma_arguments, launchable, power_of_2, rounded, take_gamma
+from .replay import launch
+from .sparse import weigh_leaves
 from .sparse_launch import Walk
-from .tape import counts, fold, read, walk
+from .tape import counts, fold, read_fork, read_leaf, walk
 
 MOST_TERMS = 2**21  # of each kind; with their sorting and the tapes, these fit the workspace
 SPARE_RECORDS = 24  # of a row's tape, so that it holds about 8 leaves before it has to be used
@@ -43,13 +45,13 @@ def weight_gradients(plan: Walk, problem: Problem, grad_y: Tensor, wanted: Wante
         for width, dtype in ((2, plan.word), (1, plan.sum_dtype))
     )
     sizes, lists_forks = x.new_zeros(2, dtype=torch.int64), wanted.split_weight or wanted.split_bias
-    list_terms[(programs,)](
-        x, split_weight, leaf_weight, split_bias, grad_y, tape, masses, keys, factors, sizes,
+    launch(
+        list_terms, programs, x, split_weight, leaf_weight, split_bias, grad_y, tape, masses, keys, factors, sizes,
         **gamma_arguments(problem.gamma, None), rows=rows, trees=trees, room=room, most=most,
         FEATURES=features, OUTPUTS=outputs, DEPTH=depth, TEAM=plan.team, SUM_TREES=problem.sum_trees,
         BRANCHES=formula.text(problem.routing, "branches"),
         GRADIENT=formula.text(problem.routing, "gradient") if lists_forks else None,
-        num_warps=1, num_stages=1, **OPTIONS,
+        num_warps=1, num_stages=1,
     )  # fmt: skip
     leaves, forks = sizes.tolist()
     if max(leaves, forks) > most:
@@ -78,18 +80,8 @@ def _gradient(weight: Tensor, terms: Terms, source: Tensor | None) -> Tensor:
     sums, width = weight.new_empty(len(nodes), *widths), max([1, *widths])
     columns = min(TILE, power_of_2(width))
     if len(nodes):
-        sum_terms[(cdiv(len(nodes), TILE // columns) * cdiv(width, columns),)](
-            terms.starts,
-            terms.rows,
-            terms.factors,
-            source,
-            sums,
-            len(nodes),
-            width,
-            TILE // columns,
-            columns,
-            **OPTIONS,
-        )
+        programs = cdiv(len(nodes), TILE // columns) * cdiv(width, columns)
+        launch(sum_terms, programs, *terms[1:], source, sums, len(nodes), width, TILE // columns, columns)
     if not (is_nonzero := sums.view(len(nodes), width).any(1)).all():
         nodes, sums = nodes[is_nonzero], sums[is_nonzero]
     return coo(weight, torch.stack([nodes // per_tree, nodes % per_tree]), sums)
@@ -116,14 +108,13 @@ def list_terms(
     They count every term, though those past `most` are not written.
     """
     ROWS: tl.constexpr = TEAM[0]
-    COLUMNS: tl.constexpr = min(1024 // ROWS, triton.next_power_of_2(OUTPUTS))
     SUM: tl.constexpr = mass_ptr.dtype.element_ty
     band, lane = take_gamma(gamma_ptr, copy_ptr, gamma, SUM), tl.arange(0, ROWS)
     tape, masses = tape_ptr + tl.program_id(0) * room * ROWS * 2, mass_ptr + tl.program_id(0) * room * ROWS
     tile, across = tl.program_id(0).to(tl.int64), tl.cdiv(rows, ROWS)
     while tile // across < trees:
         tree, first_row = tile // across, tile % across * ROWS
-        first_split, row, done = tree * (2**DEPTH - 1), first_row + lane, tl.zeros([32], tl.int32)
+        first_split, row, done, tapefuls = tree * (2**DEPTH - 1), first_row + lane, tl.zeros([32], tl.int32), 0
         y_row, y_rows = (row, rows) if SUM_TREES else (row * trees + tree, rows.to(tl.int64) * trees)
         while tl.min(done) < 2**DEPTH:
             done = walk(
@@ -134,30 +125,24 @@ def list_terms(
             leaves, forks = counts(tape, ROWS)
             first = _reserve(size_ptr, leaves)
             for i in range(tl.max(leaves)):
-                leaf, reach = read(tape, 1 + i, i < leaves, SUM)
+                leaf, reach = read_leaf(tape, i, i < leaves, SUM)
                 node, fits = (tree << DEPTH) + leaf, (i < leaves) & (first + i < most)
                 tl.store(key_ptr + first + i, node * y_rows + y_row, fits)
                 tl.store(factor_ptr + first + i, reach, fits)
-                if GRADIENT is not None:
-                    value = tl.zeros([ROWS], SUM)
-                    for start in range(0, OUTPUTS, COLUMNS):
-                        column = start + tl.arange(0, COLUMNS)[None, :]
-                        is_live = ~(reach == 0)[:, None] & (column < OUTPUTS)
-                        grad_y = tl.load(grad_y_ptr + y_row[:, None] * OUTPUTS + column, is_live, 0).to(SUM)
-                        value += tl.sum(
-                            grad_y * tl.load(leaf_ptr + node[:, None] * OUTPUTS + column, is_live, 0).to(SUM), 1
-                        )
-                    tl.store(masses + lane + (1 + i) * ROWS, reach * value, i < leaves)
-            tl.debug_barrier()
             if GRADIENT is not None:
-                fold(tape, masses, band, room, DEPTH, ROWS, GRADIENT)
+                weigh_leaves(
+                    tape, leaves, masses, leaf_ptr, grad_y_ptr, None, None, row[:, None], rows, tree, trees,
+                    OUTPUTS, DEPTH, SUM_TREES, SUM,
+                )  # fmt: skip
+                fold(tape, masses, band, room, tapefuls, DEPTH, ROWS, GRADIENT)
                 first = _reserve(size_ptr + 1, forks)
                 for j in range(tl.max(forks)):
                     fits = (j < forks) & (first + j < most)
-                    split = first_split + read(tape, room - 1 - 2 * j, fits, SUM)[0]
-                    tl.store(key_ptr + most + first + j, split * rows + row, fits)
-                    tl.store(factor_ptr + most + first + j, tl.load(masses + lane + (room - 1 - j) * ROWS, fits), fits)
-                tl.debug_barrier()
+                    split, grad_logit = read_fork(tape, masses, room, j, fits)
+                    tl.store(key_ptr + most + first + j, (first_split + split) * rows + row, fits)
+                    tl.store(factor_ptr + most + first + j, grad_logit, fits)
+            tapefuls += 1
+            tl.debug_barrier()
         tile += tl.num_programs(0)
 
 

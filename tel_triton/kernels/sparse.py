@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from .launch import checked, is_shut, launchable, rounded, take_gamma
-from .tape import counts, fold, is_whole, read, walk
+from .tape import counts, fold, is_whole, read_fork, read_leaf, walk, write_mass
 
 
 @triton.jit
@@ -69,22 +69,22 @@ def walk_forward(
         leaves, is_final = counts(tape, ROWS)[0], (tl.min(done) >= stop) & (step >= trees)
         for start in range(0, OUTPUTS, 1024 // ROWS):
             column, is_column = _columns(start, OUTPUTS, ROWS)
-            y = tl.zeros([ROWS, column.shape[1]], SUM)
+            y, tree = tl.zeros([ROWS, column.shape[1]], SUM), tl.full([ROWS, 1], -1, tl.int64)
+            of_tree = y_ptr + (row * trees + first_tree) * OUTPUTS + column
             for i in tl.range(tl.max(leaves), num_stages=3):
-                leaf, reach = read(tape, 1 + i, i < leaves, SUM)
-                is_live = ~(reach == 0)[:, None] & is_column
-                share = reach[:, None] * tl.load(
-                    leaf_ptr + leaf.to(tl.int64)[:, None] * OUTPUTS + column, is_live, 0
-                ).to(SUM)
-                if SUM_TREES:
-                    y += share
-                else:  # only this thread adds here, so the order is fixed
-                    tree = first_tree + (leaf >> DEPTH)[:, None]
-                    tl.atomic_add(y_ptr + (row * trees + tree) * OUTPUTS + column, share, is_live, sem="relaxed")
+                leaf, reach = read_leaf(tape, i, i < leaves, SUM)
+                is_live = ~(reach == 0)[:, None]
+                if not SUM_TREES:  # only this thread adds here, so the order is fixed
+                    moves_on = is_live & (leaf[:, None] >> DEPTH != tree)
+                    tl.atomic_add(of_tree + tree * OUTPUTS, y, moves_on & (tree >= 0) & is_column, sem="relaxed")
+                    y, tree = tl.where(moves_on, 0, y), tl.where(moves_on, leaf[:, None] >> DEPTH, tree)
+                place = leaf.to(tl.int64)[:, None] * OUTPUTS + column
+                y += reach[:, None] * tl.load(leaf_ptr + place, is_live & is_column, 0).to(SUM)
             if SUM_TREES:
-                _put(
-                    y_ptr + row * OUTPUTS + column, part + column, y, (row < rows) & is_column, tapefuls == 0, is_final
-                )
+                mask = (row < rows) & is_column
+                _put(y_ptr + row * OUTPUTS + column, part + column, y, mask, tapefuls == 0, is_final)
+            else:
+                tl.atomic_add(of_tree + tree * OUTPUTS, y, (tree >= 0) & is_column, sem="relaxed")
         tapefuls += 1
         tl.debug_barrier()
 
@@ -97,6 +97,30 @@ def _add(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, bound_ptr: tl.
         large = 4 * tl.load(bound_ptr + column + tl.zeros(values.shape, tl.int32), mask, 0)
         values = (values + large) - large
     tl.atomic_add(pointers, values, mask, sem="relaxed")
+
+
+@triton.jit
+def weigh_leaves(
+    tape: tl.tensor, leaves: tl.tensor, masses: tl.tensor, leaf_ptr: tl.tensor, grad_y_ptr: tl.tensor,
+    grad_leaf_ptr: tl.tensor, bound_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, first_tree: tl.tensor,
+    trees: tl.tensor, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, SUM_TREES: tl.constexpr, SUM: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write the masses of a tape's leaves, and add to their gradient. Either may be None."""
+    ROWS: tl.constexpr = row.shape[0]
+    for i in tl.range(tl.max(leaves), num_stages=3):
+        leaf, reach = read_leaf(tape, i, i < leaves, SUM)
+        leaf = (first_tree << DEPTH) + leaf[:, None]
+        outputs, value = row if SUM_TREES else row * trees + (leaf >> DEPTH), tl.zeros([ROWS], SUM)
+        for start in range(0, OUTPUTS, 1024 // ROWS):
+            column, is_column = _columns(start, OUTPUTS, ROWS)
+            place, is_live = leaf * OUTPUTS + column, ~(reach == 0)[:, None] & is_column
+            grad_y = tl.load(grad_y_ptr + outputs * OUTPUTS + column, (row < rows) & is_column, 0).to(SUM)
+            value += tl.sum(grad_y * tl.load(leaf_ptr + place, is_live, 0).to(SUM), 1)
+            if grad_leaf_ptr is not None:
+                _add(grad_leaf_ptr + place, reach[:, None] * grad_y, is_live, bound_ptr, column)
+        if masses is not None:
+            write_mass(masses, i, reach * value, i < leaves, DEPTH)
+    tl.debug_barrier()
 
 
 @launchable
@@ -121,7 +145,7 @@ def walk_backward(
     SUM: tl.constexpr = mass_ptr.dtype.element_ty
     THROUGH_SPLITS: tl.constexpr = GRADIENT is not None
     first_row, first_tree, stop = _own(rows, trees, step, DEPTH, ROWS)
-    first_split, first_leaf, gamma = first_tree * (2**DEPTH - 1), first_tree << DEPTH, checked(tl.load(gamma_ptr))
+    first_split, gamma = first_tree * (2**DEPTH - 1), checked(tl.load(gamma_ptr))
     own, lane = tl.program_id(0) * room * ROWS, tl.arange(0, ROWS)
     row, masses = (first_row + lane).to(tl.int64)[:, None], mass_ptr + own
     replays = is_kept != 0
@@ -139,30 +163,21 @@ def walk_backward(
                 FEATURES, DEPTH, TEAM, BRANCHES,
             )  # fmt: skip
         leaves, forks = counts(tape, ROWS)
-        for i in tl.range(tl.max(leaves), num_stages=3):
-            leaf, reach = read(tape, 1 + i, i < leaves, SUM)
-            outputs = row if SUM_TREES else row * y_trees + first_tree + (leaf >> DEPTH)[:, None]
-            value = tl.zeros([ROWS], SUM)
-            for start in range(0, OUTPUTS, 1024 // ROWS):
-                column, is_column = _columns(start, OUTPUTS, ROWS)
-                place, is_live = (first_leaf + leaf)[:, None] * OUTPUTS + column, ~(reach == 0)[:, None] & is_column
-                grad_y = tl.load(grad_y_ptr + outputs * OUTPUTS + column, (row < rows) & is_column, 0).to(SUM)
-                value += tl.sum(grad_y * tl.load(leaf_ptr + place, is_live, 0).to(SUM), 1)
-                if grad_leaf_ptr is not None:
-                    _add(grad_leaf_ptr + place, reach[:, None] * grad_y, is_live, bound_ptr, FEATURES + 1 + column)
-            if THROUGH_SPLITS:
-                tl.store(masses + lane + (1 + i) * ROWS, reach * value, i < leaves)
-        tl.debug_barrier()
+        weigh_leaves(
+            tape, leaves, masses if THROUGH_SPLITS else None, leaf_ptr, grad_y_ptr, grad_leaf_ptr,
+            None if bound_ptr is None else bound_ptr + FEATURES + 1, row, rows, first_tree, y_trees,
+            OUTPUTS, DEPTH, SUM_TREES, SUM,
+        )  # fmt: skip
         if THROUGH_SPLITS:
-            peak += fold(tape, masses, gamma, room, DEPTH, ROWS, GRADIENT)
+            peak = tl.maximum(peak, fold(tape, masses, gamma, room, tapefuls, DEPTH, ROWS, GRADIENT))
             is_final = (tl.min(done) >= stop) & (step >= trees)
             for start in range(0, FEATURES, 1024 // ROWS):
                 feature, is_feature = _columns(start, FEATURES, ROWS)
                 x = tl.load(x_ptr + row * FEATURES + feature, (forks > 0)[:, None] & is_feature, 0).to(SUM)
                 grad_x = tl.zeros(x.shape, SUM)
                 for j in tl.range(tl.max(forks), num_stages=3):
-                    split = first_split + tl.load(tape + 2 * (lane + (room - 1 - 2 * j) * ROWS), j < forks, 0)
-                    grad_logit = tl.load(masses + lane + (room - 1 - j) * ROWS, j < forks, 0)
+                    split, grad_logit = read_fork(tape, masses, room, j, j < forks)
+                    split += first_split
                     at, is_fork = split[:, None] * FEATURES + feature, (j < forks)[:, None] & is_feature
                     grad_x += grad_logit[:, None] * tl.load(split_ptr + at, is_fork, 0).to(SUM)
                     if grad_split_ptr is not None:

@@ -34,7 +34,7 @@ class Walk:
         self.team = self.lanes, max(32 // self.lanes, line), vector, min(features, held)
 
         self.most_trees = max(1, SUM_BYTES // (8 * (features + outputs + 1) << depth))  # to a group
-        self.least_room, least_groups = 3 * depth + 4, cdiv(trees, self.most_trees)
+        self.least_room, least_groups = 4 * depth + 4, cdiv(trees, self.most_trees)
         self.records = TAPE_BYTES // (2 * self.word.itemsize)
         self.most_lanes = min(  # in one launch
             self.records // (2 * self.least_room), SUM_BYTES // (self.sum_dtype.itemsize * max(features, outputs))
@@ -42,9 +42,12 @@ class Walk:
         self.chunk_rows = max(32, self.most_lanes // least_groups // 32 * 32)
 
     def _records(self, rows: int) -> int:
-        """Enough for a row to reach about 32 leaves of each tree, if the limit allows."""
+        """Enough for a row to reach about 32 leaves of each tree, if the limit allows.
+
+        A deep tree gets the root of its leaves, so that the sums within a tapeful and over tapefuls are both short.
+        """
         _, _, _, trees, depth = self.job.shape
-        wanted = round_up(rows, self.lanes) * trees * (min(3 << depth, 96) + self.least_room)
+        wanted = round_up(rows, self.lanes) * trees * ((3 << min(depth, max(5, depth // 2))) + self.least_room)
         return torch.sym_min(wanted, max(self.records, 32 * cdiv(trees, self.most_trees) * self.least_room))
 
     @cached_property

@@ -2,14 +2,16 @@
 
 A warp's tape is [room, rows, 2] words. Each row fills its own column from both ends:
 
-    0                 (leaves, forks), or (leaves, ~forks) unless it is whole: all of the walk is in this one tapeful
-    1 + i             leaf i: (its number, its probability)
-    room - 2 - 2j     fork j: (the leaves before it, unused)
+    0                 (leaves, forks)
+    1                 the leaves [first, stop) that this tapeful covers, reached or not
+    2 + i             leaf i: (its number, its probability)
+    room - 2 - 2j     fork j: (the leaves before it, the first leaf on its right)
     room - 1 - 2j     fork j: (its split, its logit)
 
 A fork is a node where the row goes both ways, and no other has a gradient. When a tape fills, it is used, and the
 walk starts again from the root. It passes by each subtree that is done, and writes a leaf of probability 0 for it.
-Gradients are linear in the leaves' masses, so the tapefuls add up.
+The fold carries that subtree's mass over, so a fork gets its gradient once, in the tapeful where it ends. Given in
+parts, the gradient would be a long sum that nearly cancels.
 """
 
 import triton
@@ -31,29 +33,59 @@ def _shift(stack: tl.tuple, pushes: tl.tensor, value: tl.tensor, pops: tl.tensor
 @triton.jit
 def _write(record_ptr: tl.tensor, number: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     WORD: tl.constexpr = record_ptr.dtype.element_ty
-    record = tl.join(number.to(WORD), value.to(WORD, bitcast=True))
+    record = tl.join(number.to(WORD), value.to(WORD, bitcast=value.dtype.is_floating()))
     tl.store(record_ptr[:, None] + tl.arange(0, 2)[None, :], record, mask[:, None])
 
 
 @triton.jit
-def read(tape: tl.tensor, place: tl.tensor, mask: tl.tensor, SUM: tl.constexpr) -> tl.tuple:
-    """A record of each row: a number and a value."""
+def _read(tape: tl.tensor, place: tl.tensor, mask: tl.tensor) -> tl.tuple:
     records = tape + 2 * (place * mask.shape[0] + tl.arange(0, mask.shape[0]))
-    number, value = tl.split(tl.load(records[:, None] + tl.arange(0, 2)[None, :], mask[:, None], 0))
-    return number.to(tl.int32), value.to(SUM, bitcast=True)
+    return tl.split(tl.load(records[:, None] + tl.arange(0, 2)[None, :], mask[:, None], 0))
+
+
+@triton.jit
+def _header(tape: tl.tensor, place: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    records = tape + 2 * (place * ROWS + tl.arange(0, ROWS))
+    return tl.load(records).to(tl.int32), tl.load(records + 1).to(tl.int32)
 
 
 @triton.jit
 def counts(tape: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
     """Each row's leaves and forks."""
-    header = tape + 2 * tl.arange(0, ROWS)
-    forks = tl.load(header + 1).to(tl.int32)
-    return tl.load(header).to(tl.int32), tl.maximum(forks, ~forks)
+    return _header(tape, 0, ROWS)
 
 
 @triton.jit
 def is_whole(tape: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    return tl.min(tl.load(tape + 2 * tl.arange(0, ROWS) + 1)) >= 0
+    """Whether a walk's last tapeful was also its first."""
+    return tl.max(_header(tape, 1, ROWS)[0]) == 0
+
+
+@triton.jit
+def read_leaf(tape: tl.tensor, i: tl.tensor, mask: tl.tensor, SUM: tl.constexpr) -> tl.tuple:
+    """The number and the probability of each row's leaf i."""
+    number, reach = _read(tape, 2 + i, mask)
+    return number.to(tl.int32), reach.to(SUM, bitcast=True)
+
+
+@triton.jit
+def read_fork(tape: tl.tensor, masses: tl.tensor, room: tl.tensor, j: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """The split of each row's fork j, and the gradient of its logit, after `fold`."""
+    ROWS: tl.constexpr = mask.shape[0]
+    lane = tl.arange(0, ROWS)
+    split = tl.load(tape + 2 * (lane + (room - 1 - 2 * j) * ROWS), mask, 0)
+    return split, tl.load(masses + lane + (room - 1 - j) * ROWS, mask, 0)
+
+
+@triton.jit
+def write_mass(masses: tl.tensor, i: tl.tensor, mass: tl.tensor, mask: tl.tensor, DEPTH: tl.constexpr) -> None:
+    """Of each row's leaf i, for `fold`."""
+    tl.store(masses + tl.arange(0, mask.shape[0]) + (2 * DEPTH + i) * mask.shape[0], mass, mask)
+
+
+@triton.jit
+def _log2(power: tl.tensor) -> tl.tensor:
+    return (power.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
 
 
 @triton.jit
@@ -88,53 +120,59 @@ def walk(
         is_low, is_old = height == 1, place + half <= done
 
         _write(tape + (room - 1 - 2 * forks) * RECORD, split, logit, is_writer & active & is_fork)
-        tl.store(tape + (room - 2 - 2 * forks) * RECORD, leaves, is_writer & active & is_fork)
+        _write(tape + (room - 2 - 2 * forks) * RECORD, leaves, place + half, is_writer & active & is_fork)
         forks += (active & is_fork).to(tl.int32)
         has_left = active & ((is_low & goes_left) | (is_old & is_fork))
         has_right = active & is_low & (is_fork | ~goes_left)
-        _write(tape + (1 + leaves) * RECORD, place, tl.where(is_old, 0, left), is_writer & has_left)
+        _write(tape + (2 + leaves) * RECORD, place, tl.where(is_old, 0, left), is_writer & has_left)
         leaves += has_left.to(tl.int32)
-        _write(tape + (1 + leaves) * RECORD, place + 1, right, is_writer & has_right)
+        _write(tape + (2 + leaves) * RECORD, place + 1, right, is_writer & has_right)
         leaves += has_right.to(tl.int32)
 
         goes_left &= ~is_old
         pushes, size = goes_left & is_fork & ~is_low, (pending | LEAVES) & -(pending | LEAVES)
         moved = tl.where(is_low, (place & -size) + size, tl.where(goes_left, place, place + half))
         place = tl.where(active, moved, place)
-        height = tl.where(is_low, (size.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127, height - 1)
+        height = tl.where(is_low, _log2(size), height - 1)
         reach = tl.where(is_low, tl.where(pending == 0, 1, stack[0]), tl.where(goes_left, left, right))
         pending = tl.where(is_low, pending & ~size, tl.where(pushes, pending | half, pending))
         stack = _shift(stack, pushes, right, is_low)
-        active &= ~is_low | ((place < stop) & (leaves + 2 * forks + 2 * DEPTH + 3 <= room))
+        active &= ~is_low | ((place < stop) & (leaves + 2 * forks + 3 * DEPTH + 4 <= room))
     place = tl.where(lane < rows, place, stop)
-    header = tl.join(leaves, tl.where((done == 0) & (place >= stop), forks, ~forks))
-    tl.store(tape[:, None] + tl.arange(0, 2)[None, :], header, is_writer[:, None])
+    _write(tape, leaves, forks, is_writer)
+    _write(tape + RECORD, done, place, is_writer)
     tl.debug_barrier()
     return place
 
 
 @triton.jit
 def fold(
-    tape: tl.tensor, masses: tl.tensor, gamma: tl.tensor, room: tl.tensor,
+    tape: tl.tensor, masses: tl.tensor, gamma: tl.tensor, room: tl.tensor, tapefuls: tl.tensor,
     DEPTH: tl.constexpr, ROWS: tl.constexpr, GRADIENT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A leaf pushes its mass, and a fork adds the top two. Returns each row's largest gradient.
 
-    `masses` is [room, rows]. It has leaf i's at 1 + i, and gets the gradient of fork j's logit at room - 1 - j.
+    `masses` is [room, rows]: two sets of DEPTH carried masses, the leaves' masses, and the forks' gradients from the
+    end. A fork that is not finished leaves its left mass in one set, by height, and the next tapeful reads it there.
     """
     lane, peak, stack = tl.arange(0, ROWS), tl.zeros([ROWS], gamma.dtype), ()
     leaves, forks = counts(tape, ROWS)
+    first, stop = _header(tape, 1, ROWS)
+    masses += lane
     for _ in tl.static_range(DEPTH + 1):
         stack = stack + (peak,)
     while tl.max(forks) > 0:
-        fork = tape + 2 * (lane + (room + 1 - 2 * forks) * ROWS)
-        closes = tl.load(fork - 2 * ROWS, forks > 0, -1) == leaves
-        logit = tl.load(fork + 1, forks > 0, 0).to(gamma.dtype, bitcast=True)
-        pushes, mass = (forks > 0) & ~closes, tl.load(masses + lane + leaves * ROWS, forks > 0, 0)
-        gradient = run(GRADIENT, (logit, gamma, stack[0], stack[1]))[0]
-        tl.store(masses + lane + (room - forks) * ROWS, gradient, closes)
+        fork, has_forks = tape + 2 * (lane + (room - 2 * forks) * ROWS), forks > 0
+        closes, middle = tl.load(fork, has_forks, -1) == leaves, tl.load(fork + 1, has_forks, 1).to(tl.int32)
+        logit = tl.load(fork + 2 * ROWS + 1, has_forks, 0).to(gamma.dtype, bitcast=True)
+        pushes, mass = has_forks & ~closes, tl.load(masses + (2 * DEPTH - 1 + leaves) * ROWS, has_forks, 0)
+        carried, goes_on = 2 * _log2(middle & -middle) + tapefuls % 2, middle + (middle & -middle) > stop
+        left = stack[0] + tl.load(masses + carried * ROWS, closes & (middle <= first), 0)
+        tl.store(masses + (carried ^ 1) * ROWS, left, closes & goes_on)
+        gradient = tl.where(goes_on, 0, run(GRADIENT, (logit, gamma, left, stack[1]))[0])
+        tl.store(masses + (room - forks) * ROWS, gradient, closes)
         peak = tl.where(closes, tl.maximum(peak, tl.abs(gradient)), peak)
-        total, stack = stack[0] + stack[1], _shift(stack, pushes, mass, closes)
+        total, stack = left + stack[1], _shift(stack, pushes, mass, closes)
         stack = (tl.where(closes, total, stack[0]),) + stack[1:]
         leaves, forks = leaves - pushes.to(tl.int32), forks - closes.to(tl.int32)
     tl.debug_barrier()

@@ -141,14 +141,25 @@ def test_the_walk_in_chunks_of_rows_and_trees(size, rows, sum_trees, monkeypatch
 @pytest.mark.emulated
 def test_a_tape_that_fills(programs, dtype, either_mode, monkeypatch):
     use_settings(monkeypatch, walk_programs=programs)
-    monkeypatch.setattr(sparse_launch, "TAPE_BYTES", 8 * 32 * 2 * 14)  # room for 14 records, where a tree has 22
+    monkeypatch.setattr(sparse_launch, "TAPE_BYTES", 8 * 32 * 2 * 16)  # room for 16 records, where a tree has 24
     tensors = make(7, 3, 2, 2, 3, dtype=dtype)
     assert_close(run(tensors, "triton_sparse", gamma=3), exact(tensors, gamma=3), max(1e-5, torch.finfo(dtype).eps / 2))
 
 
+@pytest.mark.parametrize("gamma", [2, 100])
+@pytest.mark.emulated
+def test_a_forks_gradient_is_the_same_however_many_tapefuls_it_takes(gamma, monkeypatch):
+    tensors, grad_y, found = make(1, 3, 2, 2, 5), torch.randn(1, 2), []
+    for programs, size in ((0, sparse_launch.TAPE_BYTES), (1, 1)):  # the settings tell the two plans apart
+        use_settings(monkeypatch, walk_programs=0, block_programs=programs)
+        monkeypatch.setattr(sparse_launch, "TAPE_BYTES", size)
+        found.append(run(tensors, "triton_sparse", gamma=gamma, grad_y=grad_y)[2:])
+    assert all(map(torch.equal, *found))
+
+
 @pytest.mark.parametrize("backend", ON_TRITON)
 def test_backward_leaves_the_tape_as_it_was(backend, monkeypatch):
-    monkeypatch.setattr(sparse_launch, "TAPE_BYTES", 8 * 32 * 2 * 18)
+    monkeypatch.setattr(sparse_launch, "TAPE_BYTES", 8 * 32 * 2 * 20)
     tensors = [tensor.to(DEVICE) for tensor in make(7, 3, 2, 1, 4)]
     problem = dispatch.Problem(*tensors, 100.0, tel.Routing.named("smooth_step"), True, torch.float32)
     y, memo = dispatch.forward(problem, backend, True)
