@@ -4,6 +4,7 @@ The first time that a job needs the blocks' kernels, they run a small case of it
 """
 
 import warnings
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -16,6 +17,7 @@ from .card import INTERPRETED
 from .dense_launch import Blocks
 from .job import Job
 from .passes import Algorithms
+from .replay import compile_together
 from .sparse_launch import Walk
 
 ROWS = 200  # a few tiles, and a ragged one
@@ -69,10 +71,14 @@ def _fault(case: Job, is_gated: bool, wanted: Wanted | None, device: torch.devic
         output_dtype=dtypes.y,
     )
     grad_y = random(dtypes.y, *problem.output_shape)
-    found = passes.run(Algorithms(Walk(case) if is_gated else None, Blocks(case)), problem, None, grad_y, wanted)
-    right = passes.run(Algorithms(Walk(case), None), problem, None, grad_y, wanted)
+    sides = Algorithms(Walk(case) if is_gated else None, Blocks(case)), Algorithms(Walk(case), None)
+
+    def run_both() -> list[Sequence[Tensor | None]]:
+        return [passes.run(side, problem, None, grad_y, wanted) for side in sides]
+
+    compile_together(run_both)
     tolerance = 1e-3 if all(dtype in (torch.float32, None) for dtype in dtypes) else 2e-2
-    for a, b in zip(found, right, strict=True):
+    for a, b in zip(*run_both(), strict=True):
         if a is not None and b is not None and not (error := (a.float() - b).norm() / b.float().norm()) <= tolerance:
             return f"are wrong by {error:.0e} as this release of Triton compiles them: try another"
     return None

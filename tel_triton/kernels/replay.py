@@ -5,11 +5,13 @@ each tensor as a place in an argument, in a result, or in one arena for all the 
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from contextvars import ContextVar
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context, ContextVar
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
 Results = Sequence[Tensor | None]
@@ -22,14 +24,29 @@ class Launch(NamedTuple):
 
 
 _noted: ContextVar[list[Launch] | None] = ContextVar("noted", default=None)
+_only_compiles = ContextVar("only_compiles", default=False)
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **named: Any) -> None:
-    # Triton 3.10 will stop fusing multiplies and adds unless asked.
-    compiled = kernel[(programs,)](*arguments, **named, enable_fp_fusion=True)
+    named["enable_fp_fusion"] = True  # Triton 3.10 will stop fusing multiplies and adds unless asked
+    if _only_compiles.get():
+        kernel.warmup(*arguments, grid=(programs,), **named)
+        return
+    compiled = kernel[(programs,)](*arguments, **named)
     if (noted := _noted.get()) is not None:
         rest = [named[name] for name in kernel.arg_names[len(arguments) :]]
         noted.append(Launch(compiled or kernel, (programs, 1, 1), [*arguments, *rest]))
+
+
+def compile_together(work: Callable[[], object]) -> None:
+    """Compile the kernels of `work()` side by side, and launch none. A launch will raise any error."""
+
+    def rehearse() -> None:
+        _only_compiles.set(True)
+        with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+            work()
+
+    Context().run(rehearse)
 
 
 def run(key: Hashable, given: Sequence[Any], work: Callable[[], Results]) -> Results:

@@ -56,4 +56,5 @@ def test_a_wrong_kernel_gives_a_warning_and_the_right_result(formula, monkeypatc
     with pytest.warns(UserWarning, match="tensor-core kernels are wrong") as caught:
         assert_accurate(make(5, 4, 2, 2, 5), "triton")
         assert_accurate(make(7, 4, 2, 3, 5), "triton")
-    assert len(caught) == len(wrong) == 1
+    assert len(caught) == 1
+    assert len(wrong) == 2  # once to compile it, and once to check it
