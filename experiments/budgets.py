@@ -27,7 +27,9 @@ class Budget:
     # reached_leaves and training_time
     timing_datasets: tuple[str, ...] = ("yeast", "spambase", "churn")
     timing_depths: tuple[int, ...] = (2, 4, 6, 8, 10, 12)
+    timing_extra_depths: tuple[int, ...] = ()  # at which only the two routings are timed, and at one learning rate
     timing_epochs: int = 50
+    timing_seeds: int = 15  # in place of `seeds`, in training_time
     # speed
     speed: str = "FULL"  # the name of a preset in tel_triton.bench.speed
     speed_processes: int = 3
@@ -59,6 +61,9 @@ STANDARD = Budget(
     validation_rows=200,
     max_epochs=50,
     compactness_trees=(1, 3, 10, 30, 100, 500),
+    timing_depths=(2, 6, 10),
+    timing_extra_depths=(12,),
+    timing_seeds=2,
     variant_seeds=2,
     catboost_rows=5000,
     image_sets=("mnist", "fashion-mnist"),
@@ -81,7 +86,9 @@ SMOKE = replace(
     compactness_trees=(1, 4),
     small_set_seeds=2,
     timing_datasets=("heart_c",),
-    timing_depths=(2, 4),
+    timing_depths=(2,),
+    timing_extra_depths=(4,),
+    timing_seeds=1,
     timing_epochs=2,
     speed="SMOKE",
     speed_processes=1,

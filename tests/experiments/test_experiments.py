@@ -1,6 +1,7 @@
 """The smoke budget end to end, and the protocol's promises. scikit-learn's own data stands in for ours."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,13 +12,13 @@ from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits, loa
 from sklearn.dummy import DummyRegressor
 
 import paper_figures.__main__ as figures
-from experiments import NAMES, data, single_tree, speed, training_advice, training_time
+from experiments import NAMES, TIMINGS, data, single_tree, speed, training_advice, training_time
 from experiments.__main__ import main
 from experiments.budgets import BUDGETS, SMOKE
 from experiments.estimators import score, tel_estimator
 from experiments.run import Run
 from experiments.training import accuracy, auc, count_parameters, outputs, train_epochs
-from tel_triton import TreeEnsemble
+from tel_triton import LazyAdam, TreeEnsemble
 from tel_triton.datasets import DataError, Examples
 from tel_triton.sklearn import TELClassifier
 
@@ -59,7 +60,7 @@ def smoke(name, out, *flags):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_smoke_results_say_where_they_came_from_and_can_be_drawn(name, tmp_path, monkeypatch):
-    monkeypatch.setitem(BUDGETS, "smoke", replace(SMOKE, seeds=1, rounds=1))
+    monkeypatch.setitem(BUDGETS, "smoke", replace(SMOKE, seeds=1, small_set_seeds=1, rounds=1))
     results = smoke(name, tmp_path)
     assert results[["budget", "device", "torch", "sklearn", "commit"]].notna().all(axis=None)
     if name in figures.DRAWABLE:
@@ -117,6 +118,19 @@ def test_cnn_tuning_ignores_test_images(tmp_path, monkeypatch):
     changed = {column for column in honest if not honest[column].equals(spoiled[column])}
     assert honest.max_parameters[1] == honest.parameters[0] // 8
     assert {"loss"} <= changed <= {"loss", "accuracy", "cpu_seconds", "tuning_cpu_seconds"}
+
+
+@pytest.mark.usefixtures("tuners")
+def test_a_large_head_has_its_layers_and_its_temperature_ignores_test_images(tmp_path, monkeypatch):
+    monkeypatch.setitem(BUDGETS, "smoke", replace(SMOKE, seeds=1))
+    monkeypatch.setattr("experiments.cnn_calibration.HEADS", ("dense_large",))
+    honest = smoke("cnn_calibration", tmp_path / "honest")
+    rows, test = stand_in_images("mnist")
+    monkeypatch.setattr(data, "load_images", lambda _: (rows, Examples(255 - test.x, test.y)))
+    spoiled = smoke("cnn_calibration", tmp_path / "spoiled")
+    assert honest.loss[0] != spoiled.loss[0]
+    assert honest.temperature[0] == spoiled.temperature[0]
+    assert honest.parameters[0] // honest.width[0] ** 2 == honest.layers[0] - 1
 
 
 @pytest.mark.usefixtures("tuners")
@@ -243,8 +257,68 @@ def routings(monkeypatch):
 
 def test_the_routing_that_is_timed_is_the_one_named(routings):
     recipe = {"epochs": 1, "batch_size": 256, "learning_rate": 0.1}
-    training_time.trial(CPU, "vehicle", seed=0, trees=1, depth=2, gamma=1.0, routing="logistic", **recipe)
+    training_time.trial(CPU, "vehicle", seed=0, trees=1, depth=2, gamma=1.0, method="logistic", **recipe)
     assert routings == {"logistic"}
+
+
+def test_the_compiled_baseline_and_the_sparse_step_train_the_layers_model(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(torch, "compile", lambda dense, **_: lambda *tensors: compiled.append(1) or dense(*tensors))
+    training, test = data.standardised("vehicle", 0)
+
+    def trained(method, adam):
+        model = training_time.build(method, training, 0, trees=2, depth=3, gamma=1.0)
+        train_epochs(model, training, epochs=5, batch_size=64, learning_rate=0.003, adam=adam)
+        return outputs(model, test.x)
+
+    expected = trained("smooth_step", torch.optim.Adam)
+    torch.testing.assert_close(trained("dense_compiled", torch.optim.Adam), expected, atol=1e-5, rtol=1e-3)
+    assert len(compiled) == 10
+    torch.testing.assert_close(trained("sparse_grad", LazyAdam), expected, atol=1e-5, rtol=1e-3)
+    with pytest.raises(RuntimeError, match="sparse"):
+        trained("sparse_grad", torch.optim.Adam)
+
+
+def test_timings_run_alone_whatever_the_jobs(tmp_path, monkeypatch):
+    jobs = {}
+    monkeypatch.setattr(Run, "save", lambda run, _: jobs.update({run.name: run.jobs}))
+    main(["training_time", "activations", "--jobs", "3", "--out", str(tmp_path)])
+    assert jobs == {"training_time": 1, "activations": 3}
+    assert set(TIMINGS) <= set(NAMES)
+
+
+@pytest.mark.usefixtures("tuners")
+def test_matched_trees_are_alike_in_size_and_all_grown(tmp_path, monkeypatch):
+    from experiments.matched_trees import matching_depth
+
+    assert matching_depth(2, features=13, classes=2) == 4  # 50 parameters, against 22, 46 or 94
+    monkeypatch.setitem(
+        BUDGETS, "smoke", replace(SMOKE, seeds=1, small_set_seeds=2, rounds=1, compactness_trees=(1, 99))
+    )
+    results = smoke("matched_trees", tmp_path).pivot(index=["seed", "trees"], columns="model", values="depth")
+    assert list(results.index) == [(0, 1), (0, 99), (1, 1), (1, 99)]
+    assert list(results.xgboost) == [matching_depth(depth, 30, 2) for depth in results.tel]
+
+
+@pytest.mark.usefixtures("tuners")
+def test_the_penalty_on_splits_leaves_fewer_parameters_to_count():
+    from experiments.learners import Fold, fit_tel
+
+    fold = Fold(data.standardised("heart_c", 0)[0], None, 0, CPU)
+    fit = partial(fit_tel, fold, trees=1, depth=2, routing="smooth_step", gamma=1.0, epochs=2, batch_size=64)
+    assert fit(learning_rate=0.05, split_l1=0.0).parameters == 3 * (30 + 1) + 4 * 2
+    assert fit(learning_rate=0.05, split_l1=5.0).parameters == 3 * (1 + 1) + 4 * 2
+
+
+@pytest.mark.usefixtures("tuners")
+def test_the_temperature_undoes_over_confidence():
+    from experiments.cnn_calibration import best_temperature, calibration_error
+
+    y, logits = np.array([0, 0, 0, 1]), torch.tensor([[9.0, 1]] * 4).log()  # 90% sure, and 75% right
+    assert calibration_error(logits, y) == pytest.approx(0.15)
+    assert best_temperature(logits, y) == pytest.approx(2, rel=1e-3)
+    mixed = torch.cat([logits, torch.tensor([[6.0, 4]] * 4).log()])  # too little confidence does not cancel too much
+    assert calibration_error(mixed, np.tile(y, 2)) == pytest.approx(0.15)
 
 
 @pytest.mark.usefixtures("tuners")
