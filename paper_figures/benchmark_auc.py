@@ -4,19 +4,21 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy.stats import gmean
 
-from .common import LOOKS, finish, panels
-from .paired import auc_table, dots_by_dataset, summary_table
+from .common import LOOKS, finish, look
+from .paired import auc_table, dataset_panels, draw_leads, summary_table
 
 
 def draw(frame: pd.DataFrame) -> Figure:
-    height = 1.3 + 0.28 * frame.dataset.nunique()
-    figure, ((accuracy, size),) = panels(1, 2, height, sharey=True, width_ratios=(3, 2))
-    datasets = frame[frame.model == "tel"].groupby("dataset").test_auc.mean().sort_values(ascending=False).index
-    dots_by_dataset(accuracy, frame, "model", "test_auc", datasets)
-    dots_by_dataset(size, frame, "model", "parameters", datasets)
-    accuracy.set_xlabel("Test AUC")
-    size.set(xlabel="Parameters", xscale="log")
-    return finish(figure, f"Each model tuned for AUC alone, in {frame.rounds[0]} rounds.", frame.seed)
+    return draw_leads(frame, "model", "tel", f"Each model tuned in {frame.rounds[0]} rounds.")
+
+
+def draw_details(frame: pd.DataFrame) -> Figure:
+    sizes = frame.pivot_table("parameters", "dataset", "model", sort=False).sort_values("tel")
+    figure, (axes,) = dataset_panels(sizes.index, 1)
+    for model in sizes:
+        axes.plot(sizes[model], range(len(sizes)), linestyle="none", **look(model))
+    axes.set(xlabel="Parameters", xscale="log")
+    return finish(figure, f"Each model tuned for AUC alone. Means of {frame.seed.nunique()} seeds.")
 
 
 def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:

@@ -16,10 +16,12 @@ def draw(frame: pd.DataFrame) -> Figure:
             for axes, values in ((loss, runs.loss), (accuracy, 100 * runs.accuracy)):
                 style = look(head) | {"linestyle": "none", "markersize": 6, "capsize": 3}
                 axes.errorbar(runs.parameters.mean(), values.mean(), values.sem(), **style)
-        loss.set(title=TITLES[dataset], ylabel="Test loss")
-        accuracy.set(xlabel="Parameters of the whole network", ylabel="Test accuracy (%)", xscale="log")
-        accuracy.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter="")
+        loss.set_title(TITLES[dataset])
+        accuracy.set(xlabel="Parameters of the network", xscale="log")
+        accuracy.xaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_formatter="")
         accuracy.xaxis.set_major_formatter(EngFormatter(sep=""))
+    grid[0, 0].set_ylabel("Test loss")
+    grid[1, 0].set_ylabel("Test accuracy (%)")
     setup = f"Each head tuned in {frame.rounds[0]} rounds, then trained for {frame.epochs[0]} epochs."
     return finish(figure, setup, frame.seed)
 

@@ -29,7 +29,7 @@ def fractional_parents(reached: set[int], depth: int) -> dict[int, int | None]:
 
 
 def draw(frame: pd.DataFrame) -> Figure:
-    figure, ((full, reduced),) = panels(1, 2, height=3.1, width_ratios=(2, 1), sharey=True)
+    figure, ((full, reduced),) = panels(1, 2, height=3.1, width_ratios=(5, 3), sharey=True)
     depth, probability = int(frame.depth[0]), dict(zip(frame.node, frame.probability, strict=True))
     reached, nodes = set(probability), range(2 ** (depth + 1) - 1)
     parents = fractional_parents(reached, depth)
@@ -54,14 +54,14 @@ def draw(frame: pd.DataFrame) -> Figure:
             if points := [place[node] for node in tree if node in members]:
                 x, y = zip(*points, strict=True)
                 axes.scatter(x, y, s=60, c=color, marker=marker, label=label)
-        for leaf in leaves:
+        for leaf in leaves if axes is reduced else ():
             text = f"{probability[leaf]:.3f}".removeprefix("0")
-            axes.annotate(text, place[leaf], (0, -14), textcoords="offset points", ha="center", fontsize=7)
+            axes.annotate(text, place[leaf], (0, -15), textcoords="offset points", ha="center", fontsize=9)
         axes.margins(0.08 if axes is full else 0.25, 0.12)
         axes.set_axis_off()
 
     plot(full, {node: (node - 1) // 2 if node else None for node in nodes}, nodes[2**depth - 1 :])
     plot(reduced, parents, leaves)
-    full.set_title(f"Reached tree (forward pass)\n{len(reached)} of {len(nodes)} nodes")
-    reduced.set_title(f"Fractional tree (backward pass)\n{len(parents)} nodes")
+    full.set_title(f"Reached tree\nforward, {len(reached)} of {len(nodes)} nodes")
+    reduced.set_title(f"Fractional tree\nbackward, {len(parents)} nodes")
     return finish(figure, f"One test row of {frame.dataset[0]}, in a tree trained for {frame.epochs[0]} epochs.")

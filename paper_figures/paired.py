@@ -1,27 +1,44 @@
 """Comparisons of models across data sets, for `routing_auc` and `benchmark_auc`."""
 
+from textwrap import fill
+
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from scipy.stats import wilcoxon
 
-from .common import LOOKS, look, mean_and_error, signed
+from .common import LOOKS, finish, look, mean_and_error, panels, signed
 
 TIE = 0.001  # mean AUCs closer than this count as neither a win nor a loss
 
 
-def dots_by_dataset(axes: Axes, frame: pd.DataFrame, by: str, value: str, datasets: pd.Index) -> None:
-    """One row per data set, and in it one dot with its error bar for each value of `by`."""
-    names, rows = frame[by].unique(), np.arange(len(datasets))
-    for name, offset in zip(names, np.linspace(-0.08, 0.08, len(names)) * (len(names) - 1), strict=True):
-        groups = frame[frame[by] == name].groupby("dataset")[value]
-        mean, error = groups.mean()[datasets], groups.sem()[datasets]
-        axes.errorbar(mean, rows + offset, xerr=error, linestyle="none", elinewidth=1, **look(name))
-    for row in rows[::2]:
-        axes.axhspan(row - 0.5, row + 0.5, color="#F3F3F3", linewidth=0, zorder=0)
-    axes.set_yticks(rows, datasets)
-    axes.set_ylim(len(datasets) - 0.5, -0.5)
-    axes.grid(False, axis="y")
+def dataset_panels(datasets: pd.Index, columns: int) -> tuple[Figure, np.ndarray]:
+    """Panels side by side, with a row for each data set."""
+    widths = [2] + [1] * (columns - 1)  # the first holds the closest rival
+    figure, (row,) = panels(1, columns, 1.4 + 0.16 * len(datasets), sharey=True, width_ratios=widths)
+    for axes in row:
+        for place in range(0, len(datasets), 2):
+            axes.axhspan(place - 0.5, place + 0.5, color="#F3F3F3", linewidth=0, zorder=0)
+        axes.grid(False, axis="y")
+    row[0].set_yticks(range(len(datasets)), datasets)
+    row[0].set_ylim(len(datasets) - 0.5, -0.5)
+    return figure, row
+
+
+def draw_leads(frame: pd.DataFrame, by: str, ours: str, setup: str) -> Figure:
+    """A panel for each other model, on its own scale: how far `ours` leads it on the same test rows."""
+    aucs = frame.pivot(index=["dataset", "seed"], columns=by, values="test_auc")
+    others = [name for name in frame[by].unique() if name != ours]
+    leads = (100 * aucs[others].rsub(aucs[ours], axis=0)).groupby("dataset")
+    mean = leads.mean().sort_values(others[0], ascending=False)
+    figure, row = dataset_panels(mean.index, len(others))
+    for axes, name in zip(row, others, strict=True):
+        style = look(name) | {"label": None, "linestyle": "none", "elinewidth": 1}
+        axes.axvline(0, color="black", linewidth=0.8)
+        axes.errorbar(mean[name], range(len(mean)), xerr=leads.sem()[name][mean.index], **style)
+        axes.set_title(fill(f"over {LOOKS[name].label}", 13), size=9)
+    figure.suptitle(f"{LOOKS[ours].label}'s lead in test AUC, in hundredths", x=0.98, ha="right")
+    return finish(figure, f"{setup} Differences are paired by seed.", frame.seed)
 
 
 def auc_table(frame: pd.DataFrame, by: str) -> pd.DataFrame:

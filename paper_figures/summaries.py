@@ -30,7 +30,12 @@ def greedy_refinement(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def training_advice(frame: pd.DataFrame) -> pd.DataFrame:
-    return frame.groupby(["setting", "dataset"], sort=False)[["accuracy", "leaves", "hard_gap"]].agg(mean_and_error)
+    """A cell has a value for each data set."""
+    groups = frame.groupby(["setting", "dataset"], sort=False)
+    means = groups[["leaves", "hard_gap"]].mean().map("{:.2f}".format)
+    cells = pd.concat([groups.accuracy.agg(mean_and_error), means], axis=1)
+    table = cells.groupby("setting", sort=False).agg(" / ".join).rename_axis("Setting")
+    return table.set_axis(["Test accuracy", "Leaves reached, of 64", "`hard_gap`"], axis=1)
 
 
 SUMMARIES: dict[str, Callable[[pd.DataFrame], pd.DataFrame]] = {

@@ -10,17 +10,19 @@ from matplotlib.image import imread
 
 from experiments import RESULTS
 from experiments.budgets import STANDARD
-from paper_figures import compactness, paired, speed
-from paper_figures.__main__ import DRAWABLE, copy_into_docs, latex, main
+from paper_figures import compactness, matched_trees, paired, speed, training_time
+from paper_figures.__main__ import copy_into_docs, latex, main
+from paper_figures.common import LOOKS
 from paper_figures.fractional_tree import fractional_parents
 from paper_figures.summaries import SUMMARIES
+from tel_triton.bench import speed_figure
 
 ROOT = Path(__file__).parents[2]
 TABLES = ROOT / "paper_figures/tables"
 RELEASED = Path(__file__).with_name("released")  # some lines of each results file of release 0.1.0
 
 
-@pytest.mark.parametrize("name", DRAWABLE)
+@pytest.mark.parametrize("name", sorted(file.stem for file in RESULTS.glob("*.csv")))
 def test_committed_results_draw_and_give_the_committed_tables(name, tmp_path, monkeypatch):
     def render_once(figure, file, **_):  # writing both files would lay the figure out four times
         figure.set_layout_engine("none")
@@ -140,6 +142,36 @@ def test_a_saving_counts_only_at_competitive_auc(tel_auc, saving):
     )
     row = compactness.tables(points.assign(dataset="any", depths="depth 2"))["compactness"].iloc[0]
     assert (row["Saving, TEL"], row["Saving, XGBoost"]) == (saving, "4.0×")
+
+
+def test_each_model_levels_off_near_its_own_best():
+    curves = {"tel": (0.897, 0.9, 0.89), "xgboost": (0.8, 0.9, 0.91)}
+    frame = pd.DataFrame(
+        {"model": model, "trees": trees, "parameters": trees * len(model), "seed": seed, "test_auc": auc + seed / 100}
+        for model, aucs in curves.items()
+        for trees, auc in zip((1, 10, 30), aucs, strict=True)
+        for seed in range(2)
+    )
+    row = matched_trees.tables(frame.assign(dataset="any"))["matched_trees"].iloc[0]
+    assert (row["Saving in trees"], row["Saving in parameters"]) == ("30.0×", "70.0×")
+    assert row["Its lead"] == "−0.013 ± 0.000"
+
+
+def test_speed_ups_compare_runs_at_one_rate_and_span_the_data_sets():
+    times = {(0.1, "a"): (1, 10, 20), (0.1, "b"): (2, 10, 20), (0.003, "a"): (5, 10, 20)}
+    frame = pd.DataFrame(
+        {"learning_rate": rate, "dataset": dataset, "method": method, "seconds": seconds}
+        for (rate, dataset), three in times.items()
+        for method, seconds in zip(("smooth_step", "logistic", "dense_compiled"), three, strict=True)
+    )
+    summary = training_time.summary(frame.assign(depth=10, reached_leaves=1, test_auc=0.9))
+    assert list(summary["Over logistic"]) == ["2.0×", "5.0 to 10.0×"]
+    assert list(summary["Over compiled dense"]) == ["4.0×", "10.0 to 20.0×"]
+
+
+@pytest.mark.parametrize("name", ["smooth_step", "sparse_grad", "logistic", "dense_compiled"])
+def test_a_model_has_the_colour_that_the_speed_figure_gives_it(name):
+    assert LOOKS[name].color == speed_figure.LINES[name]["color"]
 
 
 def test_latex_escapes_what_the_tables_hold():
