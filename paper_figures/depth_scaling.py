@@ -36,10 +36,10 @@ def draw_details(frame: pd.DataFrame) -> Figure:
             mark = {"color": LOOKS[model].color, "size": 8, "ha": "center", "textcoords": "offset points"}
             marked = {"placed": means, "random": means.tail(1), "mlp": means.head(0)}  # more would overlap
             for depth, point in marked[model].iterrows():
-                axes.annotate(str(depth), tuple(point), xytext=(0, 4 if model == "placed" else -10), **mark)
+                axes.annotate(str(depth), tuple(point), xytext=(0, 4), **mark)
         axes.set(title=f"{dataset}, held out", xlabel="Training time (s)", ylabel=measure_of(dataset)[0], xscale="log")
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")
-        axes.margins(0.08)
+        axes.margins(0.08, 0.15)
     return finish(figure, f"{setup(frame)} Means of {frame.seed.nunique()} seeds, with depths marked.")
 
 

@@ -25,5 +25,5 @@ def test_code_runs(path, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_links_lead_somewhere(path):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", path.read_text())
+    targets = re.findall(r'(?:\]\(|src=")(?!https?:)([^)#"]+)', path.read_text())
     assert [target for target in targets if not (path.parent / target).exists()] == []
