@@ -15,7 +15,7 @@ from torch import Tensor
 from ..interpret.terms import Term
 from .effects import FOLDS, effects, unseen_effects
 from .sample import Sample
-from .screening import screen
+from .screening import Jump, screen
 from .table import Column
 
 # RAMPS, FEW_VALUES, CODE_SIGNIFICANCE, LINE_SPREAD and the emphases were compared on splits of PMLB and of
@@ -62,7 +62,7 @@ def choose_terms(
         ramps = dict(zip(numbers, RAMPS, strict=False))
         is_fine = cache(lambda i: i in numbers and len(np.unique(sample.matrix[:, i])) > FEW_VALUES)
         for jump in [jump for jump in jumps if is_fine(jump.column)][:JUMPS]:
-            emphases[Term(jump.column, "jump", jump.threshold)] = JUMP_EMPHASIS[jump.is_sharp]
+            emphases.setdefault(_jump_term(jump, sample.matrix[:, jump.column]), JUMP_EMPHASIS[jump.is_sharp])
     for index, (column, values) in enumerate(zip(columns, sample.matrix.T, strict=True)):
         is_present, terms = ~np.isnan(values), []
         if column.categories is not None:
@@ -128,6 +128,13 @@ def _ordered(sample: Sample, effect_terms: dict[Term, ndarray]) -> ndarray:
     for term, values in reversed(effect_terms.items()):
         matrix[:, term.column] = values
     return matrix
+
+
+def _jump_term(jump: Jump, values: ndarray) -> Term:
+    """A steep ramp where the threshold is in doubt: a step would be sure of the rows there, and often wrong."""
+    if ((values > jump.low) & (values < jump.high)).any():
+        return Term(jump.column, "number", jump.low, jump.high)
+    return Term(jump.column, "jump", jump.low / 2 + jump.high / 2)
 
 
 def _is_bounded(term: Term) -> bool:

@@ -3,7 +3,6 @@
 Gradient descent on oblique splits is slow to find a sharp threshold, and quick to fit columns of noise.
 """
 
-from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +13,15 @@ ROUNDS, LEAVES, RATE = 12, 12, 0.5
 FEWEST_ROWS, MOST_ROWS, MOST_CELLS = 2000, 20_000, 500_000  # of the sample that the trees see
 SIGNIFICANCE = 20  # a chi-squared that the best of many useless thresholds seldom reaches
 SHARPNESS = 15  # the same for the rows next to a threshold
+DOUBT = 3  # a threshold whose chi-squared is within this of the best one's could as well be the true one
 
 
 class Jump(NamedTuple):
     is_sharp: bool  # whether the target changes at the threshold itself, and not along a slope through it
     gain: float
     column: int
-    threshold: float
+    low: float  # the threshold lies somewhere between these two values of the column
+    high: float
 
 
 class Screening(NamedTuple):
@@ -35,8 +36,7 @@ def screen(matrix: ndarray, targets: ndarray, weight: ndarray) -> Screening:
     # A tree works in float32, which holds any rank but not any value.
     ranked = np.where(np.isnan(matrix), np.nan, np.stack(ranks, axis=1)).astype(np.float32, order="F")
     residual, total = targets - np.average(targets, 0, weight), np.zeros(matrix.shape[1])
-    gains: dict[tuple[int, float], float] = defaultdict(float)
-    sharp = set()
+    jumps: dict[tuple[int, int], Jump] = {}
     for seed in range(ROUNDS):
         greedy = DecisionTreeRegressor(
             max_leaf_nodes=LEAVES, min_samples_leaf=5, max_features=0.5 if seed else 1.0, random_state=seed
@@ -51,13 +51,25 @@ def screen(matrix: ndarray, targets: ndarray, weight: ndarray) -> Screening:
             gain = max(0.0, error[node] - error[left] - error[right])
             total[column] += gain
             if gain > SIGNIFICANCE * tree.impurity[node] and np.nanmin(values) <= rank < np.nanmax(values):
-                jump = column, float(levels[column][int(rank)] / 2 + levels[column][int(rank) + 1] / 2)
-                gains[jump] += gain
                 noise = (error[left] + error[right]) / tree.weighted_n_node_samples[node]
-                if _is_sharp(values - rank, residual[own], targets[own], noise):
-                    sharp.add(jump)
+                is_sharp = _is_sharp(values - rank, residual[own], targets[own], noise)
+                ends = levels[column][_doubt(values, goes_left, residual[own], weight[own], noise)].tolist()
+                first = jumps.get((column, int(rank)), Jump(False, 0, column, *ends))
+                jumps[column, int(rank)] = first._replace(is_sharp=first.is_sharp or is_sharp, gain=first.gain + gain)
         residual = residual - RATE * greedy.predict(ranked).reshape(residual.shape)
-    return Screening(total, sorted((Jump(jump in sharp, gain, *jump) for jump, gain in gains.items()), reverse=True))
+    return Screening(total, sorted(jumps.values(), reverse=True))
+
+
+def _doubt(ranks: ndarray, goes_left: ndarray, residual: ndarray, weight: ndarray, noise: float) -> ndarray:
+    """The ranks between which these rows leave a split's threshold open. Even without noise, two rows leave a gap."""
+    order = np.where(np.isnan(ranks), np.where(goes_left, -1, np.inf), ranks).argsort(stable=True)
+    ranks, weight, residual = ranks[order], weight[order], residual[order] - np.average(residual, 0, weight)
+    cuts = np.flatnonzero(np.diff(ranks) > 0)
+    sums, below, above = (weight[:, None] * residual).cumsum(0), weight.cumsum(), weight[::-1].cumsum()[::-1]
+    gain = (sums[cuts] ** 2).mean(1) * (1 / below[cuts] + 1 / above[cuts + 1])
+    best = cuts.searchsorted(np.count_nonzero(goes_left) - 1)
+    likely = cuts[abs(gain - gain[best]) <= DOUBT * max(noise, 0)]
+    return ranks[[likely[0], likely[-1] + 1]].astype(int)
 
 
 def _is_sharp(distance: ndarray, residual: ndarray, targets: ndarray, noise: float) -> bool:

@@ -319,11 +319,12 @@ def test_contributions_divide_as_the_terms_do():
 @pytest.mark.parametrize("size", [None, (4, 3)])
 def test_pictures_hold_their_text(model, patients, size):
     given = size and pyplot.subplots(figsize=size, dpi=400)[1]
-    ax = model.plot_tree(row=patients[0].iloc[0], ax=given)
+    tree = next(t for t in range(model.num_trees) if "dose $ per $" in model.export_text(tree=t))
+    ax = model.plot_tree(tree=tree, row=patients[0].iloc[0], ax=given)
     ax.figure.canvas.draw()
     texts = [text.get_window_extent() for text in ax.texts]
     boxes = [patch.get_window_extent() for patch in ax.patches]
-    assert len(boxes) == 2 * model.export_text(tree=0).count("leaf ") - 1
+    assert len(boxes) == 2 * model.export_text(tree=tree).count("leaf ") - 1
     assert any("dose $ per $" in text.get_text() for text in ax.texts)
     assert all(box.count_overlaps(boxes) == 1 for box in boxes)
     for text in texts:

@@ -54,7 +54,17 @@ def test_a_step_is_sharp_and_a_slope_is_not():
     gain, jumps = screen(x, y[:, None], np.ones(3000))
     assert gain[2:].max() < 0.03 * gain[:2].min()
     assert np.mean([jump.is_sharp for jump in jumps if jump.column == 1]) < 0.2
-    assert (jumps[0].is_sharp, jumps[0].column, jumps[0].threshold) == (True, 0, pytest.approx(0.37, abs=0.005))
+    assert (jumps[0].is_sharp, jumps[0].column) == (True, 0)
+    assert [jumps[0].low, jumps[0].high] == pytest.approx([0.37, 0.37], abs=0.005)
+
+
+def test_the_model_is_unsure_where_no_row_places_a_threshold():
+    x = np.random.default_rng(0).random((3000, 2))
+    x = x[(x[:, 0] < 0.9) | (abs(x[:, 1] - 0.5) > 0.05)]  # only the rows that the threshold is not about lie near it
+    model = TELClassifier(**SMALL | {"max_steps": 200}).fit(x, (x[:, 0] > 0.9) & (x[:, 1] > 0.5))
+    chance = model.predict_proba([[0.95, value] for value in np.linspace(0.44, 0.56, 25)])[:, 1]
+    assert chance[0] < 0.05 < 0.95 < chance[-1]
+    assert np.diff(chance).max() < 0.3
 
 
 def test_columns_of_noise_cost_little():
