@@ -6,6 +6,7 @@ from copy import copy
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 import torch
@@ -20,7 +21,7 @@ from .. import MAX_DEPTH, TreeEnsemble, interpret
 from ..interpret.census import CHUNK_ELEMENTS, take_census
 from ..interpret.reading import Case, Reading, unit_weights
 from .encoding import Encoding, choose_terms, encode
-from .frames import Table, positions, read_table, row_as_table, without_gaps
+from .frames import Table, keep_names, positions, read_table, row_as_table, without_gaps
 from .prediction import Predictor
 from .sample import Sample, hold_out, sort_rows
 from .start import greedy_trees, random_trees
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MOST_MEMBERS, MEMBER_TREES = 5, 8
+FREE_STEPS = 40  # for random splits to turn towards the columns that matter, before `sparsity` acts
 GUIDING_TARGETS = 16  # of many classes, only the commonest guide the choice of terms
 # Rows in a batch times weights. From here on a CPU's fit takes about as long as compiling the GPU's kernels.
 # It is an estimate from the CPU's side, with no measurement on a GPU yet.
@@ -118,8 +120,9 @@ class TELEstimator(BaseEstimator, ABC):
         self._check_parameters()
         if (X_val is None) != (y_val is None):
             raise ValueError("X_val and y_val must be given together")
-        table = read_table(X)
+        table = read_table(X := keep_names(X))
         validate_data(self, X, y, skip_check_array=True)
+        self._target_names = _target_names(y)
         y = self._learn_targets(without_gaps("y", y))
         check_consistent_length(table.columns[0], y)
         weight = _check_weight(sample_weight, len(y))
@@ -204,8 +207,14 @@ class TELEstimator(BaseEstimator, ABC):
         if kind_of_device == "cuda" and not torch.cuda.is_available():
             raise ValueError(f"device is {self.device!r}, but PyTorch finds no GPU")
 
+    def _targets(self, name: str, y: Any) -> ndarray:
+        known, names = getattr(self, "_target_names", None), _target_names(y)
+        if known and names and names != known:
+            raise ValueError(f"{name} must have the columns that y had in fit, {known}, got {names}")
+        return self._read_targets(without_gaps(name, y))
+
     def _read_validation(self, X_val: Any, y_val: Any, training: Sample) -> Sample:
-        matrix, y = self._matrix(X_val), self._read_targets(without_gaps("y_val", y_val))
+        matrix, y = self._matrix(X_val), self._targets("y_val", y_val)
         if len(y) != len(matrix):
             raise ValueError(f"y_val must have one entry for each of the {len(matrix)} rows of X_val, got {len(y)}")
         is_outside = (matrix < np.fmin.reduce(training.matrix)) | (matrix > np.fmax.reduce(training.matrix))
@@ -230,9 +239,9 @@ class TELEstimator(BaseEstimator, ABC):
             )
         self._predictor = Predictor(self._terms)
         objective = self._objective(sample, validation, encoding, rng)
-        recipe = self._recipe(len(sample.y), bool(objective.held.any()))
-        device = _find_device(self.device, count * recipe.batch_size)
         is_greedy = is_single if self.init == "auto" else self.init == "greedy"
+        recipe = self._recipe(len(sample.y), bool(objective.held.any()), is_greedy)
+        device = _find_device(self.device, count * recipe.batch_size)
         with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
             layer = (greedy_trees if is_greedy else random_trees)(objective, self.num_trees, self.depth, rng)
             self.n_iter_, self.best_step_, self.validation_loss_ = train(layer, objective, recipe, device, rng)
@@ -262,12 +271,14 @@ class TELEstimator(BaseEstimator, ABC):
         column = torch.tensor([term.column for term in self._terms], device="cpu")
         return Objective(inputs, targets.float(), weight, torch.from_numpy(held), has_classes, column, emphasis)
 
-    def _recipe(self, rows: int, has_validation: bool) -> Recipe:
+    def _recipe(self, rows: int, has_validation: bool, is_greedy: bool) -> Recipe:
         batch_size = min(max(rows // 32, 256), 1024) if self.batch_size == "auto" else int(self.batch_size)
         batch_size = min(batch_size, max(rows, 256))  # a larger one would only repeat the rows
         is_too_small = self.validation_fraction and not has_validation
         steps = min(self.max_steps, self.patience) if is_too_small else self.max_steps
-        penalties = float(self.sparsity), float(self.hardness) if self.num_trees == 1 else 0.0
+        # The penalty spares a split's largest weight, and at a random start that is on any column at all.
+        free_steps = 0 if is_greedy else min(FREE_STEPS, steps // 4, self.patience // 4)
+        penalties = float(self.sparsity), free_steps, float(self.hardness) if self.num_trees == 1 else 0.0
         return Recipe(float(self.learning_rate), batch_size, steps, self.patience, *penalties, self.verbose)
 
     def _with_trees(self, reading: Reading, inputs: Tensor) -> Self:
@@ -289,7 +300,7 @@ class TELEstimator(BaseEstimator, ABC):
             self._census,
             self.encode,
             self._read_row,
-            lambda y: torch.from_numpy(self._observed(self._read_targets(without_gaps("y", y)))).double(),
+            lambda y: torch.from_numpy(self._observed(self._targets("y", y))).double(),
         )
 
     def _names(self) -> list[str]:
@@ -310,7 +321,7 @@ class TELEstimator(BaseEstimator, ABC):
         return Case(encode(matrix, self._terms, torch.float64)[0], values, unknown)
 
     def _table(self, X: Any) -> Table:
-        table, known = read_table(X), self._names()
+        table, known = read_table(X := keep_names(X)), self._names()
         has_names, names = hasattr(self, "feature_names_in_"), table.names
         if names == (known if has_names else None) and len(table.columns) == len(known):
             return table
@@ -348,11 +359,18 @@ def _generator(random_state: int | np.random.RandomState | None) -> np.random.Ge
     return np.random.default_rng(None if random_state is None else check_random_state(random_state).randint(2**31 - 1))
 
 
+def _target_names(y: Any) -> list[Any] | None:
+    frame = nw.from_native(y, pass_through=True)
+    return frame.columns if isinstance(frame, nw.DataFrame) and len(frame.columns) > 1 else None
+
+
 def _check_groups(groups: Any, weight: ndarray) -> ndarray | None:
     if groups is None:
         return None
     if (groups := without_gaps("groups", groups)).shape not in (weight.shape, (*weight.shape, 1)):
         raise ValueError(f"groups must have shape {weight.shape}, got {groups.shape}")
+    if groups.dtype.kind in "OU":  # 7, "7" and "7 " are one subject
+        groups = np.char.strip(groups.astype(str))
     codes = pd.factorize(groups.ravel(), sort=True)[0]
     if not np.ptp(codes[weight > 0]):
         raise ValueError("groups must hold at least two groups, so that one can be held out")

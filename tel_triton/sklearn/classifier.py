@@ -1,6 +1,7 @@
 """The classifier."""
 
 import re
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..interpret.reading import class_name
 from .base import GUIDING_TARGETS, TELEstimator
 from .frames import MOST_CELLS
 from .sample import Sample
+from .table import merge_spellings
 
 MOST_CLASSES = 2048
 NO_LABEL = re.compile(r"\?|#?n/a|<na>|nan|#\S+[!?]", re.I)  # but "none", "unknown" and "-" are often classes
@@ -103,11 +105,12 @@ class TELClassifier(ClassifierMixin, TELEstimator):
                 f"{MOST_CELLS:,} for classes times rows. If y is a quantity, use TELRegressor"
             )
         texts = [label for label in self.classes_.tolist() if isinstance(label, str)]
+        words = merge_spellings(Counter(texts))
         for label in texts:
             if NO_LABEL.fullmatch(label):
                 raise ValueError(f"y holds the label {label!r}, which marks a gap; drop those rows, or rename it")
-            if not label.strip() or (label != label.strip() and label.strip() in texts):
-                raise ValueError(f"y holds the label {label!r}, which is blank or differs from another only in spaces")
+            if not label.strip() or label not in words or (label != label.strip() and label.strip() in texts):
+                raise ValueError(f"y holds the label {label!r}, which is blank, or another but for spaces or case")
         return codes[:, None]
 
     def _read_targets(self, y: ndarray) -> ndarray:

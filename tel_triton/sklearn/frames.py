@@ -21,6 +21,17 @@ class Table(NamedTuple):
     categorical: Sequence[int] = ()  # the columns whose dtype says so
 
 
+def keep_names(X: Any) -> Any:
+    """X as a frame, if it has names that would be lost in an array: records of any kind, or a batch of Arrow's."""
+    if isinstance(X, (list, tuple)):
+        has_names = len(X) > 0 and (isinstance(X[0], (Mapping, pd.Series)) or hasattr(X[0], "_fields"))
+        return pd.DataFrame(list(X)) if has_names else X
+    if isinstance(X, ndarray):
+        return pd.DataFrame(X) if X.dtype.names else X
+    is_batch = hasattr(type(X), "__arrow_c_array__") and hasattr(X, "schema")
+    return nw.from_arrow(X, backend="pyarrow").to_native() if is_batch else X
+
+
 def read_table(X: Any) -> Table:
     if type(X) is np.ndarray and X.dtype.kind == "f" and X.ndim == 2 and X.size:
         return Table(None, X.T)  # the checks below take longer than one row's prediction
@@ -72,6 +83,7 @@ def positions(count: int) -> list[str]:
 
 def without_gaps(name: str, values: Any) -> ndarray:
     """Targets, weights or groups as an array. None of them may be missing."""
+    values = _with_masks(values)
     array = np.asarray(values)
     # As objects, since NumPy turns a NaN among strings into the label "nan".
     gaps = pd.isna(np.asarray(values, dtype=object) if isinstance(values, (list, tuple)) else array)
@@ -80,6 +92,12 @@ def without_gaps(name: str, values: Any) -> ndarray:
     if np.any(gaps):
         raise ValueError(f"Input {name} contains NaN: {np.sum(gaps)} of its values are missing")
     return array
+
+
+def _with_masks(rows: Any) -> Any:
+    """A list of masked rows as one masked array."""
+    is_masked = isinstance(rows, (list, tuple)) and any(map(np.ma.isMaskedArray, rows))
+    return np.ma.stack(rows) if is_masked else rows
 
 
 def _values(column: nw.Series, are_numbers: bool) -> ndarray:
@@ -92,7 +110,7 @@ def _as_array(X: Any) -> ndarray:
             raise ValueError(f"a sparse X is made dense, and the limit is {MOST_CELLS:,} cells; got shape {X.shape}")
         X = X.toarray()
     elif isinstance(X, (list, tuple)):  # as objects, or NumPy would turn the numbers beside a string into strings
-        X = (np.ma if any(map(np.ma.isMaskedArray, X)) else np).array(X, dtype=object)
+        X = np.asanyarray(_with_masks(X), dtype=object)
     if np.ma.isMaskedArray(X):  # check_array would drop the mask
         X = np.where(np.ma.getmaskarray(X), np.array(None), X.data)
     return check_array(X, dtype=None, ensure_all_finite=False, input_name="X")

@@ -29,10 +29,12 @@ NUMBER = {
     )
     for mark, digits in DIGITS.items()
 }
-DAYS = "%Y/%m/%d", "%Y.%m.%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y"
+DAYS = "%Y/%m/%d", "%Y.%m.%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y", "%A, %B %d, %Y"
+HOURS = "", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"
+MONTHS = "%Y-%m", "%Y/%m", "%m/%Y", "%b %Y", "%B %Y"
 DAYS_OR_MONTHS_FIRST = [mark.join([*pair, "%Y"]) for mark in "/.-" for pair in (("%d", "%m"), ("%m", "%d"))]
 # A column's notation is its decimal mark, or the format of its dates if that is not ISO 8601.
-DATE_FORMATS = [day + hour for day in (*DAYS, *DAYS_OR_MONTHS_FIRST) for hour in ("", " %H:%M", " %H:%M:%S")]
+DATE_FORMATS = [*(day + hour for day in (*DAYS, *DAYS_OR_MONTHS_FIRST) for hour in HOURS), *MONTHS]
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ].+)?")
 CLOCK = re.compile(r"(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
 MONTH = re.compile(r"\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b", re.I)
@@ -59,11 +61,23 @@ def find_format(values: Sequence[Any]) -> tuple[str, str] | None:
     """The unit and notation under which all these values are quantities, if there is one."""
     for mark in DIGITS:
         if (units := _units(values, mark)) is not None:
+            if units & {*"$€£¥₹"}:  # people often leave a currency out
+                units.discard("")
             return (units.pop(), mark) if len(units) == 1 else None
     formats = [form for form in DATE_FORMATS if _units(values, form) == {DATE}]
     # Until some day is past the 12th, 01/02/2024 may be in January or February. "May" fits both %b and %B.
     is_in_doubt = len(formats) > 1 and "%m" in formats[0]
     return (DATE, formats[0]) if formats and not is_in_doubt else None
+
+
+def mark_in_doubt(texts: Sequence[str], notation: str) -> str | None:
+    """One such as "12,345" or "12.345", if nothing in the column says which of its two readings is meant."""
+    if notation not in ("", ".") or not all(read_quantity(text, ",") for text in texts):
+        return None
+    numbers = [text for text in texts if re.search(r"\d", text)]
+    marked = [text for text in numbers if ("," if notation else ".") in text]
+    # A point is a decimal one unless some numbers have three digits after it and the others have none.
+    return marked[0] if marked and (notation or len(marked) < len(numbers)) else None
 
 
 def look_like_quantities(texts: Sequence[str]) -> bool:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy import ndarray
 
 FEWEST_ROWS = 20  # a validation split of fewer would be noise
@@ -23,7 +24,8 @@ def sort_rows(matrix: ndarray, y: ndarray, weight: ndarray, groups: ndarray | No
     """
     kept = weight > 0
     matrix, y, weight, groups = matrix[kept], y[kept], weight[kept], None if groups is None else groups[kept]
-    cell, target = _ranks(matrix), _ranks(y)
+    _renumber_copies(matrix, target := _ranks(y))
+    cell = _ranks(matrix)
     case = _ranks(np.column_stack([cell, target] if groups is None else [cell, target, groups]))
     order = np.lexsort([weight, case])
     if groups is None and _repeats_are_observations(matrix, cell, case):
@@ -62,6 +64,17 @@ def _ranks(rows: ndarray) -> ndarray:
         if rank.max() == len(rows) - 1:
             break
     return rank
+
+
+def _renumber_copies(matrix: ndarray, target: ndarray) -> None:
+    """In place, give one number to rows that repeat in all but a serial number, such as a saved index."""
+    is_serial = np.array([(values == values.round()).all() and pd.Index(values).is_unique for values in matrix.T])
+    if is_serial.any() and not is_serial.all():
+        cell = _ranks(rest := matrix[:, ~is_serial])
+        are_copies = len(cell) - 1 > cell.max() == _ranks(np.column_stack([cell, target])).max()
+        if are_copies and not _repeats_are_observations(rest, cell, cell):
+            order = matrix[:, is_serial.argmax()].argsort()
+            matrix[:] = matrix[order[np.unique(cell[order], return_index=True)[1]][cell]]
 
 
 def _repeats_are_observations(matrix: ndarray, cell: ndarray, case: ndarray) -> bool:

@@ -16,7 +16,7 @@ from numpy import ndarray
 from pandas.api.types import infer_dtype
 
 from .frames import Table, positions
-from .quantities import DATE, DURATION, find_format, look_like_quantities, read_quantity
+from .quantities import DATE, DURATION, find_format, look_like_quantities, mark_in_doubt, read_quantity
 
 UNKNOWN = -1  # the code of a category that training says nothing about
 RARE = "(rare)"  # the category of the values that are too rare for one of their own, and of new ones
@@ -52,11 +52,12 @@ class Column:
         exact, spelt = self._lookups
         codes = [exact[value] if value in exact else spelt.get(_spelling(value)) for value in values]
         if self.categories and values and all(code is None for code in codes):
+            change = f"column {self.name!r} held values such as {self.categories[0]!r} in fit, got {values[0]!r}"
             is_text = isinstance(self.categories[0], str)
             if is_text != isinstance(values[0], str) and not (is_text and any(isinstance(k, float) for k in spelt)):
-                raise ValueError(
-                    f"column {self.name!r} held values such as {self.categories[0]!r} in fit, got {values[0]!r}"
-                )
+                raise ValueError(change)
+            if len(values) > (FEW_LABELS if RARE in exact else 1):
+                warnings.warn(f"{change} and no value that fit saw, so it tells these rows nothing", stacklevel=2)
         return [exact.get(RARE, UNKNOWN) if code is None else code for code in codes]
 
     @cached_property
@@ -105,7 +106,7 @@ def _find_column(name: str, values: ndarray, is_categorical: bool) -> Column:
     may_be_quantities = not is_categorical or single_share > 0.5 or has_fractions
     if may_be_quantities and (column := _as_quantities(name, list(counts), single_share)):
         return column
-    counts = _merge_spellings(counts)
+    counts = merge_spellings(counts)
     fewest = 5 if single_share > 0.5 else 2  # among identifiers, a value that occurs twice is an accident
     kept = sorted((value for value in counts if counts[value] >= fewest), key=lambda v: (-counts[v], str(v)))
     kept = sorted(kept[:MOST_CATEGORIES], key=str)
@@ -116,13 +117,14 @@ def _find_column(name: str, values: ndarray, is_categorical: bool) -> Column:
     return Column(name, (*kept, *[RARE] * has_rare))
 
 
-def _merge_spellings(counts: Counter[Any]) -> Counter[Any]:
+def merge_spellings(counts: Counter[Any]) -> Counter[Any]:
     """A word counts under its commonest spelling. In a short code, or one with digits, case may have a meaning."""
     merged: Counter[Any] = Counter()
     commonest: dict[Hashable, str] = {}
     for value in sorted(counts, key=lambda v: (-counts[v], str(v))):
-        is_word = isinstance(value, str) and (value.lower() == "no" or (len(value) > 2 and not re.search(r"\d", value)))
-        merged[commonest.setdefault(_spelling(value), value) if is_word else value] += counts[value]
+        text = str(value)  # a file that is read in chunks may give 7 in one and "7" in the next
+        is_word = text.lower() == "no" or (len(text) > 2 and not re.search(r"\d", text))
+        merged[commonest.setdefault(_spelling(text) if is_word else text, value)] += counts[value]
     return merged
 
 
@@ -135,17 +137,22 @@ def _as_quantities(name: str, values: list[Any], single_share: float) -> Column 
     is_many = len(values) > FEW_LABELS or single_share > 0.2
     if found := find_format(values):
         unit, notation = found
-        if notation == "." and unit not in ("$", "£") and all(read_quantity(text, ",") for text in texts):
-            example = next(text for text in texts if "," in text)
-            raise ValueError(f"column {name!r} holds {example!r}, whose comma may mark decimals or thousands; {advice}")
+        if unit not in ("$", "£") and (example := mark_in_doubt(texts, notation)):
+            raise ValueError(
+                f"column {name!r} holds {example!r}, whose mark may be for decimals or thousands; {advice}"
+            )
         return Column(name, None, unit, notation) if is_many or not unit.isalpha() or unit in (DATE, DURATION) else None
     if odd := [value for value in values if not isinstance(value, (str, bytes)) and not read_quantity(value, "")]:
         raise _wrong_type(name, odd[0])
     sample = [str(value) for value in values[:: -(-len(values) // 1000)]]
     strays = [text for text in sample if not isinstance(_spelling(text), float)]
-    if is_many and (len(strays) < 0.1 * len(sample) or (single_share > 0.2 and look_like_quantities(sample))):
+    if is_many and ((has_few_strays := len(strays) < 0.1 * len(sample)) or look_like_quantities(sample)):
         example = next((value for value in values if not read_quantity(value, "")), values[0])
-        raise ValueError(f"column {name!r} holds quantities that cannot all be read, such as {example!r}; {advice}")
+        doubt = f"column {name!r} holds quantities that cannot all be read, such as {example!r}"
+        if has_few_strays or single_share > 0.2:
+            raise ValueError(f"{doubt}; {advice}")
+        # Values that repeat still work as categories, and may be codes.
+        warnings.warn(f"{doubt}, so they are categories with no order; {advice}", stacklevel=6)
     return None
 
 

@@ -93,6 +93,7 @@ class Recipe:
     max_steps: int
     patience: int
     sparsity: float
+    free_steps: int  # before `sparsity` acts
     hardness: float
     verbose: bool | str
 
@@ -201,7 +202,7 @@ class _Trainer:
         return distance.square().sum() / (2 * self.observations)
 
     def _shrinkage(self, step: int) -> float | Tensor:
-        if not self.recipe.sparsity:
+        if not self.recipe.sparsity or step <= self.recipe.free_steps:
             return SHRINKAGE
         # Adam divides the loss's gradient by its running size, so the penalty's must be divided too.
         weight = self.layer.split_weight

@@ -47,6 +47,7 @@ def european(text):
         lambda v: f"{v:.6e}",
         lambda v: f"${v:,.2f}",
         lambda v: f"(${-v:,.2f})" if v < 0 else f"${v:,.2f}",
+        lambda v: f"${v}" if v > 5000 else str(v),
         lambda v: f"{v}%",
         lambda v: f"{v} kg".replace("-", "−"),
         lambda v: european(f"{v:,.2f} €"),
@@ -74,6 +75,7 @@ def test_a_mark_among_whole_numbers_is_a_gap(mark, dtype):
         ["<0.1", *map(str, AMOUNT[1:])],
         ["refused", *map(str, CENTS[1:])],
         [f"{v:,}" for v in CENTS % 10**5],  # 12,345 is also twelve and a bit
+        [european(f"{v:,} €") for v in CENTS % 10**4],  # 1.234 € would sort below 900 €
         [f"{v % 1000} {'kg' if v % 2 else 'lb'}" for v in CENTS],
         [f"{v % 7} ft {v % 120 / 10} in" for v in CENTS],
         [f"USD {v}" for v in CENTS],
@@ -86,6 +88,25 @@ def test_a_mark_among_whole_numbers_is_a_gap(mark, dtype):
 def test_quantities_in_doubt_are_refused_by_name(values):
     with pytest.raises(ValueError, match="column 'amount' holds"):
         outputs(table(values))
+
+
+@pytest.mark.parametrize("spell", ["{} years old".format, lambda v: f"{v % 12 + 1}/{v // 12 + 1}/24"])
+def test_quantities_that_repeat_become_categories_with_a_warning(spell):
+    with pytest.warns(UserWarning, match="'amount' holds quantities.*no order"):
+        outputs(table([spell(v) for v in CENTS % 40]))
+
+
+def test_a_column_of_only_new_values_is_named():
+    model = TELClassifier(**QUICK).fit(table(), Y)
+    with pytest.warns(UserWarning, match="'kind'.*no value that fit saw"):
+        model.predict(table(kind=np.char.add("kind ", KIND)))
+
+
+@pytest.mark.parametrize("levels", [[7, 12, "x"], [False, True, "maybe"]])
+def test_a_value_and_its_text_are_one_category(levels):
+    values = [levels["abc".index(kind)] for kind in KIND]
+    mixed = [*values[:150], *map(str, values[150:])]
+    np.testing.assert_array_equal(outputs(table(kind=mixed)), outputs(table(kind=list(map(str, values)))))
 
 
 @pytest.mark.parametrize(
@@ -133,9 +154,12 @@ def test_dates_are_years_in_any_container():
         model.predict(X.astype("int64"))
 
 
-@pytest.mark.parametrize("form", ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y %H:%M", "%Y/%m/%d", "%b %d, %Y", "%d %B %Y"])
+@pytest.mark.parametrize(
+    "form", ["%d/%m/%Y", "%m/%d/%Y %I:%M %p", "%d.%m.%Y %H:%M", "%Y/%m/%d", "%b %d, %Y", "%d %B %Y", "%Y-%m", "%b %Y"]
+)
 def test_dates_in_any_notation_that_leaves_no_doubt(form):
     days = pd.to_datetime(CENTS % 9000, unit="D")
+    days = days if "%d" in form else days.to_period("M").to_timestamp()
     model = TELClassifier(**QUICK).fit(table(days.strftime(form)), Y)
     np.testing.assert_array_equal(model.decision_function(table(days.strftime(form))), outputs(table(days)))
 
@@ -190,6 +214,32 @@ def test_every_library_gives_one_model_with_names(convert):
             method(convert(arrow_table().select(range(8, -1, -1)))[:1])
 
 
+@pytest.mark.parametrize(
+    "convert",
+    [
+        pl.from_pandas,
+        pa.table,
+        pa.RecordBatch.from_pandas,
+        lambda X: X.to_records(index=False),
+        lambda X: X.to_dict("records"),
+        lambda X: list(X.itertuples(index=False)),
+        lambda X: [row for _, row in X.iterrows()],
+    ],
+)
+def test_names_survive_any_container(convert):
+    X = table().drop(columns="kind")
+    model = TELClassifier(1, 1, max_steps=20).fit(convert(X), AMOUNT > 4000)
+    assert model.export_text().startswith("amount")
+    with pytest.raises(ValueError, match="'noise' in the place of 'amount'"):
+        model.predict(convert(X[["noise", "amount"]]))
+
+
+def test_targets_in_another_order_are_refused():
+    X, y = table(), table()[["amount", "noise"]]
+    with pytest.raises(ValueError, match="y_val must have the columns"):
+        TELRegressor().fit(X, y, X_val=X, y_val=y[["noise", "amount"]])
+
+
 def test_a_row_with_numbers_for_names_is_read_by_them():
     X = pd.DataFrame(np.column_stack([AMOUNT, NOISE]))
     model = TELClassifier(**QUICK).fit(X, Y)
@@ -213,9 +263,11 @@ def test_sparse_rows_fit_as_dense_ones():
         TELClassifier().fit(sparse.eye(10**5), np.arange(10**5) % 2)
 
 
+@pytest.mark.parametrize("convert", [lambda values: values, list, lambda values: list(values[:, None])])
 @pytest.mark.parametrize("name", ["y", "sample_weight", "groups", "y_val"])
-def test_a_masked_value_is_never_read(name):
-    arguments = {"y": AMOUNT, "X_val": table(), "y_val": AMOUNT, name: np.ma.masked_greater(NOISE, 0.9)}
+def test_a_masked_value_is_never_read(name, convert):
+    arguments = {"y": AMOUNT, name: convert(np.ma.masked_greater(NOISE, 0.9))}
+    arguments |= {"X_val": table()} if name == "y_val" else {}
     with pytest.raises(ValueError, match=f"{name} contains NaN"):
         TELRegressor().fit(table(), **arguments)
 
@@ -229,6 +281,12 @@ def test_masked_rows_in_a_list_keep_their_gaps():
 def test_a_mistyped_label_is_not_a_class(label):
     with pytest.raises(ValueError, match=f"label {label!r}"):
         TELClassifier().fit(table(), [label, *np.where(Y, "yes", "no")[1:]])
+
+
+def test_labels_may_differ_in_case_only_if_they_are_codes():
+    with pytest.raises(ValueError, match=r"'yes'.*case"):
+        TELClassifier().fit(table(), ["Yes", *np.where(Y, "yes", "no")[1:]])
+    assert TELClassifier(**QUICK).fit(table(), np.where(Y, "A", "a")).classes_.tolist() == ["A", "a"]
 
 
 def test_targets_that_are_objects():

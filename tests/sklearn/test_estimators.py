@@ -183,16 +183,13 @@ def test_a_single_trees_leaves_predict_what_their_rows_show():
     assert largest_leaf(hardness=0) > 2
 
 
-@pytest.mark.parametrize("num_trees", [1, 8])
-def test_sparsity_drops_the_useless_columns(num_trees):
+@pytest.mark.parametrize(("num_trees", "seed"), [(1, 0), (8, 0), (8, 2), (8, 3)])
+def test_sparsity_drops_the_useless_columns(num_trees, seed):
     x = np.random.default_rng(0).normal(size=(600, 12))
     y = x[:, 0] + x[:, 1] > 0
-    model = TELClassifier(num_trees, 1, encoding="linear", max_steps=300)
+    model = TELClassifier(num_trees, 1, encoding="linear", max_steps=300, random_state=seed)
     assert model.fit(x, y).layer_.split_weight[..., 2:].count_nonzero() > 2 * num_trees
-    size = model.set_params(sparsity=0.1).fit(x, y).layer_.split_weight.abs()
-    # The penalty spares each split's largest weight, so a tree that the model does not need may keep any one.
-    assert (size * (size < size.amax(2, keepdim=True)))[..., 2:].count_nonzero() == 0
-    assert model.feature_importances_[2:].sum() < 0.01
+    assert model.set_params(sparsity=0.1).fit(x, y).layer_.split_weight[..., 2:].count_nonzero() == 0
     assert model.score(x, y) > 0.95
 
 

@@ -52,6 +52,19 @@ def test_groups_keep_a_subjects_visits_together():
     assert log_loss(y_new, safe.predict_proba(x_new)) < 0.69 < log_loss(y_new, leaky.predict_proba(x_new))
 
 
+def test_a_serial_number_does_not_hide_copies():
+    (x, y, _), (x_new, y_new, _) = visits(150, 0), visits(500, 1)
+    x, x_new = (np.column_stack([np.arange(len(rows)) % 1200, rows[::8].repeat(8, 0)]) for rows in (x, x_new))
+    assert log_loss(y_new, TELClassifier(max_steps=400).fit(x, y).predict_proba(x_new)) < 0.69
+
+
+def test_a_group_is_one_however_it_is_typed():
+    x, y, group = visits(20, 0)
+    typed = np.array([[g, str(g), f"{g} "][i % 3] for i, g in enumerate(group.tolist())], object)
+    clean, messy = (TELClassifier(2, 2, max_steps=20).fit(x, y, groups=g) for g in (group.astype(str), typed))
+    assert messy.validation_loss_ == clean.validation_loss_
+
+
 @pytest.mark.parametrize("groups", [None, 2, 7, 50])
 def test_a_block_never_straddles_the_split(groups):
     rng = np.random.default_rng(0)
