@@ -37,7 +37,8 @@ class Budget:
     variant_seeds: int = 15  # in place of `seeds`, in greedy_refinement, missing_values and single_tree
     regression_datasets: tuple[str, ...] = PMLB_REGRESSION
     synthetic_tables: tuple[str, ...] = tuple(TABLES)
-    catboost_rows: int | None = None  # of a PMLB set, in estimator_catboost
+    catboost_rows: int | None = None  # of a PMLB set, in estimator_catboost and estimator_speed
+    timed_fit_stride: int = 1  # estimator_speed fits every so-manyth of `datasets`
     advice_datasets: tuple[str, ...] = ("satimage", "optdigits")
     max_steps: int | None = None  # None: as many as the estimator or the script takes
     # depth_scaling, which takes `variant_seeds` and `max_steps` too
@@ -66,6 +67,7 @@ STANDARD = Budget(
     timing_seeds=2,
     variant_seeds=2,
     catboost_rows=5000,
+    timed_fit_stride=2,
     image_sets=("mnist", "fashion-mnist"),
     channels=(8, 16),
     cnn_epochs=10,

@@ -29,16 +29,18 @@ def fitting(device: torch.device, dataset: str, seed: int, max_rows: int | None,
     tel_estimator(training, device, max_steps=20).fit(*training)  # untimed, to load or compile the kernels
     models = {"tel": tel_estimator(training, device, max_steps), "catboost": catboost(training, max_steps)}
     for name, model in models.items():
-        yield {"job": "fit", "size": "PMLB", "model": name, "seconds": seconds(partial(model.fit, *training), device)}
+        elapsed = seconds(partial(model.fit, *training), device)
+        row = {"job": "fit", "size": "PMLB sets", "model": name, "seconds": elapsed}
+        yield row | {"rows": len(training.y), "steps": model.n_iter_ if name == "tel" else model.tree_count_}
 
 
 def predicting(device: torch.device, rows: int, max_steps: int | None) -> Results:
     training, new = table(rows + 10_000, 30, 4).divide(0, held_out=10_000)
     for name, model in {"tel": tel_estimator(training, device, max_steps), "xgboost": XGBClassifier()}.items():
         model.fit(*training).predict_proba(new.x)
-        for count, repeats in (1, 200), (10_000, 9):
+        for size, count, repeats in ("one row", 1, 200), ("10,000 rows", 10_000, 9):
             times = [seconds(partial(model.predict_proba, new.x[:count]), device) for _ in range(repeats)]
-            yield {"job": "predict_proba", "size": f"{count:,} rows", "model": name, "seconds": median(times)}
+            yield {"job": "predict_proba", "size": size, "model": name, "seconds": median(times)}
 
 
 def growing(device: torch.device, size: str, rows: int, max_steps: int | None) -> Results:
@@ -53,12 +55,14 @@ def growing(device: torch.device, size: str, rows: int, max_steps: int | None) -
         "feature_importances": lambda: feature_importances(model, x),
     }
     for job, call in jobs.items():
-        yield {"job": job, "size": size, "model": "tel", "seconds": seconds(call, device)}
+        times = [seconds(call, device) for _ in range(1 if job == "fit" else 2)]  # a first call may compile
+        yield {"job": job, "size": size, "model": "tel", "seconds": times[-1]}
 
 
 def measure(run: Run) -> Results:
     budget = run.budget
     rows, steps = min(3000, budget.max_rows or 3000), budget.max_steps
-    yield from run.sweep(fitting, dataset=budget.datasets, seed=0, max_rows=budget.catboost_rows, max_steps=steps)
+    datasets = budget.datasets[:: budget.timed_fit_stride]
+    yield from run.sweep(fitting, dataset=datasets, seed=0, max_rows=budget.catboost_rows, max_steps=steps)
     yield from run.sweep(predicting, rows=rows, max_steps=steps)
     yield from run.sweep(growing, size=tuple(SIZES), rows=rows, max_steps=steps)

@@ -15,7 +15,7 @@ from tel_triton.style import STYLE
 
 from .summaries import SUMMARIES
 
-DRAWABLE = [name for name in NAMES if name in SUMMARIES or find_spec(f"paper_figures.{name}")]
+DRAWABLE = sorted({*SUMMARIES, *(name for name in NAMES if find_spec(f"paper_figures.{name}"))})
 FOLDER = Path(__file__).parent
 DIGITS = 5
 LATEX_SYMBOLS = str.maketrans({"±": r"$\pm$", "×": r"$\times$", "−": "$-$", "<": "$<$"})
