@@ -4,7 +4,7 @@ Its memo is (gamma, the choice, the algorithm's tape). The tape's size depends o
 """
 
 import math
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -116,12 +116,14 @@ def _add_gradients(
     if choice.algorithm == DENSE:
         _run_dense(shape, dtype, parts, packed, results)
     else:
-        kernels = (walk.replay, walk.replay_team) if tape else (walk.walk, walk.walk_team)
-        aside = _no_stash(dtype)
+        aside = None
         if shape.rows > 2 * stash.SLAB_ROWS:
             aside = stash.allocate(parts, max(shape.features, shape.outputs), SCALARS[dtype], WORKSPACE_BYTES // 8)
-        lists = map(Tensor.numpy, tape) if tape else _tape(shape, parts, dtype, 0)
-        threads.run(*kernels, parts, packed, results, *lists, _scratch(shape, parts, dtype), aside)
+        scratch = _scratch(shape, parts, dtype)
+        if tape:
+            threads.run(walk.replay, parts, packed, results, *map(Tensor.numpy, tape), scratch, aside)
+        else:
+            threads.run(walk.walk, parts, packed, results, *_tape(shape, parts, dtype, 0), scratch, aside, True)
     if grad_x is not None and partial_x is not None and parts > 1:
         grad_x += partial_x.sum(0)
 
@@ -186,7 +188,7 @@ def _most_dense_parts(shape: Shape, item_size: int) -> int:
 def _run_walk(shape: Shape, parts: int, packed: Packed, y: Tensor, paths: float) -> list[Tensor]:
     """Forward. It returns the tape, if each part's paths, of which about this many are expected, fit in one."""
     (links, values), scratch = _tape(shape, parts, y.dtype, paths), _scratch(shape, parts, y.dtype)
-    threads.run(walk.walk, walk.walk_team, parts, packed, pack_results(y), links, values, scratch, _no_stash(y.dtype))
+    threads.run(walk.walk, parts, packed, pack_results(y), links, values, scratch, None, None)
     return [torch.from_numpy(links), torch.from_numpy(values)] if paths and all(links[:, walk.SIZE, 0].tolist()) else []
 
 
@@ -194,7 +196,7 @@ def _run_dense(shape: Shape, dtype: torch.dtype, parts: int, packed: Packed, res
     parts = min(parts, _most_dense_parts(shape, dtype.itemsize))
     size = parts, *dense.scratch_shape(shape)
     scratch = torch.empty(*size, dtype=dtype, device=CPU)  # PyTorch aligns to a cache line, and NumPy does not
-    threads.run(dense.visit, dense.visit_team, parts, packed, results, (scratch.data_ptr(), size))
+    threads.run(dense.visit, parts, packed, results, (scratch.data_ptr(), size))
 
 
 def _tape(shape: Shape, parts: int, dtype: torch.dtype, paths: float) -> list[ndarray]:
@@ -213,8 +215,3 @@ def _scratch(shape: Shape, parts: int, dtype: torch.dtype) -> ndarray:
 def _entries(shape: Shape, extra: int) -> int:
     """The longest list and `extra`, in an odd number of cache lines, which keeps rows out of each other's sets."""
     return (extra + min(walk.MAX_PATHS, shape.rows << shape.depth) + 32) // 16 * 16 | 16
-
-
-@cache
-def _no_stash(dtype: torch.dtype) -> Packed:
-    return stash.allocate(0, 0, SCALARS[dtype], 0)

@@ -23,7 +23,6 @@ from .arrays import (
 from .jit import kernel, summing_kernel
 from .routing import branches, logit_gradients
 from .simd import add_product
-from .threads import fork_join
 
 VECTOR = 16  # rows; a tile is a multiple of it
 
@@ -148,11 +147,3 @@ def visit(part: int, parts: int, packed: Packed, results: Packed, room: Packed) 
                 grad_bias[tree, node] += _sum(values[node, :rows])
         if len(grad_x):
             _add_transposed(grad_x[part], grad_x_tile, first, 1, rows)
-
-
-_fork_visit = fork_join(visit)
-
-
-@kernel
-def visit_team(threads: int, arguments: tuple) -> float:
-    return _fork_visit(threads, arguments)

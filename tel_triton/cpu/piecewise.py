@@ -81,7 +81,7 @@ def forward(
         np.zeros((parts, 3 * splits, tile)),
         np.empty((parts, -(-slab // tile), outputs, tile)),
     )
-    threads.run(visit, visit_team, parts, operands, knots, y, scratch)
+    threads.run(visit, parts, operands, knots, y, scratch)
     return y
 
 
@@ -173,11 +173,3 @@ def visit(part: int, parts: int, operands: Operands, knots: Knots, y: ndarray, s
         for row in range(rows):
             for output in range(y.shape[1]):
                 y[start + row, output] = sums[row // tile, output, row % tile]
-
-
-_fork_visit = threads.fork_join(visit)
-
-
-@kernel
-def visit_team(threads: int, arguments: tuple) -> float:
-    return _fork_visit(threads, arguments)

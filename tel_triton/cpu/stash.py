@@ -31,20 +31,21 @@ class Stash(NamedTuple):
 
 def allocate(parts: int, width: int, dtype: type, room: int) -> Packed:
     """A `Stash` as a plain tuple, which Numba takes in far less time."""
-    slots = min(MOST_SLOTS, 1 << max(0, (room // (3 * parts * width * np.dtype(dtype).itemsize or 1)).bit_length() - 1))
+    slots = min(MOST_SLOTS, 1 << max(0, (room // (3 * parts * width * np.dtype(dtype).itemsize)).bit_length() - 1))
     used, places, seen = (np.zeros((parts, 3, *shape), np.intp) for shape in ((), (slots,), (slots,)))
     return np.zeros(parts, np.intp), used, places, np.empty((parts, 3, slots, width), dtype), seen
 
 
 @kernel
 def set_aside(
-    stash: Stash, part: int, gradients: GradientArrays, tree: int, rows: int, splits: ndarray, leaves: ndarray
+    packed: Packed | None, part: int, gradients: GradientArrays, tree: int, rows: int, splits: ndarray, leaves: ndarray
 ) -> None:
-    """Get ready for some rows to add to these nodes. A stash of no parts does nothing."""
-    if len(stash.rows) == 0:
+    """Get ready for some rows to add to these nodes. With no stash, Numba compiles none of this file."""
+    if packed is None:
         return
+    stash = Stash(*packed)
     if stash.rows[part] >= SLAB_ROWS:
-        add_back(stash, part, gradients)
+        add_back(packed, part, gradients)
     stash.rows[part] += rows
     for which, gradient in enumerate(_tables(gradients)):
         nodes, seen = leaves if which == LEAF_WEIGHT else splits, stash.seen[part, which]
@@ -61,8 +62,9 @@ def set_aside(
 
 
 @kernel
-def add_back(stash: Stash, part: int, gradients: GradientArrays) -> None:
-    if len(stash.rows):
+def add_back(packed: Packed | None, part: int, gradients: GradientArrays) -> None:
+    if packed is not None:
+        stash = Stash(*packed)
         stash.rows[part] = 0
         for which, gradient in enumerate(_tables(gradients)):
             _add_back(stash, part, which, gradient)

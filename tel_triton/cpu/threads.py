@@ -5,7 +5,8 @@ cores a second pool, competing with them, was no faster than one thread. A Pytho
 PyTorch without OpenMP's GNU entry points.
 
 A team ends only when every thread has been scheduled, which on busy cores takes longer than a small kernel itself.
-So after a team has lost time, the caller runs the parts alone for a while. They are the same parts, with the same sums.
+So once teams have lost well more than they won, the caller runs the parts alone for a while. They are the same parts,
+with the same sums. One loss proves nothing: on idle cores too, a thread may be slow to wake or wait for a page.
 """
 
 import ctypes
@@ -22,11 +23,12 @@ from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from . import OPENMP
+from . import OPENMP, jit
 from .simd import INT32
 
 MIN_NANOSECONDS_PER_PART = 20_000  # so that starting and joining threads stays a small share; not tuned
-MIN_SECONDS_LOST = 5e-4  # more than waking a thread takes, and less than a scheduler's time slice
+MIN_SECONDS_LOST = 5e-4  # less is within the error of the estimate, and is not counted
+MOST_SECONDS_OWED = 0.03  # several of a scheduler's time slices
 REST_PER_SECOND_LOST = 20  # so that trying the team again costs a twentieth of the time
 MOST_SECONDS_OF_REST = 1
 SYMBOLS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "omp_get_wtime")
@@ -34,7 +36,7 @@ HAS_OPENMP = all(hasattr(OPENMP, name) for name in SYMBOLS)
 for name in SYMBOLS if HAS_OPENMP else ():
     binding.add_symbol(f"tel_{name}", ctypes.cast(getattr(OPENMP, name), ctypes.c_void_p).value)
 DOUBLE = ir.DoubleType()
-_alone_until = 0.0
+_alone_until = _owed = 0.0
 
 
 def count(nanoseconds: float, most: int) -> int:
@@ -46,21 +48,27 @@ def is_alone() -> bool:
     return perf_counter() < _alone_until
 
 
-def run(kernel: Callable[..., None], team: Callable[..., float], parts: int, *arguments: Any) -> None:
-    """Call kernel(part, parts, *arguments) for each part. `team` is a kernel that calls its `fork_join`."""
-    global _alone_until
+def run(kernel: Callable[..., None], parts: int, *arguments: Any) -> None:
+    """Call kernel(part, parts, *arguments) for each part."""
     if parts == 1 or is_alone():
         for part in range(parts):
             kernel(part, parts, *arguments)
     elif HAS_OPENMP:
         # The whole team, even for fewer parts: OpenMP would end the threads that a smaller one left out.
-        lost = team(torch.get_num_threads(), (parts, *arguments))
-        if lost > MIN_SECONDS_LOST:
-            _alone_until = perf_counter() + min(REST_PER_SECOND_LOST * lost, MOST_SECONDS_OF_REST)
+        _account(_team(kernel)(torch.get_num_threads(), (parts, *arguments)))
     else:
         futures = [_pool(os.getpid()).submit(kernel, part, parts, *arguments) for part in range(parts)]
         for future in wait(futures).done:
             future.result()
+
+
+def _account(lost: float) -> None:
+    """A team's gain, which is a negative loss, pays off earlier losses."""
+    global _alone_until, _owed
+    if not 0 < lost < MIN_SECONDS_LOST:
+        _owed = max(0.0, _owed + lost)
+    if _owed > MOST_SECONDS_OWED:
+        _alone_until, _owed = perf_counter() + min(REST_PER_SECOND_LOST * _owed, MOST_SECONDS_OF_REST), 0.0
 
 
 @cache
@@ -69,8 +77,9 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count())
 
 
-def fork_join(kernel: Any) -> Any:
-    """An intrinsic (threads, (parts, *arguments)) that shares the kernel's parts among an OpenMP team.
+@cache
+def _team(kernel: Any) -> Callable[[int, tuple], float]:
+    """A kernel (threads, (parts, *arguments)) that shares this kernel's parts among an OpenMP team.
 
     It returns the seconds lost: the team's time, less what all the parts would have taken at the first thread's pace.
     """
@@ -110,4 +119,8 @@ def fork_join(kernel: Any) -> Any:
 
         return numba.float64(threads, arguments), emit
 
-    return fork
+    def team(threads: int, arguments: tuple) -> float:
+        return fork(threads, arguments)
+
+    team.__qualname__ = f"team_of_{kernel.__module__}.{kernel.__name__}"  # it names the file in the cache
+    return jit.kernel(team)

@@ -38,8 +38,7 @@ from .arrays import (
 from .jit import kernel, summing_kernel
 from .routing import branches, logit_gradients
 from .simd import add_scaled, dots, prefetch
-from .stash import Stash, add_back, set_aside
-from .threads import fork_join
+from .stash import add_back, set_aside
 
 # A tape is links [parts, 4, entries] and values [parts, 2, entries], with these rows.
 ROW, NODE, PARENT, FORK_NODE = range(4)
@@ -178,7 +177,7 @@ def add_to_grad_x(
 @kernel
 def _backpropagate(
     operands: Operands, grad_y: ndarray, gradients: GradientArrays, part: int,
-    links: ndarray, values: ndarray, at: int, scratch: ndarray, stash: Stash,
+    links: ndarray, values: ndarray, at: int, scratch: ndarray, stash: Packed | None,
 ) -> None:  # fmt: skip
     """Add the gradients of the list whose header is at entry `at`."""
     x, weight = operands.x, operands.split_weight
@@ -215,10 +214,13 @@ def _warm(operands: Operands, gradients: GradientArrays, tree: int, paths: int) 
 @kernel
 def walk(
     part: int, parts: int, packed: Packed, results: Packed,
-    links: ndarray, values: ndarray, scratch: ndarray, room: Packed,
+    links: ndarray, values: ndarray, scratch: ndarray, stash: Packed | None, backward: bool | None,
 ) -> None:  # fmt: skip
-    """Add a share of the outputs to y, and keep the lists if they fit; or with y as grad_y, add gradients."""
-    operands, stash = unpack_operands(packed), Stash(*room)
+    """Add a share of the outputs to y, and keep the lists if they fit; or with y as grad_y, add gradients.
+
+    In forward, `backward` is None rather than False, so that Numba compiles only what forward runs.
+    """
+    operands = unpack_operands(packed)
     y, gradients = unpack_results(results, operands, parts)
     x, leaf_weight = operands.x, operands.leaf_weight
     links, values, scratch = links[part], values[part], scratch[part]
@@ -236,7 +238,7 @@ def walk(
                 continue
             links[TREE, at], links[ROOTS, at], links[SIZE, at] = tree, roots, size
             paths += size
-            if is_forward:
+            if backward is None:
                 rows, leaves, probability = (links[ROW][at + 1 :], links[NODE][at + 1 :], values[PROBABILITY][at + 1 :])
                 # Only pieces are summed apart. Whether a smaller row is alone depends on how the rows are shared out.
                 target, spare = y[offset::stride], scratch[LEFT]
@@ -256,10 +258,10 @@ def walk(
 @kernel
 def replay(
     part: int, parts: int, packed: Packed, results: Packed,
-    links: ndarray, values: ndarray, scratch: ndarray, room: Packed,
+    links: ndarray, values: ndarray, scratch: ndarray, stash: Packed | None,
 ) -> None:  # fmt: skip
     """Add the gradients of a share of the trees, from the tape that forward kept."""
-    operands, stash = unpack_operands(packed), Stash(*room)
+    operands = unpack_operands(packed)
     grad_y, gradients = unpack_results(results, operands, parts)
     _, _, _, first_tree, stop_tree = share(part, parts, operands, gradients)
     scratch = scratch[part]
@@ -278,16 +280,3 @@ def replay(
                 paths, at = paths + links[writer, SIZE, at], at + 1 + links[writer, SIZE, at]
             cursors[writer] = at
     add_back(stash, part, gradients)
-
-
-_fork_walk, _fork_replay = fork_join(walk), fork_join(replay)
-
-
-@kernel
-def walk_team(threads: int, arguments: tuple) -> float:
-    return _fork_walk(threads, arguments)
-
-
-@kernel
-def replay_team(threads: int, arguments: tuple) -> float:
-    return _fork_replay(threads, arguments)

@@ -84,7 +84,7 @@ def _route(packed: Packed, logits: Tensor, leaves: Tensor, grad_logits: Tensor) 
     trees, width, rows = leaves.shape
     parts = threads.count(leaves.numel(), trees)  # about a nanosecond each
     arrays = map(Tensor.numpy, (logits, leaves, grad_logits, leaves.new_empty(parts, 3 * width, rows)))
-    threads.run(route_trees, route_team, parts, packed, *arrays)
+    threads.run(route_trees, parts, packed, *arrays)
 
 
 @kernel
@@ -108,11 +108,3 @@ def route_trees(
             _copy(leaves[tree, leaf], children[leaf % 2, (splits + leaf - 1) // 2])
         if len(grad_logits):
             ascend(operands, logits[tree], children, values, grad_logits[tree])
-
-
-_fork_route = threads.fork_join(route_trees)
-
-
-@kernel
-def route_team(threads: int, arguments: tuple) -> float:
-    return _fork_route(threads, arguments)

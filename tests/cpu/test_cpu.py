@@ -2,6 +2,7 @@
 
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from tel_triton.problem import WORKSPACE_BYTES
 def _always_a_team(monkeypatch):
     """Or else a busy machine would run these tests on one thread."""
     monkeypatch.setattr(threads, "_alone_until", 0.0)
+    monkeypatch.setattr(threads, "_owed", 0.0)
     monkeypatch.setattr(threads, "MOST_SECONDS_OF_REST", 0)
 
 
@@ -32,9 +34,7 @@ def kernels(monkeypatch, two_threads):
     monkeypatch.setattr(
         threads,
         "run",
-        lambda kernel, team, parts, *rest: (
-            seen.append((kernel.__name__, parts)) or original(kernel, team, parts, *rest)
-        ),
+        lambda kernel, parts, *rest: seen.append((kernel.__name__, parts)) or original(kernel, parts, *rest),
     )
     return seen
 
@@ -121,17 +121,34 @@ def test_output_does_not_depend_on_the_number_of_threads(name, two_threads):
 
 
 @pytest.mark.skipif(not threads.HAS_OPENMP, reason="needs OpenMP")
-def test_a_team_that_loses_time_is_rested_and_the_sums_stay_the_same(two_threads, monkeypatch):
-    tensors, team, now, losses = make(300, 32, 4, 10, 6), dense.visit_team, [0.0], []
-    expected = run(tensors, "cpu_dense")
-    monkeypatch.setattr(dense, "visit_team", lambda *arguments: losses.append(team(*arguments)) or 0.01)
+@pytest.mark.parametrize(
+    ("losses", "teams"),
+    [([0.02], 2), ([0.04], 1), ([0.008], 4), ([0.02, -0.02], 8), ([0.02, 0.0, 0.0], 4)],
+    ids=["large", "huge", "small", "paid off", "not paid off"],
+)
+def test_teams_that_lose_more_than_they_win_are_rested_and_the_sums_stay_the_same(
+    losses, teams, two_threads, monkeypatch
+):
+    tensors, team, now, measured = make(300, 32, 4, 10, 6), threads._team(dense.visit), [0.0], []
+    expected, reported = run(tensors, "cpu_dense"), cycle(losses)
+    monkeypatch.setattr(threads, "_team", lambda _: lambda *given: measured.append(team(*given)) or next(reported))
     monkeypatch.setattr(threads, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(threads, "_alone_until", 0.0)
-    monkeypatch.setattr(threads, "MOST_SECONDS_OF_REST", 1)
-    for now[0], teams in ((0.0, 1), (0.19, 1), (0.21, 2)):
+    for name, value in {"_alone_until": 0.0, "_owed": 0.0, "MOST_SECONDS_OF_REST": 1}.items():
+        monkeypatch.setattr(threads, name, value)
+    for now[0] in (0.0, 0.0, 0.0, 0.6):
         assert all(map(torch.equal, run(tensors, "cpu_dense"), expected))
-        assert len(losses) == teams
-    assert np.isfinite(losses).all()
+    assert len(measured) == teams
+    now[0] = 0.9
+    run(tensors, "cpu_dense")
+    assert len(measured) > teams
+    assert np.isfinite(measured).all()
+
+
+def test_losses_within_the_error_of_their_estimate_never_add_up(monkeypatch):
+    monkeypatch.setattr(threads, "MOST_SECONDS_OF_REST", 1)
+    for _ in range(1000):
+        threads._account(threads.MIN_SECONDS_LOST / 2)
+    assert not threads.is_alone()
 
 
 def test_a_caller_that_is_alone_zeroes_gradients_without_pytorchs_threads(monkeypatch):
