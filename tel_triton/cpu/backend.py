@@ -64,11 +64,12 @@ def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wa
         grad_y = grad_y.to(dtype).resolve_neg()
     pairs = zip(problem.inputs, wanted, strict=True)
     totals = Gradients._make([_zeros_like(tensor) if want and tensor is not None else None for tensor, want in pairs])
-    if choice.algorithm == WALK or shape.rows <= SLAB_ROWS:  # the walk keeps its own sums short
+    trees_at_once = _trees_at_once(problem, totals, grad_y) if shape.rows > SLAB_ROWS else None
+    if trees_at_once == 0 and choice.algorithm != WALK:
+        choice, tape = choice._replace(algorithm=WALK), []
+    if not trees_at_once or choice.algorithm == WALK:  # the walk keeps its own sums short, in a room of fixed size
         _add_gradients(problem, shape, choice, tape, grad_y, totals)
         return totals
-    # The slabs' sums need room, so the trees take turns if they are large.
-    trees_at_once = max(1, shape.trees * SLAB_BYTES // max(1, totals.weight_bytes))
     for start, first in product(range(0, shape.rows, SLAB_ROWS), range(0, shape.trees, trees_at_once)):
         rows, trees = slice(start, start + SLAB_ROWS), slice(first, first + trees_at_once)
         slab = problem._replace(**_part(problem, rows, trees))
@@ -94,6 +95,14 @@ def sparse_backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wan
     return row_sparse.backward(
         problem, packed, tape, _scratch(shape, 1, dtype)[0], grad_y.to(dtype).resolve_neg(), wanted
     )
+
+
+def _trees_at_once(problem: Problem, totals: Gradients, grad_y: Tensor) -> int:
+    """How many trees have room for a slab's sums. Where they take turns, each may need a copy of its grad_y too."""
+    trees = len(problem.leaf_weight)
+    if totals.weight_bytes <= SLAB_BYTES:
+        return trees
+    return trees * SLAB_BYTES // (totals.weight_bytes + (0 if problem.sum_trees else grad_y[:SLAB_ROWS].nbytes))
 
 
 def _part(tensors: Problem | Gradients, rows: slice, trees: slice) -> dict[str, Any]:

@@ -249,13 +249,32 @@ def test_each_slab_reads_its_own_rows(features, kernel, wanted, kernels, monkeyp
 
 
 @pytest.mark.parametrize("sum_trees", [True, False])
-@pytest.mark.parametrize(("features", "kernel"), [(5, "visit"), (200, "route_trees")])
+@pytest.mark.parametrize(("features", "kernel"), [(20, "visit"), (200, "route_trees")])
 def test_large_trees_take_turns_at_the_room_for_a_slab(features, kernel, sum_trees, kernels, monkeypatch):
     tensors = make(400, features, 3, 5, 4)
     monkeypatch.setattr(backend, "SLAB_ROWS", 150)
-    monkeypatch.setattr(backend, "SLAB_BYTES", sum(weight.nbytes for weight in tensors[1:]) // 2)
+    grad_y_bytes = 0 if sum_trees else 150 * 5 * 3 * 4
+    monkeypatch.setattr(backend, "SLAB_BYTES", (sum(weight.nbytes for weight in tensors[1:]) + grad_y_bytes) * 2 // 5)
     assert_accurate(tensors, "cpu_dense", sum_trees=sum_trees)
     assert [name for name, _ in kernels] == [kernel] * (1 + 3 * 3)
+
+
+def test_a_tree_with_no_room_for_a_slab_stays_within_the_workspace(kernels, monkeypatch):
+    monkeypatch.setattr(backend, "SLAB_ROWS", 3)  # 65,536 rows would take minutes, and need the same room
+    tensors, results = make(8, 4200, 1, 1, 14), []
+    assert tensors[1].nbytes > WORKSPACE_BYTES
+    peak = timing.peak_bytes(lambda: results.extend(run(tensors, "cpu_dense")), torch.device("cpu"))
+    assert peak - sum(result.nbytes for result in results) < WORKSPACE_BYTES
+    assert [name for name, _ in kernels] == ["route_trees", "walk"]
+    assert_close(results, run(tensors, "cpu"))
+
+
+def test_outputs_too_wide_to_copy_for_a_slab_are_walked(kernels, monkeypatch):
+    tensors = make(400, 2, 50, 5, 1)
+    monkeypatch.setattr(backend, "SLAB_ROWS", 150)
+    monkeypatch.setattr(backend, "SLAB_BYTES", sum(weight.nbytes for weight in tensors[1:]) // 2)
+    assert_accurate(tensors, "cpu_dense", sum_trees=False)
+    assert [name for name, _ in kernels] == ["visit", "walk"]
 
 
 def test_a_new_curve_compiles_no_kernel():
