@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .arrays import ONE, array_at
+from .arrays import ONE, ZEROS, array_at
 from .jit import kernel
 from .simd import prefetch
 
@@ -23,8 +23,7 @@ def update_rows(
     rates: tuple[float, ...],
 ) -> None:
     addresses = tuple(each.data_ptr() for each in (rows, gradient, weight, average, square, steps))
-    like = np.float32(0) if weight.element_size() == 4 else np.float64(0)
-    if not update(addresses, len(rows), tuple(weight.shape), like, rates):
+    if not update(addresses, len(rows), tuple(weight.shape), ZEROS[weight.itemsize], rates):
         raise IndexError("a sparse gradient has an index outside its shape")
 
 

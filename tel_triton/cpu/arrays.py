@@ -18,12 +18,13 @@ from torch import Tensor
 from .jit import kernel
 
 ZERO, ONE = np.float32(0), np.float32(1)  # Python's numbers would widen float32 arithmetic to float64
+ZEROS = {2: np.uint16(0), 4: ZERO, 8: 0.0}  # by size: a number tells a kernel the type of an array
 
 Packed = tuple[Any, ...]
 
 
 class Operands(NamedTuple):
-    """A problem in the dtype of sums."""
+    """A problem in the dtype of sums. For the walk, the weights may instead be bfloat16, whose bits come as uint16."""
 
     x: ndarray
     split_weight: ndarray
@@ -47,23 +48,23 @@ def pack_operands(
     x: Tensor, split_weight: Tensor, leaf_weight: Tensor, split_bias: Tensor | None,
     shape: tuple[int, ...], gamma: float, loops: tuple[int, int],
 ) -> Packed:  # fmt: skip
-    """The tensors must be contiguous, and all float32 or all float64."""
+    """The tensors must be contiguous, and of the dtypes that `Operands` names."""
     addresses = x.data_ptr(), split_weight.data_ptr(), leaf_weight.data_ptr(), _address(split_bias)
     if addresses.count(0) > (split_bias is None):
         raise ValueError("a tensor has no memory, as when FSDP has freed a parameter")
-    return addresses, tuple(shape), gamma, ZERO if x.itemsize == 4 else 0.0, loops
+    return addresses, tuple(shape), gamma, (ZEROS[x.itemsize], ZEROS[split_weight.itemsize]), loops
 
 
 @kernel
 def unpack_operands(packed: Packed) -> Operands:
-    (x, split_weight, leaf_weight, split_bias), (rows, features, outputs, trees, depth), width, like, loops = packed
-    branches_loop, gradient_loop = loops
+    (x, split_weight, leaf_weight, split_bias), (rows, features, outputs, trees, depth), width, likes, loops = packed
+    (like, weight_like), (branches_loop, gradient_loop) = likes, loops
     leaves, gamma = 1 << depth, type(like)(width if width > 0 else np.nan)
     return Operands(
         array_at(x, (rows, features), gamma),
-        array_at(split_weight, (trees, leaves - 1, features), gamma),
-        array_at(leaf_weight, (trees, leaves, outputs), gamma),
-        array_at(split_bias, (trees, leaves - 1), gamma),
+        array_at(split_weight, (trees, leaves - 1, features), weight_like),
+        array_at(leaf_weight, (trees, leaves, outputs), weight_like),
+        array_at(split_bias, (trees, leaves - 1), weight_like),
         gamma,
         branches_loop,
         gradient_loop,

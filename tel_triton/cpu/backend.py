@@ -21,6 +21,7 @@ from .routing import loops
 
 ONE_THREAD_BYTES = 2**17  # PyTorch fills less than this without its other threads
 FRESH_PAGES_BYTES = 2**25  # from here on, glibc maps new pages for every allocation
+MIN_NARROW_BYTES = 2**20  # copying less takes under a millisecond, and reading bfloat16 needs kernels of its own
 SLAB_BYTES = WORKSPACE_BYTES // 4
 MOST_SPARSE_PATHS = 2**19  # the tape has room for three times as many, which take 100 MB to sort by node
 WALK, DENSE, WIDE = range(3)
@@ -40,6 +41,9 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
     choice, tape = _choose(name, shape, dtype, problem.routing, packed), []
     y = torch.from_numpy(np.zeros(problem.output_shape, SCALARS[dtype]))  # in half the time of torch.zeros
     parts = threads.count(choice.nanoseconds / 2, shape.rows)
+    if choice.algorithm != WALK and problem.split_weight.dtype is not dtype:
+        problem = _widened(problem, may_walk=False)
+        packed = _pack(problem, shape)
     if choice.algorithm == WIDE:
         tape = wide.forward(problem, packed, y)
     elif choice.algorithm == DENSE:
@@ -63,10 +67,12 @@ def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wa
     if grad_y.dtype is not dtype or grad_y.is_neg():
         grad_y = grad_y.to(dtype).resolve_neg()
     pairs = zip(problem.inputs, wanted, strict=True)
-    totals = Gradients._make([_zeros_like(tensor) if want and tensor is not None else None for tensor, want in pairs])
+    totals = Gradients._make([_zeros(each.shape, dtype) if want and each is not None else None for each, want in pairs])
     trees_at_once = _trees_at_once(problem, totals, grad_y) if shape.rows > SLAB_ROWS else None
     if trees_at_once == 0 and choice.algorithm != WALK:
         choice, tape = choice._replace(algorithm=WALK), []
+    if choice.algorithm != WALK:
+        problem = _widened(problem, may_walk=False)
     if not trees_at_once or choice.algorithm == WALK:  # the walk keeps its own sums short, in a room of fixed size
         _add_gradients(problem, shape, choice, tape, grad_y, totals)
         return totals
@@ -120,7 +126,7 @@ def _add_gradients(
     partial_x = grad_x
     if grad_x is not None and parts > 1:
         parts = max(1, min(parts, WORKSPACE_BYTES // 4 // grad_x.nbytes))
-        partial_x = grad_x if parts == 1 else grad_x.new_zeros(parts, *grad_x.shape)
+        partial_x = grad_x if parts == 1 else _zeros((parts, *grad_x.shape), dtype)
     results = pack_results(grad_y, partial_x, *grad_weights)
     if choice.algorithm == DENSE:
         _run_dense(shape, dtype, parts, packed, results)
@@ -134,17 +140,27 @@ def _add_gradients(
         else:
             threads.run(walk.walk, parts, packed, results, *_tape(shape, parts, dtype, 0), scratch, aside, True)
     if grad_x is not None and partial_x is not None and parts > 1:
-        grad_x += partial_x.sum(0)
+        grad_x.numpy()[:] += partial_x.numpy().sum(0)  # PyTorch's sum would wait for its threads
 
 
-def _widened(problem: Problem) -> Problem:
-    """With every input in the dtype of sums, and with its sign in its memory."""
-    dtype = sum_dtype(problem.x)
-    for tensor in problem.inputs:
+def _widened(problem: Problem, may_walk: bool = True) -> Problem:
+    """With every input in the dtype of sums, and with its sign in its memory.
+
+    Large weights in bfloat16 stay as they are for the walk, which reads too few of them to pay for a copy.
+    """
+    dtype, inputs = sum_dtype(problem.x), problem.inputs
+    for tensor in inputs:
         if tensor is not None and (tensor.dtype is not dtype or tensor.is_neg()):
-            inputs = [None if each is None else each.to(dtype).resolve_neg() for each in problem.inputs]
-            return Problem._make((*inputs, *problem[len(inputs) :]))
-    return problem
+            break
+    else:
+        return problem
+    x, *weights = inputs
+    is_narrow = (
+        may_walk and dtype is torch.float32 and all(each is None or each.dtype is torch.bfloat16 for each in weights)
+    )
+    weight_dtype = torch.bfloat16 if is_narrow and problem.split_weight.nbytes >= MIN_NARROW_BYTES else dtype
+    weights = [None if each is None else each.to(weight_dtype).resolve_neg() for each in weights]
+    return Problem._make((x.to(dtype).resolve_neg(), *weights, *problem[len(inputs) :]))
 
 
 def _pack(problem: Problem, shape: Shape) -> Packed:
@@ -153,14 +169,14 @@ def _pack(problem: Problem, shape: Shape) -> Packed:
     return pack_operands(x, split_weight, leaf_weight, split_bias, shape, float(gamma), routing_loops)
 
 
-def _zeros_like(tensor: Tensor) -> Tensor:
-    size, dtype = tensor.nbytes, tensor.dtype
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    size = math.prod(shape) * dtype.itemsize
     if size < ONE_THREAD_BYTES or (size < FRESH_PAGES_BYTES and not threads.is_alone()):
-        return torch.zeros_like(tensor)
+        return torch.zeros(*shape, dtype=dtype, device=CPU)
     # PyTorch would fault in every small page to write zeros over zeros. NumPy asks for large pages, and writes none.
     # Nor does it wait for other threads.
     memory = np.zeros(size + 64, np.uint8)
-    return torch.from_numpy(memory[-memory.ctypes.data % 64 :][:size].view(f"f{dtype.itemsize}").reshape(tensor.shape))
+    return torch.from_numpy(memory[-memory.ctypes.data % 64 :][:size].view(SCALARS[dtype]).reshape(shape))
 
 
 def _choose(name: str, shape: Shape, dtype: torch.dtype, routing: Routing, packed: Packed) -> Choice:

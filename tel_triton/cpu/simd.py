@@ -42,11 +42,29 @@ class _Array:
         return self.builder.zext(self.builder.load(self.at(column)), column.type)
 
     def load(self, column: Any, lanes: int, row: Any) -> Any:
-        return self.builder.load(self.at(column, lanes, row), align=1)
+        return _widen(self.builder, self.builder.load(self.at(column, lanes, row), align=1))
 
     def add(self, column: Any, vector: Any, row: Any) -> None:
         total = self.builder.fadd(self.load(column, vector.type.count, row), vector, flags=FLAGS)
         self.builder.store(total, self.at(column, vector.type.count, row), align=1)
+
+
+def _widen(builder: Any, value: Any) -> Any:
+    """A number or a vector of floats. Integers are the bits of bfloat16, which is the upper half of float32."""
+    bits, real = INT32, ir.FloatType()
+    if isinstance(kind := value.type, ir.VectorType):
+        kind, bits, real = kind.element, ir.VectorType(bits, kind.count), ir.VectorType(real, kind.count)
+    if not isinstance(kind, ir.IntType):
+        return value
+    return builder.bitcast(builder.shl(builder.zext(value, bits), bits(16)), real)
+
+
+@intrinsic
+def widened(_: Any, weight: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _widen(builder, values[0])
+
+    return (numba.float32 if weight == numba.uint16 else weight)(weight), emit
 
 
 def _arrays(context: Any, builder: Any, signature: Any, values: Any) -> list[_Array]:
@@ -135,7 +153,9 @@ def dots(_: Any, out: Any, a: Any, i: Any, b: Any, j: Any, bias: Any) -> Any:
             with builder.if_then(builder.icmp_signed(">", biases.width, count.type(0))):
                 gathered = four.type(None)
                 for lane, (_, other) in enumerate(pairs):
-                    gathered = builder.insert_element(gathered, builder.load(biases.at(other)), INT32(lane))
+                    gathered = builder.insert_element(
+                        gathered, _widen(builder, builder.load(biases.at(other))), INT32(lane)
+                    )
                 builder.store(builder.fadd(four, gathered), sums.at(first, 4), align=1)
 
     return numba.void(out, a, i, b, j, bias), emit

@@ -37,7 +37,7 @@ from .arrays import (
 )
 from .jit import kernel, summing_kernel
 from .routing import branches, logit_gradients
-from .simd import add_scaled, dots, prefetch
+from .simd import add_scaled, dots, prefetch, widened
 from .stash import add_back, set_aside
 
 # A tape is links [parts, 4, entries] and values [parts, 2, entries], with these rows.
@@ -61,7 +61,7 @@ PROBE_PATHS = 32
 def _dot(a: ndarray, b: ndarray) -> np.floating:
     total = ZERO
     for i in range(len(a)):
-        total += a[i] * b[i]
+        total += a[i] * widened(b[i])
     return total
 
 
@@ -77,7 +77,7 @@ def estimate(packed: Packed) -> tuple[float, float]:
     for path in range(PROBE_PATHS):
         row, tree, node, paths = path * len(x) // PROBE_PATHS, path * 7919 % len(weight), 0, 1.0
         while node < weight.shape[1]:
-            logit = _dot(x[row], weight[tree, node]) + (bias[tree, node] if len(bias) else ZERO)
+            logit = _dot(x[row], weight[tree, node]) + (widened(bias[tree, node]) if len(bias) else ZERO)
             forks, random = abs(logit) < gamma / 2, random * 48271 & 0xFFFFFFFF
             splits, paths = splits + paths, paths * (1 + forks)
             node = 2 * node + 1 + (random >> 31 if forks else int(logit < 0))
@@ -107,7 +107,7 @@ def _trace(
         if piece >= 0 and width << PIECE_DEPTH == len(splits) + 1:
             for i in range(size):
                 probability[i] = probability[i] if node[i] == width - 1 + piece else ZERO
-        dots(logit, x, row[:size], splits, node, bias[tree] if len(bias) else logit[:0])
+        dots(logit, x, row[:size], splits, node, bias[tree] if len(bias) else splits[0, :0])
         branches(operands, logit[:size], left, right)
         for i in range(size):  # a NaN logit forks too, so that backward meets it, but its NaN paths never do
             is_fork[i] = (left[i] != ZERO) & (right[i] != ZERO) & (probability[i] > ZERO)
@@ -207,7 +207,9 @@ def _warm(operands: Operands, gradients: GradientArrays, tree: int, paths: int) 
     """Stream a tree into the cache, if the last one had paths enough to gather most of it line by line."""
     weight, leaf_weight = operands.split_weight, operands.leaf_weight
     if paths > weight.shape[1] and weight[tree].nbytes + leaf_weight[tree].nbytes <= WARM_BYTES:
-        for array in (weight, leaf_weight, gradients.split_weight, gradients.leaf_weight):
+        prefetch(weight[tree])
+        prefetch(leaf_weight[tree])
+        for array in (gradients.split_weight, gradients.leaf_weight):
             prefetch(array[tree : tree + 1])
 
 

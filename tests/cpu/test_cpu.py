@@ -99,6 +99,28 @@ def test_large_gradients_start_as_fresh_pages(dtype, tolerance):
     assert (results[2].dtype, results[2].data_ptr() % 64) == (dtype, 0)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("auto", {"gamma": 0.3}), ("auto", {"gamma": 100}), ("cpu", {"sparse_grad": True}), ("cpu", {"routing": "hard"})],
+)
+@pytest.mark.parametrize("bias", [True, False])
+def test_bfloat16_weights_read_in_place_give_what_their_copies_do(bias, name, options, monkeypatch):
+    monkeypatch.setattr("cases.DEVICE", "cpu")
+    tensors = make(9, 45, 47, 3, 6, bias=bias, dtype=torch.bfloat16)  # these widths take every size of vector
+    copied = run(tensors, name, **options)
+    monkeypatch.setattr(backend, "MIN_NARROW_BYTES", 0)
+    for got, expected in zip(run(tensors, name, **options), copied, strict=True):
+        assert torch.equal(got.to_dense(), expected.to_dense())
+
+
+def test_a_row_through_a_deep_bfloat16_layer_copies_no_weights():
+    tensors = make(1, 45, 47, 3, 14, dtype=torch.bfloat16)
+    tel.tree_ensemble(*tensors, gamma=0.3)  # compiling takes memory too
+    assert (
+        timing.peak_bytes(lambda: tel.tree_ensemble(*tensors, gamma=0.3), torch.device("cpu")) < tensors[1].nbytes / 4
+    )
+
+
 def test_dense_refuses_what_it_has_no_room_for():
     tensors = make(1, 1, 1, 1, 20)
     with pytest.raises(ValueError, match="'cpu_dense' has no room for depth 20"):
