@@ -9,7 +9,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from . import paths, reference
+from . import reference
 from .problem import Problem, sum_dtype
 
 # What onnxruntime holds at once, for each row and tree.
@@ -47,10 +47,10 @@ def _along_paths(problem: Problem) -> Tensor:
     x, split_weight, leaf_weight, split_bias, _, routing, sum_trees, output_dtype = problem
     (trees, leaves, outputs), dtype = leaf_weight.shape, sum_dtype(x)
 
-    def dots(path: paths.DecisionPath, _level: int) -> Tensor:
+    def dots(path: reference.DecisionPath, _level: int) -> Tensor:
         return (x[path.row].to(dtype) * split_weight[path.tree, path.node].to(dtype)).sum(1)
 
-    found = paths.levels(x, split_weight, split_bias, problem.gamma_tensor(), routing, dots)
+    found = reference.reached_levels(x, split_weight, split_bias, problem.gamma_tensor(), routing, dots)
     for path in islice(found, 1, None):
         # The exporter's own bound on a list's length doubles at each level, and would pass what int64 holds.
         if isinstance(length := path.row.shape[0], torch.SymInt):

@@ -369,6 +369,15 @@ def may_be_recomputed() -> bool:
     return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def is_eager(*values: Any) -> bool:
+    """Whether a kernel may read these tensors' memory, unseen by any tracer, transform or mode."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed() or is_in_torch_dispatch_mode():
+        return False
+    is_batched = torch._C._functorch.is_legacy_batchedtensor
+    tensors = (each for each in values if isinstance(each, Tensor))
+    return not any(_is_wrapper(each) or is_batched(each) or each._is_zerotensor() for each in tensors)
+
+
 def is_exporting() -> bool:
     """In PyTorch 2.11, `torch.compiler.is_exporting` is true under torch.compile as well."""
     return torch.compiler._is_exporting_flag

@@ -1,14 +1,15 @@
 """Where rows go: every leaf's probability, or a list of the nodes reached."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import reference
+from . import op, reference
 from .checks import check_splits
 from .problem import WORKSPACE_BYTES, as_tensor, sum_dtype
+from .reference import DecisionPath
 from .routing import Routing
 
 DENSE_ENTRIES_PER_GATHER = 16  # a matrix product finds about this many logits in the time that gathering one takes
@@ -24,18 +25,9 @@ def leaf_probabilities(
 ) -> Tensor:
     """The probability of every leaf: [..., trees, leaves]. For deep trees, `decision_path` is far smaller."""
     check_splits(x, split_weight, split_bias, gamma)
-    rows, gamma = x.reshape(-1, x.shape[-1]), as_tensor(gamma, x)
-    probability = reference.leaf_probabilities(rows, split_weight, split_bias, gamma, Routing.named(routing))
-    return probability.reshape(*x.shape[:-1], *probability.shape[1:]).to(x.dtype)
-
-
-class DecisionPath(NamedTuple):
-    """One entry per node reached, sorted by row, tree and node. Leaf i is node `leaves - 1 + i`."""
-
-    row: Tensor  # with x's leading dimensions flattened
-    tree: Tensor
-    node: Tensor
-    probability: Tensor
+    (trees, splits, features), routing = split_weight.shape, Routing.named(routing)
+    logit = reference.logits(x.reshape(-1, features), split_weight, split_bias, routing)
+    return _nodes(logit, gamma, routing, leaves_only=True).reshape(*x.shape[:-1], trees, splits + 1).to(x.dtype)
 
 
 def decision_path(
@@ -46,11 +38,16 @@ def decision_path(
     gamma: float | Tensor = 1.0,
     routing: str | Routing = "smooth_step",
 ) -> DecisionPath:
-    """The splits and leaves that each row reaches, at a cost that follows their number."""
+    """The splits and leaves that each row reaches. In a deep tree, the cost follows their number."""
     check_splits(x, split_weight, split_bias, gamma)
-    trees, _, features = split_weight.shape
-    dtype, routing, gamma = sum_dtype(x), Routing.named(routing), as_tensor(gamma, x)
-    rows = reference.splits_input(x.reshape(-1, features), dtype, routing)
+    (trees, _, features), dtype, routing = split_weight.shape, sum_dtype(x), Routing.named(routing)
+    rows = x.reshape(-1, features)
+    if _is_small(len(rows), *map(int, split_weight.shape)):
+        logit = reference.logits(rows, split_weight, split_bias, routing)
+        # A node may be reached though its probability underflows, and is not if it lies to the right of a NaN.
+        reached = _nodes(logit.detach(), gamma, routing.counting).nonzero().T.contiguous().unbind()
+        return DecisionPath._make((*reached, _nodes(logit, gamma, routing)[reached].to(x.dtype)))
+    rows = reference.splits_input(rows, dtype, routing)
     if not routing.has_gradient:
         split_weight = reference.splits_input(split_weight, dtype, routing)
 
@@ -62,31 +59,60 @@ def decision_path(
         products = reference.einsum("bp,tnp->btn", rows, split_weight[:, first : 2 * first + 1].to(dtype))
         return products.flatten().index_select(0, ((row * trees + tree) << level) + (node - first))
 
-    found = levels(rows, split_weight, split_bias, gamma, routing, dots)
+    found = reference.reached_levels(rows, split_weight, split_bias, as_tensor(gamma, x), routing, dots)
     row, tree, node, probability = map(torch.cat, zip(*found, strict=True))
     order = (row * trees + tree).argsort(stable=True)
     return DecisionPath(*(column.index_select(0, order) for column in (row, tree, node, probability.to(x.dtype))))
 
 
-def levels(
-    rows: Tensor, split_weight: Tensor, split_bias: Tensor | None, gamma: Tensor, routing: Routing,
-    dots: Callable[[DecisionPath, int], Tensor],
-) -> Iterator[DecisionPath]:  # fmt: skip
-    """The nodes reached at each level, from the roots to the leaves. `dots` gives their logits, less the bias."""
-    (trees, splits, _), dtype = split_weight.shape, sum_dtype(rows)
-    pair = torch.arange(rows.shape[0] * trees, device=rows.device)
-    path = DecisionPath(pair // trees, pair % trees, torch.zeros_like(pair), torch.ones_like(pair, dtype=dtype))
-    for level in range(int(splits).bit_length()):
-        yield path
-        logit = dots(path, level)
-        if split_bias is not None:
-            logit = logit + reference.splits_input(split_bias[path.tree, path.node], dtype, routing)
-        left, right = reference.branches(logit, gamma, routing)
-        parent, side = torch.stack(reference.run(routing.taken, left, right), 1).nonzero().unbind(1)
-        row, tree, node, probability = (column.index_select(0, parent) for column in path)
-        factor = torch.stack([left, right], 1).flatten().index_select(0, 2 * parent + side)
-        path = DecisionPath(row, tree, 2 * node + 1 + side, probability * factor)
-    yield path
+def _is_small(rows: int, trees: int, splits: int, features: int) -> bool:
+    """Whether to visit every node. The costs are nanoseconds on an AMD EPYC, for a row that reaches a few leaves."""
+    pairs, depth = rows * trees, splits.bit_length()
+    has_room = splits <= 16 * depth or 32 * pairs * splits <= WORKSPACE_BYTES  # the first is about what lists take
+    visiting = trees * splits * (rows * (12 + 0.04 * features) + 0.3 * features)
+    return has_room and visiting <= depth * (3e5 + pairs * (300 + features))
+
+
+def _nodes(logit: Tensor, gamma: float | Tensor, routing: Routing, leaves_only: bool = False) -> Tensor:
+    """From [rows, trees, splits], the probabilities of all the nodes in order, or of the leaves."""
+    has_learned_gamma = isinstance(gamma, Tensor) and gamma.requires_grad
+    if has_learned_gamma or not (logit.is_cpu and op.is_eager(logit, gamma)):
+        return _reference_nodes(logit, gamma, routing, leaves_only)
+    run = _Nodes.apply if logit.requires_grad else _cpu_nodes
+    return run(logit.contiguous(), float(gamma), routing, leaves_only)
+
+
+def _reference_nodes(logit: Tensor, gamma: float | Tensor, routing: Routing, leaves_only: bool) -> Tensor:
+    *levels, leaves = reference.descend(logit, as_tensor(gamma, logit), routing)
+    return leaves if leaves_only else torch.cat([*levels, leaves], -1)
+
+
+def _cpu_nodes(logit: Tensor, gamma: float, routing: Routing, leaves_only: bool) -> Tensor:
+    from .cpu import nodes  # Numba is imported on first use, as in `dispatch`
+
+    rows, trees, splits = logit.shape
+    probability = logit.new_empty(rows, trees, splits + 1 if leaves_only else 2 * splits + 1)
+    nodes.run(logit, gamma, routing, probability)
+    return probability
+
+
+class _Nodes(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logit: Tensor, *settings: Any) -> Tensor:
+        ctx.save_for_backward(logit)
+        ctx.settings = settings
+        return _cpu_nodes(logit, *settings)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        from .cpu import nodes
+
+        (logit,), (gamma, routing, _) = ctx.saved_tensors, ctx.settings
+        if torch.is_grad_enabled() or not op.is_eager(gradient):
+            _, pull_back, *_ = torch.func.vjp(lambda logit: _reference_nodes(logit, *ctx.settings), logit)
+            return *pull_back(gradient), None, None, None
+        nodes.run(logit, gamma, routing, gradient.contiguous(), grad_logit := torch.empty_like(logit))
+        return grad_logit, None, None, None
 
 
 class _Dots(torch.autograd.Function):

@@ -142,9 +142,10 @@ def test_trains_without_triton_and_loads_little():
     )
 
 
-@pytest.fixture(params=[0, 2, 2**30], ids=["gathers", "both", "products"])
+@pytest.fixture(params=[0, 2, 2**30, None], ids=["gathers", "both", "products", "every node"])
 def any_way_to_logits(request, monkeypatch):
     monkeypatch.setattr("tel_triton.paths.DENSE_ENTRIES_PER_GATHER", request.param)
+    monkeypatch.setattr("tel_triton.paths._is_small", lambda *_: request.param is None)
 
 
 @pytest.mark.usefixtures("any_way_to_logits")
@@ -234,6 +235,18 @@ def test_a_backend_that_multiplies_by_zero_gives_nan_and_never_another_number(ba
         tensors[2][unused] = torch.nan
     for got, expected in zip(run(tensors, backend), exact(limit), strict=True):
         assert (torch.isclose(got.double(), expected, atol=1e-4) | ~got.isfinite()).all()
+
+
+@pytest.mark.usefixtures("any_way_to_logits")
+@pytest.mark.parametrize("routing", ["smooth_step", "hard"])
+def test_a_path_goes_left_at_a_nan_split_and_one_that_no_row_reaches_spoils_nothing(routing):
+    x, split_weight = torch.tensor([[1.0], [-1.0]]), torch.tensor([[[1.0], [0.25], [torch.nan]]], requires_grad=True)
+    row, _, node, probability = tel.decision_path(x, split_weight, routing=routing)
+    assert node[row == 1].tolist() == [0, 2, 5]
+    assert probability.isnan().tolist() == [False] * (len(node) - 1) + [True]
+    leaves = tel.leaf_probabilities(x[:1], split_weight, routing=routing)
+    assert leaves[0, 0, 2:].tolist() == [0, 0]
+    assert torch.autograd.grad(leaves.square().sum(), split_weight)[0].isfinite().all()
 
 
 def test_decision_path_of_a_deep_tree_is_small():
