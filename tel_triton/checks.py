@@ -24,6 +24,12 @@ def check_count(name: str, value: int, most: int | None = None) -> None:
         raise ValueError(f"{name} must be {'at least 1' if most is None else f'from 1 to {most}'}, got {value}")
 
 
+def check_not_negative(**values: float | Tensor) -> None:
+    for name, value in values.items():
+        if not value >= 0:
+            raise ValueError(f"{name} must be at least 0, got {value}")
+
+
 def check_gamma(gamma: float | Tensor, device: torch.device) -> None:
     if isinstance(gamma, Tensor):
         _refuse_dtensor("gamma", gamma)
@@ -104,7 +110,11 @@ def _check_tensor(name: str, tensor: Tensor, x: Tensor) -> None:
         raise TypeError(f"{name} must have the dtype of x, {x.dtype}, got {tensor.dtype}")
 
 
+def is_sharded(tensor: Tensor | None) -> bool:
+    """Whether it is a DTensor, by its attribute, since importing the class takes half a second."""
+    return type(tensor) not in PLAIN and hasattr(tensor, "device_mesh")
+
+
 def _refuse_dtensor(name: str, tensor: Tensor) -> None:
-    # By its attribute, since importing the class takes half a second.
-    if type(tensor) not in PLAIN and hasattr(tensor, "device_mesh"):
+    if is_sharded(tensor):
         raise TypeError(f"{name} must not be a DTensor: pass its full_tensor()")

@@ -99,15 +99,19 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
     return y if y.dtype is problem.output_dtype else y.to(problem.output_dtype), memo if keep else ()
 
 
+def nonzero(problem: Problem, wanted: Wanted) -> Wanted:
+    """The wanted gradients that are not zero whatever grad_y is."""
+    if problem.x.shape[0] == 0:
+        return Wanted(False, False, False, False)
+    return wanted if problem.routing.has_gradient else Wanted(False, False, wanted.leaf_weight, False)
+
+
 def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor | None, wanted: Sequence[bool]) -> Gradients:
     """The wanted gradients. A grad_y of None stands for zeros."""
-    wanted = nonzero = Wanted._make(wanted)
-    if not problem.routing.has_gradient:
-        nonzero = Wanted(False, False, wanted.leaf_weight, False)
-    gradients = NO_GRADIENTS
-    if grad_y is not None and problem.x.shape[0] > 0 and any(nonzero):
-        gradients = _module(name).backward(_prepared(problem), name, memo, grad_y.contiguous(), nonzero)
-        if nonzero is wanted:
+    gradients, wanted = NO_GRADIENTS, Wanted._make(wanted)
+    if grad_y is not None and any(asked := nonzero(problem, wanted)):
+        gradients = _module(name).backward(_prepared(problem), name, memo, grad_y.contiguous(), asked)
+        if asked is wanted:
             return gradients
     return Gradients._make(
         tensor.new_zeros(tensor.shape) if want and found is None and tensor is not None else found

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .checks import check_not_negative
 from .layer import GAMMA_KEY, POWER_KEY, TreeEnsemble, own_rate
 
 Group = dict[str, Any]
@@ -30,9 +31,7 @@ def param_groups(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     split_lr = lr if split_lr is None else split_lr
-    for name, value in {"lr": lr, "split_lr": split_lr, "weight_decay": weight_decay}.items():
-        if not value >= 0:  # optimisers check their own arguments, but not a group's
-            raise ValueError(f"{name} must be at least 0, got {value}")
+    check_not_negative(lr=lr, split_lr=split_lr, weight_decay=weight_decay)  # no optimiser checks a group's
     rest, groups = dict.fromkeys(model.parameters()), []
     for layer in layers_of(model):
         splits, _ = layer.param_groups(split_lr, adaptive=adaptive)

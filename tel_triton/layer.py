@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from . import sparsity, stored, wrapped
-from .checks import FLOATS, MAX_DEPTH, MAX_GAMMA, MIN_GAMMA, check_choice, check_count, check_gamma
+from .checks import FLOATS, MAX_DEPTH, MAX_GAMMA, MIN_GAMMA, check_choice, check_count, check_gamma, is_sharded
 from .dispatch import BACKENDS
 from .functional import tree_ensemble
 from .history import change_gamma, gamma_in_force, pass_on_history
@@ -271,7 +271,7 @@ class TreeEnsemble(nn.Module):
         if gamma.is_meta:
             gamma = torch.empty_like(gamma, device=device, dtype=torch.float64).fill_(self.given_gamma)
         self._buffers["gamma_value"] = self._exact(gamma).to(device)
-        if weight.is_cpu and not wrapped.is_sharded(weight) and weight.is_shared():
+        if weight.is_cpu and not is_sharded(weight) and weight.is_shared():
             self.gamma_value.share_memory_()
         pass_on_history(gamma, self.gamma_value)
         self._mark_routing(self.routing)

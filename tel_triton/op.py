@@ -146,10 +146,12 @@ def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     )
 
 
-def _run_backward(problem: Problem, backend: str, memo: Memo, grad_y: Tensor, wanted: Wanted) -> Gradients:
+def _run_backward(
+    problem: Problem, backend: str, memo: Memo, grad_y: Tensor, wanted: Wanted, is_sparse: bool = False
+) -> Gradients:
     _refuse_tangents()
-    # Autograd's lazy zeros have no memory to read.
-    return dispatch.backward(problem, backend, memo, None if grad_y._is_zerotensor() else grad_y, wanted)
+    run = row_sparse.backward if is_sparse else dispatch.backward
+    return run(problem, backend, memo, None if grad_y._is_zerotensor() else grad_y, wanted)  # lazy zeros have no memory
 
 
 def _refuse_tangents() -> None:
@@ -194,11 +196,8 @@ def _first_derivative(ctx: Any, grad_y: Tensor | None, operator: Callable[..., A
     wanted = Wanted(x, split_weight, leaf_weight, split_bias and problem.split_bias is not None)
     if grad_y is None:
         gradients = NO_GRADIENTS
-    elif operator is None and ctx.is_sparse:
-        _refuse_tangents()
-        gradients = row_sparse.backward(problem, ctx.backend, memo, None if grad_y._is_zerotensor() else grad_y, wanted)
     elif operator is None:
-        gradients = _run_backward(problem, ctx.backend, memo, grad_y, wanted)
+        gradients = _run_backward(problem, ctx.backend, memo, grad_y, wanted, ctx.is_sparse)
     else:
         _gamma, *tapes = memo
         (tape,) = tapes if tapes and dispatch.has_fixed_memo(ctx.backend) else (None,)
@@ -290,14 +289,11 @@ def _each_sample(
     return outputs, (0,) * len(outputs)
 
 
-# Exported programs hold the operators' names and schemas, so every one below is stored format.
+# Exported programs hold the operators' names and schemas, so the forward ones are stored format.
 _TENSORS = "Tensor x, Tensor split_weight, Tensor leaf_weight, Tensor? split_bias, Tensor gamma"
 _PROBLEM = f"{_TENSORS}, str routing, bool sum_trees, ScalarType output_dtype, str backend"
 _CODED_PROBLEM = f"{_TENSORS}, int routing, bool sum_trees, str backend"
-_GRADIENTS = (
-    "Tensor grad_y, bool want_x, bool want_split_weight, bool want_leaf_weight, bool want_split_bias) "
-    "-> (Tensor, Tensor, Tensor, Tensor)"
-)
+_WANTED = "bool want_x, bool want_split_weight, bool want_leaf_weight, bool want_split_bias"
 
 forward_op = torch.library.custom_op(
     "tel_triton::forward_with_memo",
@@ -306,7 +302,10 @@ forward_op = torch.library.custom_op(
     schema=f"({_PROBLEM}, bool keep) -> (Tensor, Tensor, Tensor)",
 )
 backward_op = torch.library.custom_op(
-    "tel_triton::backward_with_memo", _backward, mutates_args=(), schema=f"({_PROBLEM}, Tensor? tape, {_GRADIENTS}"
+    "tel_triton::backward_with_memo",
+    _backward,
+    mutates_args=(),
+    schema=f"({_PROBLEM}, Tensor? tape, Tensor grad_y, {_WANTED}) -> (Tensor, Tensor, Tensor, Tensor)",
 )
 forward_op.register_fake(_forward_shapes)
 backward_op.register_fake(_backward_shapes)
@@ -316,29 +315,16 @@ forward_op.register_autograd(
 backward_op.register_autograd(_second_derivative, setup_context=_save_backward)
 
 
-def _decode(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
-    """Version 0.1 gave a routing by its code, and took every result in the dtype of sums."""
-    x, split_weight, leaf_weight, split_bias, gamma, code, sum_trees, backend, *rest = arguments
-    dtype = sum_dtype(x)
-    inputs = [None if tensor is None else tensor.to(dtype) for tensor in (x, split_weight, leaf_weight, split_bias)]
-    return (*inputs, gamma, STORED[code].name, sum_trees, dtype, backend), rest
-
-
 def _coded_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    problem, _ = _decode(arguments)
-    y, gamma, _tape = forward_op(*problem, False)
+    """Programs that version 0.1 exported give a routing by its code, and take every result in the dtype of sums."""
+    x, *weights, gamma, code, sum_trees, backend = arguments
+    inputs = [None if tensor is None else tensor.to(sum_dtype(x)) for tensor in (x, *weights)]
+    y, gamma, _tape = forward_op(*inputs, gamma, STORED[code].name, sum_trees, sum_dtype(x), backend, False)
     return y, gamma
 
 
-def _coded_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    problem, rest = _decode(arguments)
-    return backward_op(*problem, None, *rest)
-
-
 torch.library.define("tel_triton::forward", f"({_CODED_PROBLEM}) -> (Tensor, Tensor)")
-torch.library.define("tel_triton::backward", f"({_CODED_PROBLEM}, {_GRADIENTS}")
 torch.library.impl("tel_triton::forward", "CompositeImplicitAutograd", _coded_forward)
-torch.library.impl("tel_triton::backward", "CompositeImplicitAutograd", _coded_backward)
 
 
 # What the layer needs to know of PyTorch's state.

@@ -79,10 +79,6 @@ class Gradients(NamedTuple):
     def through_splits(self) -> bool:
         return self.x is not None or self.split_weight is not None or self.split_bias is not None
 
-    @property
-    def weight_bytes(self) -> int:
-        return sum(gradient.nbytes for gradient in self[1:] if gradient is not None)
-
 
 NO_GRADIENTS = Gradients(None, None, None, None)
 

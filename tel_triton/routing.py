@@ -60,11 +60,6 @@ class Routing:
             raise ValueError(f"routing must be one of {list(ROUTINGS)} or a Routing, got {routing!r}")
         return _rebuild(routing)
 
-    @property
-    def code(self) -> int | None:
-        """Its number in the operator `tel_triton::forward`, if it has one."""
-        return STORED.index(self) if self in STORED else None
-
     @cached_property
     def counting(self) -> "Routing":
         """1 on each branch that this routing takes. Over leaves that all hold 1, the output counts leaves."""

@@ -35,10 +35,9 @@ def check_weights(problem: Problem, data_parallel: Iterable[Tensor]) -> None:
 
 def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor | None, wanted: Wanted) -> Gradients:
     """As `dispatch.backward`, with the weights' gradients in COO."""
-    nonzero = wanted if problem.routing.has_gradient else Wanted(False, False, wanted.leaf_weight, False)
     found = NO_GRADIENTS
-    if grad_y is not None and len(problem.x) and any(nonzero):
-        found = _find(problem, name, memo, grad_y, nonzero)
+    if grad_y is not None and any(asked := dispatch.nonzero(problem, wanted)):
+        found = _find(problem, name, memo, grad_y, asked)
     grad_x = torch.zeros_like(problem.x) if wanted.x and found.x is None else found.x
     weights = zip(problem.inputs[1:], wanted[1:], found[1:], strict=True)
     return Gradients(grad_x, *(_empty(weight) if want and each is None else each for weight, want, each in weights))

@@ -11,6 +11,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from . import op
+from .checks import is_sharded
 
 SUFFIXES = ("", "_orig", "_g", "_v")  # of the names under which the hooks of torch.nn.utils keep a weight's parameters
 
@@ -51,10 +52,6 @@ def gathered(weight: Any, dtype: torch.dtype | None) -> Any:
     if whole.requires_grad:
         whole.register_hook(lambda gradient: gradient / mesh.size())
     return whole.to(dtype)
-
-
-def is_sharded(weight: Tensor | None) -> bool:
-    return hasattr(weight, "device_mesh")
 
 
 def is_under_fsdp(layer: nn.Module) -> bool:

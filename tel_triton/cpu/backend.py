@@ -105,10 +105,10 @@ def sparse_backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wan
 
 def _trees_at_once(problem: Problem, totals: Gradients, grad_y: Tensor) -> int:
     """How many trees have room for a slab's sums. Where they take turns, each may need a copy of its grad_y too."""
-    trees = len(problem.leaf_weight)
-    if totals.weight_bytes <= SLAB_BYTES:
+    trees, size = len(problem.leaf_weight), sum(total.nbytes for total in totals[1:] if total is not None)
+    if size <= SLAB_BYTES:
         return trees
-    return trees * SLAB_BYTES // (totals.weight_bytes + (0 if problem.sum_trees else grad_y[:SLAB_ROWS].nbytes))
+    return trees * SLAB_BYTES // (size + (0 if problem.sum_trees else grad_y[:SLAB_ROWS].nbytes))
 
 
 def _part(tensors: Problem | Gradients, rows: slice, trees: slice) -> dict[str, Any]:

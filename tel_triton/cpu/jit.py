@@ -24,10 +24,8 @@ STAMP = hashlib.sha256(numba.__version__.encode() + SOURCES).digest()
 
 
 @cache
-def _announce() -> None:
-    logging.getLogger("tel_triton").warning(
-        "tel_triton is compiling CPU kernels. Each takes some seconds at first use, and is then cached on disk."
-    )
+def _say_once(message: str) -> None:
+    logging.getLogger("tel_triton").warning("tel_triton %s", message)
 
 
 class _Cache(FunctionCache):
@@ -42,7 +40,7 @@ class _Cache(FunctionCache):
             content = zlib.decompress(self._file(signature, context.codegen()).read_bytes())
             if content.startswith(STAMP):
                 return self._impl.rebuild(context, pickle.loads(content[len(STAMP) :]))
-        _announce()
+        _say_once("is compiling CPU kernels. Each takes some seconds at first use, and is then cached on disk.")
         return None
 
     def _save_overload(self, signature: Any, compiled: Any) -> None:
@@ -51,13 +49,6 @@ class _Cache(FunctionCache):
         with suppress(OSError):
             unfinished.write_bytes(zlib.compress(STAMP + numba.core.serialize.dumps(self._impl.reduce(compiled)), 1))
             unfinished.replace(file)
-
-
-@cache
-def _announce_no_cache() -> None:
-    logging.getLogger("tel_triton").warning(
-        "tel_triton has no folder to cache CPU kernels in, so each process compiles them. Name one in NUMBA_CACHE_DIR."
-    )
 
 
 def _compile(function: Callable[..., Any], flags: tuple[str, ...]) -> Any:
@@ -72,7 +63,7 @@ def _compile(function: Callable[..., Any], flags: tuple[str, ...]) -> Any:
     try:
         dispatcher._cache = _Cache(function)
     except RuntimeError:
-        _announce_no_cache()
+        _say_once("has no folder to cache CPU kernels in, so each process compiles them. Name one in NUMBA_CACHE_DIR.")
     return dispatcher
 
 

@@ -60,9 +60,9 @@ def visit(
             for node in range(len(given)):
                 given[node] = given[node] * pair[node] if given[node] != ZERO else ZERO
             for later in range(splits):
-                split = np.uintp(splits - 1 - later)
-                left[split], right[split] = children[split, 0], children[split, 1]
-                tree[split] += left[split] + right[split]
+                fork = np.uintp(splits - 1 - later)
+                left[fork], right[fork] = children[fork, 0], children[fork, 1]
+                tree[fork] += left[fork] + right[fork]
         if len(grad_logits):
             gradient = grad_logits[own].reshape(-1)
             logit_gradients(curve, logits[own].reshape(-1), lefts, rights, gradient)

@@ -16,7 +16,7 @@ from .jit import kernel
 
 SLAB_ROWS = 2**11  # a slab can run over by a list; 8,192 equal terms, added one by one, can be wrong by 1e-4
 MOST_SLOTS = 2**14
-SPLIT_WEIGHT, LEAF_WEIGHT, SPLIT_BIAS = range(3)
+LEAF_WEIGHT = 1  # its place among `_tables`
 
 
 class Stash(NamedTuple):

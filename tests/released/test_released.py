@@ -77,27 +77,26 @@ def test_an_estimator_predicts(name):
     np.testing.assert_allclose(predict(table), EXPECTED[name], rtol=1e-5, atol=1e-6)
 
 
-def test_the_operators_keep_their_schemas():
+def test_the_operator_keeps_its_schema():
     problem = (
         "Tensor x, Tensor split_weight, Tensor leaf_weight, Tensor? split_bias, Tensor gamma, "
         "int routing, bool sum_trees, str backend"
     )
     assert str(torch.ops.tel_triton.forward.default._schema) == f"tel_triton::forward({problem}) -> (Tensor, Tensor)"
-    assert str(torch.ops.tel_triton.backward.default._schema) == (
-        f"tel_triton::backward({problem}, Tensor grad_y, bool want_x, bool want_split_weight, bool want_leaf_weight, "
-        "bool want_split_bias) -> (Tensor, Tensor, Tensor, Tensor)"
-    )
 
 
 @pytest.mark.parametrize(("code", "routing"), list(enumerate(["smooth_step", "logistic", "hard"])))
 def test_the_routings_keep_their_codes(code, routing):
-    tensors, grad_y = make(9, 4, 2, 3, 3, dtype=torch.bfloat16), torch.randn(9, 2)
-    problem = *tensors, torch.tensor(0.75), code, True, "auto"
-    y, gamma = torch.ops.tel_triton.forward(*problem)
-    results = [y, *torch.ops.tel_triton.backward(*problem, grad_y, True, True, True, True)]
+    tensors, grad_y = [tensor.requires_grad_() for tensor in make(9, 4, 2, 3, 3)], torch.randn(9, 2)
+    y, gamma = torch.ops.tel_triton.forward(*tensors, torch.tensor(0.75), code, True, "auto")
     assert gamma == 0.75
-    assert {result.dtype for result in results} == {torch.float32}
-    assert_close(results, exact(tensors, gamma=0.75, routing=routing, grad_y=grad_y))
+    assert_close(
+        [y, *torch.autograd.grad(y, tensors, grad_y)], exact(tensors, gamma=0.75, routing=routing, grad_y=grad_y)
+    )
+    halves = [tensor.bfloat16() for tensor in tensors]
+    y, _ = torch.ops.tel_triton.forward(*halves, torch.tensor(0.75), code, True, "auto")
+    assert y.dtype == torch.float32
+    assert_close([y], exact(halves, gamma=0.75, routing=routing)[:1])
 
 
 def test_the_sparsity_measures_keep_their_codes():
