@@ -110,7 +110,8 @@ def main(argv: list[str] | None = None) -> None:
         suite = archive.read(out, "suite.csv")
     except FileNotFoundError as error:
         parser.error(str(error))
-    sections = [f"# Kernel suite: {suite.device[0]}\n", "Forward and backward, from `suite.csv`.\n"]
+    commits = ", ".join(suite.commit.unique())
+    sections = [f"# Kernel suite: {suite.device[0]}\n", f"Forward and backward, from `suite.csv`. Commit: {commits}.\n"]
     with matplotlib.rc_context(STYLE):
         for (part, dtype), rows in suite.groupby(["part", "dtype"], sort=False):
             if (cells := judged(rows)).empty:
