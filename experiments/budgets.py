@@ -22,8 +22,11 @@ class Budget:
     max_epochs: int = 100
     compactness_datasets: tuple[str, ...] = ("heart_c", "spambase", "crx")
     compactness_trees: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 64, 100, 250, 500)
-    # matched_trees and sparse_splits, which take the above too
-    small_set_seeds: int = 15  # in place of `seeds`, on a set with few rows
+    # matched_trees and sparse_splits, which take `compactness_trees` and the tuning's settings too
+    matched_datasets: tuple[str, ...] = ("heart_c", "crx")
+    matched_seeds: int = 15
+    sparse_datasets: tuple[str, ...] = ("heart_c", "spambase", "crx")
+    sparse_seeds: int = 15
     # reached_leaves and training_time
     timing_datasets: tuple[str, ...] = ("yeast", "spambase", "churn")
     timing_depths: tuple[int, ...] = (2, 4, 6, 8, 10, 12)
@@ -62,6 +65,8 @@ STANDARD = Budget(
     validation_rows=200,
     max_epochs=50,
     compactness_trees=(1, 3, 10, 30, 100, 500),
+    sparse_datasets=("heart_c",),
+    sparse_seeds=5,
     timing_depths=(2, 6, 10),
     timing_extra_depths=(12,),
     timing_seeds=2,
@@ -86,7 +91,9 @@ SMOKE = replace(
     max_epochs=5,
     compactness_datasets=("heart_c",),
     compactness_trees=(1, 4),
-    small_set_seeds=2,
+    matched_datasets=("heart_c",),
+    matched_seeds=2,
+    sparse_seeds=1,
     timing_datasets=("heart_c",),
     timing_depths=(2,),
     timing_extra_depths=(4,),

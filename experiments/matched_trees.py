@@ -8,7 +8,7 @@ from math import log2
 from . import data
 from .compactness import sizes
 from .run import Results, Run
-from .tabular import repeats, tune_and_test
+from .tabular import tune_and_test
 
 
 def matching_depth(depth: int, features: int, classes: int) -> int:
@@ -17,14 +17,14 @@ def matching_depth(depth: int, features: int, classes: int) -> int:
     return round(log2((parameters + 2) / 3))
 
 
-def task(run: Run, repeat: tuple[str, int]) -> Results:
-    training, _ = data.table(*repeat, run.budget.max_rows)
-    depth = tune_and_test(run, "tel", *repeat)["depth"]
+def task(run: Run, dataset: str, seed: int) -> Results:
+    training, _ = data.table(dataset, seed, run.budget.max_rows)
+    depth = tune_and_test(run, "tel", dataset, seed)["depth"]
     matched = matching_depth(depth, training.x.shape[1], training.classes)
     fixed = {"tel": {"depth": depth}, "xgboost": {"depth": matched, "stops_early": False}}
     for model, trees in sizes(run.budget):
-        yield tune_and_test(run, model, *repeat, trees=trees, **fixed[model])
+        yield tune_and_test(run, model, dataset, seed, trees=trees, **fixed[model])
 
 
 def measure(run: Run) -> Results:
-    return run.each(task, repeats(run.budget))
+    return run.each(task, run.budget.matched_datasets, range(run.budget.matched_seeds))

@@ -1,6 +1,5 @@
 """The protocol for tables: tune on folds of the training rows, refit on them all, and test once."""
 
-from itertools import product
 from statistics import mean
 from typing import Any
 
@@ -9,22 +8,10 @@ from sklearn.metrics import log_loss
 from tel_triton.datasets import standardise
 
 from . import data
-from .budgets import Budget
 from .learners import LEARNERS, Fold, spaces
 from .run import Row, Run
 from .training import auc
 from .tuning import tune
-
-SMALL_SET_ROWS = 1000
-
-
-def repeats(budget: Budget) -> list[tuple[str, int]]:
-    """The sets on which size is varied, each with its seeds: more where the test rows are few."""
-    pairs: list[tuple[str, int]] = []
-    for dataset in budget.compactness_datasets:
-        is_small = sum(len(part.y) for part in data.table(dataset, 0)) < SMALL_SET_ROWS
-        pairs += product([dataset], range(budget.small_set_seeds if is_small else budget.seeds))
-    return pairs
 
 
 def tune_and_test(run: Run, model: str, dataset: str, seed: int, **fixed: Any) -> Row:

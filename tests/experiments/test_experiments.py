@@ -60,7 +60,7 @@ def smoke(name, out, *flags):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_smoke_results_say_where_they_came_from_and_can_be_drawn(name, tmp_path, monkeypatch):
-    monkeypatch.setitem(BUDGETS, "smoke", replace(SMOKE, seeds=1, small_set_seeds=1, rounds=1))
+    monkeypatch.setitem(BUDGETS, "smoke", replace(SMOKE, seeds=1, matched_seeds=1, rounds=1))
     results = smoke(name, tmp_path)
     assert results[["budget", "device", "torch", "sklearn", "commit"]].notna().all(axis=None)
     if name in figures.DRAWABLE:
@@ -292,9 +292,7 @@ def test_matched_trees_are_alike_in_size_and_all_grown(tmp_path, monkeypatch):
     from experiments.matched_trees import matching_depth
 
     assert matching_depth(2, features=13, classes=2) == 4  # 50 parameters, against 22, 46 or 94
-    monkeypatch.setitem(
-        BUDGETS, "smoke", replace(SMOKE, seeds=1, small_set_seeds=2, rounds=1, compactness_trees=(1, 99))
-    )
+    monkeypatch.setitem(BUDGETS, "smoke", replace(SMOKE, rounds=1, compactness_trees=(1, 99)))
     results = smoke("matched_trees", tmp_path).pivot(index=["seed", "trees"], columns="model", values="depth")
     assert list(results.index) == [(0, 1), (0, 99), (1, 1), (1, 99)]
     assert list(results.xgboost) == [matching_depth(depth, 30, 2) for depth in results.tel]
