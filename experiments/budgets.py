@@ -23,8 +23,7 @@ class Budget:
     compactness_datasets: tuple[str, ...] = ("heart_c", "spambase", "crx")
     compactness_trees: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 64, 100, 250, 500)
     # matched_trees and sparse_splits, which take `compactness_trees` and the tuning's settings too
-    matched_datasets: tuple[str, ...] = ("heart_c", "crx")
-    matched_seeds: int = 15
+    matched_seeds: tuple[tuple[str, int], ...] = (("heart_c", 15), ("crx", 15))  # for each set
     sparse_datasets: tuple[str, ...] = ("heart_c", "spambase", "crx")
     sparse_seeds: int = 15
     # reached_leaves and training_time
@@ -65,6 +64,7 @@ STANDARD = Budget(
     validation_rows=200,
     max_epochs=50,
     compactness_trees=(1, 3, 10, 30, 100, 500),
+    matched_seeds=(("heart_c", 15), ("crx", 10)),
     sparse_datasets=("heart_c",),
     sparse_seeds=5,
     timing_depths=(2, 6, 10),
@@ -91,8 +91,7 @@ SMOKE = replace(
     max_epochs=5,
     compactness_datasets=("heart_c",),
     compactness_trees=(1, 4),
-    matched_datasets=("heart_c",),
-    matched_seeds=2,
+    matched_seeds=(("heart_c", 2),),
     sparse_seeds=1,
     timing_datasets=("heart_c",),
     timing_depths=(2,),

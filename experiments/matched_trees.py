@@ -27,4 +27,5 @@ def task(run: Run, dataset: str, seed: int) -> Results:
 
 
 def measure(run: Run) -> Results:
-    return run.each(task, run.budget.matched_datasets, range(run.budget.matched_seeds))
+    for dataset, seeds in run.budget.matched_seeds:
+        yield from run.each(task, [dataset], range(seeds))

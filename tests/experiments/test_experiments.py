@@ -60,7 +60,7 @@ def smoke(name, out, *flags):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_smoke_results_say_where_they_came_from_and_can_be_drawn(name, tmp_path, monkeypatch):
-    monkeypatch.setitem(BUDGETS, "smoke", replace(SMOKE, seeds=1, matched_seeds=1, rounds=1))
+    monkeypatch.setitem(BUDGETS, "smoke", replace(SMOKE, seeds=1, rounds=1))
     results = smoke(name, tmp_path)
     assert results[["budget", "device", "torch", "sklearn", "commit"]].notna().all(axis=None)
     if name in figures.DRAWABLE:
