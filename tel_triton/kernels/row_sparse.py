@@ -115,12 +115,13 @@ def list_terms(
     while tile // across < trees:
         tree, first_row = tile // across, tile % across * ROWS
         first_split, row, done, tapefuls = tree * (2**DEPTH - 1), first_row + lane, tl.zeros([32], tl.int32), 0
+        own_rows = tl.minimum(rows - first_row, ROWS).to(tl.int32)
         y_row, y_rows = (row, rows) if SUM_TREES else (row * trees + tree, rows.to(tl.int64) * trees)
         while tl.min(done) < 2**DEPTH:
             done = walk(
                 x_ptr + first_row * FEATURES, split_ptr + first_split * FEATURES,
                 None if bias_ptr is None else bias_ptr + first_split, band, tape, room,
-                (rows - first_row).to(tl.int32), done, 2**DEPTH, FEATURES, DEPTH, TEAM, BRANCHES,
+                own_rows, done, 2**DEPTH, FEATURES, DEPTH, TEAM, BRANCHES,
             )  # fmt: skip
             leaves, forks = counts(tape, ROWS)
             first = _reserve(size_ptr, leaves)
@@ -131,7 +132,7 @@ def list_terms(
                 tl.store(factor_ptr + first + i, reach, fits)
             if GRADIENT is not None:
                 weigh_leaves(
-                    tape, leaves, masses, leaf_ptr, grad_y_ptr, None, None, row[:, None], rows, tree, trees,
+                    tape, leaves, masses, leaf_ptr, grad_y_ptr, None, None, first_row, own_rows, tree, trees,
                     OUTPUTS, DEPTH, SUM_TREES, SUM,
                 )  # fmt: skip
                 fold(tape, masses, band, room, tapefuls, DEPTH, ROWS, GRADIENT)

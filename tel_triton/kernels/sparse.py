@@ -2,7 +2,8 @@
 
 Programs are counted group by group, and each has a tape. `part` has a row for each row of each program: sums wait
 there between tapefuls, and stay there for `add_parts` if there are several groups. Otherwise they go straight to
-the result, so that half precision is rounded once.
+the result, so that half precision is rounded once. Pointers move to a program's own rows and trees first, so that a
+tile's offsets are 32 bits and mostly constant.
 """
 
 import triton
@@ -14,16 +15,29 @@ from .tape import counts, fold, is_whole, read_fork, read_leaf, walk, write_mass
 
 @triton.jit
 def _own(rows: tl.tensor, trees: tl.tensor, step: tl.tensor, DEPTH: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
-    """The program's first row, its first tree, and the number of its leaves."""
+    """The program's first row, the rows from there on, its first tree, and the number of its leaves."""
     first_tree = tl.program_id(0) // tl.cdiv(rows, ROWS) * step
     first_row = tl.program_id(0) % tl.cdiv(rows, ROWS) * ROWS
-    return first_row, first_tree.to(tl.int64), tl.minimum(step, trees - first_tree) << DEPTH
+    stop = tl.minimum(step, trees - first_tree) << DEPTH
+    return first_row.to(tl.int64), rows - first_row, first_tree.to(tl.int64), stop
 
 
 @triton.jit
 def _columns(start: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
     column = start + tl.arange(0, min(1024 // ROWS, triton.next_power_of_2(WIDTH)))[None, :]
     return column, column < WIDTH
+
+
+@triton.constexpr_function
+def _stages(width: int) -> int:
+    """Of a loop that gathers rows. Triton stages rows of an odd width by columns, which makes every bank conflict."""
+    return 1 if width % 2 and width > 8 else 3
+
+
+@triton.jit
+def _rows_of(matrix_ptr: tl.tensor, node: tl.tensor, WIDTH: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+    """In a group's weights. Only a group of one tree can be too large for 32 bits."""
+    return matrix_ptr + node.to(tl.int64 if WIDTH << DEPTH >= 2**31 else tl.int32)[:, None] * WIDTH
 
 
 @triton.jit
@@ -52,45 +66,45 @@ def walk_forward(
         return
     ROWS: tl.constexpr = TEAM[0]
     SUM: tl.constexpr = part_ptr.dtype.element_ty
-    band = take_gamma(gamma_ptr, copy_ptr, gamma, SUM)
-    first_row, first_tree, stop = _own(rows, trees, step, DEPTH, ROWS)
-    x_ptr, leaf_ptr = x_ptr + first_row.to(tl.int64) * FEATURES, leaf_ptr + (first_tree << DEPTH) * OUTPUTS
+    band, lane = take_gamma(gamma_ptr, copy_ptr, gamma, SUM), tl.arange(0, ROWS)[:, None]
+    first_row, rows, first_tree, stop = _own(rows, trees, step, DEPTH, ROWS)
+    x_ptr += first_row * FEATURES
+    y_ptr += (first_row if SUM_TREES else first_row * trees + first_tree) * OUTPUTS
     split_ptr += first_tree * (2**DEPTH - 1) * FEATURES
+    leaf_ptr += (first_tree << DEPTH) * OUTPUTS
     if bias_ptr is not None:
         bias_ptr += first_tree * (2**DEPTH - 1)
-    tape, lane = tape_ptr + tl.program_id(0) * room * (2 * ROWS), tl.arange(0, ROWS)[:, None]
-    row, part = (first_row + lane).to(tl.int64), part_ptr + (tl.program_id(0) * ROWS + lane) * OUTPUTS
+    tape, part_ptr = tape_ptr + tl.program_id(0) * room * (2 * ROWS), part_ptr + tl.program_id(0) * ROWS * OUTPUTS
     done, tapefuls = tl.zeros([32], tl.int32), 0
     while tl.min(done) < stop:
-        done = walk(
-            x_ptr, split_ptr, bias_ptr, band, tape, room, rows - first_row, done, stop,
-            FEATURES, DEPTH, TEAM, BRANCHES,
-        )  # fmt: skip
+        done = walk(x_ptr, split_ptr, bias_ptr, band, tape, room, rows, done, stop, FEATURES, DEPTH, TEAM, BRANCHES)
         leaves, is_final = counts(tape, ROWS)[0], (tl.min(done) >= stop) & (step >= trees)
         for start in range(0, OUTPUTS, 1024 // ROWS):
             column, is_column = _columns(start, OUTPUTS, ROWS)
-            y, tree = tl.zeros([ROWS, column.shape[1]], SUM), tl.full([ROWS, 1], -1, tl.int64)
-            of_tree = y_ptr + (row * trees + first_tree) * OUTPUTS + column
-            for i in tl.range(tl.max(leaves), num_stages=3):
+            y, tree = tl.zeros([ROWS, column.shape[1]], SUM), tl.full([ROWS, 1], -1, tl.int32)
+            first_y = lane.to(tl.int64) * trees  # where each tree has its own
+            for i in tl.range(tl.max(leaves), num_stages=_stages(OUTPUTS)):
                 leaf, reach = read_leaf(tape, i, i < leaves, SUM)
-                is_live = ~(reach == 0)[:, None]
+                is_live = ~(reach[:, None] == 0)
                 if not SUM_TREES:  # only this thread adds here, so the order is fixed
                     moves_on = is_live & (leaf[:, None] >> DEPTH != tree)
-                    tl.atomic_add(of_tree + tree * OUTPUTS, y, moves_on & (tree >= 0) & is_column, sem="relaxed")
+                    _add(y_ptr + (first_y + tree) * OUTPUTS + column, y, moves_on & (tree >= 0) & is_column)
                     y, tree = tl.where(moves_on, 0, y), tl.where(moves_on, leaf[:, None] >> DEPTH, tree)
-                place = leaf.to(tl.int64)[:, None] * OUTPUTS + column
-                y += reach[:, None] * tl.load(leaf_ptr + place, is_live & is_column, 0).to(SUM)
+                weights = tl.load(_rows_of(leaf_ptr, leaf, OUTPUTS, DEPTH) + column, is_live & is_column, 0)
+                y += reach[:, None] * weights.to(SUM)
             if SUM_TREES:
-                mask = (row < rows) & is_column
-                _put(y_ptr + row * OUTPUTS + column, part + column, y, mask, tapefuls == 0, is_final)
+                place = lane * OUTPUTS + column
+                _put(y_ptr + place, part_ptr + place, y, (lane < rows) & is_column, tapefuls == 0, is_final)
             else:
-                tl.atomic_add(of_tree + tree * OUTPUTS, y, (tree >= 0) & is_column, sem="relaxed")
+                _add(y_ptr + (first_y + tree) * OUTPUTS + column, y, (tree >= 0) & is_column)
         tapefuls += 1
         tl.debug_barrier()
 
 
 @triton.jit
-def _add(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, bound_ptr: tl.tensor, column: tl.tensor) -> None:
+def _add(
+    pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, bound_ptr: tl.tensor = None, column: tl.tensor = 0
+) -> None:
     """With a bound on each column's sums, first round to a grid so coarse that they are exact, and so have no order."""
     values = values.to(pointers.dtype.element_ty)
     if bound_ptr is not None:
@@ -102,22 +116,26 @@ def _add(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, bound_ptr: tl.
 @triton.jit
 def weigh_leaves(
     tape: tl.tensor, leaves: tl.tensor, masses: tl.tensor, leaf_ptr: tl.tensor, grad_y_ptr: tl.tensor,
-    grad_leaf_ptr: tl.tensor, bound_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, first_tree: tl.tensor,
+    grad_leaf_ptr: tl.tensor, bound_ptr: tl.tensor, first_row: tl.tensor, rows: tl.tensor, first_tree: tl.tensor,
     trees: tl.tensor, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, SUM_TREES: tl.constexpr, SUM: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write the masses of a tape's leaves, and add to their gradient. Either may be None."""
-    ROWS: tl.constexpr = row.shape[0]
-    for i in tl.range(tl.max(leaves), num_stages=3):
+    ROWS: tl.constexpr = leaves.shape[0]
+    lane, first = tl.arange(0, ROWS)[:, None], (first_tree << DEPTH) * OUTPUTS
+    grad_y_ptr += (first_row if SUM_TREES else first_row * trees + first_tree) * OUTPUTS
+    for i in tl.range(tl.max(leaves), num_stages=_stages(OUTPUTS)):
         leaf, reach = read_leaf(tape, i, i < leaves, SUM)
-        leaf = (first_tree << DEPTH) + leaf[:, None]
-        outputs, value = row if SUM_TREES else row * trees + (leaf >> DEPTH), tl.zeros([ROWS], SUM)
+        own_y = lane if SUM_TREES else lane.to(tl.int64) * trees + (leaf[:, None] >> DEPTH)
+        value = tl.zeros([ROWS], SUM)
         for start in range(0, OUTPUTS, 1024 // ROWS):
             column, is_column = _columns(start, OUTPUTS, ROWS)
-            place, is_live = leaf * OUTPUTS + column, ~(reach == 0)[:, None] & is_column
-            grad_y = tl.load(grad_y_ptr + outputs * OUTPUTS + column, (row < rows) & is_column, 0).to(SUM)
-            value += tl.sum(grad_y * tl.load(leaf_ptr + place, is_live, 0).to(SUM), 1)
+            is_live = ~(reach[:, None] == 0) & is_column
+            grad_y = tl.load(grad_y_ptr + own_y * OUTPUTS + column, (lane < rows) & is_column, 0).to(SUM)
+            weights = tl.load(_rows_of(leaf_ptr + first, leaf, OUTPUTS, DEPTH) + column, is_live, 0)
+            value += tl.sum(grad_y * weights.to(SUM), 1)
             if grad_leaf_ptr is not None:
-                _add(grad_leaf_ptr + place, reach[:, None] * grad_y, is_live, bound_ptr, column)
+                target = _rows_of(grad_leaf_ptr + first, leaf, OUTPUTS, DEPTH) + column
+                _add(target, reach[:, None] * grad_y, is_live, bound_ptr, column)
         if masses is not None:
             write_mass(masses, i, reach * value, i < leaves, DEPTH)
     tl.debug_barrier()
@@ -143,12 +161,11 @@ def walk_backward(
         return
     ROWS: tl.constexpr = TEAM[0]
     SUM: tl.constexpr = mass_ptr.dtype.element_ty
-    THROUGH_SPLITS: tl.constexpr = GRADIENT is not None
-    first_row, first_tree, stop = _own(rows, trees, step, DEPTH, ROWS)
+    first_row, rows, first_tree, stop = _own(rows, trees, step, DEPTH, ROWS)
     first_split, gamma = first_tree * (2**DEPTH - 1), checked(tl.load(gamma_ptr))
-    own, lane = tl.program_id(0) * room * ROWS, tl.arange(0, ROWS)
-    row, masses = (first_row + lane).to(tl.int64)[:, None], mass_ptr + own
-    replays = is_kept != 0
+    x_ptr, split_ptr = x_ptr + first_row * FEATURES, split_ptr + first_split * FEATURES
+    own, lane = tl.program_id(0) * room * ROWS, tl.arange(0, ROWS)[:, None]
+    masses, replays = mass_ptr + own, is_kept != 0
     if replays:
         replays = is_whole(kept_ptr + 2 * own, ROWS)
     tape = tl.where(replays, kept_ptr, tape_ptr) + 2 * own
@@ -158,41 +175,42 @@ def walk_backward(
             done += stop
         else:
             done = walk(
-                x_ptr + first_row.to(tl.int64) * FEATURES, split_ptr + first_split * FEATURES,
-                None if bias_ptr is None else bias_ptr + first_split, gamma, tape, room, rows - first_row, done, stop,
-                FEATURES, DEPTH, TEAM, BRANCHES,
+                x_ptr, split_ptr, None if bias_ptr is None else bias_ptr + first_split, gamma, tape, room, rows,
+                done, stop, FEATURES, DEPTH, TEAM, BRANCHES,
             )  # fmt: skip
         leaves, forks = counts(tape, ROWS)
         weigh_leaves(
-            tape, leaves, masses if THROUGH_SPLITS else None, leaf_ptr, grad_y_ptr, grad_leaf_ptr,
-            None if bound_ptr is None else bound_ptr + FEATURES + 1, row, rows, first_tree, y_trees,
+            tape, leaves, None if GRADIENT is None else masses, leaf_ptr, grad_y_ptr, grad_leaf_ptr,
+            None if bound_ptr is None else bound_ptr + FEATURES + 1, first_row, rows, first_tree, y_trees,
             OUTPUTS, DEPTH, SUM_TREES, SUM,
         )  # fmt: skip
-        if THROUGH_SPLITS:
+        if GRADIENT is not None:
             peak = tl.maximum(peak, fold(tape, masses, gamma, room, tapefuls, DEPTH, ROWS, GRADIENT))
             is_final = (tl.min(done) >= stop) & (step >= trees)
             for start in range(0, FEATURES, 1024 // ROWS):
                 feature, is_feature = _columns(start, FEATURES, ROWS)
-                x = tl.load(x_ptr + row * FEATURES + feature, (forks > 0)[:, None] & is_feature, 0).to(SUM)
+                place, has_forks = lane * FEATURES + feature, (forks[:, None] > 0) & is_feature
+                x = tl.load(x_ptr + place, has_forks, 0).to(SUM)
                 grad_x = tl.zeros(x.shape, SUM)
-                for j in tl.range(tl.max(forks), num_stages=3):
+                for j in tl.range(tl.max(forks), num_stages=_stages(FEATURES)):
                     split, grad_logit = read_fork(tape, masses, room, j, j < forks)
-                    split += first_split
-                    at, is_fork = split[:, None] * FEATURES + feature, (j < forks)[:, None] & is_feature
-                    grad_x += grad_logit[:, None] * tl.load(split_ptr + at, is_fork, 0).to(SUM)
+                    is_fork = (split[:, None] >= 0) & is_feature
+                    weights = tl.load(_rows_of(split_ptr, split, FEATURES, DEPTH) + feature, is_fork, 0)
+                    grad_x += grad_logit[:, None] * weights.to(SUM)
                     if grad_split_ptr is not None:
-                        _add(grad_split_ptr + at, grad_logit[:, None] * x, is_fork, bound_ptr, feature)
+                        target = _rows_of(grad_split_ptr + first_split * FEATURES, split, FEATURES, DEPTH) + feature
+                        _add(target, grad_logit[:, None] * x, is_fork, bound_ptr, feature)
                     if grad_bias_ptr is not None:
-                        _add(grad_bias_ptr + split, grad_logit, (j < forks) & (start == 0), bound_ptr, FEATURES)
+                        adds_bias = (split >= 0) & (start == 0)
+                        _add(grad_bias_ptr + first_split + split, grad_logit, adds_bias, bound_ptr, FEATURES)
                 if grad_x_ptr is not None:
                     if adds != 0:
-                        has_forks = (forks > 0)[:, None] & is_feature
-                        tl.atomic_add(part_ptr + row * FEATURES + feature, grad_x, has_forks, sem="relaxed")
+                        _add(part_ptr + first_row * FEATURES + place, grad_x, has_forks)
                     else:
-                        part = part_ptr + (tl.program_id(0) * ROWS + lane[:, None]) * FEATURES + feature
-                        mask = (row < rows) & is_feature
-                        _put(grad_x_ptr + row * FEATURES + feature, part, grad_x, mask, tapefuls == 0, is_final)
+                        result = grad_x_ptr + first_row * FEATURES + place
+                        part = part_ptr + tl.program_id(0) * ROWS * FEATURES + place
+                        _put(result, part, grad_x, (lane < rows) & is_feature, tapefuls == 0, is_final)
         tapefuls += 1
         tl.debug_barrier()
     if peak_ptr is not None:
-        tl.store(peak_ptr + tl.program_id(0) * ROWS + lane, peak)
+        tl.store(peak_ptr + tl.program_id(0) * ROWS + tl.arange(0, ROWS), peak)

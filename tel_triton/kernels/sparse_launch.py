@@ -19,6 +19,7 @@ from .sums import Target, add_parts, copy_all
 TAPE_BYTES = WORKSPACE_BYTES * 7 // 32  # backward has the kept tape, one of its own, and half as much for masses
 SUM_BYTES = WORKSPACE_BYTES * 14 // 32  # partial sums, or else the weights' gradients in float64
 HELD_COLUMNS = 2048  # of x, over a warp's rows: 64 registers
+TEAM_THREADS = 8  # they read a cache line of aligned rows, and more would only add shuffles
 
 
 class Walk:
@@ -30,24 +31,24 @@ class Walk:
         held, itemsize = HELD_COLUMNS >> is_double, max(dtype.itemsize for dtype in job.dtypes[:2])
         self.lanes = max(1, min(job.settings.walk_rows, held // power_of_2(max(features, outputs))))
         vector = gcd(features, 16 // itemsize)
-        line = min(32, 128 // (vector * itemsize), power_of_2(features // vector))
-        self.team = self.lanes, max(32 // self.lanes, line), vector, min(features, held)
+        threads = max(32 // self.lanes, min(TEAM_THREADS, power_of_2(features // vector)))
+        self.team = self.lanes, threads, vector, min(features, held)
 
         self.most_trees = max(1, SUM_BYTES // (8 * (features + outputs + 1) << depth))  # to a group
         self.least_room, least_groups = 4 * depth + 4, cdiv(trees, self.most_trees)
         self.records = TAPE_BYTES // (2 * self.word.itemsize)
         self.most_lanes = min(  # in one launch
-            self.records // (2 * self.least_room), SUM_BYTES // (self.sum_dtype.itemsize * max(features, outputs))
+            self.records // (self.least_room + 40), SUM_BYTES // (self.sum_dtype.itemsize * max(features, outputs))
         )
         self.chunk_rows = max(32, self.most_lanes // least_groups // 32 * 32)
 
     def _records(self, rows: int) -> int:
-        """Enough for a row to reach about 32 leaves of each tree, if the limit allows.
+        """Enough for a row to reach about 128 leaves of each tree, if the limit allows.
 
         A deep tree gets the root of its leaves, so that the sums within a tapeful and over tapefuls are both short.
         """
         _, _, _, trees, depth = self.job.shape
-        wanted = round_up(rows, self.lanes) * trees * ((3 << min(depth, max(5, depth // 2))) + self.least_room)
+        wanted = round_up(rows, self.lanes) * trees * ((3 << min(depth, max(7, depth // 2))) + self.least_room)
         return torch.sym_min(wanted, max(self.records, 32 * cdiv(trees, self.most_trees) * self.least_room))
 
     @cached_property

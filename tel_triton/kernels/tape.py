@@ -70,10 +70,10 @@ def read_leaf(tape: tl.tensor, i: tl.tensor, mask: tl.tensor, SUM: tl.constexpr)
 
 @triton.jit
 def read_fork(tape: tl.tensor, masses: tl.tensor, room: tl.tensor, j: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    """The split of each row's fork j, and the gradient of its logit, after `fold`."""
+    """The split of each row's fork j, or -1, and the gradient of its logit, after `fold`."""
     ROWS: tl.constexpr = mask.shape[0]
     lane = tl.arange(0, ROWS)
-    split = tl.load(tape + 2 * (lane + (room - 1 - 2 * j) * ROWS), mask, 0)
+    split = tl.load(tape + 2 * (lane + (room - 1 - 2 * j) * ROWS), mask, -1)
     return split, tl.load(masses + lane + (room - 1 - j) * ROWS, mask, 0)
 
 
