@@ -1,5 +1,6 @@
 """The Triton backends: which algorithms a call takes, and the memo that they leave."""
 
+import sys
 from functools import lru_cache, partial
 from typing import Any
 
@@ -16,9 +17,9 @@ from .passes import Algorithms
 from .probe import VOTE_BYTES
 from .sparse_launch import Walk
 
-SHALLOW = 7  # up to this depth, tensor cores do every node sooner than the walk does one path
-DEEPEST_BLOCKS = 12  # past this, a block has too few rows, and the lists are too many
+DEEPEST_BLOCKS = 12  # past this, a block has too few rows, and the lists are too many; one less with no lists
 FEW_ROWS = 63  # they do not fill a tile, so packing the trees is most of the blocks' work
+MOST_STREAMED_ROWS = 2**18  # each tile of them adds to the splits' gradients, and longer sums would be inexact
 
 
 def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
@@ -38,7 +39,7 @@ def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wa
 def sparse_backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wanted) -> Gradients | None:
     with on_device_of(problem.x, name):
         walk, blocks = _choose(Job.of(problem, is_backward=True), name)[0]
-        if blocks or not walk:  # they pass over every weight in any case
+        if not walk or (blocks and problem.shape.depth < DEEPEST_BLOCKS):  # they pass over every weight in any case
             return backward(problem, name, memo, grad_y, wanted)
         gradients = row_sparse.weight_gradients(walk, problem, grad_y, wanted) if any(wanted[1:]) else NO_GRADIENTS
     if gradients is None or not wanted.x:
@@ -73,7 +74,10 @@ def _run(
 def _choose(job: Job, name: str) -> tuple[Algorithms, int]:
     blocks, walk_rows = _candidates(job, name)
     walks = walk_rows is None or job.shape.rows <= walk_rows
-    return Algorithms(Walk(job) if walks else None, blocks), _tape_bytes(job, blocks, walk_rows)
+    is_too_long = blocks and blocks.streams and walks and job.shape.rows > MOST_STREAMED_ROWS
+    return Algorithms(Walk(job) if walks else None, None if is_too_long else blocks), _tape_bytes(
+        job, blocks, walk_rows
+    )
 
 
 def _candidates(job: Job, name: str) -> tuple[Blocks | None, int | None]:
@@ -87,12 +91,14 @@ def _candidates(job: Job, name: str) -> tuple[Blocks | None, int | None]:
         or not job.card.suits_blocks
     ):
         return None, None
+    if name == "triton_dense" or routing.reaches_everything:  # where lists spare nothing, `product` is faster
+        return Blocks(job._replace(settings=job.settings._replace(stream_depth=sys.maxsize))), 0
     blocks = Blocks(job)
-    if name == "triton_dense" or routing.reaches_everything or depth <= SHALLOW:
+    if depth >= DEEPEST_BLOCKS + blocks.has_lists:
+        return None, None
+    if blocks.break_even(rows=1) <= depth:  # tensor cores do every node sooner than the walk does one path
         return blocks, 0
-    if blocks.has_lists:
-        return (blocks, FEW_ROWS) if depth <= DEEPEST_BLOCKS else (None, None)
-    return blocks if depth < DEEPEST_BLOCKS else None, None
+    return blocks, FEW_ROWS if blocks.has_lists and not blocks.streams else None
 
 
 def _tape_bytes(job: Job, blocks: Blocks | None, walk_rows: int | None) -> int:

@@ -3,6 +3,7 @@
 Each side of a block is in one of these states, which the pointers that are not None tell apart.
 
     splits    x and split: the kernel multiplies them.        logit: `product` has, since the rows are wide.
+              With STREAMS it holds no splits, and reads both 64 features at a time.
     leaves    leaf: the kernel multiplies them.               leaf_side: `product` does, since the outputs are wide.
               below: they are the roots of the next tier's blocks.
 
@@ -31,6 +32,25 @@ SPOIL = tl.constexpr(str(Formula.trace(lambda offset, parent: (where(abs(offset)
 @triton.jit
 def _packed(matrix_ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, TERMS: tl.constexpr) -> tl.tuple:
     return load_terms(matrix_ptr + row[:, None] * (TERMS * WIDTH) + tl.arange(0, WIDTH)[None, :], WIDTH, TERMS)
+
+
+@triton.jit
+def _slice(
+    matrix_ptr: tl.tensor, row: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, TERMS: tl.constexpr
+) -> tl.tuple:
+    return load_terms(matrix_ptr + start + row[:, None] * (TERMS * WIDTH) + tl.arange(0, SIZE)[None, :], WIDTH, TERMS)
+
+
+@triton.jit
+def _streamed_logits(
+    x_ptr: tl.tensor, split_ptr: tl.tensor, row: tl.tensor, column: tl.tensor,
+    X_WIDTH: tl.constexpr, X_TERMS: tl.constexpr, SPLIT_TERMS: tl.constexpr, ORDER: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    logits = tl.zeros([SIZE, SIZE], tl.float32)
+    for start in range(0, X_WIDTH, SIZE):  # tensor cores truncate, so they do not keep the running total
+        split = _slice(split_ptr, column, start, X_WIDTH, SPLIT_TERMS)
+        logits += multiply(_slice(x_ptr, row, start, X_WIDTH, X_TERMS), transposed(split), X_TERMS, ORDER)
+    return logits
 
 
 @triton.jit
@@ -74,17 +94,17 @@ def _descend(
 @triton.jit
 def _add_rows(
     target_ptr: tl.tensor, values: tl.tensor, list_ptr: tl.tensor, own: tl.tensor, tile: tl.tensor, rows: tl.tensor,
-    PITCH: tl.constexpr, ATOMIC: tl.constexpr,
+    PITCH: tl.constexpr, ATOMIC: tl.constexpr, start: tl.tensor = 0,
 ) -> None:  # fmt: skip
     """Add, or store, a product with shuffled columns straight from its accumulators, 16 columns at a time.
 
     A product's warp has 16 rows and a store's has 8, so the rows are taken in the order that moves nothing.
     """
-    i, column = tl.arange(0, SIZE), tl.arange(0, 16)[None, :]
+    i, column = tl.arange(0, SIZE), start + tl.arange(0, 16)[None, :]
     row, is_row = rows_at(list_ptr, own, i // 8 % 4 * 16 + i // 32 * 8 + i % 8 + tile * SIZE, rows)
     values = tl.reshape(unshuffled(values), [4, 2, 8, values.shape[1] // 16, 16])
     parts = unzip(tl.reshape(tl.permute(values, (1, 0, 2, 4, 3)), [SIZE, 16, values.shape[3]]))
-    for j in tl.static_range((PITCH + 15) // 16):
+    for j in tl.static_range(min(len(parts), (PITCH + 15) // 16)):
         pointers, mask = (
             target_ptr + row[:, None] * PITCH + 16 * j + column,
             is_row[:, None] & (16 * j + column < PITCH),
@@ -95,6 +115,16 @@ def _add_rows(
             tl.store(pointers, parts[j], mask)
 
 
+@triton.jit
+def _add_splits(
+    target_ptr: tl.tensor, values: tl.tensor, number: tl.tensor, start: tl.tensor, FEATURES: tl.constexpr
+) -> None:
+    """Add a product [shuffled features from `start` on, columns] to the splits with these numbers."""
+    feature = start + tl.arange(0, values.shape[0])[None, :]
+    pointers = target_ptr + number.to(tl.int64)[:, None] * FEATURES + feature
+    tl.atomic_add(pointers, unshuffled(tl.trans(values)), (number[:, None] >= 0) & (feature < FEATURES), sem="relaxed")
+
+
 @launchable
 def block_forward(
     gate_ptr: tl.tensor, gamma_ptr: tl.tensor, x_ptr: tl.tensor, split_ptr: tl.tensor, logit_ptr: tl.tensor,
@@ -102,7 +132,7 @@ def block_forward(
     leaf_ptr: tl.tensor, leaf_side_ptr: tl.tensor, below_ptr: tl.tensor, y_ptr: tl.tensor,
     rows: tl.tensor, blocks_below: tl.tensor, block_stride: tl.tensor, split_stride: tl.tensor, leaf_stride: tl.tensor,
     first_block: tl.tensor, blocks: tl.tensor, step: tl.tensor,
-    X_WIDTH: tl.constexpr, X_TERMS: tl.constexpr, SPLIT_TERMS: tl.constexpr,
+    X_WIDTH: tl.constexpr, X_TERMS: tl.constexpr, SPLIT_TERMS: tl.constexpr, STREAMS: tl.constexpr,
     OUTPUTS: tl.constexpr, GROUP: tl.constexpr, Y_WIDTH: tl.constexpr, LEAF_TERMS: tl.constexpr,
     HEIGHT: tl.constexpr, IS_TOP: tl.constexpr, SPLIT: tl.constexpr, ORDER: tl.constexpr, SUM_ORDER: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -113,14 +143,16 @@ def block_forward(
     own, column = block * block_stride, block * SIZE + tl.arange(0, SIZE)
     offset, scale = tl.load(offset_ptr + column), inverse(checked(tl.load(gamma_ptr)))
     is_flawed = tl.min((offset == offset).to(tl.int32)) == 0
-    if x_ptr is not None:
+    if x_ptr is not None and not STREAMS:
         split = transposed(_packed(split_ptr, column, X_WIDTH, SPLIT_TERMS))
     if leaf_ptr is not None:
         leaf = _packed(leaf_ptr, column, Y_WIDTH, LEAF_TERMS)
     for tile in range(first, stop):
         row, is_row = rows_at(list_ptr, own, tl.arange(0, SIZE) + tile * SIZE, rows)
-        if x_ptr is not None:
-            logits = multiply(_packed(x_ptr, row, X_WIDTH, X_TERMS), split, ORDER)
+        if STREAMS:
+            logits = _streamed_logits(x_ptr, split_ptr, row, column, X_WIDTH, X_TERMS, SPLIT_TERMS, ORDER)
+        elif x_ptr is not None:
+            logits = multiply(_packed(x_ptr, row, X_WIDTH, X_TERMS), split, X_TERMS, ORDER)
         else:
             logits = tl.load(logit_ptr + row[:, None].to(tl.int64) * split_stride + column[None, :])
         root = _root(root_ptr + (0 if IS_TOP else own), row, is_row)
@@ -133,14 +165,14 @@ def block_forward(
             place = row[:, None].to(tl.int64) * SUM_ORDER * leaf_stride + column[None, :]
             store_terms(leaf_side_ptr + place, leaf_stride, to_terms(probability, SUM_ORDER))
         else:
-            y = multiply(to_terms(probability, SUM_ORDER), leaf, SUM_ORDER)
+            y = multiply(to_terms(probability, SUM_ORDER), leaf, SUM_ORDER, SUM_ORDER)
             if GROUP > 1:  # noqa: SIM102
                 if is_flawed:  # a NaN probability would reach the other trees' outputs too
                     output = shuffled(tl.arange(0, Y_WIDTH)[None, :])
                     is_own = (leaf_at(tl.arange(0, SIZE)) >> HEIGHT)[:, None] == output // OUTPUTS
                     is_nan = ~(probability == probability)
-                    y = multiply(to_terms(tl.where(is_nan, 0, probability), SUM_ORDER), leaf, SUM_ORDER)
-                    hits = multiply(to_terms(is_nan.to(tl.float32), 1), to_terms(is_own.to(tl.float32), 1), 1)
+                    y = multiply(to_terms(tl.where(is_nan, 0, probability), SUM_ORDER), leaf, SUM_ORDER, SUM_ORDER)
+                    hits = multiply(to_terms(is_nan.to(tl.float32), 1), to_terms(is_own.to(tl.float32), 1), 1, 1)
                     y = tl.where(hits > 0, float("nan"), y)
             PITCH: tl.constexpr = (GROUP * OUTPUTS + 3) // 4 * 4
             _add_rows(y_ptr + (own - first_block * block_stride) * PITCH, y, list_ptr, own, tile, rows, PITCH, False)
@@ -158,13 +190,13 @@ def block_backward(
     depth: tl.tensor, FEATURES: tl.constexpr, X_WIDTH: tl.constexpr, X_TERMS: tl.constexpr, SPLIT_TERMS: tl.constexpr,
     OUTPUTS: tl.constexpr, GROUP: tl.constexpr, Y_WIDTH: tl.constexpr, LEAF_TERMS: tl.constexpr, Y_TERMS: tl.constexpr,
     HEIGHT: tl.constexpr, IS_TOP: tl.constexpr, SPLIT: tl.constexpr, MERGE: tl.constexpr,
-    ORDER: tl.constexpr, SUM_ORDER: tl.constexpr, ATOMIC: tl.constexpr, Y_SHUFFLE: tl.constexpr,
+    ORDER: tl.constexpr, SUM_ORDER: tl.constexpr, IN_ORDER: tl.constexpr, Y_SHUFFLE: tl.constexpr, STREAMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Routes again, and adds to the zeroed gradients that are not None.
 
-    `leaf_side` or `value_below` holds the leaves' values, and the block stores its own for the tier above. Without
-    ATOMIC no address gets two sums: grad_x is [blocks, rows, pitch] and is stored, and the weights' gradients have
-    a copy for each `step` tiles.
+    `leaf_side` or `value_below` holds the leaves' values, and the block stores its own for the tier above. With
+    IN_ORDER no two programs add to one address: grad_x has a copy for each block of the launch, and the weights'
+    gradients have one for each `step` tiles.
     """
     block, first, stop = own_tiles(count_ptr, first_block, blocks, rows, step)
     if is_shut(gate_ptr) | (first >= stop):
@@ -173,17 +205,25 @@ def block_backward(
     own, column = block * block_stride, block * SIZE + tl.arange(0, SIZE)
     offset, scale = tl.load(offset_ptr + column), inverse(checked(tl.load(gamma_ptr)))
     is_flawed = tl.min((offset == offset).to(tl.int32)) == 0
-    if x_ptr is not None:
+    if x_ptr is not None and not STREAMS:
         split, grad_split = _packed(split_ptr, column, X_WIDTH, SPLIT_TERMS), tl.zeros([X_WIDTH, SIZE], tl.float32)
     if leaf_ptr is not None:
         leaf, grad_leaf = _packed(leaf_ptr, column, Y_WIDTH, LEAF_TERMS), tl.zeros([Y_WIDTH, SIZE], tl.float32)
         grad_y_ptr += block // group_blocks * block_stride * (Y_TERMS * Y_WIDTH)
+    trees_before = tl.cast(first // step * trees if IN_ORDER else 0, tl.int64)
+    splits_before = trees_before * ((1 << depth) - 1)
+    if grad_x_ptr is not None and IN_ORDER:
+        grad_x_ptr += (own - first_block * block_stride) * PITCH
+    if grad_split_ptr is not None:
+        grad_split_ptr += splits_before * FEATURES
     grad_bias = tl.zeros([4, 8, SIZE], tl.float32)  # by warp and thread, so that the loop needs no shuffle
     for tile in range(first, stop):
         row, is_row = rows_at(list_ptr, own, tl.arange(0, SIZE) + tile * SIZE, rows)
-        if x_ptr is not None:
+        if STREAMS:
+            logits = _streamed_logits(x_ptr, split_ptr, row, column, X_WIDTH, X_TERMS, SPLIT_TERMS, ORDER)
+        elif x_ptr is not None:
             x = _packed(x_ptr, row, X_WIDTH, X_TERMS)
-            logits = multiply(x, transposed(split), ORDER)
+            logits = multiply(x, transposed(split), X_TERMS, ORDER)
         else:
             logits = tl.load(logit_ptr + row[:, None].to(tl.int64) * split_stride + column[None, :])
         root = _root(root_ptr + (0 if IS_TOP else own), row, is_row)
@@ -192,7 +232,8 @@ def block_backward(
         if leaf_ptr is not None:
             grad_y = _packed(grad_y_ptr, row, Y_WIDTH, Y_TERMS)
         if grad_leaf_ptr is not None:
-            grad_leaf = multiply(transposed(grad_y), to_terms(to_columns(heap[16:]), SUM_ORDER), SUM_ORDER, grad_leaf)
+            probability = to_terms(to_columns(heap[16:]), SUM_ORDER)
+            grad_leaf = multiply(transposed(grad_y), probability, Y_TERMS, SUM_ORDER, grad_leaf)
 
         if below_ptr is not None:  # a block has stored no value for a row that does not reach it
             below, is_below = _below(block, row, blocks_below, block_stride)
@@ -200,7 +241,7 @@ def block_backward(
         elif leaf_side_ptr is not None:
             values = tl.load(leaf_side_ptr + row[:, None].to(tl.int64) * leaf_stride + column[None, :]) * scale
         else:
-            values = multiply(grad_y, transposed(leaf), ORDER) * scale
+            values = multiply(grad_y, transposed(leaf), Y_TERMS, ORDER) * scale
         gradients, value = ascend(positions, root, heap, to_slots(values), HEIGHT, MERGE)
         if value_ptr is not None:
             thread = tl.arange(0, 4)[None, :]
@@ -211,24 +252,28 @@ def block_backward(
         if grad_logit_ptr is not None:
             place = row[:, None].to(tl.int64) * SUM_ORDER * split_stride + column[None, :]
             store_terms(grad_logit_ptr + place, split_stride, terms)
-        if grad_x_ptr is not None:
-            target_ptr = grad_x_ptr + (0 if ATOMIC else (own - first_block * block_stride) * PITCH)
-            _add_rows(target_ptr, multiply(terms, split, SUM_ORDER), list_ptr, own, tile, rows, PITCH, ATOMIC)
-        if grad_split_ptr is not None:
-            grad_split = multiply(transposed(x), terms, SUM_ORDER, grad_split)
+        if STREAMS:
+            for start in range(0, X_WIDTH, SIZE):
+                if grad_x_ptr is not None:
+                    split_slice = _slice(split_ptr, column, start, X_WIDTH, SPLIT_TERMS)
+                    grad_x = multiply(terms, split_slice, SUM_ORDER, SUM_ORDER)
+                    _add_rows(grad_x_ptr, grad_x, list_ptr, own, tile, rows, PITCH, True, start)
+                if grad_split_ptr is not None:
+                    share = multiply(transposed(_slice(x_ptr, row, start, X_WIDTH, X_TERMS)), terms, X_TERMS, SUM_ORDER)
+                    _add_splits(grad_split_ptr, share, tl.load(split_map_ptr + column), start, FEATURES)
+        else:
+            if grad_x_ptr is not None:
+                grad_x = multiply(terms, split, SUM_ORDER, SUM_ORDER)
+                _add_rows(grad_x_ptr, grad_x, list_ptr, own, tile, rows, PITCH, True)
+            if grad_split_ptr is not None:
+                grad_split = multiply(transposed(x), terms, X_TERMS, SUM_ORDER, grad_split)
 
-    trees_before = tl.cast(0 if ATOMIC else first // step * trees, tl.int64)
     number = tl.load(split_map_ptr + column)
-    place = trees_before * ((1 << depth) - 1) + number
     if grad_bias_ptr is not None:
-        tl.atomic_add(grad_bias_ptr + place, tl.sum(tl.sum(grad_bias, 1), 0), number >= 0, sem="relaxed")
-    if grad_split_ptr is not None:
-        feature = tl.arange(0, X_WIDTH)[None, :]
-        pointers, mask = (
-            grad_split_ptr + place[:, None] * FEATURES + feature,
-            (number >= 0)[:, None] & (feature < FEATURES),
-        )
-        tl.atomic_add(pointers, unshuffled(tl.trans(grad_split)), mask, sem="relaxed")
+        bias_pointers = grad_bias_ptr + splits_before + number
+        tl.atomic_add(bias_pointers, tl.sum(tl.sum(grad_bias, 1), 0), number >= 0, sem="relaxed")
+    if grad_split_ptr is not None and not STREAMS:
+        _add_splits(grad_split_ptr, grad_split, number, 0, FEATURES)
     if grad_leaf_ptr is not None:
         leaf_number = tl.load(leaf_map_ptr + column)[:, None]
         output = tl.arange(0, Y_WIDTH)[None, :] - (leaf_number >> HEIGHT) % GROUP * OUTPUTS

@@ -93,7 +93,10 @@ class Chunk:
         plan, last = self.plan, self.tiers[-1]
         if not plan.holds_leaves:
             return self._multiply(self._probability(), _by_term(self.buffers["leaf"], self.groups), y, plan.sum_order)
-        for blocks, parts in self._parts(last, plan.y_pitch):
+        count = min(last.blocks, plan.part_blocks(plan.y_pitch))
+        room = self.buffers["root"].new_empty(count, self.padded, plan.y_pitch)
+        for blocks in chunks.spans(last.blocks, count):
+            parts = room[: blocks.stop - blocks.start]
             self._forward(last, blocks, parts)
             add_parts(self.gate, parts, y, blocks.start, last.blocks // self.groups, self._listed_roots(last))
 
@@ -134,27 +137,37 @@ class Chunk:
         own = gradients if plan.holds_splits else gradients._replace(x=None, split_weight=None)
         if own.split_bias is not None:
             own = own._replace(split_bias=own.split_bias[:, :, None])
-        sums, last_step = own, plan.step(self.rows, self.tiers[-1])
+        sums, last, x = own, self.tiers[-1], own.x
         if is_deterministic:
-            copies = cdiv(self.padded, SIZE * last_step)
-            sums = Gradients(None, *(None if each is None else each.new_empty(copies, *each.shape) for each in own[1:]))
+            copies = cdiv(self.padded, SIZE * plan.step(self.rows, last))
+            x_copies = min(last.blocks, plan.part_blocks(plan.x_pitch))
+            sums = Gradients(
+                None if x is None else x.new_empty(x_copies, self.padded, plan.x_pitch),
+                *(None if each is None else each.new_empty(copies, *each.shape) for each in own[1:]),
+            )
             copy_all(sums)
-        elif own.x is not None and plan.x_pitch != self.features:
-            sums = own._replace(x=own.x.new_empty(1, self.rows, plan.x_pitch))
+        elif x is not None and plan.x_pitch != self.features:
+            sums = own._replace(x=x.new_empty(1, self.rows, plan.x_pitch))
             copy_all([sums.x, None, None, None])
 
         for tier in reversed(self.tiers if gradients.through_splits else self.tiers[-1:]):
-            step = last_step if is_deterministic else plan.step(self.rows, tier)
-            if is_deterministic and own.x is not None:
-                for blocks, parts in self._parts(tier, plan.x_pitch):
-                    self._backward(tier, blocks, step, sums._replace(x=parts), gradients)
-                    add_parts(self.gate, parts, self._target(own.x, False), blocks.start, 0, self._listed_roots(tier))
-                del parts  # before the next tier's are allocated
+            step = plan.step(self.rows, last if is_deterministic else tier)
+            if is_deterministic and sums.x is not None:
+                self._backward_in_turns(tier, step, sums, len(sums.x), gradients)
             else:
                 self._backward(tier, slice(0, tier.blocks), step, sums, gradients)
         for gradient, partial in zip(own, sums, strict=True):
             if gradient is not None and partial is not None and partial is not gradient:
                 add_parts(self.gate, partial.flatten(1, -2), self._target(gradient, False))
+
+    def _backward_in_turns(self, tier: Tier, step: int, sums: Gradients, count: int, wanted: Gradients) -> None:
+        """As many blocks at a time as grad_x has copies."""
+        if self._listed_roots(tier) is not None and any(each is not None for each in sums[1:]):
+            # So few lists would not fill the card in whole steps, and short steps would multiply the weights' copies.
+            self._backward(tier, slice(0, tier.blocks), step, sums._replace(x=None), wanted)
+            step, sums = 1, Gradients(sums.x, None, None, None)
+        for blocks in chunks.spans(tier.blocks, count):
+            self._backward(tier, blocks, step, sums, wanted)
 
     def _forward(self, tier: Tier, blocks: slice, y: Tensor | None) -> None:
         step = self.plan.step(self.rows, tier)
@@ -183,7 +196,7 @@ class Chunk:
             grad_leaf_ptr=sums.leaf_weight if has_leaves else None,
             group_blocks=self.tiers[-1].blocks // self.groups, trees=self.trees, depth=self.depth,
             FEATURES=self.features, Y_TERMS=plan.y_terms, MERGE=formula.text(self.problem.routing, "merge"),
-            ATOMIC=not plan.job.is_deterministic, Y_SHUFFLE=plan.holds_leaves,
+            IN_ORDER=plan.job.is_deterministic, Y_SHUFFLE=plan.holds_leaves,
         )  # fmt: skip
 
     def _arguments(self, tier: Tier, blocks: slice, step: int, holds_leaves: bool, leaf_side: str) -> dict[str, Any]:
@@ -206,18 +219,12 @@ class Chunk:
             "HEIGHT": tier.height, "IS_TOP": tier.first == 0, "ORDER": plan.order, "SUM_ORDER": plan.sum_order,
             # A list must have every row whose probability is not truly 0.
             "SPLIT": formula.text(self.problem.routing, "split" if is_last else "exact_split"),
-            "num_stages": plan.job.settings.stages + ("list" in of_leaves),  # reading the list takes one
-            "num_warps": 4,
+            "num_stages": plan.stages("list" in of_leaves),
+            "STREAMS": plan.streams, "num_warps": 4,
         }  # fmt: skip
 
     def _multiply(self, a: Tensor, b: Tensor, target: Target, order: int) -> None:
         multiply_into(self.gate, a, b, target, order, self.plan.job.card)
-
-    def _parts(self, tier: Tier, width: int) -> Iterator[tuple[slice, Tensor]]:
-        """As many blocks at a time as there is room for, and that room."""
-        count = min(tier.blocks, self.plan.part_blocks(width))
-        parts = self.buffers["root"].new_empty(count, self.padded, width)
-        return ((blocks, parts[: blocks.stop - blocks.start]) for blocks in chunks.spans(tier.blocks, count))
 
     def _carve(self, buffers: Buffers, arena: Tensor | None) -> dict[str, Tensor]:
         return carve(self.problem.x.new_empty(size_of(buffers), dtype=torch.uint8) if arena is None else arena, buffers)

@@ -54,7 +54,7 @@ def carve(arena: Tensor, buffers: Buffers) -> dict[str, Tensor]:
 
 
 class Plan:
-    """A side, splits or leaves, is held if it fits in a block's registers. Otherwise `product` multiplies it."""
+    """A side, splits or leaves, is held if the blocks multiply it themselves. Otherwise `product` does."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -65,21 +65,31 @@ class Plan:
         self.order = 2 if job.allows_tf32 else 3
         self.sum_order = min(2, max(self.split_terms, self.leaf_terms, self.y_terms))
 
-        is_large = job.card.shared_bytes > 200_000
-        self.holds_splits = features <= (HELD_FEATURES if job.card.shared_bytes > 160_000 else HELD_FEATURES // 2)
-        self.holds_leaves = outputs <= HELD_OUTPUTS
-        # Backward has no share of y to store, and where it holds no splits it has the registers for more outputs.
-        self.backward_holds_leaves = self.holds_leaves or (
-            is_large and not self.holds_splits and outputs <= 4 * HELD_OUTPUTS
+        splits_fit = features <= (HELD_FEATURES if job.card.shared_bytes > 160_000 else HELD_FEATURES // 2)
+        # A block that keeps no splits has the registers for more outputs.
+        leaves_fit, leaves_fit_alone = outputs <= HELD_OUTPUTS, outputs <= 4 * HELD_OUTPUTS
+        # Streaming costs a tile twice what `product` does, or four times in bfloat16, but it can follow lists.
+        is_deep = depth + self.sum_order > job.settings.stream_depth
+        self.streams = is_deep and leaves_fit_alone and not (splits_fit and leaves_fit)
+        self.holds_splits, self.holds_leaves = splits_fit or self.streams, leaves_fit or self.streams
+        self.backward_holds_leaves = self.holds_leaves or (  # it has no share of y to store
+            leaves_fit_alone and not splits_fit and job.card.shared_bytes > 200_000
         )
         self.has_lists = depth > block.FULL_HEIGHT and self.holds_splits and self.holds_leaves
         self.top_height = (depth - 1) % block.FULL_HEIGHT + 1
         self.top_trees, self.group = SIZE >> self.top_height, 1
         if not job.sum_trees and depth < block.FULL_HEIGHT:  # a block's trees share its outputs
             self.top_trees = self.group = max(1, min(self.top_trees, HELD_OUTPUTS // outputs))
-        self.x_width = max(16, power_of_2(features)) if self.holds_splits else round_up(features, SIZE)
+        self.x_width = max(16, power_of_2(features)) if splits_fit and not self.streams else round_up(features, SIZE)
         self.y_width = max(16, power_of_2(self.group * outputs)) if self.holds_leaves else round_up(outputs, SIZE)
         self.x_pitch, self.y_pitch = round_up(features, 4), round_up(self.group * outputs, 4)
+
+    def break_even(self, rows: int) -> float:
+        """The splits that a row must reach in a tree for the blocks to be faster than the walk."""
+        share, depth = self.job.settings.dense_share, self.job.shape.depth
+        if self.has_lists:  # once many rows share the packing, they cost little more than one path does
+            return min(share * 2**depth, 1.4 * depth + 2.6 * 2**depth / rows)
+        return self.sum_order * share * 2**depth
 
     def tiers(self, trees: int) -> list[Tier]:
         tiers = [Tier(0, cdiv(trees, self.top_trees), self.top_height)]
@@ -159,6 +169,12 @@ class Plan:
     @cached_property
     def _spare_bytes(self) -> int:
         return WORKSPACE_BYTES - PRODUCT_BYTES - self._bytes(*self.chunk)
+
+    def stages(self, has_list: bool) -> int:
+        """Of a block's inner loop."""
+        if self.streams:  # as many as shared memory has room for
+            return 2 if self.y_width <= HELD_OUTPUTS and self.job.card.shared_bytes > 160_000 else 1
+        return self.job.settings.stages + has_list  # reading the list takes one
 
     def step(self, rows: int, tier: Tier) -> int:
         """Tiles of rows to a program."""

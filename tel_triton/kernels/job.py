@@ -21,6 +21,7 @@ class Settings(NamedTuple):
     block_programs: int = 4  # to aim at, for each multiprocessor
     list_step: int = 16  # tiles of a list to a program: a power of 2
     stages: int = 2  # of the blocks' loop over tiles
+    stream_depth: int = 9  # from which wide rows in bfloat16 go by lists; others do a level sooner
     walk_programs: int = 16  # to aim at, for each multiprocessor
     walk_rows: int = 32  # to a warp, if they are narrow
     dense_share: float = 0.04  # the share of splits reached above which the probe chooses the blocks

@@ -69,4 +69,6 @@ def _backward(
 
 def _gates(algorithms: Algorithms, problem: Problem, tape: Tensor | None, is_backward: bool) -> Sequence[Tensor | None]:
     walk, blocks = algorithms
-    return probe.gates(problem, walk, tape, is_backward) if walk and blocks else (None, None)
+    if not (walk and blocks):
+        return None, None
+    return probe.gates(problem, walk, blocks.break_even(len(problem.x)), tape, is_backward)

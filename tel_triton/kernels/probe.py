@@ -18,7 +18,9 @@ from .team import hold, logits, own_lane
 VOTE_BYTES = 2 * VOTES.value * 4
 
 
-def gates(problem: Problem, walk: Walk, tape: Tensor | None, is_backward: bool) -> tuple[Tensor, ...]:
+def gates(
+    problem: Problem, walk: Walk, break_even: float, tape: Tensor | None, is_backward: bool
+) -> tuple[Tensor, ...]:
     """The walk's and the blocks'."""
     rows, features, _, trees, depth = problem.shape
     room = problem.x.new_empty(VOTE_BYTES, dtype=torch.uint8) if tape is None else tape[-VOTE_BYTES:]
@@ -27,7 +29,7 @@ def gates(problem: Problem, walk: Walk, tape: Tensor | None, is_backward: bool) 
         return votes.unbind()
     launch(
         probe, VOTES.value, problem.x, problem.split_weight, problem.split_bias, votes, rows, trees, depth,
-        int(walk.lanes * walk.job.settings.dense_share * 2**depth), FEATURES=features, TEAM=walk.team,
+        int(walk.lanes * break_even), FEATURES=features, TEAM=walk.team,
         BRANCHES=formula.text(problem.routing, "branches"), **gamma_arguments(problem.gamma, None), num_warps=1,
     )  # fmt: skip
     return votes.unbind()

@@ -71,9 +71,9 @@ def product(
         a_terms = load_terms(a, a_term_stride, A_TERMS, (row < rows)[:, None])
         b_terms = load_terms(b, b_term_stride, B_TERMS, (column < columns)[None, :])
         if A_TERMS * B_TERMS == 1:
-            total = multiply(a_terms, b_terms, ORDER, total)
+            total = multiply(a_terms, b_terms, A_TERMS, ORDER, total)
         else:  # tensor cores truncate: left to them, a sum of 4,096 has 13 times float32's error
-            total += multiply(a_terms, b_terms, ORDER)
+            total += multiply(a_terms, b_terms, A_TERMS, ORDER)
         a, b = a + STEP * a_inner_stride, b + STEP * b_inner_stride
     row = tl.where(row < rows, share * rows + row, shares * rows)
     write(total, group, row, rows, column, out_ptr, map_ptr, out_rows, out_columns, pitch, width, adds, UNIT)

@@ -48,8 +48,15 @@ def transposed(terms: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def multiply(a: tl.tuple, b: tl.tuple, ORDER: tl.constexpr, total: tl.tensor = None) -> tl.tensor:
-    """a @ b + total. The small products come first, because tensor cores truncate each sum."""
+def multiply(
+    a: tl.tuple, b: tl.tuple, A_TERMS: tl.constexpr, ORDER: tl.constexpr, total: tl.tensor = None
+) -> tl.tensor:
+    """a @ b + total. The small products come first, because tensor cores truncate each sum.
+
+    Triton 3.6 tells calls apart by their tuples' contents alone. Without A_TERMS, it would take a product of three
+    terms by two for one of two by three, and be wrong in the third digit.
+    """
+    tl.static_assert(len(a) == A_TERMS)
     for rank in tl.static_range(ORDER - 1, -1, -1):
         for i in tl.static_range(rank + 1):
             if i < len(a) and rank - i < len(b):

@@ -13,6 +13,7 @@ from tel_triton import problem, routing
 CASES = {  # shape, backend, dtype, changes to the problem, wanted gradients, deterministic
     "widest held, with lists": ((8192, 128, 32, 32, 8), "triton", torch.float32, {}, "xslb", False),
     "widest held on a small card": ((8192, 64, 32, 32, 7), "triton", torch.float32, {}, "xslb", False),
+    "widest streamed": ((8192, 1000, 128, 2, 10), "triton", torch.float32, {}, "xslb", False),
     "very wide, probed": ((33, 22_000, 1000, 3, 8), "triton", torch.bfloat16, {}, "xslb", False),
     "deepest, hard, only leaves": (
         (2**20, 3, 2, 1, 24), "triton", torch.float16, {"routing": routing.HARD, "split_bias": None}, "l", False,
@@ -28,10 +29,10 @@ CASES = {  # shape, backend, dtype, changes to the problem, wanted gradients, de
 }  # fmt: skip
 ARCHITECTURES = {  # and the cases that each takes
     "sm_90": list(CASES),
-    "sm_86": list(CASES)[:3],
+    "sm_86": list(CASES)[:4],
     "sm_80": list(CASES)[:1],
-    "sm_75": list(CASES)[1::3],
-    "gfx942": list(CASES)[1:4:2] + list(CASES)[-1:],
+    "sm_75": list(CASES)[1:2] + list(CASES)[5:6],
+    "gfx942": list(CASES)[1:5:3] + list(CASES)[-1:],
 }
 
 

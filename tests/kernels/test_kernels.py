@@ -122,6 +122,14 @@ def test_lists_of_several_segments(monkeypatch):
     assert_accurate(make(lists.SEGMENT_TILES.value * 64 + 70, 5, 2, 1, 7), "triton_dense", gamma=0.1)
 
 
+@pytest.mark.parametrize(("features", "outputs"), [(131, 3), (5, 70)])
+@pytest.mark.emulated
+def test_wide_rows_on_lists(features, outputs, sum_trees, monkeypatch, launches):
+    use_settings(monkeypatch, stream_depth=7, dense_share=0, block_programs=0)
+    assert_accurate(make(70, features, outputs, 1 if sum_trees else 2, 7), "triton", sum_trees=sum_trees)
+    assert [options["STREAMS"] for name, _, options in launches if name == "block_forward"] == [True, True]
+
+
 @pytest.mark.parametrize("backend", ON_TRITON[1:])
 def test_blocks_in_chunks_of_rows_and_trees(backend, sum_trees, monkeypatch, launches):
     monkeypatch.setattr(dense_plan, "CHUNK_BYTES", 1)

@@ -58,7 +58,10 @@ def step(shape, name="triton", dtype=torch.float32, **changes):
         ((8, 64, 8, 32, 10), "smooth_step", {"block", "walk"}),
         ((4096, 1024, 100, 32, 6), "smooth_step", {"block"}),
         ((4096, 1024, 100, 2, 9), "smooth_step", {"block", "walk"}),
-        ((4096, 1024, 100, 2, 12), "smooth_step", {"walk"}),
+        ((4096, 1024, 100, 2, 7), "smooth_step", {"block", "walk"}),
+        ((4096, 1024, 100, 2, 12), "smooth_step", {"block", "walk"}),
+        ((2**19, 1024, 100, 2, 12), "smooth_step", {"walk"}),
+        ((4096, 1024, 1000, 2, 12), "smooth_step", {"walk"}),
         ((8, 64, 8, 2, 14), "logistic", {"block"}),
         ((8192, 64, 8, 32, 4), "hard", {"walk"}),
     ],
@@ -97,9 +100,7 @@ def test_backward_follows_the_choice_that_wrote_its_tape():
 def test_the_probe_estimates_the_splits_reached():
     x, split_weight, _, split_bias = tensors = [tensor.to(DEVICE) for tensor in make(300, 8, 1, 5, 8)]
     problem = dispatch.Problem(*tensors, 1.0, tel.Routing.named("smooth_step"), True, x.dtype)
-    votes, _ = probe.gates(
-        problem, Walk(job.Job.of(problem)._replace(settings=job.Settings(dense_share=0))), None, False
-    )
+    votes, _ = probe.gates(problem, Walk(job.Job.of(problem)), 0, None, False)
     splits = (tel.decision_path(x, split_weight, split_bias).node < 255).sum() / (300 * 5)
     assert 0.85 < -votes.sum() / (2 * 32 * 32) / splits < 1.18
 
@@ -128,6 +129,7 @@ class PeakBytes(TorchDispatchMode):
         (4096, 1024, 100, 320, 6),
         (1000, 8, 20_000, 64, 8),
         (3000, 22_000, 3, 3, 7),
+        (30_000, 1000, 100, 8, 11),
         (4096, 32, 8, 4, 18),
     ],
 )
