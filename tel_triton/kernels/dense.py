@@ -190,7 +190,8 @@ def block_backward(
     depth: tl.tensor, FEATURES: tl.constexpr, X_WIDTH: tl.constexpr, X_TERMS: tl.constexpr, SPLIT_TERMS: tl.constexpr,
     OUTPUTS: tl.constexpr, GROUP: tl.constexpr, Y_WIDTH: tl.constexpr, LEAF_TERMS: tl.constexpr, Y_TERMS: tl.constexpr,
     HEIGHT: tl.constexpr, IS_TOP: tl.constexpr, SPLIT: tl.constexpr, MERGE: tl.constexpr,
-    ORDER: tl.constexpr, SUM_ORDER: tl.constexpr, IN_ORDER: tl.constexpr, Y_SHUFFLE: tl.constexpr, STREAMS: tl.constexpr,
+    ORDER: tl.constexpr, SUM_ORDER: tl.constexpr, IN_ORDER: tl.constexpr, Y_SHUFFLE: tl.constexpr,
+    STREAMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Routes again, and adds to the zeroed gradients that are not None.
 
