@@ -100,6 +100,17 @@ def test_more_paths_than_a_tape_holds(monkeypatch):
 
 
 @pytest.mark.kernels
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on infinity
+def test_an_infinite_gradient_goes_only_to_the_leaves_reached():
+    x, split_weight, leaf_weight, split_bias = make(1, 3, 1, 1, 5)
+    split_bias[0, 15:] = -1e3  # no row reaches the last level's left leaves
+    grad_y, wanted = torch.full((1, 1), torch.inf), [False, False, True, False]
+    tensors = [x, split_weight, leaf_weight, split_bias]
+    gradient = run(tensors, "triton_sparse", sparse_grad=True, gamma=50.0, grad_y=grad_y, wanted=wanted)[-1]
+    assert gradient.to_dense().flatten().tolist() == [0, torch.inf] * 16
+
+
+@pytest.mark.kernels
 def test_tapes_and_lists_that_fill_on_triton(monkeypatch, launches):
     monkeypatch.setattr("tel_triton.kernels.row_sparse.MOST_TERMS", 24)
     monkeypatch.delattr(dispatch, "backward")  # the dense one

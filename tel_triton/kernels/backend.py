@@ -15,7 +15,7 @@ from .job import Job, if_within
 from .launch import round_up
 from .passes import Algorithms
 from .probe import VOTE_BYTES
-from .sparse_launch import Walk
+from .sparse_launch import TAPE_BYTES, Walk
 
 DEEPEST_BLOCKS = 12  # past this, a block has too few rows, and the lists are too many; one less with no lists
 FEW_ROWS = 63  # they do not fill a tile, so packing the trees is most of the blocks' work
@@ -39,7 +39,9 @@ def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wa
 def sparse_backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wanted) -> Gradients | None:
     with on_device_of(problem.x, name):
         walk, blocks = _choose(Job.of(problem, is_backward=True), name)[0]
-        if not walk or (blocks and problem.shape.depth < DEEPEST_BLOCKS):  # they pass over every weight in any case
+        # Shallow trees have few weights to pass over, and a large tape of the blocks leaves no room to list terms.
+        is_dense = problem.shape.depth < DEEPEST_BLOCKS or _choose(Job.of(problem), name)[1] > TAPE_BYTES
+        if not walk or (blocks and is_dense):
             return backward(problem, name, memo, grad_y, wanted)
         gradients = row_sparse.weight_gradients(walk, problem, grad_y, wanted) if any(wanted[1:]) else NO_GRADIENTS
     if gradients is None or not wanted.x:
@@ -75,7 +77,7 @@ def _choose(job: Job, name: str) -> tuple[Algorithms, int]:
     blocks, walk_rows = _candidates(job, name)
     walks = walk_rows is None or job.shape.rows <= walk_rows
     is_too_long = blocks and blocks.streams and walks and job.shape.rows > MOST_STREAMED_ROWS
-    return Algorithms(Walk(job) if walks else None, None if is_too_long else blocks), _tape_bytes(
+    return Algorithms(Walk(job, blocks is not None) if walks else None, None if is_too_long else blocks), _tape_bytes(
         job, blocks, walk_rows
     )
 
@@ -103,7 +105,9 @@ def _candidates(job: Job, name: str) -> tuple[Blocks | None, int | None]:
 
 def _tape_bytes(job: Job, blocks: Blocks | None, walk_rows: int | None) -> int:
     """Only one algorithm does any work, so they share a tape."""
-    walk_bytes = Walk(job).tape_bytes * (1 if walk_rows is None else if_within(job.shape.rows, walk_rows))
+    walk_bytes = Walk(job, blocks is not None).tape_bytes * (
+        1 if walk_rows is None else if_within(job.shape.rows, walk_rows)
+    )
     if blocks is None:
         return walk_bytes
     return round_up(torch.sym_max(walk_bytes, blocks.tape_bytes), VOTE_BYTES) + VOTE_BYTES

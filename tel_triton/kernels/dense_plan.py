@@ -14,7 +14,8 @@ from .launch import cdiv, power_of_2, round_up
 from .terms import TERMS
 
 SIZE = block.SIZE.value
-CHUNK_BYTES = WORKSPACE_BYTES * 25 // 32  # partial sums have the rest, but for what `product` needs
+CHUNK_BYTES = WORKSPACE_BYTES * 39 // 64  # a walk that is launched too has the rest, or else partial sums do
+WALK_TAPE_BYTES = WORKSPACE_BYTES * 7 // 64  # that walk's, which is kept whether or not it is used
 PRODUCT_BYTES = 18 * 10**6
 HELD_FEATURES, HELD_OUTPUTS = 128, 32
 MAX_STEP = 32  # tensor cores truncate, so a program sums no more tiles than this
@@ -155,7 +156,8 @@ class Plan:
     def chunk(self) -> tuple[int, int]:
         """Rows and trees."""
         rows, trees = self.job.shape.rows, self.job.shape.trees
-        while self._bytes(rows, trees) > CHUNK_BYTES and (rows > SIZE or trees > 1):
+        limit = CHUNK_BYTES + WALK_TAPE_BYTES - self._idle_bytes
+        while self._bytes(rows, trees) > limit and (rows > SIZE or trees > 1):
             if trees == 1 or rows > 4096:  # with fewer rows, packing the trees would take much of the time
                 rows = round_up(cdiv(rows, 2), SIZE)
             else:
@@ -168,7 +170,13 @@ class Plan:
 
     @cached_property
     def _spare_bytes(self) -> int:
-        return WORKSPACE_BYTES - PRODUCT_BYTES - self._bytes(*self.chunk)
+        return WORKSPACE_BYTES - PRODUCT_BYTES - self._idle_bytes - self._bytes(*self.chunk)
+
+    @cached_property
+    def _idle_bytes(self) -> int:
+        """Of a tape that is kept but not used. A deterministic backward may need chunks where forward did not."""
+        unused = 0 if self.tape_bytes else Plan(self.job._replace(is_deterministic=False)).tape_bytes
+        return max(WALK_TAPE_BYTES, unused)
 
     def stages(self, has_list: bool) -> int:
         """Of a block's inner loop."""

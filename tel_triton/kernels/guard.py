@@ -38,7 +38,7 @@ def trusted(algorithms: Algorithms, x: Tensor, wanted: Wanted | None) -> Algorit
             warnings.warn(f"The tensor-core kernels {fault}. This layer now takes the slower walk.", stacklevel=2)
         else:
             _passed.add(check)
-    return Algorithms(Walk(algorithms.blocks.job), None) if kind in _failed else algorithms
+    return Algorithms(Walk(algorithms.blocks.job, has_rival=True), None) if kind in _failed else algorithms
 
 
 @lru_cache(maxsize=1024)

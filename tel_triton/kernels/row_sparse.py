@@ -54,6 +54,7 @@ def weight_gradients(plan: Walk, problem: Problem, grad_y: Tensor, wanted: Wante
         num_warps=1, num_stages=1,
     )  # fmt: skip
     leaves, forks = sizes.tolist()
+    del tape, masses  # before the sort
     if max(leaves, forks) > most:
         return None
     found: dict[str, Tensor | None] = dict.fromkeys(Gradients._fields)
@@ -162,8 +163,8 @@ def sum_terms(
     start, stop = tl.load(start_ptr + node, node < nodes, 0), tl.load(start_ptr + node + 1, node < nodes, 0)
     total = tl.zeros([NODES, COLUMNS], tl.float64)
     for i in range(tl.max(stop - start).to(tl.int32)):
-        is_term = start + i < stop
-        term = tl.load(factor_ptr + start + i, is_term, 0)
+        term = tl.load(factor_ptr + start + i, start + i < stop, 0)
+        is_term = ~(term == 0)  # a leaf that stands for a finished subtree must not take 0 · inf
         if source_ptr is None:
             total += term.to(tl.float64)
         else:

@@ -23,8 +23,9 @@ TEAM_THREADS = 8  # they read a cache line of aligned rows, and more would only 
 
 
 class Walk:
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, job: Job, has_rival: bool = False) -> None:
+        """With a rival it takes half the memory, since the blocks' tape is there too."""
+        self.job, tape_bytes, sum_bytes = job, TAPE_BYTES >> has_rival, SUM_BYTES >> has_rival
         _, features, outputs, trees, depth = job.shape
         is_double = job.dtypes.x == torch.float64
         self.sum_dtype, self.word = (torch.float64, torch.int64) if is_double else (torch.float32, torch.int32)
@@ -34,11 +35,11 @@ class Walk:
         threads = max(32 // self.lanes, min(TEAM_THREADS, power_of_2(features // vector)))
         self.team = self.lanes, threads, vector, min(features, held)
 
-        self.most_trees = max(1, SUM_BYTES // (8 * (features + outputs + 1) << depth))  # to a group
+        self.most_trees = max(1, sum_bytes // (8 * (features + outputs + 1) << depth))  # to a group
         self.least_room, least_groups = 4 * depth + 4, cdiv(trees, self.most_trees)
-        self.records = TAPE_BYTES // (2 * self.word.itemsize)
+        self.records = tape_bytes // (2 * self.word.itemsize)
         self.most_lanes = min(  # in one launch
-            self.records // (self.least_room + 40), SUM_BYTES // (self.sum_dtype.itemsize * max(features, outputs))
+            self.records // (self.least_room + 40), sum_bytes // (self.sum_dtype.itemsize * max(features, outputs))
         )
         self.chunk_rows = max(32, self.most_lanes // least_groups // 32 * 32)
 
