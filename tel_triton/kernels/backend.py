@@ -75,11 +75,10 @@ def _run(
 @lru_cache(maxsize=1024)
 def _choose(job: Job, name: str) -> tuple[Algorithms, int]:
     blocks, walk_rows = _candidates(job, name)
-    walks = walk_rows is None or job.shape.rows <= walk_rows
-    is_too_long = blocks and blocks.streams and walks and job.shape.rows > MOST_STREAMED_ROWS
-    return Algorithms(Walk(job, blocks is not None) if walks else None, None if is_too_long else blocks), _tape_bytes(
-        job, blocks, walk_rows
-    )
+    tape_bytes, rows = _tape_bytes(job, blocks, walk_rows), job.shape.rows
+    walk = Walk(job, has_rival=blocks is not None) if walk_rows is None or rows <= walk_rows else None
+    is_too_long = walk and blocks and blocks.streams and rows > MOST_STREAMED_ROWS
+    return Algorithms(walk, None if is_too_long else blocks), tape_bytes
 
 
 def _candidates(job: Job, name: str) -> tuple[Blocks | None, int | None]:
@@ -105,9 +104,8 @@ def _candidates(job: Job, name: str) -> tuple[Blocks | None, int | None]:
 
 def _tape_bytes(job: Job, blocks: Blocks | None, walk_rows: int | None) -> int:
     """Only one algorithm does any work, so they share a tape."""
-    walk_bytes = Walk(job, blocks is not None).tape_bytes * (
-        1 if walk_rows is None else if_within(job.shape.rows, walk_rows)
-    )
+    walks = 1 if walk_rows is None else if_within(job.shape.rows, walk_rows)
+    walk_bytes = walks * Walk(job, has_rival=blocks is not None).tape_bytes
     if blocks is None:
         return walk_bytes
     return round_up(torch.sym_max(walk_bytes, blocks.tape_bytes), VOTE_BYTES) + VOTE_BYTES

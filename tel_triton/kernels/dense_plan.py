@@ -11,11 +11,12 @@ from ..problem import WORKSPACE_BYTES, Wanted
 from . import block, lists
 from .job import Job, if_within
 from .launch import cdiv, power_of_2, round_up
+from .sparse_launch import TAPE_BYTES
 from .terms import TERMS
 
 SIZE = block.SIZE.value
 CHUNK_BYTES = WORKSPACE_BYTES * 39 // 64  # a walk that is launched too has the rest, or else partial sums do
-WALK_TAPE_BYTES = WORKSPACE_BYTES * 7 // 64  # that walk's, which is kept whether or not it is used
+WALK_TAPE_BYTES = TAPE_BYTES // 2  # that walk's, which is kept whether or not it is used
 PRODUCT_BYTES = 18 * 10**6
 HELD_FEATURES, HELD_OUTPUTS = 128, 32
 MAX_STEP = 32  # tensor cores truncate, so a program sums no more tiles than this
