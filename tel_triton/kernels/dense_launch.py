@@ -176,6 +176,7 @@ class Chunk:
             self._programs(blocks, step),
             **self._arguments(tier, blocks, step, self.plan.holds_leaves, "probability"),
             y_ptr=y,
+            num_stages=self.plan.stages(self._listed_roots(tier) is not None, is_backward=False),
         )
 
     def _backward(self, tier: Tier, blocks: slice, step: int, sums: Gradients, wanted: Gradients) -> None:
@@ -197,6 +198,7 @@ class Chunk:
             group_blocks=self.tiers[-1].blocks // self.groups, trees=self.trees, depth=self.depth,
             FEATURES=self.features, Y_TERMS=plan.y_terms, MERGE=formula.text(self.problem.routing, "merge"),
             IN_ORDER=plan.job.is_deterministic, Y_SHUFFLE=plan.holds_leaves,
+            num_stages=plan.stages(self._listed_roots(tier) is not None, is_backward=True),
         )  # fmt: skip
 
     def _arguments(self, tier: Tier, blocks: slice, step: int, holds_leaves: bool, leaf_side: str) -> dict[str, Any]:
@@ -219,7 +221,6 @@ class Chunk:
             "HEIGHT": tier.height, "IS_TOP": tier.first == 0, "ORDER": plan.order, "SUM_ORDER": plan.sum_order,
             # A list must have every row whose probability is not truly 0.
             "SPLIT": formula.text(self.problem.routing, "split" if is_last else "exact_split"),
-            "num_stages": plan.stages("list" in of_leaves),
             "STREAMS": plan.streams, "num_warps": 4,
         }  # fmt: skip
 

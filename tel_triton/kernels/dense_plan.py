@@ -179,18 +179,31 @@ class Plan:
         unused = 0 if self.tape_bytes else Plan(self.job._replace(is_deterministic=False)).tape_bytes
         return max(WALK_TAPE_BYTES, unused)
 
-    def stages(self, has_list: bool) -> int:
-        """Of a block's inner loop."""
+    def stages(self, has_list: bool, is_backward: bool) -> int:
+        """Of a block's inner loop.
+
+        A program waits for each product, so only another can route meanwhile. Room for that comes before prefetching.
+        """
+        settings, shared_bytes = self.job.settings, self.job.card.shared_bytes
         if self.streams:  # as many as shared memory has room for
-            return 2 if self.y_width <= HELD_OUTPUTS and self.job.card.shared_bytes > 160_000 else 1
-        return self.job.settings.stages + has_list  # reading the list takes one
+            return 2 if self.y_width <= HELD_OUTPUTS and shared_bytes > 160_000 else 1
+        x_bytes = 2 * SIZE * self.x_width * self.holds_splits
+        y_bytes = 2 * SIZE * self.y_width * (self.backward_holds_leaves if is_backward else self.holds_leaves)
+        own = x_bytes * (self.split_terms + settings.stages * self.x_terms) + y_bytes * self.leaf_terms
+        if is_backward:
+            own += y_bytes * self.y_terms * settings.stages + 2 * SIZE * SIZE * self.sum_order
+        fits = own * (settings.resident_blocks >> is_backward) <= shared_bytes
+        return settings.stages + has_list if fits else 1  # reading the list takes one
 
     def step(self, rows: int, tier: Tier) -> int:
         """Tiles of rows to a program."""
         if self.has_lists and tier.first > 0 and tier.blocks * cdiv(rows, SIZE) > 64 * self.job.card.multiprocessors:
             return self.job.settings.list_step
-        programs = self.job.settings.block_programs * self.job.card.multiprocessors
-        return min(MAX_STEP, power_of_2(cdiv(cdiv(rows, SIZE) * tier.blocks, max(1, programs))))
+        tiles, programs = cdiv(rows, SIZE), self.job.settings.block_programs * self.job.card.multiprocessors
+        if self.has_lists and tier.first > 0:
+            return min(MAX_STEP, power_of_2(cdiv(tiles * tier.blocks, max(1, programs))))
+        # A few programs more would take a whole wave of their own.
+        return cdiv(tiles, max(programs // tier.blocks, cdiv(tiles, MAX_STEP)))
 
     @cached_property
     def writes_y(self) -> bool:

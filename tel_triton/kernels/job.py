@@ -20,7 +20,8 @@ class Settings(NamedTuple):
 
     block_programs: int = 4  # to aim at, for each multiprocessor
     list_step: int = 16  # tiles of a list to a program: a power of 2
-    stages: int = 2  # of the blocks' loop over tiles
+    stages: int = 2  # of the blocks' loop over tiles, if that leaves shared memory for:
+    resident_blocks: int = 4  # programs on a multiprocessor, or half as many in backward, as their registers allow
     stream_depth: int = 9  # from which wide rows in bfloat16 go by lists; others do a level sooner
     walk_programs: int = 16  # to aim at, for each multiprocessor
     walk_rows: int = 32  # to a warp, if they are narrow

@@ -21,11 +21,13 @@ def multiply_into(gate: Tensor | None, a: Tensor, b: Tensor, target: Target, ord
     groups, a_terms, rows, length = a.shape
     a_terms, b_terms, columns = min(a_terms, order), min(b.shape[1], order), b.shape[3]
     is_plain = a_terms == b_terms == 1
-    # One product a step is bound by L2 unless its tile is large. Several have no registers for that.
-    is_broad = target.unit > 128 or target.has_blocks
+    # One product a step is bound by L2 unless its tile is large. Several have no registers for that, nor have the
+    # addresses of a target that cannot be written in vectors.
+    is_broad = (target.unit > 128 and target.unit % 4 == 0) or target.has_blocks
     tile_columns = 256 if is_plain and is_broad and a.stride(3) == 1 else 128
-    step = 64 if is_plain else 32
-    stages = min(4, card.shared_bytes // (2 * step * (ROWS * a_terms + tile_columns * b_terms)))
+    room = card.shared_bytes // (2 * (ROWS * a_terms + tile_columns * b_terms))  # of the sum's length
+    step = 64 if room >= 128 else 32  # 64 are a cache line
+    stages = min(4, room // step)
     tiles = groups * cdiv(rows, ROWS) * cdiv(columns, tile_columns)
     shares = 1 if groups > 1 else max(1, min(card.multiprocessors // tiles, length // 256))
     parts, own = None, target

@@ -76,6 +76,7 @@ def add_parts(
         sum_parts, groups * cdiv(rows, tile_rows) * cdiv(width, columns),
         gate, parts, roots, first, first + count, group_parts, rows, width, **target.arguments,
         PARTS=(1024 if roots is None else 4096) // (tile_rows * columns), ROWS=tile_rows, COLUMNS=columns,
+        VECTOR=gcd(width, 4),
     )  # fmt: skip
 
 
@@ -85,12 +86,12 @@ def sum_parts(
     first: tl.tensor, stop: tl.tensor, group_parts: tl.tensor, rows: tl.tensor, columns: tl.tensor,
     out_ptr: tl.tensor, map_ptr: tl.tensor, out_rows: tl.tensor, out_columns: tl.tensor, pitch: tl.tensor,
     width: tl.tensor, adds: tl.tensor, UNIT: tl.constexpr,
-    PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns a tile of one group, and reads PARTS parts at a time."""
     if is_shut(gate_ptr):
         return
-    columns, across, down = columns // UNIT * UNIT, tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS)
+    columns, across, down = columns // VECTOR * VECTOR, tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS)
     group = first // group_parts + tl.program_id(0) // (across * down)
     row = tl.program_id(0) // across % down * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
