@@ -52,12 +52,12 @@ def unzip(tile: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _zip(tiles: tl.tuple) -> tl.tensor:
+def zipped(tiles: tl.tuple) -> tl.tensor:
     if len(tiles) == 2:
         return tl.join(tiles[0], tiles[1])
     else:
-        both = tl.join(_zip(tiles[: len(tiles) // 2]), _zip(tiles[len(tiles) // 2 :]))
-        return tl.reshape(tl.permute(both, (0, 1, 3, 2)), [SIZE, 4, len(tiles)])
+        both = tl.join(zipped(tiles[: len(tiles) // 2]), zipped(tiles[len(tiles) // 2 :]))
+        return tl.reshape(tl.permute(both, (0, 1, 3, 2)), [SIZE, both.shape[1], len(tiles)])
 
 
 @triton.jit
@@ -68,7 +68,7 @@ def to_slots(tile: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def to_columns(slots: tl.tuple) -> tl.tensor:
-    tile = tl.permute(tl.reshape(_zip(slots), [SIZE, 4, 8, 2]), (0, 2, 1, 3))
+    tile = tl.permute(tl.reshape(zipped(slots), [SIZE, 4, 8, 2]), (0, 2, 1, 3))
     return tl.sum(tl.reshape(tile, [SIZE, SIZE, 1]), 2)  # hides the joins, which would cost moves and bank conflicts
 
 

@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 
 from ..formula import Formula, where
-from .block import SIZE, ascend, descend, leaf_at, repeated, shuffled, to_columns, to_slots, unshuffled, unzip
+from .block import SIZE, ascend, descend, leaf_at, repeated, shuffled, to_columns, to_slots, unshuffled, unzip, zipped
 from .launch import checked, is_shut, launchable
 from .lists import own_tiles, rows_at
 from .pack import inverse
@@ -92,6 +92,17 @@ def _descend(
 
 
 @triton.jit
+def _read_product(matrix_ptr: tl.tensor, tile: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """The way back from `_add_rows`: a tile that `product` has stored, in the layout of a product's accumulators."""
+    i, parts = tl.arange(0, SIZE), ()
+    row = (i // 8 % 4 * 16 + i // 32 * 8 + i % 8 + tile * SIZE).to(tl.int64)
+    for j in tl.static_range(4):
+        parts = parts + (tl.load(matrix_ptr + row[:, None] * stride + 16 * j + tl.arange(0, 16)[None, :]),)
+    values = tl.permute(tl.reshape(zipped(parts), [2, 4, 8, 16, 4]), (1, 0, 2, 4, 3))
+    return shuffled(tl.reshape(values, [SIZE, SIZE]))
+
+
+@triton.jit
 def _add_rows(
     target_ptr: tl.tensor, values: tl.tensor, list_ptr: tl.tensor, own: tl.tensor, tile: tl.tensor, rows: tl.tensor,
     PITCH: tl.constexpr, ATOMIC: tl.constexpr, start: tl.tensor = 0,
@@ -154,7 +165,7 @@ def block_forward(
         elif x_ptr is not None:
             logits = multiply(_packed(x_ptr, row, X_WIDTH, X_TERMS), split, X_TERMS, ORDER)
         else:
-            logits = tl.load(logit_ptr + row[:, None].to(tl.int64) * split_stride + column[None, :])
+            logits = _read_product(logit_ptr + block * SIZE, tile, split_stride)
         root = _root(root_ptr + (0 if IS_TOP else own), row, is_row)
         positions = to_slots(logits * scale + offset[None, :])
         probability = to_columns(_descend(positions, root, offset, is_flawed, HEIGHT, SPLIT)[16:])
@@ -226,7 +237,7 @@ def block_backward(
             x = _packed(x_ptr, row, X_WIDTH, X_TERMS)
             logits = multiply(x, transposed(split), X_TERMS, ORDER)
         else:
-            logits = tl.load(logit_ptr + row[:, None].to(tl.int64) * split_stride + column[None, :])
+            logits = _read_product(logit_ptr + block * SIZE, tile, split_stride)
         root = _root(root_ptr + (0 if IS_TOP else own), row, is_row)
         positions = to_slots(logits * scale + offset[None, :])
         heap = _descend(positions, root, offset, is_flawed, HEIGHT, SPLIT)
@@ -240,7 +251,7 @@ def block_backward(
             below, is_below = _below(block, row, blocks_below, block_stride)
             values = tl.load(value_below_ptr + below, ~(tl.load(below_ptr + below, is_below, 0) == 0), 0)
         elif leaf_side_ptr is not None:
-            values = tl.load(leaf_side_ptr + row[:, None].to(tl.int64) * leaf_stride + column[None, :]) * scale
+            values = _read_product(leaf_side_ptr + block * SIZE, tile, leaf_stride) * scale
         else:
             values = multiply(grad_y, transposed(leaf), Y_TERMS, ORDER) * scale
         gradients, value = ascend(positions, root, heap, to_slots(values), HEIGHT, MERGE)

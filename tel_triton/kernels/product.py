@@ -7,6 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from .block import unshuffled
 from .card import Card
 from .launch import cdiv, is_shut, launchable
 from .replay import launch
@@ -37,7 +38,7 @@ def multiply_into(gate: Tensor | None, a: Tensor, b: Tensor, target: Target, ord
     launch(
         product, tiles * shares, gate, a, b, *a.stride(), *b.stride(), rows, columns, length, shares, **own.arguments,
         A_TERMS=a_terms, B_TERMS=b_terms, ORDER=order, ROWS=ROWS, COLUMNS=tile_columns, STEP=step,
-        num_warps=8, num_stages=stages,
+        FOR_BLOCKS=target.has_blocks, num_warps=8, num_stages=stages,
     )  # fmt: skip
     if parts is not None:
         add_parts(gate, parts, target)
@@ -51,7 +52,7 @@ def product(
     rows: tl.tensor, columns: tl.tensor, length: tl.tensor, shares: tl.tensor,
     out_ptr: tl.tensor, map_ptr: tl.tensor, out_rows: tl.tensor, out_columns: tl.tensor, pitch: tl.tensor,
     width: tl.tensor, adds: tl.tensor, UNIT: tl.constexpr, A_TERMS: tl.constexpr, B_TERMS: tl.constexpr,
-    ORDER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    ORDER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, FOR_BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns one tile of one group, and one of the sum's shares, which lie one below another in the target.
 
@@ -77,5 +78,7 @@ def product(
         else:  # tensor cores truncate: left to them, a sum of 4,096 has 13 times float32's error
             total += multiply(a_terms, b_terms, A_TERMS, ORDER)
         a, b = a + STEP * a_inner_stride, b + STEP * b_inner_stride
+    if FOR_BLOCKS:
+        total = unshuffled(total)
     row = tl.where(row < rows, share * rows + row, shares * rows)
     write(total, group, row, rows, column, out_ptr, map_ptr, out_rows, out_columns, pitch, width, adds, UNIT)
