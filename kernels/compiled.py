@@ -13,7 +13,7 @@ import workloads
 from workloads import Workload
 
 from tel_triton.bench import results
-from tel_triton.bench.offline import compile_launches, meta_problem
+from tel_triton.bench.offline import SHARED_BYTES, compile_launches, meta_problem
 from tel_triton.problem import Shape
 
 MOST_STACK_BYTES = {"block_backward": 560, "product": 320, "walk_backward": 64}  # no other kernel may spill
@@ -46,6 +46,7 @@ def faults(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
         "too long": table[table.instructions > table.kernel.map(MOST_INSTRUCTIONS)],
         "no tensor cores": table[(table.kernel == "product") & (table.wgmma == 0)],
         "a product still in flight, which some releases of ptxas get wrong": blocks[blocks.loose_waits > 0],
+        "no room for a second program": blocks[2 * blocks.shared_bytes > SHARED_BYTES["sm_90"]],
         "narrow atomics": table[(table.atomics > 8) & (table.atomics_of_16_bytes == 0)],
     }
 

@@ -25,9 +25,9 @@ MOST_STREAMED_ROWS = 2**18  # each tile of them adds to the splits' gradients, a
 def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
     with on_device_of(problem.x, name):
         algorithms, tape_bytes = _choose(Job.of(problem), name)
-        tape = problem.x.new_empty(tape_bytes, dtype=torch.uint8) if keep else None
+        tape = problem.x.new_empty(tape_bytes, dtype=torch.uint8) if keep or all(algorithms) else None
         y, gamma = _run(algorithms, problem, tape)
-    return y, (gamma,) if tape is None else (gamma, tape)
+    return y, (gamma, tape) if keep and tape is not None else (gamma,)
 
 
 def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wanted) -> Gradients:
@@ -40,7 +40,8 @@ def sparse_backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wan
     with on_device_of(problem.x, name):
         walk, blocks = _choose(Job.of(problem, is_backward=True), name)[0]
         # Shallow trees have few weights to pass over, and a large tape of the blocks leaves no room to list terms.
-        is_dense = problem.shape.depth < DEEPEST_BLOCKS or _choose(Job.of(problem), name)[1] > TAPE_BYTES
+        tape_bytes = _choose(Job.of(problem), name)[1] - VOTE_BYTES
+        is_dense = problem.shape.depth < DEEPEST_BLOCKS or tape_bytes > TAPE_BYTES
         if not walk or (blocks and is_dense):
             return backward(problem, name, memo, grad_y, wanted)
         gradients = row_sparse.weight_gradients(walk, problem, grad_y, wanted) if any(wanted[1:]) else NO_GRADIENTS
@@ -76,7 +77,7 @@ def _run(
 def _choose(job: Job, name: str) -> tuple[Algorithms, int]:
     blocks, walk_rows = _candidates(job, name)
     tape_bytes, rows = _tape_bytes(job, blocks, walk_rows), job.shape.rows
-    walk = Walk(job, has_rival=blocks is not None) if walk_rows is None or rows <= walk_rows else None
+    walk = _walk(job, blocks) if walk_rows is None or rows <= walk_rows else None
     is_too_long = walk and blocks and blocks.streams and rows > MOST_STREAMED_ROWS
     return Algorithms(walk, None if is_too_long else blocks), tape_bytes
 
@@ -99,13 +100,18 @@ def _candidates(job: Job, name: str) -> tuple[Blocks | None, int | None]:
         return None, None
     if blocks.break_even(rows=1) <= depth:  # tensor cores do every node sooner than the walk does one path
         return blocks, 0
-    return blocks, FEW_ROWS if blocks.has_lists and not blocks.streams else None
+    is_probed = not blocks.has_lists or blocks.streams or depth + 2 * blocks.sum_order > job.settings.probe_depth + 1
+    return blocks, None if is_probed else FEW_ROWS
+
+
+def _walk(job: Job, blocks: Blocks | None) -> Walk:
+    return Walk(job) if blocks is None else blocks.rival()
 
 
 def _tape_bytes(job: Job, blocks: Blocks | None, walk_rows: int | None) -> int:
-    """Only one algorithm does any work, so they share a tape."""
+    """Only one algorithm does any work, so they share a tape, even one that is not kept."""
     walks = 1 if walk_rows is None else if_within(job.shape.rows, walk_rows)
-    walk_bytes = walks * Walk(job, has_rival=blocks is not None).tape_bytes
+    walk_bytes = walks * _walk(job, blocks).tape_bytes
     if blocks is None:
         return walk_bytes
     return round_up(torch.sym_max(walk_bytes, blocks.tape_bytes), VOTE_BYTES) + VOTE_BYTES

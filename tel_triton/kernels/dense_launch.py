@@ -145,10 +145,10 @@ class Chunk:
                 None if x is None else x.new_empty(x_copies, self.padded, plan.x_pitch),
                 *(None if each is None else each.new_empty(copies, *each.shape) for each in own[1:]),
             )
-            copy_all(sums)
+            copy_all(self.gate, sums)
         elif x is not None and plan.x_pitch != self.features:
             sums = own._replace(x=x.new_empty(1, self.rows, plan.x_pitch))
-            copy_all([sums.x, None, None, None])
+            copy_all(self.gate, [sums.x, None, None, None])
 
         for tier in reversed(self.tiers if gradients.through_splits else self.tiers[-1:]):
             step = plan.step(self.rows, last if is_deterministic else tier)

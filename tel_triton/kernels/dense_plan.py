@@ -11,12 +11,11 @@ from ..problem import WORKSPACE_BYTES, Wanted
 from . import block, lists
 from .job import Job, if_within
 from .launch import cdiv, power_of_2, round_up
-from .sparse_launch import TAPE_BYTES
+from .sparse_launch import TAPE_BYTES, Walk
 from .terms import TERMS
 
 SIZE = block.SIZE.value
 CHUNK_BYTES = WORKSPACE_BYTES * 39 // 64  # a walk that is launched too has the rest, or else partial sums do
-WALK_TAPE_BYTES = TAPE_BYTES // 2  # that walk's, which is kept whether or not it is used
 PRODUCT_BYTES = 18 * 10**6
 HELD_FEATURES, HELD_OUTPUTS = 128, 32
 MAX_STEP = 32  # tensor cores truncate, so a program sums no more tiles than this
@@ -85,6 +84,11 @@ class Plan:
         self.x_width = max(16, power_of_2(features)) if splits_fit and not self.streams else round_up(features, SIZE)
         self.y_width = max(16, power_of_2(self.group * outputs)) if self.holds_leaves else round_up(outputs, SIZE)
         self.x_pitch, self.y_pitch = round_up(features, 4), round_up(self.group * outputs, 4)
+        self.walk_tape_bytes = TAPE_BYTES if self.has_lists and not self.streams else TAPE_BYTES // 2
+
+    def rival(self) -> Walk:
+        """A walk that fits beside the blocks' tape. Wide rows give up half of their own tape for room for sums."""
+        return Walk(self.job, self.walk_tape_bytes, WORKSPACE_BYTES - CHUNK_BYTES - self.walk_tape_bytes * 3 // 2)
 
     def break_even(self, rows: int) -> float:
         """The splits that a row must reach in a tree for the blocks to be faster than the walk."""
@@ -157,7 +161,7 @@ class Plan:
     def chunk(self) -> tuple[int, int]:
         """Rows and trees."""
         rows, trees = self.job.shape.rows, self.job.shape.trees
-        limit = CHUNK_BYTES + WALK_TAPE_BYTES - self._idle_bytes
+        limit = CHUNK_BYTES + self.walk_tape_bytes - self._idle_bytes
         while self._bytes(rows, trees) > limit and (rows > SIZE or trees > 1):
             if trees == 1 or rows > 4096:  # with fewer rows, packing the trees would take much of the time
                 rows = round_up(cdiv(rows, 2), SIZE)
@@ -177,7 +181,7 @@ class Plan:
     def _idle_bytes(self) -> int:
         """Of a tape that is kept but not used. A deterministic backward may need chunks where forward did not."""
         unused = 0 if self.tape_bytes else Plan(self.job._replace(is_deterministic=False)).tape_bytes
-        return max(WALK_TAPE_BYTES, unused)
+        return max(self.walk_tape_bytes - self.tape_bytes, unused)
 
     def stages(self, has_list: bool, is_backward: bool) -> int:
         """Of a block's inner loop.

@@ -16,6 +16,7 @@ from . import passes
 from .card import INTERPRETED
 from .dense_launch import Blocks
 from .job import Job
+from .launch import VOTES
 from .passes import Algorithms
 from .replay import compile_together
 from .sparse_launch import Walk
@@ -38,7 +39,7 @@ def trusted(algorithms: Algorithms, x: Tensor, wanted: Wanted | None) -> Algorit
             warnings.warn(f"The tensor-core kernels {fault}. This layer now takes the slower walk.", stacklevel=2)
         else:
             _passed.add(check)
-    return Algorithms(Walk(algorithms.blocks.job, has_rival=True), None) if kind in _failed else algorithms
+    return Algorithms(algorithms.blocks.rival(), None) if kind in _failed else algorithms
 
 
 @lru_cache(maxsize=1024)
@@ -72,9 +73,10 @@ def _fault(case: Job, is_gated: bool, wanted: Wanted | None, device: torch.devic
     )
     grad_y = random(dtypes.y, *problem.output_shape)
     sides = Algorithms(Walk(case) if is_gated else None, Blocks(case)), Algorithms(Walk(case), None)
+    gate = torch.zeros(VOTES.value, dtype=torch.int32, device=device) if is_gated else None  # open: one walk to compile
 
     def run_both() -> list[Sequence[Tensor | None]]:
-        return [passes.run(side, problem, None, grad_y, wanted) for side in sides]
+        return [passes.run(side, problem, None, grad_y, wanted, gate) for side in sides]
 
     compile_together(run_both)
     tolerance = 1e-3 if all(dtype in (torch.float32, None) for dtype in dtypes) else 2e-2

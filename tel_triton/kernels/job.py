@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     stages: int = 2  # of the blocks' loop over tiles, if that leaves shared memory for:
     resident_blocks: int = 4  # programs on a multiprocessor, or half as many in backward, as their registers allow
     stream_depth: int = 9  # from which wide rows in bfloat16 go by lists; others do a level sooner
+    probe_depth: int = 12  # from which narrow rows in bfloat16 are worth a probe; others are two levels sooner
     walk_programs: int = 16  # to aim at, for each multiprocessor
     walk_rows: int = 32  # to a warp, if they are narrow
     dense_share: float = 0.04  # the share of splits reached above which the probe chooses the blocks

@@ -9,8 +9,11 @@ from torch import Tensor
 from ..problem import WORKSPACE_BYTES, Gradients, Problem, Wanted, sum_dtype
 from . import probe
 from .dense_launch import Blocks
+from .dense_plan import PRODUCT_BYTES
 from .sparse_launch import Walk
 from .sums import copy_all
+
+Gates = Sequence[Tensor | None]
 
 
 class Algorithms(NamedTuple):
@@ -19,34 +22,43 @@ class Algorithms(NamedTuple):
 
     @property
     def is_replayable(self) -> bool:
-        """A replay has the scratch of both at once."""
-        both = self.walk.tape_bytes + self.blocks.tape_bytes if self.walk and self.blocks else 0
-        return both <= WORKSPACE_BYTES // 8 and all(each.is_replayable for each in self if each)
+        """A replay has the scratch of both at once. Lists need no `product`, so the walk's sums may have its room."""
+        walk, blocks = self
+        if walk and blocks and walk.tape_bytes + blocks.tape_bytes > WORKSPACE_BYTES // 8:  # noqa: SIM102
+            if not blocks.has_lists or walk.part_bytes > PRODUCT_BYTES:
+                return False
+        return all(each.is_replayable for each in self if each)
 
 
 def run(
-    algorithms: Algorithms, problem: Problem, tape: Tensor | None, grad_y: Tensor | None, wanted: Wanted | None
-) -> Sequence[Tensor | None]:
+    algorithms: Algorithms, problem: Problem, tape: Tensor | None, grad_y: Tensor | None, wanted: Wanted | None,
+    gate: Tensor | None = None,
+) -> Sequence[Tensor | None]:  # fmt: skip
+    """The gate is for an algorithm that runs alone."""
+    gates: Gates = gate, gate
+    if algorithms.walk and algorithms.blocks:
+        break_even = algorithms.blocks.break_even(len(problem.x))
+        gates = probe.gates(problem, algorithms.walk, break_even, tape, wanted is not None)
     if grad_y is None or wanted is None:
-        return _forward(algorithms, problem, tape)
-    return _backward(algorithms, problem, tape, grad_y, wanted)
+        return _forward(algorithms, gates, problem, tape)
+    return _backward(algorithms, gates, problem, tape, grad_y, wanted)
 
 
-def _forward(algorithms: Algorithms, problem: Problem, tape: Tensor | None) -> tuple[Tensor, Tensor]:
+def _forward(algorithms: Algorithms, gates: Gates, problem: Problem, tape: Tensor | None) -> tuple[Tensor, Tensor]:
     """y, and a copy of gamma."""
     is_written = all(each.writes_y for each in algorithms if each)
     y = problem.x.new_empty(problem.output_shape, dtype=problem.output_dtype if is_written else sum_dtype(problem.x))
     if not is_written:
-        copy_all([y, None, None, None])
+        copy_all(None, [y, None, None, None])
     gamma = problem.x.new_empty((), dtype=sum_dtype(problem.x))
-    for algorithm, gate in zip(algorithms, _gates(algorithms, problem, tape, False), strict=True):
+    for algorithm, gate in zip(algorithms, gates, strict=True):
         if algorithm:
             algorithm.forward(problem, gate, tape, y, gamma)
     return y, gamma
 
 
 def _backward(
-    algorithms: Algorithms, problem: Problem, tape: Tensor | None, grad_y: Tensor, wanted: Wanted
+    algorithms: Algorithms, gates: Gates, problem: Problem, tape: Tensor | None, grad_y: Tensor, wanted: Wanted
 ) -> Gradients:
     inputs = [tensor if want else None for tensor, want in zip(problem.inputs, wanted, strict=True)]
     written = [all(flags) for flags in zip(*(each.writes for each in algorithms if each), strict=True)]
@@ -54,21 +66,13 @@ def _backward(
         None if tensor is None else torch.empty_like(tensor, dtype=None if is_written else sum_dtype(tensor))
         for tensor, is_written in zip(inputs, written, strict=True)
     )
-    copy_all([None if is_written else each for each, is_written in zip(sums, written, strict=True)])
-    # The walk goes first, since it may write zeros where its gate is shut.
-    for algorithm, gate in zip(algorithms, _gates(algorithms, problem, tape, True), strict=True):
+    copy_all(None, [None if is_written else each for each, is_written in zip(sums, written, strict=True)])
+    for algorithm, gate in zip(algorithms, gates, strict=True):
         if algorithm:
             algorithm.backward(problem, gate, tape, grad_y, sums)
     halves = [
         torch.empty_like(tensor) if tensor is not None and each is not None and each.dtype != tensor.dtype else None
         for tensor, each in zip(inputs, sums, strict=True)
     ]
-    copy_all(halves, sums)
+    copy_all(None, halves, sums)
     return Gradients._make(each if half is None else half for half, each in zip(halves, sums, strict=True))
-
-
-def _gates(algorithms: Algorithms, problem: Problem, tape: Tensor | None, is_backward: bool) -> Sequence[Tensor | None]:
-    walk, blocks = algorithms
-    if not (walk and blocks):
-        return None, None
-    return probe.gates(problem, walk, blocks.break_even(len(problem.x)), tape, is_backward)

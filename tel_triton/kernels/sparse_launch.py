@@ -23,9 +23,8 @@ TEAM_THREADS = 8  # they read a cache line of aligned rows, and more would only 
 
 
 class Walk:
-    def __init__(self, job: Job, has_rival: bool = False) -> None:
-        """With a rival it takes half the memory, since the blocks' tape is there too."""
-        self.job, tape_bytes, sum_bytes = job, TAPE_BYTES >> has_rival, SUM_BYTES >> has_rival
+    def __init__(self, job: Job, tape_bytes: int = TAPE_BYTES, sum_bytes: int = SUM_BYTES) -> None:
+        self.job = job
         _, features, outputs, trees, depth = job.shape
         is_double = job.dtypes.x == torch.float64
         self.sum_dtype, self.word = (torch.float64, torch.int64) if is_double else (torch.float32, torch.int32)
@@ -65,6 +64,12 @@ class Walk:
         lanes = min(self.job.settings.walk_programs * self.job.card.multiprocessors * self.lanes, self.most_lanes)
         step = min(self.most_trees, cdiv(trees, max(1, lanes // rows)))
         return cdiv(trees, step), step, self._records(rows) // (cdiv(trees, step) * rows)
+
+    @property
+    def part_bytes(self) -> int:
+        """The most that a pass of one chunk takes for sums of y or grad_x."""
+        rows, features, outputs, _, _ = self.job.shape
+        return self.sum_dtype.itemsize * round_up(rows, self.lanes) * max(self.sizes[0] * outputs, features)
 
     @property
     def writes_y(self) -> bool:
@@ -109,13 +114,13 @@ class Walk:
         for some in chunks.split(trees, self.most_trees // step * step):
             own = chunks.of_gradients(gradients, ALL, some)
             sums = [None if each is None else torch.empty_like(each, dtype=torch.float64) for each in own[1:]]
-            copy_all([None, *sums])
+            copy_all(gate, [None, *sums])
             start = (some.start or 0) // step * round_up(rows, self.lanes) * room * 2
             self.differentiate(
                 chunks.of_problem(problem, ALL, some), gate, None if kept is None else kept[start:],
                 chunks.of_outputs(grad_y, ALL, some), Gradients(own.x, *sums), bounds=bounds,
             )  # fmt: skip
-            copy_all([None, *own[1:]], [None, *sums])
+            copy_all(gate, [None, *own[1:]], [None, *sums])
             del sums
 
     def bound(

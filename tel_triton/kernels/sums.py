@@ -109,23 +109,23 @@ def sum_parts(
     write(tl.sum(total, 0), group, row, rows, column, out_ptr, map_ptr, out_rows, out_columns, pitch, width, adds, UNIT)
 
 
-def copy_all(targets: Sequence[Tensor | None], sources: Sequence[Tensor | None] = (None,) * 4) -> None:
+def copy_all(
+    gate: Tensor | None, targets: Sequence[Tensor | None], sources: Sequence[Tensor | None] = (None,) * 4
+) -> None:
     """Fill each of four contiguous targets that is not None from its source, or with zeros."""
     sizes = [0 if target is None else target.numel() for target in targets]
     if programs := sum(cdiv(size, COPY_CHUNK.value) for size in sizes):
-        launch(copy_four, programs, tuple(targets), tuple(sources), *sizes)
+        launch(copy_four, programs, gate, tuple(targets), tuple(sources), *sizes)
 
 
 @launchable
 def copy_four(
-    targets_ptr: tl.tuple,
-    sources_ptr: tl.tuple,
-    first: tl.tensor,
-    second: tl.tensor,
-    third: tl.tensor,
-    fourth: tl.tensor,
-) -> None:
+    gate_ptr: tl.tensor, targets_ptr: tl.tuple, sources_ptr: tl.tuple,
+    first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor,
+) -> None:  # fmt: skip
     """A program owns a chunk of one target, of the four sizes given."""
+    if is_shut(gate_ptr):
+        return
     start, sizes = tl.program_id(0).to(tl.int64) * COPY_CHUNK, (first, second, third, fourth)
     for i in tl.static_range(4):
         if targets_ptr[i] is not None:

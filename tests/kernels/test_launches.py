@@ -53,9 +53,11 @@ def step(shape, name="triton", dtype=torch.float32, **changes):
     ("shape", "routing", "expected"),
     [
         ((256, 32, 4, 10, 4), "smooth_step", {"block"}),
-        ((8192, 64, 8, 32, 12), "smooth_step", {"block"}),
+        ((8192, 64, 8, 32, 9), "smooth_step", {"block"}),
+        ((8192, 64, 8, 32, 10), "smooth_step", {"block", "walk"}),
+        ((8192, 64, 8, 32, 12), "smooth_step", {"block", "walk"}),
         ((8192, 64, 8, 32, 13), "smooth_step", {"walk"}),
-        ((8, 64, 8, 32, 10), "smooth_step", {"block", "walk"}),
+        ((8, 64, 8, 32, 9), "smooth_step", {"block", "walk"}),
         ((4096, 1024, 100, 32, 6), "smooth_step", {"block"}),
         ((4096, 1024, 100, 2, 9), "smooth_step", {"block", "walk"}),
         ((4096, 1024, 100, 2, 7), "smooth_step", {"block", "walk"}),
@@ -87,6 +89,13 @@ def test_the_device_chooses_by_sparsity(gamma, loser, sum_trees, monkeypatch):
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize("gamma", [0.01, 100])
+@pytest.mark.parametrize("shape", [(70, 5, 3, 1, 10), (5, 131, 131, 1, 7)])  # the second's gradients are never zeroed
+def test_in_deterministic_mode_the_algorithm_not_chosen_leaves_no_trace(shape, gamma, deterministic):
+    assert_accurate(make(*shape), "triton", gamma=gamma)  # in this mode, new memory holds NaN
+
+
+@pytest.mark.kernels
 def test_backward_follows_the_choice_that_wrote_its_tape():
     tensors = [tensor.to(DEVICE) for tensor in make(5, 4, 2, 1, 8)]
     problem = dispatch.Problem(*tensors, 0.01, tel.Routing.named("smooth_step"), True, torch.float32)
@@ -106,9 +115,9 @@ def test_the_probe_estimates_the_splits_reached():
 
 
 class PeakBytes(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self, holder=weakref.WeakSet):
         super().__init__()
-        self.live, self.peak = weakref.WeakSet(), 0
+        self.live, self.peak = holder(), 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
@@ -135,6 +144,9 @@ class PeakBytes(TorchDispatchMode):
         (16_384, 1024, 10, 10, 8),
         (10_000, 256, 100, 50, 10),
         (8192, 64, 8, 64, 10),
+        (8192, 128, 32, 48, 10),
+        (60_000, 128, 32, 3, 12),
+        (100_000, 100, 30, 1, 10),
         (4096, 32, 8, 4, 18),
     ],
 )
@@ -148,8 +160,32 @@ def test_grids_and_workspace_are_bounded(shape, name, is_deterministic, dry, req
     assert memory.peak - y.nbytes - inputs_and_gradients <= WORKSPACE_BYTES
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (8192, 64, 8, 32, 10),
+        (8192, 64, 8, 64, 10),
+        (8192, 128, 32, 32, 10),
+        (30_000, 128, 32, 4, 10),
+        (4096, 32, 4, 10, 12),
+        (4096, 301, 7, 17, 9),
+    ],
+)
+def test_a_replay_has_room_for_all_its_scratch_at_once(shape, dry):
+    problem = offline.meta_problem(Shape(*shape), torch.float32)
+    algorithms, tape_bytes = backend._choose(job.Job.of(problem), "triton")
+    assert all(algorithms)
+    assert algorithms.is_replayable
+    with PeakBytes(set) as forward:
+        y, memo = dispatch.forward(problem, "triton", keep=True)
+    with PeakBytes(set) as backward:
+        gradients = dispatch.backward(problem._replace(gamma=memo[0]), "triton", memo, y, [True] * 4)
+    assert forward.peak - y.nbytes <= WORKSPACE_BYTES
+    assert backward.peak + tape_bytes - sum(gradient.nbytes for gradient in gradients) <= WORKSPACE_BYTES
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("name", "depth"), [("triton", 4), ("triton", 8), ("triton_sparse", 8)])
+@pytest.mark.parametrize(("name", "depth"), [("triton", 4), ("triton", 8), ("triton", 10), ("triton_sparse", 8)])
 def test_rows_trees_and_gamma_compile_nothing(name, depth, dtype, dry):
     def variants():
         """Triton compiles for each dtype and constant, and for a number that is 1 or a multiple of 16 unless told."""
