@@ -17,7 +17,7 @@ from .terms import TERMS
 SIZE = block.SIZE.value
 CHUNK_BYTES = WORKSPACE_BYTES * 39 // 64  # a walk that is launched too has the rest, or else partial sums do
 PRODUCT_BYTES = 18 * 10**6
-HELD_FEATURES, HELD_OUTPUTS = 128, 32
+HELD_FEATURES, HELD_OUTPUTS = 128, 64  # or half, on a card with 99 KB of shared memory
 MAX_STEP = 32  # tensor cores truncate, so a program sums no more tiles than this
 
 Buffers = dict[str, tuple[torch.dtype, tuple[int, ...]]]
@@ -66,9 +66,9 @@ class Plan:
         self.order = 2 if job.allows_tf32 else 3
         self.sum_order = min(2, max(self.split_terms, self.leaf_terms, self.y_terms))
 
-        splits_fit = features <= (HELD_FEATURES if job.card.shared_bytes > 160_000 else HELD_FEATURES // 2)
-        # A block that keeps no splits has the registers for more outputs.
-        leaves_fit, leaves_fit_alone = outputs <= HELD_OUTPUTS, outputs <= 4 * HELD_OUTPUTS
+        is_small = job.card.shared_bytes < 160_000
+        splits_fit, leaves_fit = features <= HELD_FEATURES >> is_small, outputs <= HELD_OUTPUTS >> is_small
+        leaves_fit_alone = outputs <= 2 * HELD_OUTPUTS  # a block that keeps no splits has the registers for more
         # Streaming costs a tile twice what `product` does, or four times in bfloat16, but it can follow lists.
         is_deep = depth + self.sum_order > job.settings.stream_depth
         self.streams = is_deep and leaves_fit_alone and not (splits_fit and leaves_fit)
@@ -80,7 +80,7 @@ class Plan:
         self.top_height = (depth - 1) % block.FULL_HEIGHT + 1
         self.top_trees, self.group = SIZE >> self.top_height, 1
         if not job.sum_trees and depth < block.FULL_HEIGHT:  # a block's trees share its outputs
-            self.top_trees = self.group = max(1, min(self.top_trees, HELD_OUTPUTS // outputs))
+            self.top_trees = self.group = max(1, min(self.top_trees, HELD_OUTPUTS // 2 // outputs))
         self.x_width = max(16, power_of_2(features)) if splits_fit and not self.streams else round_up(features, SIZE)
         self.y_width = max(16, power_of_2(self.group * outputs)) if self.holds_leaves else round_up(outputs, SIZE)
         self.x_pitch, self.y_pitch = round_up(features, 4), round_up(self.group * outputs, 4)
@@ -171,10 +171,10 @@ class Plan:
 
     def part_blocks(self, width: int) -> int:
         """How many blocks' partial sums of this width there is room for."""
-        return 1 + max(0, self._spare_bytes) // (4 * width * round_up(self.chunk[0], SIZE))
+        return 1 + max(0, self.spare_bytes) // (4 * width * round_up(self.chunk[0], SIZE))
 
     @cached_property
-    def _spare_bytes(self) -> int:
+    def spare_bytes(self) -> int:
         return WORKSPACE_BYTES - PRODUCT_BYTES - self._idle_bytes - self._bytes(*self.chunk)
 
     @cached_property
@@ -190,7 +190,7 @@ class Plan:
         """
         settings, shared_bytes = self.job.settings, self.job.card.shared_bytes
         if self.streams:  # as many as shared memory has room for
-            return 2 if self.y_width <= HELD_OUTPUTS and shared_bytes > 160_000 else 1
+            return 2 if self.y_width < HELD_OUTPUTS and shared_bytes > 160_000 else 1
         x_bytes = 2 * SIZE * self.x_width * self.holds_splits
         y_bytes = 2 * SIZE * self.y_width * (self.backward_holds_leaves if is_backward else self.holds_leaves)
         own = x_bytes * (self.split_terms + settings.stages * self.x_terms) + y_bytes * self.leaf_terms

@@ -24,8 +24,9 @@ class Algorithms(NamedTuple):
     def is_replayable(self) -> bool:
         """A replay has the scratch of both at once. Lists need no `product`, so the walk's sums may have its room."""
         walk, blocks = self
-        if walk and blocks and walk.tape_bytes + blocks.tape_bytes > WORKSPACE_BYTES // 8:  # noqa: SIM102
-            if not blocks.has_lists or walk.part_bytes > PRODUCT_BYTES:
+        if walk and blocks and walk.tape_bytes + blocks.tape_bytes > WORKSPACE_BYTES // 8:
+            has_room = walk.part_bytes <= PRODUCT_BYTES and walk.tape_bytes * 3 // 2 <= blocks.spare_bytes
+            if not (blocks.has_lists and has_room):
                 return False
         return all(each.is_replayable for each in self if each)
 
