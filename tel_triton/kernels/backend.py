@@ -14,7 +14,7 @@ from .dense_launch import Blocks
 from .job import Job, if_within
 from .launch import round_up
 from .passes import Algorithms
-from .probe import VOTE_BYTES
+from .probe import VOTE_BYTES, chose_blocks
 from .sparse_launch import TAPE_BYTES, Walk
 
 DEEPEST_BLOCKS = 12  # past this, a block has too few rows, and the lists are too many; one less with no lists
@@ -42,7 +42,7 @@ def sparse_backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wan
         # Shallow trees have few weights to pass over, and a large tape of the blocks leaves no room to list terms.
         tape_bytes = _choose(Job.of(problem), name)[1] - VOTE_BYTES
         is_dense = problem.shape.depth < DEEPEST_BLOCKS or tape_bytes > TAPE_BYTES
-        if not walk or (blocks and is_dense):
+        if not walk or (blocks and (is_dense or (memo and chose_blocks(memo[1])))):
             return backward(problem, name, memo, grad_y, wanted)
         gradients = row_sparse.weight_gradients(walk, problem, grad_y, wanted) if any(wanted[1:]) else NO_GRADIENTS
     if gradients is None or not wanted.x:

@@ -139,7 +139,7 @@ class Chunk:
             own = own._replace(split_bias=own.split_bias[:, :, None])
         sums, last, x = own, self.tiers[-1], own.x
         if is_deterministic:
-            copies = cdiv(self.padded, SIZE * plan.step(self.rows, last))
+            copies = cdiv(self.padded, SIZE * plan.ordered_step)
             x_copies = min(last.blocks, plan.part_blocks(plan.x_pitch))
             sums = Gradients(
                 None if x is None else x.new_empty(x_copies, self.padded, plan.x_pitch),
@@ -151,7 +151,7 @@ class Chunk:
             copy_all(self.gate, [sums.x, None, None, None])
 
         for tier in reversed(self.tiers if gradients.through_splits else self.tiers[-1:]):
-            step = plan.step(self.rows, last if is_deterministic else tier)
+            step = plan.ordered_step if is_deterministic else plan.step(self.rows, tier)
             if is_deterministic and sums.x is not None:
                 self._backward_in_turns(tier, step, sums, len(sums.x), gradients)
             else:

@@ -88,7 +88,7 @@ class Plan:
 
     def rival(self) -> Walk:
         """A walk that fits beside the blocks' tape. Wide rows give up half of their own tape for room for sums."""
-        return Walk(self.job, self.walk_tape_bytes, WORKSPACE_BYTES - CHUNK_BYTES - self.walk_tape_bytes * 3 // 2)
+        return Walk(self.job, (self.walk_tape_bytes, WORKSPACE_BYTES - CHUNK_BYTES - self.walk_tape_bytes * 3 // 2))
 
     def break_even(self, rows: int) -> float:
         """The splits that a row must reach in a tree for the blocks to be faster than the walk."""
@@ -208,6 +208,11 @@ class Plan:
             return min(MAX_STEP, power_of_2(cdiv(tiles * tier.blocks, max(1, programs))))
         # A few programs more would take a whole wave of their own.
         return cdiv(tiles, max(programs // tier.blocks, cdiv(tiles, MAX_STEP)))
+
+    @cached_property
+    def ordered_step(self) -> int:
+        """In deterministic mode, for every tier and chunk: a ragged chunk's own could double the gradients' copies."""
+        return self.step(self.chunk[0], self.tiers(self.chunk[1])[-1])
 
     @cached_property
     def writes_y(self) -> bool:

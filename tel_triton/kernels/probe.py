@@ -35,6 +35,11 @@ def gates(
     return votes.unbind()
 
 
+def chose_blocks(tape: Tensor) -> bool:
+    """It waits for the GPU."""
+    return bool(tape[-VOTE_BYTES // 2 :].view(torch.int32).sum() > 0)
+
+
 @launchable
 def probe(
     x_ptr: tl.tensor, split_ptr: tl.tensor, bias_ptr: tl.tensor, votes_ptr: tl.tensor,

@@ -23,8 +23,8 @@ TEAM_THREADS = 8  # they read a cache line of aligned rows, and more would only 
 
 
 class Walk:
-    def __init__(self, job: Job, tape_bytes: int = TAPE_BYTES, sum_bytes: int = SUM_BYTES) -> None:
-        self.job = job
+    def __init__(self, job: Job, budget: tuple[int, int] | None = None) -> None:
+        self.job, (tape_bytes, sum_bytes) = job, budget or (TAPE_BYTES, SUM_BYTES)
         _, features, outputs, trees, depth = job.shape
         is_double = job.dtypes.x == torch.float64
         self.sum_dtype, self.word = (torch.float64, torch.int64) if is_double else (torch.float32, torch.int32)

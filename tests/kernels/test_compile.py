@@ -11,7 +11,7 @@ from cases import CURVES, python
 from tel_triton import problem, routing
 
 CASES = {  # shape, backend, dtype, changes to the problem, wanted gradients, deterministic
-    "widest held, with lists": ((8192, 128, 32, 32, 8), "triton", torch.float32, {}, "xslb", False),
+    "widest held, with lists": ((8192, 128, 64, 32, 8), "triton", torch.float32, {}, "xslb", False),
     "widest held on a small card": ((8192, 64, 32, 32, 7), "triton", torch.float32, {}, "xslb", False),
     "widest streamed": ((8192, 1000, 128, 2, 10), "triton", torch.float32, {}, "xslb", False),
     "very wide, probed": ((33, 22_000, 1000, 3, 8), "triton", torch.bfloat16, {}, "xslb", False),

@@ -122,6 +122,12 @@ def test_lists_of_several_segments(monkeypatch):
     assert_accurate(make(lists.SEGMENT_TILES.value * 64 + 70, 5, 2, 1, 7), "triton_dense", gamma=0.1)
 
 
+@pytest.mark.parametrize(("features", "outputs"), [(131, 70), (70, 40)])  # a large card holds the second
+@pytest.mark.emulated
+def test_wide_sides(features, outputs):
+    assert_accurate(make(70, features, outputs, 5, 4), "triton_dense")
+
+
 @pytest.mark.parametrize(("features", "outputs"), [(131, 3), (5, 70)])
 @pytest.mark.emulated
 def test_wide_rows_on_lists(features, outputs, sum_trees, monkeypatch, launches):

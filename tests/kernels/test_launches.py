@@ -96,6 +96,20 @@ def test_in_deterministic_mode_the_algorithm_not_chosen_leaves_no_trace(shape, g
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize(("gamma", "lists_terms"), [(0.01, True), (100, False)])
+def test_sparse_gradients_follow_the_probe(gamma, lists_terms, monkeypatch):
+    monkeypatch.setattr(backend, "DEEPEST_BLOCKS", 8)
+    calls, listed = [], backend.row_sparse.weight_gradients
+    monkeypatch.setattr(backend.row_sparse, "weight_gradients", lambda *args: calls.append(args) or listed(*args))
+    x, *weights = tensors = make(5, 4, 2, 1, 8)
+    weights = [weight.to(DEVICE).detach().requires_grad_() for weight in weights]
+    y = tel.tree_ensemble(x.to(DEVICE), *weights, gamma=gamma, backend="triton", sparse_grad=True)
+    gradients = torch.autograd.grad(y, weights, y.detach())
+    assert bool(calls) == lists_terms
+    assert_close([each.to_dense() for each in gradients], exact(tensors, gamma=gamma, grad_y=y.detach().cpu())[2:])
+
+
+@pytest.mark.kernels
 def test_backward_follows_the_choice_that_wrote_its_tape():
     tensors = [tensor.to(DEVICE) for tensor in make(5, 4, 2, 1, 8)]
     problem = dispatch.Problem(*tensors, 0.01, tel.Routing.named("smooth_step"), True, torch.float32)
@@ -144,7 +158,9 @@ class PeakBytes(TorchDispatchMode):
         (16_384, 1024, 10, 10, 8),
         (10_000, 256, 100, 50, 10),
         (8192, 64, 8, 64, 10),
-        (8192, 128, 32, 48, 10),
+        (8192, 128, 64, 48, 10),
+        (4232, 1248, 12, 8, 8),  # the last chunk is ragged, and has fewer tiles to a program
+        (479, 1438, 3, 270, 8),
         (60_000, 128, 32, 3, 12),
         (100_000, 100, 30, 1, 10),
         (4096, 32, 8, 4, 18),
