@@ -88,13 +88,18 @@ def forward(
 @kernel
 def _locate(x: ndarray, knots: Knots, lower: ndarray, shares: ndarray) -> None:
     position = knots.position
-    for row in range(len(x)):
-        for i in range(len(knots.column)):
-            value, knot, gap = x[row, knots.column[i]], knots.first[i], knots.first[i + 1] - 1
-            count, below, above = gap - knot, 1.0, 0.0
-            while count > 1:
-                knot += count // 2 * (position[knot + count // 2] <= value)
-                count -= count // 2
+    for i in range(len(knots.column)):
+        column, gap = np.uintp(knots.column[i]), knots.first[i + 1] - 1
+        count = gap - knots.first[i]
+        for row in range(len(x)):
+            lower[row, i] = knots.first[i]
+        while count > 1:  # the rows bisect side by side, since each step waits for the one before
+            half = np.uint32(count // 2)
+            for row in range(len(x)):
+                lower[row, i] += half * (position[lower[row, i] + half] <= x[row, column])
+            count -= half
+        for row in range(len(x)):
+            value, knot, below, above = x[row, column], lower[row, i], 1.0, 0.0
             if position[knot] < value < position[knot + 1]:
                 # In halves, which cannot overflow. Neither share is 1 less the other: a far knot's needs its digits.
                 low, middle, high = position[knot] / 2, value / 2, position[knot + 1] / 2

@@ -78,7 +78,7 @@ class TELClassifier(ClassifierMixin, TELEstimator):
         return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
     def predict_proba(self, X: Any) -> ndarray:
-        return np.exp(self.predict_log_proba(X))
+        return torch.from_numpy(self._logits(X)).softmax(1).numpy()
 
     def predict(self, X: Any) -> ndarray:
         codes = self._logits(X).argmax(1)
