@@ -39,7 +39,8 @@ def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wa
 def sparse_backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wanted) -> Gradients | None:
     with on_device_of(problem.x, name):
         walk, blocks = _choose(Job.of(problem, is_backward=True), name)[0]
-        # Shallow trees have few weights to pass over, and a large tape of the blocks leaves no room to list terms.
+        # Shallow trees have few weights to pass over, a large tape of the blocks leaves no room to list terms, and
+        # soft trees have too many terms.
         tape_bytes = _choose(Job.of(problem), name)[1] - VOTE_BYTES
         is_dense = problem.shape.depth < DEEPEST_BLOCKS or tape_bytes > TAPE_BYTES
         if not walk or (blocks and (is_dense or (memo and chose_blocks(memo[1])))):

@@ -92,10 +92,16 @@ def _descend(
 
 
 @triton.jit
+def _stored_rows(tile: tl.tensor) -> tl.tensor:
+    """A product's warp has 16 rows and a load's or store's has 8, so those take the order that moves nothing."""
+    i = tl.arange(0, SIZE)
+    return i // 8 % 4 * 16 + i // 32 * 8 + i % 8 + tile * SIZE
+
+
+@triton.jit
 def _read_product(matrix_ptr: tl.tensor, tile: tl.tensor, stride: tl.tensor) -> tl.tensor:
     """The way back from `_add_rows`: a tile that `product` has stored, in the layout of a product's accumulators."""
-    i, parts = tl.arange(0, SIZE), ()
-    row = (i // 8 % 4 * 16 + i // 32 * 8 + i % 8 + tile * SIZE).to(tl.int64)
+    row, parts = _stored_rows(tile).to(tl.int64), ()
     for j in tl.static_range(4):
         parts = parts + (tl.load(matrix_ptr + row[:, None] * stride + 16 * j + tl.arange(0, 16)[None, :]),)
     values = tl.permute(tl.reshape(zipped(parts), [2, 4, 8, 16, 4]), (1, 0, 2, 4, 3))
@@ -107,12 +113,9 @@ def _add_rows(
     target_ptr: tl.tensor, values: tl.tensor, list_ptr: tl.tensor, own: tl.tensor, tile: tl.tensor, rows: tl.tensor,
     PITCH: tl.constexpr, ATOMIC: tl.constexpr, start: tl.tensor = 0,
 ) -> None:  # fmt: skip
-    """Add, or store, a product with shuffled columns straight from its accumulators, 16 columns at a time.
-
-    A product's warp has 16 rows and a store's has 8, so the rows are taken in the order that moves nothing.
-    """
-    i, column = tl.arange(0, SIZE), start + tl.arange(0, 16)[None, :]
-    row, is_row = rows_at(list_ptr, own, i // 8 % 4 * 16 + i // 32 * 8 + i % 8 + tile * SIZE, rows)
+    """Add, or store, a product with shuffled columns straight from its accumulators, 16 columns at a time."""
+    column = start + tl.arange(0, 16)[None, :]
+    row, is_row = rows_at(list_ptr, own, _stored_rows(tile), rows)
     values = tl.reshape(unshuffled(values), [4, 2, 8, values.shape[1] // 16, 16])
     parts = unzip(tl.reshape(tl.permute(values, (1, 0, 2, 4, 3)), [SIZE, 16, values.shape[3]]))
     for j in tl.static_range(min(len(parts), (PITCH + 15) // 16)):

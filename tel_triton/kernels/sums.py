@@ -22,7 +22,7 @@ class Target(NamedTuple):
     adds: bool  # or else the result replaces what is there
     unit: int  # a size that divides the width and the rows' pitch, whatever the number of trees
     row_map: Tensor | None = None  # the matrix's row, or -1, for each row of each group; without it, groups lie abreast
-    has_blocks: bool = False  # its columns are those of blocks, and so are usually many
+    has_blocks: bool = False  # its columns are those of blocks: usually many, and stored `unshuffled`
 
     @property
     def arguments(self) -> dict[str, object]:

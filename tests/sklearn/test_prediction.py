@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tel_triton.cpu import piecewise
-from tel_triton.sklearn import TELRegressor
+from tel_triton.sklearn import TELClassifier, TELRegressor
 
 
 def table(rows, seed):
@@ -51,6 +51,16 @@ def test_predictions_are_the_layers_in_any_batch(trees, depth, monkeypatch):
     np.testing.assert_allclose(together, model.layer_(model.encode(X)).detach(), rtol=0, atol=1e-9)
     for rows in (slice(0, 1), slice(1100, 1101), slice(5, 42), slice(None, None, -1)):
         np.testing.assert_array_equal(model.predict(X[rows]), together[rows])
+
+
+@pytest.mark.parametrize("classes", [2, 5, 19])
+def test_probabilities_are_the_same_in_any_batch(classes):
+    X = np.random.default_rng(0).normal(size=(3000, 3))
+    model = TELClassifier(2, 2, max_steps=5).fit(X, X[:, 0].argsort().argsort() % classes)
+    together = model.predict_proba(X)
+    np.testing.assert_allclose(np.log(together), model.predict_log_proba(X), atol=1e-12)
+    for rows in (slice(0, 1), slice(2999, None), slice(5, 42), slice(None, None, -1)):
+        np.testing.assert_array_equal(model.predict_proba(X[rows]), together[rows])
 
 
 def test_threads_do_not_change_a_prediction(monkeypatch):
