@@ -26,7 +26,8 @@ def table(rows: int, columns: int, classes: int) -> Examples:
 
 def fitting(device: torch.device, dataset: str, seed: int, max_rows: int | None, max_steps: int | None) -> Results:
     training, _ = data.table(dataset, seed, max_rows)
-    tel_estimator(training, device, max_steps=20).fit(*training)  # untimed, to load or compile the kernels
+    # Untimed, to load or compile the kernels. A short fit would miss those that only harder trees take.
+    tel_estimator(training, device, max_steps).fit(*training)
     models = {"tel": tel_estimator(training, device, max_steps), "catboost": catboost(training, max_steps)}
     for name, model in models.items():
         elapsed = seconds(partial(model.fit, *training), device)
