@@ -92,9 +92,7 @@ class Script:
         }
         foreign = {each.untyped_storage().data_ptr() for each in given[:-1] if isinstance(each, Tensor)} - set(starts)
 
-        def index_of(value: Any) -> Any:
-            if isinstance(value, tuple) and any(isinstance(each, Tensor) for each in value):
-                return tuple(map(index_of, value))
+        def index_of(value: Any) -> int:
             if id(value) in known:
                 return known[id(value)]
             self.extras.append(None if isinstance(value, Tensor) else value)
@@ -112,7 +110,11 @@ class Script:
                 (base, value.dtype, (value.data_ptr() - start) // value.itemsize, count), index
             )
 
-        self.launches = [each._replace(arguments=list(map(index_of, each.arguments))) for each in launches]
+        def indices_of(value: Any) -> Any:  # not by recursion, whose cycle would keep the tensors alive
+            has_tensors = isinstance(value, tuple) and any(isinstance(each, Tensor) for each in value)
+            return tuple(map(index_of, value)) if has_tensors else index_of(value)
+
+        self.launches = [each._replace(arguments=list(map(indices_of, each.arguments))) for each in launches]
         self.typed = {view[:2] for view in self.views}
 
     def __call__(self, given: Sequence[Any]) -> Results:

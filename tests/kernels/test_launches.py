@@ -1,5 +1,6 @@
 """What is launched for a call: the choice of algorithm, the bounds on grids and memory, and what must compile."""
 
+import gc
 import weakref
 
 import pytest
@@ -126,6 +127,18 @@ def test_the_probe_estimates_the_splits_reached():
     votes, _ = probe.gates(problem, Walk(job.Job.of(problem)), 0, None, False)
     splits = (tel.decision_path(x, split_weight, split_bias).node < 255).sum() / (300 * 5)
     assert 0.85 < -votes.sum() / (2 * 32 * 32) / splits < 1.18
+
+
+@pytest.mark.kernels
+def test_noting_a_pass_keeps_no_tensor():
+    """An output that outlived its step would tie the weights' gradients to that stream, and spoil a graph's capture."""
+    tensors = [tensor.to(DEVICE).requires_grad_() for tensor in make(6, 3, 2, 1, 2)]
+    gc.disable()
+    try:
+        outputs = [weakref.ref(tel.tree_ensemble(*tensors, backend="triton_sparse")) for _ in range(3)]
+        assert [output() for output in outputs] == [None] * 3
+    finally:
+        gc.enable()
 
 
 class PeakBytes(TorchDispatchMode):
