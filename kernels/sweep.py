@@ -17,7 +17,7 @@ from tel_triton.bench.measure import Method, measure
 SPARSE, DENSE = "triton_sparse", "triton_dense"
 WORKLOADS = {SPARSE: ("very-deep", "transformer"), DENSE: ("many-trees", "deep", "middle")}
 CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
-    SPARSE: {"walk_rows": (8, 16), "walk_programs": (8, 32)},
+    SPARSE: {"walk_rows": (8, 16), "walk_programs": (4, 16)},
     DENSE: {"block_programs": (2, 8), "list_step": (4, 8, 32), "resident_blocks": (2, 8)},
 }
 CANDIDATES: list[tuple[tuple[str, ...], dict[str, int]]] = [((SPARSE, DENSE), {})]

@@ -121,7 +121,7 @@ def test_each_name_runs_its_own_kernels(backend, launches):
 @pytest.mark.kernels
 @pytest.mark.parametrize("sum_trees", [True, False])
 @pytest.mark.parametrize(
-    ("features", "outputs", "depth", "products"), [(130, 7, 3, 3), (5, 40, 3, 3), (200, 70, 7, 4), (130, 130, 2, 6)]
+    ("features", "outputs", "depth", "products"), [(130, 7, 3, 3), (5, 70, 3, 3), (200, 70, 7, 4), (130, 130, 2, 6)]
 )
 def test_a_wide_side_takes_plain_products(features, outputs, depth, products, sum_trees, launches):
     assert_accurate(make(21, features, outputs, 3, depth, bias=sum_trees), "triton_dense", sum_trees=sum_trees)

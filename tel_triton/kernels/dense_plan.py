@@ -193,11 +193,11 @@ class Plan:
             return 2 if self.y_width < HELD_OUTPUTS and shared_bytes > 160_000 else 1
         x_bytes = 2 * SIZE * self.x_width * self.holds_splits
         y_bytes = 2 * SIZE * self.y_width * (self.backward_holds_leaves if is_backward else self.holds_leaves)
-        own = x_bytes * (self.split_terms + settings.stages * self.x_terms) + y_bytes * self.leaf_terms
-        if is_backward:
-            own += y_bytes * self.y_terms * settings.stages + 2 * SIZE * SIZE * self.sum_order
-        fits = own * (settings.resident_blocks >> is_backward) <= shared_bytes
-        return settings.stages + has_list if fits else 1  # reading the list takes one
+        held = x_bytes * self.split_terms + y_bytes * self.leaf_terms + is_backward * 2 * SIZE * SIZE * self.sum_order
+        tile = x_bytes * self.x_terms + is_backward * y_bytes * self.y_terms
+        room = shared_bytes // max(1, settings.resident_blocks >> is_backward) - held
+        stages = min(settings.stages, room // max(1, tile))
+        return stages + has_list if stages > 1 else 1  # reading the list takes one
 
     def step(self, rows: int, tier: Tier) -> int:
         """Tiles of rows to a program."""

@@ -16,15 +16,15 @@ TABLE = Path(__file__).with_name("tuned.json")  # by `table_key`, and written by
 
 
 class Settings(NamedTuple):
-    """The defaults were chosen from the compiled code for sm_90, and have no timing behind them."""
+    """The defaults were timed on an H100, but for the thresholds between algorithms, which come from counts."""
 
     block_programs: int = 4  # to aim at, for each multiprocessor
     list_step: int = 16  # tiles of a list to a program: a power of 2
-    stages: int = 2  # of the blocks' loop over tiles, if that leaves shared memory for:
+    stages: int = 3  # the most in the blocks' loop over tiles, as far as that leaves shared memory for:
     resident_blocks: int = 4  # programs on a multiprocessor, or half as many in backward, as their registers allow
     stream_depth: int = 9  # from which wide rows in bfloat16 go by lists; others do a level sooner
     probe_depth: int = 12  # from which narrow rows in bfloat16 are worth a probe; others are two levels sooner
-    walk_programs: int = 16  # to aim at, for each multiprocessor
+    walk_programs: int = 8  # to aim at, for each multiprocessor
     walk_rows: int = 32  # to a warp, if they are narrow
     dense_share: float = 0.04  # the share of splits reached above which the probe chooses the blocks
 

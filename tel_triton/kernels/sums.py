@@ -72,11 +72,11 @@ def add_parts(
     group_parts = group_parts or first + count
     groups, columns = cdiv(first + count, group_parts) - first // group_parts, min(64, power_of_2(width))
     tile_rows = max(8, 128 // columns)
+    size = 1024 if roots is None else 4096 if columns <= 8 else 2048  # the fastest on an H100
     launch(
         sum_parts, groups * cdiv(rows, tile_rows) * cdiv(width, columns),
         gate, parts, roots, first, first + count, group_parts, rows, width, **target.arguments,
-        PARTS=(1024 if roots is None else 4096) // (tile_rows * columns), ROWS=tile_rows, COLUMNS=columns,
-        VECTOR=gcd(width, 4),
+        PARTS=size // (tile_rows * columns), ROWS=tile_rows, COLUMNS=columns, VECTOR=gcd(width, 4),
     )  # fmt: skip
 
 

@@ -7,7 +7,6 @@ from decimal import Decimal
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 from scipy import sparse
@@ -17,6 +16,8 @@ from sklearn.tree import DecisionTreeRegressor
 
 from tel_triton import TreeEnsemble, interpret
 from tel_triton.sklearn import TELClassifier, TELRegressor
+
+pl = pytest.importorskip("polars")
 
 pytestmark = pytest.mark.filterwarnings("error")
 QUICK = {"num_trees": 2, "depth": 2, "max_steps": 40, "learning_rate": 0.03}
