@@ -20,7 +20,7 @@ PYTEST = (
 class Stage(NamedTuple):
     jobs: list[Job]
     workers: int = 1  # whatever is timed runs alone
-    least_seconds: float = 30  # with less left, it waits for the next command; a guess, as no card has run it yet
+    least_seconds: float = 30  # with less left, it waits for the next command; a guess
 
 
 def plan(results: Path, scratch: Path, launcher: list[str], cores: int, is_rehearsal: bool) -> dict[str, Stage]:
