@@ -66,8 +66,16 @@ def train(folder: Path, last_step: int, device: torch.device) -> None:
     dcp.save(checkpoint(), checkpoint_id=folder)
 
 
+def finish() -> None:
+    """DTensor's caches keep Gloo's threads alive, and one that frees a tensor while Python shuts down aborts it."""
+    dist.barrier()
+    dist.destroy_process_group()
+    sys.stdout.flush()
+    os._exit(0)
+
+
 if __name__ == "__main__":
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     train(Path(sys.argv[1]), int(sys.argv[2]), device)
-    dist.destroy_process_group()
+    finish()

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import tel_triton as tel
-from examples.sharded import train
+from examples.sharded import finish, train
 
 
 class Network(nn.Module):
@@ -128,4 +128,4 @@ if __name__ == "__main__":
     check_other_layouts()
     check_initialisation()
     run_the_recipe(Path(sys.argv[1]))
-    dist.destroy_process_group()
+    finish()
