@@ -135,9 +135,9 @@ def ascend(
 
 
 @triton.jit
-def shuffled(tile: tl.tensor) -> tl.tensor:
-    """The columns in the order that gives each thread four neighbours, which one atomic instruction can add."""
-    parts = tl.reshape(tile, [tile.shape[0], tile.shape[1] // 16, 4, 2, 2])
+def shuffled(tile: tl.tensor, PIECE: tl.constexpr = 16) -> tl.tensor:
+    """The columns in the order that gives each thread a quarter of each PIECE, which it can load or add at once."""
+    parts = tl.reshape(tile, [tile.shape[0], tile.shape[1] // PIECE, 4, PIECE // 8, 2])
     return tl.reshape(tl.permute(parts, (0, 1, 3, 2, 4)), tile.shape)
 
 

@@ -21,9 +21,9 @@ import triton.language as tl
 from ..formula import Formula, where
 from .block import SIZE, ascend, descend, leaf_at, repeated, shuffled, to_columns, to_slots, unshuffled, unzip, zipped
 from .launch import checked, is_shut, launchable
-from .lists import own_tiles, rows_at
+from .lists import is_marked, mark, own_tiles, rows_at
 from .pack import inverse
-from .terms import load_terms, multiply, store_terms, to_terms, transposed
+from .terms import in_registers, load_terms, multiply, store_terms, to_terms, transposed
 
 # In place of a routing's `split`, this gives NaN to every leaf under a NaN offset.
 SPOIL = tl.constexpr(str(Formula.trace(lambda offset, parent: (where(abs(offset) >= 0, parent, offset),) * 2, 2)))
@@ -54,16 +54,19 @@ def _streamed_logits(
 
 
 @triton.jit
-def _root(root_ptr: tl.tensor, row: tl.tensor, is_row: tl.tensor) -> tl.tensor:
-    """For each row and thread, the probability of getting to the block."""
-    return tl.broadcast_to(tl.load(root_ptr + row, is_row, 0)[:, None], [SIZE, 4])
+def _in_parent(block: tl.tensor, row: tl.tensor, block_stride: tl.tensor) -> tl.tensor:
+    """Where a block's root or value is for these rows, among the leaves that its parent has stored `unshuffled`."""
+    return (block // SIZE * block_stride + row) * SIZE + (block % 16 // 4 * 16 + block % SIZE // 16 * 4 + block % 4)
 
 
 @triton.jit
-def _below(block: tl.tensor, row: tl.tensor, blocks_below: tl.tensor, block_stride: tl.tensor) -> tl.tuple:
-    """Where the block's leaves are as roots of the next tier, and whether each is one."""
-    below = (block * SIZE + leaf_at(tl.arange(0, SIZE)))[None, :]
-    return below * block_stride + row[:, None], below < blocks_below
+def _root(
+    root_ptr: tl.tensor, block: tl.tensor, row: tl.tensor, is_row: tl.tensor, block_stride: tl.tensor,
+    IS_TOP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """For each row and thread, the probability of getting to the block."""
+    root = tl.load(root_ptr + (row if IS_TOP else _in_parent(block, row, block_stride)), is_row, 0)
+    return tl.broadcast_to(root[:, None], [SIZE, 4])
 
 
 @triton.jit
@@ -99,13 +102,28 @@ def _stored_rows(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load_rows(row_ptr: tl.tensor, WIDTH: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
+    """The rows that `_stored_rows` names, in a product's layout. Four threads share each PIECE of a row's columns."""
+    column, parts = tl.arange(0, PIECE), ()
+    for start in tl.static_range(0, WIDTH, PIECE):
+        parts = parts + (tl.load(row_ptr[:, None] + start + column[None, :]),)
+    values = tl.reshape(zipped(parts) if WIDTH > PIECE else parts[0], [2, 4, 8, PIECE, WIDTH // PIECE])
+    return shuffled(tl.reshape(tl.permute(values, (1, 0, 2, 4, 3)), [SIZE, WIDTH]), PIECE)
+
+
+@triton.jit
+def _operand(matrix_ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, TERMS: tl.constexpr) -> tl.tuple:
+    """As `_packed`, but straight into registers, so with the columns in another order."""
+    terms = ()
+    for rank in tl.static_range(TERMS):
+        terms = terms + (_load_rows(matrix_ptr + (row * TERMS + rank) * WIDTH, WIDTH, min(WIDTH, 32)),)
+    return terms
+
+
+@triton.jit
 def _read_product(matrix_ptr: tl.tensor, tile: tl.tensor, stride: tl.tensor) -> tl.tensor:
     """The way back from `_add_rows`: a tile that `product` has stored, in the layout of a product's accumulators."""
-    row, parts = _stored_rows(tile).to(tl.int64), ()
-    for j in tl.static_range(4):
-        parts = parts + (tl.load(matrix_ptr + row[:, None] * stride + 16 * j + tl.arange(0, 16)[None, :]),)
-    values = tl.permute(tl.reshape(zipped(parts), [2, 4, 8, 16, 4]), (1, 0, 2, 4, 3))
-    return shuffled(tl.reshape(values, [SIZE, SIZE]))
+    return _load_rows(matrix_ptr + _stored_rows(tile).to(tl.int64) * stride, SIZE, 16)
 
 
 @triton.jit
@@ -143,12 +161,13 @@ def _add_splits(
 def block_forward(
     gate_ptr: tl.tensor, gamma_ptr: tl.tensor, x_ptr: tl.tensor, split_ptr: tl.tensor, logit_ptr: tl.tensor,
     offset_ptr: tl.tensor, root_ptr: tl.tensor, list_ptr: tl.tensor, count_ptr: tl.tensor,
-    leaf_ptr: tl.tensor, leaf_side_ptr: tl.tensor, below_ptr: tl.tensor, y_ptr: tl.tensor,
+    leaf_ptr: tl.tensor, leaf_side_ptr: tl.tensor, below_ptr: tl.tensor, mark_ptr: tl.tensor, y_ptr: tl.tensor,
     rows: tl.tensor, blocks_below: tl.tensor, block_stride: tl.tensor, split_stride: tl.tensor, leaf_stride: tl.tensor,
     first_block: tl.tensor, blocks: tl.tensor, step: tl.tensor,
     X_WIDTH: tl.constexpr, X_TERMS: tl.constexpr, SPLIT_TERMS: tl.constexpr, STREAMS: tl.constexpr,
     OUTPUTS: tl.constexpr, GROUP: tl.constexpr, Y_WIDTH: tl.constexpr, LEAF_TERMS: tl.constexpr,
     HEIGHT: tl.constexpr, IS_TOP: tl.constexpr, SPLIT: tl.constexpr, ORDER: tl.constexpr, SUM_ORDER: tl.constexpr,
+    PREFETCHES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Stores the leaves' probabilities, or else the block's share of y: [blocks, rows, a pitch of GROUP · OUTPUTS]."""
     block, first, stop = own_tiles(count_ptr, first_block, blocks, rows, step)
@@ -157,7 +176,13 @@ def block_forward(
     own, column = block * block_stride, block * SIZE + tl.arange(0, SIZE)
     offset, scale = tl.load(offset_ptr + column), inverse(checked(tl.load(gamma_ptr)))
     is_flawed = tl.min((offset == offset).to(tl.int32)) == 0
-    if x_ptr is not None and not STREAMS:
+    # Backward must find that an upper tier reaches just what it does here, so there it sums the features in one order.
+    IS_DIRECT: tl.constexpr = x_ptr is not None and not STREAMS and below_ptr is None
+    if IS_DIRECT:
+        split = transposed(_operand(split_ptr, _stored_rows(block), X_WIDTH, SPLIT_TERMS))
+        if PREFETCHES:
+            x = _operand(x_ptr, rows_at(list_ptr, own, _stored_rows(first), rows)[0], X_WIDTH, X_TERMS)
+    elif x_ptr is not None and not STREAMS:
         split = transposed(_packed(split_ptr, column, X_WIDTH, SPLIT_TERMS))
     if leaf_ptr is not None:
         leaf = _packed(leaf_ptr, column, Y_WIDTH, LEAF_TERMS)
@@ -165,16 +190,24 @@ def block_forward(
         row, is_row = rows_at(list_ptr, own, tl.arange(0, SIZE) + tile * SIZE, rows)
         if STREAMS:
             logits = _streamed_logits(x_ptr, split_ptr, row, column, X_WIDTH, X_TERMS, SPLIT_TERMS, ORDER)
+        elif IS_DIRECT and PREFETCHES:
+            next_row, _ = rows_at(list_ptr, own, _stored_rows(tl.minimum(tile + 1, stop - 1)), rows)
+            logits = multiply(in_registers(x), split, X_TERMS, ORDER)
+            x = _operand(x_ptr, next_row, X_WIDTH, X_TERMS)  # it arrives while this tile is routed
+        elif IS_DIRECT:
+            x = _operand(x_ptr, rows_at(list_ptr, own, _stored_rows(tile), rows)[0], X_WIDTH, X_TERMS)
+            logits = multiply(x, split, X_TERMS, ORDER)
         elif x_ptr is not None:
             logits = multiply(_packed(x_ptr, row, X_WIDTH, X_TERMS), split, X_TERMS, ORDER)
         else:
             logits = _read_product(logit_ptr + block * SIZE, tile, split_stride)
-        root = _root(root_ptr + (0 if IS_TOP else own), row, is_row)
+        root = _root(root_ptr, block, row, is_row, block_stride, IS_TOP)
         positions = to_slots(logits * scale + offset[None, :])
-        probability = to_columns(_descend(positions, root, offset, is_flawed, HEIGHT, SPLIT)[16:])
+        leaves = _descend(positions, root, offset, is_flawed, HEIGHT, SPLIT)[16:]
+        probability = to_columns(leaves)
         if below_ptr is not None:
-            below, is_below = _below(block, row, blocks_below, block_stride)
-            tl.store(below_ptr + below, probability, is_below)
+            _add_rows(below_ptr + own * SIZE, probability, None, own, tile, block_stride, SIZE, False)
+            mark(mark_ptr, leaves, block, row, blocks_below, block_stride)
         elif leaf_side_ptr is not None:
             place = row[:, None].to(tl.int64) * SUM_ORDER * leaf_stride + column[None, :]
             store_terms(leaf_side_ptr + place, leaf_stride, to_terms(probability, SUM_ORDER))
@@ -197,19 +230,19 @@ def block_backward(
     gate_ptr: tl.tensor, gamma_ptr: tl.tensor, x_ptr: tl.tensor, split_ptr: tl.tensor, logit_ptr: tl.tensor,
     offset_ptr: tl.tensor, root_ptr: tl.tensor, list_ptr: tl.tensor, count_ptr: tl.tensor,
     leaf_ptr: tl.tensor, leaf_side_ptr: tl.tensor, below_ptr: tl.tensor, grad_y_ptr: tl.tensor, value_ptr: tl.tensor,
-    value_below_ptr: tl.tensor, split_map_ptr: tl.tensor, leaf_map_ptr: tl.tensor, grad_logit_ptr: tl.tensor,
+    mark_ptr: tl.tensor, split_map_ptr: tl.tensor, leaf_map_ptr: tl.tensor, grad_logit_ptr: tl.tensor,
     grad_x_ptr: tl.tensor, grad_split_ptr: tl.tensor, grad_leaf_ptr: tl.tensor, grad_bias_ptr: tl.tensor,
-    rows: tl.tensor, blocks_below: tl.tensor, block_stride: tl.tensor, split_stride: tl.tensor, leaf_stride: tl.tensor,
+    rows: tl.tensor, block_stride: tl.tensor, split_stride: tl.tensor, leaf_stride: tl.tensor,
     first_block: tl.tensor, blocks: tl.tensor, step: tl.tensor, group_blocks: tl.tensor, trees: tl.tensor,
     depth: tl.tensor, FEATURES: tl.constexpr, X_WIDTH: tl.constexpr, X_TERMS: tl.constexpr, SPLIT_TERMS: tl.constexpr,
     OUTPUTS: tl.constexpr, GROUP: tl.constexpr, Y_WIDTH: tl.constexpr, LEAF_TERMS: tl.constexpr, Y_TERMS: tl.constexpr,
     HEIGHT: tl.constexpr, IS_TOP: tl.constexpr, SPLIT: tl.constexpr, MERGE: tl.constexpr,
     ORDER: tl.constexpr, SUM_ORDER: tl.constexpr, IN_ORDER: tl.constexpr, Y_SHUFFLE: tl.constexpr,
-    STREAMS: tl.constexpr,
+    STREAMS: tl.constexpr, PREFETCHES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Routes again, and adds to the zeroed gradients that are not None.
 
-    `leaf_side` or `value_below` holds the leaves' values, and the block stores its own for the tier above. With
+    `leaf_side` or `below` holds the leaves' values, and the block stores its own for the tier above. With
     IN_ORDER no two programs add to one address: grad_x has a copy for each block of the launch, and the weights'
     gradients have one for each `step` tiles.
     """
@@ -238,10 +271,10 @@ def block_backward(
             logits = _streamed_logits(x_ptr, split_ptr, row, column, X_WIDTH, X_TERMS, SPLIT_TERMS, ORDER)
         elif x_ptr is not None:
             x = _packed(x_ptr, row, X_WIDTH, X_TERMS)
-            logits = multiply(x, transposed(split), X_TERMS, ORDER)
+            logits = multiply(in_registers(x) if PREFETCHES else x, transposed(split), X_TERMS, ORDER)
         else:
             logits = _read_product(logit_ptr + block * SIZE, tile, split_stride)
-        root = _root(root_ptr + (0 if IS_TOP else own), row, is_row)
+        root = _root(root_ptr, block, row, is_row, block_stride, IS_TOP)
         positions = to_slots(logits * scale + offset[None, :])
         heap = _descend(positions, root, offset, is_flawed, HEIGHT, SPLIT)
         if leaf_ptr is not None:
@@ -251,16 +284,16 @@ def block_backward(
             grad_leaf = multiply(transposed(grad_y), probability, Y_TERMS, SUM_ORDER, grad_leaf)
 
         if below_ptr is not None:  # a block has stored no value for a row that does not reach it
-            below, is_below = _below(block, row, blocks_below, block_stride)
-            values = tl.load(value_below_ptr + below, ~(tl.load(below_ptr + below, is_below, 0) == 0), 0)
+            values = _read_product(below_ptr + own * SIZE, tile, SIZE)
+            values = tl.where(is_marked(mark_ptr, block, row, block_stride), values, 0)
         elif leaf_side_ptr is not None:
             values = _read_product(leaf_side_ptr + block * SIZE, tile, leaf_stride) * scale
         else:
             values = multiply(grad_y, transposed(leaf), Y_TERMS, ORDER) * scale
         gradients, value = ascend(positions, root, heap, to_slots(values), HEIGHT, MERGE)
         if value_ptr is not None:
-            thread = tl.arange(0, 4)[None, :]
-            tl.store(value_ptr + own + row[:, None] + 0 * thread, value, is_row[:, None] & (thread == 0))
+            thread, place = tl.arange(0, 4)[None, :], _in_parent(block, row, block_stride)[:, None]
+            tl.store(value_ptr + place + 0 * thread, value, is_row[:, None] & (thread == 0))
         grad_logits = to_columns(gradients)
         grad_bias += tl.sum(tl.reshape(grad_logits, [4, 2, 8, SIZE]), 1)
         terms = to_terms(grad_logits, SUM_ORDER)

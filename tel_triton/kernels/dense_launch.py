@@ -86,8 +86,8 @@ class Chunk:
         for tier in self.tiers[:-1] if plan.holds_leaves else self.tiers:
             self._forward(tier, slice(0, tier.blocks), None)
         if plan.has_lists:
-            roots, counts = self._of_blocks("root", last), buffers["count"]
-            launch(list_rows, counts.numel(), self.gate, roots, buffers["list"], counts, self.rows, self.padded)
+            marks, counts = self._marks(last), buffers["count"]
+            launch(list_rows, counts.numel(), self.gate, marks, buffers["list"], counts, self.rows, self.padded)
 
     def sum_leaves(self, y: Target) -> None:
         plan, last = self.plan, self.tiers[-1]
@@ -98,7 +98,7 @@ class Chunk:
         for blocks in chunks.spans(last.blocks, count):
             parts = room[: blocks.stop - blocks.start]
             self._forward(last, blocks, parts)
-            add_parts(self.gate, parts, y, blocks.start, last.blocks // self.groups, self._listed_roots(last))
+            add_parts(self.gate, parts, y, blocks.start, last.blocks // self.groups, self._marks(last))
 
     def differentiate(self, grad_y: Tensor, gradients: Gradients) -> None:
         plan, buffers = self.plan, self.buffers
@@ -162,7 +162,7 @@ class Chunk:
 
     def _backward_in_turns(self, tier: Tier, step: int, sums: Gradients, count: int, wanted: Gradients) -> None:
         """As many blocks at a time as grad_x has copies."""
-        if self._listed_roots(tier) is not None and any(each is not None for each in sums[1:]):
+        if self._marks(tier) is not None and any(each is not None for each in sums[1:]):
             # So few lists would not fill the card in whole steps, and short steps would multiply the weights' copies.
             self._backward(tier, slice(0, tier.blocks), step, sums._replace(x=None), wanted)
             step, sums = 1, Gradients(sums.x, None, None, None)
@@ -175,8 +175,11 @@ class Chunk:
             block_forward,
             self._programs(blocks, step),
             **self._arguments(tier, blocks, step, self.plan.holds_leaves, "probability"),
+            below_ptr=self._of_blocks("below", tier),
             y_ptr=y,
-            num_stages=self.plan.stages(self._listed_roots(tier) is not None, is_backward=False),
+            PREFETCHES=bool(self.plan.job.settings.forward_ahead), maxnreg=self.plan.job.settings.forward_registers,
+            blocks_below=0 if tier is self.tiers[-1] else self.tiers[self.tiers.index(tier) + 1].blocks,
+            num_stages=self.plan.stages(tier is self.tiers[-1], is_backward=False),
         )
 
     def _backward(self, tier: Tier, blocks: slice, step: int, sums: Gradients, wanted: Gradients) -> None:
@@ -185,12 +188,13 @@ class Chunk:
             is_last and plan.backward_holds_leaves,
             wanted.x is not None or wanted.split_weight is not None,
         )
+        stages = plan.stages(tier is self.tiers[-1], is_backward=True)
         launch(
             block_backward, self._programs(blocks, step),
             **self._arguments(tier, blocks, step, plan.backward_holds_leaves, "leaf_value"),
             grad_y_ptr=buffers["grad_y"] if has_leaves else None,
-            value_ptr=self._of_blocks("value", tier) if tier.first and wanted.through_splits else None,
-            value_below_ptr=None if is_last else self._of_blocks("value", self._below(tier)),
+            value_ptr=self._of_parents("value", tier) if wanted.through_splits else None,
+            below_ptr=self._of_blocks("value", tier),
             split_map_ptr=self._of_columns("split_map", tier), leaf_map_ptr=buffers["leaf_map"],
             grad_logit_ptr=self._of_columns("grad_logit", tier, -1) if has_product else None,
             grad_x_ptr=sums.x, grad_split_ptr=sums.split_weight, grad_bias_ptr=sums.split_bias,
@@ -198,7 +202,7 @@ class Chunk:
             group_blocks=self.tiers[-1].blocks // self.groups, trees=self.trees, depth=self.depth,
             FEATURES=self.features, Y_TERMS=plan.y_terms, MERGE=formula.text(self.problem.routing, "merge"),
             IN_ORDER=plan.job.is_deterministic, Y_SHUFFLE=plan.holds_leaves,
-            num_stages=plan.stages(self._listed_roots(tier) is not None, is_backward=True),
+            PREFETCHES=stages > 1 and not plan.streams, num_stages=stages,
         )  # fmt: skip
 
     def _arguments(self, tier: Tier, blocks: slice, step: int, holds_leaves: bool, leaf_side: str) -> dict[str, Any]:
@@ -209,11 +213,10 @@ class Chunk:
             "gate_ptr": self.gate, "gamma_ptr": self.problem.gamma,
             "x_ptr": buffers["x"] if plan.holds_splits else None,
             "split_ptr": self._of_columns("split", tier), "logit_ptr": self._of_columns("logit", tier, -1),
-            "offset_ptr": self._of_columns("offset", tier), "root_ptr": self._of_blocks("root", tier),
+            "offset_ptr": self._of_columns("offset", tier), "root_ptr": self._of_parents("below", tier) if tier.first else buffers["root"],
             "list_ptr": of_leaves.get("list"), "count_ptr": of_leaves.get("count"),
             "leaf_ptr": of_leaves.get("leaf") if holds_leaves else None, "leaf_side_ptr": of_leaves.get(leaf_side),
-            "below_ptr": None if is_last else self._of_blocks("root", self._below(tier)),
-            "rows": self.rows, "blocks_below": 0 if is_last else self._below(tier).blocks, "block_stride": self.padded,
+            "mark_ptr": self._of_blocks("mark", tier), "rows": self.rows, "block_stride": self.padded,
             "split_stride": len(buffers["split"]), "leaf_stride": len(buffers["leaf"]),
             "first_block": blocks.start, "blocks": blocks.stop - blocks.start, "step": step,
             "X_WIDTH": plan.x_width, "X_TERMS": plan.x_terms, "SPLIT_TERMS": plan.split_terms, "OUTPUTS": self.outputs,
@@ -233,11 +236,12 @@ class Chunk:
     def _programs(self, blocks: slice, step: int) -> int:
         return (blocks.stop - blocks.start) * cdiv(self.padded, SIZE * step)
 
-    def _below(self, tier: Tier) -> Tier:
-        return self.tiers[self.tiers.index(tier) + 1]
+    def _of_blocks(self, name: str, tier: Tier) -> Tensor | None:
+        """Of a buffer that has something for each block of the upper tiers."""
+        return None if tier is self.tiers[-1] else self.buffers[name][tier.first : tier.stop]
 
-    def _of_blocks(self, name: str, tier: Tier) -> Tensor:
-        return self.buffers[name][1 + tier.first - self.tiers[0].stop :] if tier.first else self.buffers[name]
+    def _of_parents(self, name: str, tier: Tier) -> Tensor | None:
+        return self._of_blocks(name, self.tiers[self.tiers.index(tier) - 1]) if tier.first else None
 
     def _of_columns(self, name: str, tier: Tier, axis: int = 0) -> Tensor | None:
         buffer = self.buffers.get(name)
@@ -245,8 +249,8 @@ class Chunk:
             buffer.narrow(axis, tier.first * SIZE, tier.blocks * SIZE) if tier.first and buffer is not None else buffer
         )
 
-    def _listed_roots(self, tier: Tier) -> Tensor | None:
-        return self._of_blocks("root", tier) if self.plan.has_lists and tier is self.tiers[-1] else None
+    def _marks(self, tier: Tier) -> Tensor | None:
+        return self._of_parents("mark", tier) if self.plan.has_lists and tier is self.tiers[-1] else None
 
     def _probability(self) -> Tensor:
         return self.buffers["probability"].unflatten(2, (self.groups, -1)).permute(2, 1, 0, 3)

@@ -46,7 +46,7 @@ def size_of(buffers: Buffers) -> int:
 def carve(arena: Tensor, buffers: Buffers) -> dict[str, Tensor]:
     """They share one allocation, so that they can be one output of the operator."""
     start, views = arena.storage_offset(), {}
-    typed = {dtype: arena.view(dtype) for dtype in (torch.bfloat16, torch.float32, torch.int32)}
+    typed = {dtype: arena.view(dtype) for dtype in (torch.bfloat16, torch.float32, torch.int16, torch.int32)}
     for name, (dtype, shape) in buffers.items():
         strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
         views[name] = typed[dtype].as_strided(shape, strides, start // dtype.itemsize)
@@ -108,7 +108,7 @@ class Plan:
         return 1 if self.job.sum_trees else cdiv(trees, self.group)
 
     def kept(self, rows: int, trees: int) -> Buffers:
-        """What forward leaves for backward. Columns and roots are those of all tiers, one after another."""
+        """What forward leaves for backward. Columns are those of all tiers, one after another."""
         tiers, rows = self.tiers(trees), round_up(rows, SIZE)
         columns, leaves = tiers[-1].stop * SIZE, tiers[-1].blocks * SIZE
         buffers: Buffers = {
@@ -118,7 +118,9 @@ class Plan:
             "offset": (torch.float32, (columns,)),
             "split_map": (torch.int32, (columns,)),
             "leaf_map": (torch.int32, (leaves,)),
-            "root": (torch.float32, (1 + tiers[-1].stop - tiers[0].stop, rows)),  # the top tier's blocks share one
+            "root": (torch.float32, (rows,)),  # the top tier's blocks share it
+            "below": (torch.float32, (tiers[-1].first, rows, SIZE)),
+            "mark": (torch.int16, (tiers[-1].first, SIZE // lists.MARKS.value, rows)),
         }
         if self.has_lists:
             buffers["list"] = torch.int32, (tiers[-1].blocks, rows)
@@ -134,7 +136,7 @@ class Plan:
         tiers, rows = self.tiers(trees), round_up(rows, SIZE)
         buffers: Buffers = {
             "grad_y": (torch.bfloat16, (self.groups(trees), rows, self.y_terms, self.y_width)),
-            "value": (torch.float32, (1 + tiers[-1].stop - tiers[0].stop, rows)),
+            "value": (torch.float32, (tiers[-1].first, rows, SIZE)),
         }
         if not self.holds_splits:
             buffers["grad_logit"] = torch.bfloat16, (rows, self.sum_order, tiers[-1].stop * SIZE)
@@ -183,7 +185,7 @@ class Plan:
         unused = 0 if self.tape_bytes else Plan(self.job._replace(is_deterministic=False)).tape_bytes
         return max(self.walk_tape_bytes - self.tape_bytes, unused)
 
-    def stages(self, has_list: bool, is_backward: bool) -> int:
+    def stages(self, is_last: bool, is_backward: bool) -> int:
         """Of a block's inner loop.
 
         A program waits for each product, so only another can route meanwhile. Room for that comes before prefetching.
@@ -191,13 +193,14 @@ class Plan:
         settings, shared_bytes = self.job.settings, self.job.card.shared_bytes
         if self.streams:  # as many as shared memory has room for
             return 2 if self.y_width < HELD_OUTPUTS and shared_bytes > 160_000 else 1
+        if not is_backward:
+            return 1
         x_bytes = 2 * SIZE * self.x_width * self.holds_splits
-        y_bytes = 2 * SIZE * self.y_width * (self.backward_holds_leaves if is_backward else self.holds_leaves)
-        held = x_bytes * self.split_terms + y_bytes * self.leaf_terms + is_backward * 2 * SIZE * SIZE * self.sum_order
-        tile = x_bytes * self.x_terms + is_backward * y_bytes * self.y_terms
-        room = shared_bytes // max(1, settings.resident_blocks >> is_backward) - held
-        stages = min(settings.stages, room // max(1, tile))
-        return stages + has_list if stages > 1 else 1  # reading the list takes one
+        y_bytes = 2 * SIZE * self.y_width * (is_last and self.backward_holds_leaves)
+        held = x_bytes * self.split_terms + y_bytes * (self.leaf_terms + self.y_terms) + 2 * SIZE * SIZE * self.sum_order
+        tile = x_bytes * self.x_terms + (y_bytes * self.y_terms or 4 * SIZE * SIZE)  # or the leaves' values
+        ahead = max(0, min(settings.backward_ahead, (shared_bytes // 2 - held) // max(1, tile)))
+        return 1 + ahead * (1 + (is_last and self.has_lists))  # Triton reads the list as far ahead again
 
     def step(self, rows: int, tier: Tier) -> int:
         """Tiles of rows to a program."""

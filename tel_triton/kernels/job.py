@@ -20,7 +20,9 @@ class Settings(NamedTuple):
 
     block_programs: int = 4  # to aim at, for each multiprocessor
     list_step: int = 16  # tiles of a list to a program: a power of 2
-    stages: int = 3  # the most in the blocks' loop over tiles, as far as that leaves shared memory for:
+    forward_registers: int = 255
+    forward_ahead: int = 0  # tiles that a block loads before it needs them
+    backward_ahead: int = 2  # and in backward, each as far as that leaves shared memory for:
     resident_blocks: int = 4  # programs on a multiprocessor, or half as many in backward, as their registers allow
     stream_depth: int = 9  # from which wide rows in bfloat16 go by lists; others do a level sooner
     probe_depth: int = 12  # from which narrow rows in bfloat16 are worth a probe; others are two levels sooner

@@ -38,6 +38,11 @@ def power_of_2(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
+def with_registers(count: int) -> dict[str, int]:
+    """A launch's option. Unless told how many it may take, ptxas saves registers by waiting for each load in turn."""
+    return {"maxnreg": count} if card.current_card().is_nvidia else {}
+
+
 @triton.jit
 def is_shut(gate_ptr: tl.tensor) -> tl.tensor:
     """Whether `probe` has chosen the other algorithm. With no gate, the compiler drops the test."""

@@ -1,5 +1,6 @@
 """Lists of the rows that reach each block of the last tier, and a program's share of them.
 
+The tier above leaves marks, [blocks / 16, rows] words with a bit for each block that the row reaches.
 Rows are listed a segment at a time, so that a long batch has many programs to list it. With segments of 8 rows and
 tiles of 2, a block that the rows 1, 4, 6 and 9 reach has the list [1 4 6 -1 . . . . | 9 -1 . .] and the counts [2, 1].
 """
@@ -7,32 +8,70 @@ tiles of 2, a block that the rows 1, 4, 6 and 9 reach has the list [1 4 6 -1 . .
 import triton
 import triton.language as tl
 
-from .block import SIZE
+from .block import SIZE, leaf_at
 from .launch import is_shut, launchable
 
 SEGMENT_TILES = tl.constexpr(128)
 CHUNK = tl.constexpr(2048)
+MARKS = tl.constexpr(16)  # to a word, as a thread has 16 leaves
+
+
+@triton.jit
+def _words(block: tl.tensor) -> tl.tensor:
+    """Of marks, for each of a row's threads."""
+    return block * (SIZE // MARKS) + tl.arange(0, SIZE // MARKS)[None, :]
+
+
+@triton.jit
+def mark(
+    mark_ptr: tl.tensor, leaves: tl.tuple, block: tl.tensor, row: tl.tensor, blocks_below: tl.tensor,
+    block_stride: tl.tensor,
+) -> None:  # fmt: skip
+    """Mark the blocks below this one that have a probability other than 0."""
+    word = tl.zeros(leaves[0].shape, tl.int32)
+    for slot in tl.static_range(MARKS):
+        word |= tl.where(leaves[slot] == 0, 0, 1 << slot)
+    word &= first_bits(blocks_below - _words(block) * MARKS)
+    tl.store(mark_ptr + _words(block) * block_stride + row[:, None], word)
+
+
+@triton.jit
+def first_bits(count: tl.tensor) -> tl.tensor:
+    """Of a word of marks."""
+    return (1 << tl.minimum(tl.maximum(count, 0), MARKS).to(tl.int32)) - 1
+
+
+@triton.jit
+def is_marked(mark_ptr: tl.tensor, block: tl.tensor, row: tl.tensor, block_stride: tl.tensor) -> tl.tensor:
+    """For each row and column, whether it reaches that block below this one."""
+    word = tl.load(mark_ptr + _words(block) * block_stride + row[:, None]).to(tl.int32)
+    words = tl.reshape(tl.broadcast_to(word[:, None, :, None], [SIZE, 8, 4, 2]), [SIZE, SIZE])
+    return (words & 1 << leaf_at(tl.arange(0, SIZE))[None, :] % MARKS) != 0
 
 
 @launchable
 def list_rows(
-    gate_ptr: tl.tensor, root_ptr: tl.tensor, list_ptr: tl.tensor, count_ptr: tl.tensor,
+    gate_ptr: tl.tensor, mark_ptr: tl.tensor, list_ptr: tl.tensor, count_ptr: tl.tensor,
     rows: tl.tensor, block_stride: tl.tensor,
 ) -> None:  # fmt: skip
-    """A program lists one segment of one block. Roots and lists are [blocks, rows], and counts [blocks, segments]."""
+    """A program lists one segment of one block. Lists are [blocks, rows], and counts [blocks, segments]."""
     if is_shut(gate_ptr):
         return
     segments = tl.cdiv(rows, SEGMENT_TILES * SIZE)
-    own, first = (tl.program_id(0) // segments).to(tl.int64) * block_stride, tl.program_id(0) % segments
-    first *= SEGMENT_TILES * SIZE
+    block, first = tl.program_id(0) // segments, tl.program_id(0) % segments * (SEGMENT_TILES * SIZE)
+    mark_ptr += (block // MARKS).to(tl.int64) * block_stride
+    list_ptr += block.to(tl.int64) * block_stride
     end = first
     for start in range(first, tl.minimum(first + SEGMENT_TILES * SIZE, rows), CHUNK):
-        row = start + tl.arange(0, CHUNK)
-        is_reached = (~(tl.load(root_ptr + own + row, row < block_stride, 0) == 0) & (row < rows)).to(tl.int32)
-        tl.store(list_ptr + own + end + tl.cumsum(is_reached, 0) - 1, row, is_reached != 0)
-        end += tl.sum(is_reached)
+        row = start + tl.reshape(tl.arange(0, CHUNK), [CHUNK // 8, 8])  # a thread counts its own eight first
+        word = tl.load(mark_ptr + row, row < block_stride, 0).to(tl.int32)
+        is_reached = tl.where(row < rows, word >> block % MARKS & 1, 0)
+        counts = tl.sum(is_reached, 1)
+        place = (end + tl.cumsum(counts, 0) - counts)[:, None] + tl.cumsum(is_reached, 1) - 1
+        tl.store(list_ptr + place, row, is_reached != 0)
+        end += tl.sum(counts)
     rest = end + tl.arange(0, SIZE)
-    tl.store(list_ptr + own + rest, -1, rest < tl.cdiv(end, SIZE) * SIZE)
+    tl.store(list_ptr + rest, -1, rest < tl.cdiv(end, SIZE) * SIZE)
     tl.store(count_ptr + tl.program_id(0), tl.cdiv(end - first, SIZE))
 
 

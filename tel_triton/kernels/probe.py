@@ -10,7 +10,7 @@ from torch import Tensor
 from ..problem import Problem
 from . import formula
 from .formula import run
-from .launch import VOTES, gamma_arguments, launchable, take_gamma
+from .launch import VOTES, gamma_arguments, launchable, take_gamma, with_registers
 from .replay import launch
 from .sparse_launch import Walk
 from .team import hold, logits, own_lane
@@ -31,6 +31,7 @@ def gates(
         probe, VOTES.value, problem.x, problem.split_weight, problem.split_bias, votes, rows, trees, depth,
         int(walk.lanes * break_even), FEATURES=features, TEAM=walk.team,
         BRANCHES=formula.text(problem.routing, "branches"), **gamma_arguments(problem.gamma, None), num_warps=1,
+        **with_registers(255),
     )  # fmt: skip
     return votes.unbind()
 

@@ -11,7 +11,7 @@ from ..problem import SLAB_ROWS, WORKSPACE_BYTES, Gradients, Problem, Wanted
 from . import chunks, formula
 from .chunks import ALL, cut
 from .job import Job, if_within
-from .launch import cdiv, gamma_arguments, power_of_2, round_up
+from .launch import cdiv, gamma_arguments, power_of_2, round_up, with_registers
 from .replay import launch
 from .sparse import walk_backward, walk_forward
 from .sums import Target, add_parts, copy_all
@@ -168,7 +168,7 @@ class Walk:
             "rows": len(x), "trees": trees, "step": step, "room": room, "FEATURES": features, "OUTPUTS": outputs,
             "DEPTH": depth, "TEAM": self.team, "BRANCHES": formula.text(problem.routing, "branches"),
             "SUM_TREES": problem.sum_trees, "num_warps": 1, "num_stages": 1,
-            **({"maxnreg": 255} if self.job.card.is_nvidia else {}),  # or ptxas loads the weights in five batches
+            **with_registers(255),
         }  # fmt: skip
 
     def _tape(self, like: Tensor, arena: Tensor | None) -> Tensor:

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import cdiv, is_shut, launchable, power_of_2, rounded
+from .launch import cdiv, is_shut, launchable, power_of_2, rounded, with_registers
+from .lists import MARKS, first_bits
 from .replay import launch
 
 COPY_CHUNK = tl.constexpr(4096)
@@ -62,50 +63,53 @@ def add_parts(
     target: Target,
     first: int = 0,
     group_parts: int = 0,
-    roots: Tensor | None = None,
+    marks: Tensor | None = None,
 ) -> None:
     """Add up parts [count, rows, width], each `group_parts` of them, or else all, into a group of the target.
 
-    The parts are numbered from `first`. Where roots [all parts, rows] has a 0, they hold nothing.
+    The parts are numbered from `first`. With `marks`, only the rows that are marked hold anything.
     """
     count, rows, width = parts.shape
     group_parts = group_parts or first + count
     groups, columns = cdiv(first + count, group_parts) - first // group_parts, min(64, power_of_2(width))
     tile_rows = max(8, 128 // columns)
-    size = 1024 if roots is None else 4096 if columns <= 8 else 2048  # the fastest on an H100
     launch(
         sum_parts, groups * cdiv(rows, tile_rows) * cdiv(width, columns),
-        gate, parts, roots, first, first + count, group_parts, rows, width, **target.arguments,
-        PARTS=size // (tile_rows * columns), ROWS=tile_rows, COLUMNS=columns, VECTOR=gcd(width, 4),
+        gate, parts, marks, first, first + count, group_parts, rows, width, **target.arguments,
+        PARTS=(1024 if marks is None else 512) // (tile_rows * columns), ROWS=tile_rows, COLUMNS=columns, VECTOR=gcd(width, 4),
+        **with_registers(128),
     )  # fmt: skip
 
 
 @launchable
 def sum_parts(
-    gate_ptr: tl.tensor, part_ptr: tl.tensor, root_ptr: tl.tensor,
+    gate_ptr: tl.tensor, part_ptr: tl.tensor, mark_ptr: tl.tensor,
     first: tl.tensor, stop: tl.tensor, group_parts: tl.tensor, rows: tl.tensor, columns: tl.tensor,
     out_ptr: tl.tensor, map_ptr: tl.tensor, out_rows: tl.tensor, out_columns: tl.tensor, pitch: tl.tensor,
     width: tl.tensor, adds: tl.tensor, UNIT: tl.constexpr,
     PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program owns a tile of one group, and reads PARTS parts at a time."""
+    """A program owns a tile of one group, and reads PARTS parts at a time, or as many words' worth."""
     if is_shut(gate_ptr):
         return
     columns, across, down = columns // VECTOR * VECTOR, tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS)
     group = first // group_parts + tl.program_id(0) // (across * down)
     row = tl.program_id(0) // across % down * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
-    stop, total = (
-        tl.minimum(stop, (group + 1) * group_parts),
-        tl.zeros([PARTS, ROWS, COLUMNS], part_ptr.dtype.element_ty),
-    )
-    for start in tl.range(tl.maximum(first, group * group_parts), stop, PARTS, loop_unroll_factor=2):
-        part, own_row = (start + tl.arange(0, PARTS))[:, None, None], row[None, :, None]
+    RUN: tl.constexpr = 1 if mark_ptr is None else MARKS
+    own_first, stop = tl.maximum(first, group * group_parts), tl.minimum(stop, (group + 1) * group_parts)
+    own_row, total = row[None, :, None], tl.zeros([PARTS, ROWS, COLUMNS], part_ptr.dtype.element_ty)
+    for start in tl.range(own_first // RUN * RUN, stop, PARTS * RUN, loop_unroll_factor=2 if RUN == 1 else 1):
+        part = (start + tl.arange(0, PARTS) * RUN)[:, None, None]
         is_held = (part < stop) & (own_row < (out_rows if map_ptr is None else rows))
-        if root_ptr is not None:
-            is_held &= ~(tl.load(root_ptr + part.to(tl.int64) * rows + own_row, is_held, 0) == 0)
-        place = ((part - first) * rows + own_row) * columns + column[None, None, :]
-        total += tl.load(part_ptr + place, is_held & (column < columns)[None, None, :], 0)
+        if mark_ptr is None:
+            word = is_held.to(tl.int32)
+        else:
+            word = tl.load(mark_ptr + (part // MARKS).to(tl.int64) * rows + own_row, is_held, 0).to(tl.int32)
+            word &= first_bits(stop - part) & ~first_bits(own_first - part)
+        pointers = part_ptr + ((part - first) * rows + own_row) * columns + column[None, None, :]
+        for i in tl.static_range(RUN):
+            total += tl.load(pointers + i * rows * columns, ((word & 1 << i) != 0) & (column < columns), 0)
     write(tl.sum(total, 0), group, row, rows, column, out_ptr, map_ptr, out_rows, out_columns, pitch, width, adds, UNIT)
 
 

@@ -48,6 +48,15 @@ def transposed(terms: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def in_registers(terms: tl.tuple) -> tl.tuple:
+    """The same. Triton leaves a loaded operand in shared memory for each product to read again, unless it is computed."""
+    held = ()
+    for rank in tl.static_range(len(terms)):
+        held = held + (tl.split(tl.join(terms[rank], terms[rank]))[0],)
+    return held
+
+
+@triton.jit
 def multiply(
     a: tl.tuple, b: tl.tuple, A_TERMS: tl.constexpr, ORDER: tl.constexpr, total: tl.tensor = None
 ) -> tl.tensor:
