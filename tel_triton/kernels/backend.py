@@ -12,7 +12,7 @@ from . import guard, passes, replay, row_sparse
 from .card import launch_context, on_device_of
 from .dense_launch import Blocks
 from .job import Job, if_within
-from .launch import round_up
+from .launch import round_up, settle_hashes
 from .passes import Algorithms
 from .probe import VOTE_BYTES, chose_blocks
 from .sparse_launch import TAPE_BYTES, Walk
@@ -20,6 +20,8 @@ from .sparse_launch import TAPE_BYTES, Walk
 DEEPEST_BLOCKS = 12  # past this, a block has too few rows, and the lists are too many; one less with no lists
 FEW_ROWS = 63  # they do not fill a tile, so packing the trees is most of the blocks' work
 MOST_STREAMED_ROWS = 2**18  # each tile of them adds to the splits' gradients, and longer sums would be inexact
+
+settle_hashes()
 
 
 def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:

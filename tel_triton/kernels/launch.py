@@ -13,6 +13,8 @@ from . import card
 INTERPRETED = tl.constexpr(card.INTERPRETED)
 VOTES = tl.constexpr(32)  # numbers in a gate
 
+_kernels: list[Any] = []
+
 
 def launchable(kernel: Callable[..., None]) -> Any:
     """`triton.jit`, but a size's value never compiles the kernel again, as 1 and multiples of 16 otherwise would.
@@ -21,7 +23,14 @@ def launchable(kernel: Callable[..., None]) -> Any:
     """
     names = inspect.signature(kernel).parameters
     sizes = [name for name in names if name.islower() and not name.endswith(("_ptr", "_stride"))]
-    return triton.jit(kernel, do_not_specialize=sizes)
+    _kernels.append(triton.jit(kernel, do_not_specialize=sizes))
+    return _kernels[-1]
+
+
+def settle_hashes() -> None:
+    """Triton 3.6 hashes a kernel differently if another has hashed its helpers first, and then misses its cache."""
+    for kernel in _kernels:
+        hash(kernel)
 
 
 def cdiv(size: int, step: int) -> int:

@@ -44,6 +44,18 @@ def test_launches_compile(architecture):
     assert python(__file__, architecture, env=environment).splitlines() == ARCHITECTURES[architecture]
 
 
+@pytest.mark.emulated
+def test_the_cache_on_disk_serves_whichever_kernel_comes_first():
+    pytest.importorskip("triton")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = (
+        "from tel_triton.kernels import backend, dense, sparse\n"
+        "kernels = [dense.block_forward, dense.block_backward, sparse.walk_forward, sparse.walk_backward]\n"
+        "print(sorted(kernel.cache_key for kernel in kernels[::{}]))"
+    )
+    assert python("-c", script.format(1), env=environment) == python("-c", script.format(-1), env=environment)
+
+
 def compile_all(architecture):
     from tel_triton.bench import offline
 
