@@ -43,11 +43,19 @@ def current_card() -> Card:
 def launch_context() -> tuple[Any, int] | None:
     """The driver and the device that a compiled kernel belongs to."""
     try:
-        return (
-            None if INTERPRETED else (triton.runtime.driver.active, triton.runtime.driver.active.get_current_device())
-        )
+        return None if INTERPRETED else (driver := triton.runtime.driver.active, driver.get_current_device())
     except RuntimeError:  # Triton found no driver, and meta tensors need none
         return None
+
+
+def current_stream() -> int | None:
+    context = launch_context()
+    return None if context is None else context[0].get_current_stream(context[1])
+
+
+def takes_addresses(x: Tensor) -> bool:
+    """Whether a launch on x's device may get a tensor's address. The interpreter and emulators need the tensor."""
+    return x.is_cuda and not INTERPRETED
 
 
 @cache
@@ -60,7 +68,7 @@ def _describe(driver: Any, index: int) -> Card:
 def on_device_of(x: Tensor, backend: str) -> AbstractContextManager:
     """Triton launches on the current device, wherever the tensors are."""
     if x.is_cuda:
-        return torch.cuda.device(x.device)
+        return torch.cuda.device(x.get_device())
     if not (INTERPRETED or x.is_meta or driver_takes(x.device)):
         raise ValueError(
             f"backend {backend!r} needs tensors on a GPU, or TRITON_INTERPRET=1 before Triton is imported; "

@@ -8,11 +8,14 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, ContextVar
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
+
+from .card import current_stream, takes_addresses
 
 Results = Sequence[Tensor | None]
 
@@ -75,14 +78,26 @@ def _history(*key: Hashable) -> list[Any]:
     return []
 
 
+class View(NamedTuple):
+    base: int  # the index of a value
+    start: int  # in bytes
+    dtype: torch.dtype
+    size: int
+
+    def of(self, tensors: Sequence[Any]) -> Tensor:
+        whole = tensors[self.base].view(self.dtype)
+        return whole.as_strided((self.size,), (1,), whole.storage_offset() + self.start // self.dtype.itemsize)
+
+
 class Script:
-    """It keeps no tensor. Its values are what is given, the results, the arena, views of those, and constants."""
+    """It keeps no tensor. Its values are what is given, the results, the arena, views, constants and tuples of those."""
 
     def __init__(self, launches: list[Launch], given: Sequence[Any], results: Results) -> None:
         self.results = [None if each is None else (each.shape, each.dtype) for each in results]
         self.arena_bytes = 0
         self.extras: list[Any] = []
-        self.views: dict[tuple[int, torch.dtype, int, int], int] = {}  # (base, dtype, first, count): its value
+        self.views: dict[View, int] = {}  # the index of each, as of each tuple
+        self.tuples: dict[int, Callable[..., Any]] = {}
         bases = [*given, *results]
         known = {id(each): index for index, each in enumerate(bases) if each is not None}
         starts = {  # by storage: the base, and the address at which that starts
@@ -92,39 +107,47 @@ class Script:
         }
         foreign = {each.untyped_storage().data_ptr() for each in given[:-1] if isinstance(each, Tensor)} - set(starts)
 
+        def add(constant: Any = None) -> int:
+            self.extras.append(constant)
+            return len(bases) + len(self.extras)
+
         def index_of(value: Any) -> int:
             if id(value) in known:
                 return known[id(value)]
-            self.extras.append(None if isinstance(value, Tensor) else value)
-            index = len(bases) + len(self.extras)
             if not isinstance(value, Tensor):
-                return index
+                return add(value)
             storage = value.untyped_storage()
             assert storage.data_ptr() not in foreign, "a pass must launch on what it is given, and not on a view"
             if storage.data_ptr() not in starts:
                 starts[storage.data_ptr()] = len(bases), storage.data_ptr() - self.arena_bytes
                 self.arena_bytes += -(-storage.nbytes() // 256) * 256
             base, start = starts[storage.data_ptr()]
-            count = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
-            return self.views.setdefault(
-                (base, value.dtype, (value.data_ptr() - start) // value.itemsize, count), index
-            )
+            size = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+            return self.views.setdefault(View(base, value.data_ptr() - start, value.dtype, size), add())
 
-        def indices_of(value: Any) -> Any:  # not by recursion, whose cycle would keep the tensors alive
-            has_tensors = isinstance(value, tuple) and any(isinstance(each, Tensor) for each in value)
-            return tuple(map(index_of, value)) if has_tensors else index_of(value)
+        def argument(value: Any) -> int:  # not by recursion, whose cycle would keep the tensors alive
+            if not (isinstance(value, tuple) and any(isinstance(each, Tensor) for each in value)):
+                return index_of(value)
+            self.tuples[index := add()] = itemgetter(*map(index_of, value))
+            return index
 
-        self.launches = [each._replace(arguments=list(map(indices_of, each.arguments))) for each in launches]
-        self.typed = {view[:2] for view in self.views}
+        self.launches = [(kernel, grid, itemgetter(*map(argument, arguments))) for kernel, grid, arguments in launches]
 
     def __call__(self, given: Sequence[Any]) -> Results:
         allocate = given[0].new_empty
         results = [None if each is None else allocate(each[0], dtype=each[1]) for each in self.results]
-        values: list[Any] = [*given, *results, allocate(self.arena_bytes, dtype=torch.uint8), *self.extras]
-        typed = {(base, dtype): values[base].view(dtype) for base, dtype in self.typed}
-        for (base, dtype, first, count), index in self.views.items():
-            whole = typed[base, dtype]
-            values[index] = whole.as_strided((count,), (1,), whole.storage_offset() + first)
-        for kernel, grid, indices in self.launches:
-            kernel[grid](*[values[i] if type(i) is int else tuple(values[j] for j in i) for i in indices])
+        bases = [*given, *results, allocate(self.arena_bytes, dtype=torch.uint8)]
+        if takes_addresses(given[0]):  # making the views would take longer than all the launches
+            values = [each.data_ptr() if isinstance(each, Tensor) else each for each in bases] + self.extras
+            for (base, start, _, _), index in self.views.items():
+                values[index] = values[base] + start
+        else:
+            values = bases + self.extras
+            for view, index in self.views.items():
+                values[index] = view.of(bases)
+        for index, pick in self.tuples.items():
+            values[index] = pick(values)
+        stream = current_stream()
+        for kernel, grid, pick in self.launches:
+            kernel[grid](*pick(values), stream=stream)
         return results

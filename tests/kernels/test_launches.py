@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ pytest.importorskip("triton")
 from triton.runtime.jit import KernelInterface, mangle_type
 
 from tel_triton.bench import offline
-from tel_triton.kernels import backend, card, job, probe
+from tel_triton.kernels import backend, card, job, probe, replay
 from tel_triton.kernels.dense_launch import Blocks
 from tel_triton.kernels.sparse_launch import Walk
 
@@ -268,6 +269,22 @@ def test_a_replayed_pass_is_of_its_own_tensors(name, shape, dtype, monkeypatch):
         assert_close(run(tensors, name, gamma=gamma), exact(tensors, gamma=gamma), max(1e-4, torch.finfo(dtype).eps))
         if seed == 1:
             monkeypatch.setattr(backend.passes, "run", lambda *_: pytest.fail("the pass was not replayed"))
+
+
+def test_a_replay_on_a_card_passes_addresses(monkeypatch):
+    def tensors():
+        return torch.empty(9)[1:], 0.5 + torch.rand(()).item(), None, torch.empty(80, dtype=torch.uint8)[16:]
+
+    x, gamma, _, tape = given = tensors()
+    y, scratch, kernel = torch.empty(4, 2), torch.empty(6), MagicMock()
+    arguments = [x, gamma, tape.view(torch.int16)[4:], (y[1:], None), scratch, scratch[2:], 7]
+    script = replay.Script([replay.Launch(kernel, (1, 1, 1), arguments)], given, [y])
+    monkeypatch.setattr(replay, "takes_addresses", lambda _: True)
+    x, gamma, _, tape = given = tensors()
+    (y,) = script(given)
+    *found, first, second, size = kernel.__getitem__.return_value.call_args.args
+    assert found == [x.data_ptr(), gamma, tape.data_ptr() + 8, (y.data_ptr() + 8, None)]
+    assert (second - first, size) == (8, 7)
 
 
 @pytest.mark.kernels
