@@ -89,7 +89,8 @@ def sum_dtype(x: Tensor) -> torch.dtype:
 
 def coo(weight: Tensor, indices: Tensor, values: Tensor) -> Tensor:
     """A weight's row-sparse gradient. `indices` is [2, rows]: trees and nodes, in order and each pair once."""
-    return torch.sparse_coo_tensor(indices, values, weight.shape, check_invariants=False, is_coalesced=True)
+    with torch.sparse.check_sparse_tensor_invariants(False):  # given as an argument, PyTorch 2.11 still warns
+        return torch.sparse_coo_tensor(indices, values, weight.shape, is_coalesced=True)
 
 
 def as_tensor(gamma: float | Tensor, x: Tensor) -> Tensor:

@@ -27,6 +27,10 @@ class Card(NamedTuple):
         return self.architecture.startswith("sm_")
 
     @property
+    def overlaps_launches(self) -> bool:
+        return self.is_nvidia and int(self.architecture[3:]) >= 90
+
+    @property
     def suits_blocks(self) -> bool:
         """The blocks need bfloat16 tensor cores, and are laid out for NVIDIA's."""
         return self.is_nvidia and int(self.architecture[3:]) >= 80

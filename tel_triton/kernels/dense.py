@@ -170,12 +170,12 @@ def block_forward(
     PREFETCHES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Stores the leaves' probabilities, or else the block's share of y: [blocks, rows, a pitch of GROUP · OUTPUTS]."""
+    is_idle = is_shut(gate_ptr)
     block, first, stop = own_tiles(count_ptr, first_block, blocks, rows, step)
-    if is_shut(gate_ptr) | (first >= stop):
+    if is_idle | (first >= stop):
         return
     own, column = block * block_stride, block * SIZE + tl.arange(0, SIZE)
     offset, scale = tl.load(offset_ptr + column), inverse(checked(tl.load(gamma_ptr)))
-    is_flawed = tl.min((offset == offset).to(tl.int32)) == 0
     # Backward must find that an upper tier reaches just what it does here, so there it sums the features in one order.
     IS_DIRECT: tl.constexpr = x_ptr is not None and not STREAMS and below_ptr is None
     if IS_DIRECT:
@@ -186,6 +186,7 @@ def block_forward(
         split = transposed(_packed(split_ptr, column, X_WIDTH, SPLIT_TERMS))
     if leaf_ptr is not None:
         leaf = _packed(leaf_ptr, column, Y_WIDTH, LEAF_TERMS)
+    is_flawed = tl.min((offset == offset).to(tl.int32)) == 0  # last, since no load can pass its barrier
     for tile in range(first, stop):
         row, is_row = rows_at(list_ptr, own, tl.arange(0, SIZE) + tile * SIZE, rows)
         if STREAMS:
@@ -238,7 +239,7 @@ def block_backward(
     OUTPUTS: tl.constexpr, GROUP: tl.constexpr, Y_WIDTH: tl.constexpr, LEAF_TERMS: tl.constexpr, Y_TERMS: tl.constexpr,
     HEIGHT: tl.constexpr, IS_TOP: tl.constexpr, SPLIT: tl.constexpr, MERGE: tl.constexpr,
     ORDER: tl.constexpr, SUM_ORDER: tl.constexpr, IN_ORDER: tl.constexpr, Y_SHUFFLE: tl.constexpr,
-    STREAMS: tl.constexpr, PREFETCHES: tl.constexpr,
+    STREAMS: tl.constexpr, HELD: tl.constexpr,
 ) -> None:  # fmt: skip
     """Routes again, and adds to the zeroed gradients that are not None.
 
@@ -246,18 +247,19 @@ def block_backward(
     IN_ORDER no two programs add to one address: grad_x has a copy for each block of the launch, and the weights'
     gradients have one for each `step` tiles.
     """
+    is_idle = is_shut(gate_ptr)
     block, first, stop = own_tiles(count_ptr, first_block, blocks, rows, step)
-    if is_shut(gate_ptr) | (first >= stop):
+    if is_idle | (first >= stop):
         return
     PITCH: tl.constexpr = (FEATURES + 3) // 4 * 4
     own, column = block * block_stride, block * SIZE + tl.arange(0, SIZE)
     offset, scale = tl.load(offset_ptr + column), inverse(checked(tl.load(gamma_ptr)))
-    is_flawed = tl.min((offset == offset).to(tl.int32)) == 0
     if x_ptr is not None and not STREAMS:
         split, grad_split = _packed(split_ptr, column, X_WIDTH, SPLIT_TERMS), tl.zeros([X_WIDTH, SIZE], tl.float32)
     if leaf_ptr is not None:
         leaf, grad_leaf = _packed(leaf_ptr, column, Y_WIDTH, LEAF_TERMS), tl.zeros([Y_WIDTH, SIZE], tl.float32)
         grad_y_ptr += block // group_blocks * block_stride * (Y_TERMS * Y_WIDTH)
+    is_flawed = tl.min((offset == offset).to(tl.int32)) == 0
     trees_before = tl.cast(first // step * trees if IN_ORDER else 0, tl.int64)
     splits_before = trees_before * ((1 << depth) - 1)
     if grad_x_ptr is not None and IN_ORDER:
@@ -271,7 +273,7 @@ def block_backward(
             logits = _streamed_logits(x_ptr, split_ptr, row, column, X_WIDTH, X_TERMS, SPLIT_TERMS, ORDER)
         elif x_ptr is not None:
             x = _packed(x_ptr, row, X_WIDTH, X_TERMS)
-            logits = multiply(in_registers(x) if PREFETCHES else x, transposed(split), X_TERMS, ORDER)
+            logits = multiply(in_registers(x) if HELD else x, transposed(split), X_TERMS, ORDER)
         else:
             logits = _read_product(logit_ptr + block * SIZE, tile, split_stride)
         root = _root(root_ptr, block, row, is_row, block_stride, IS_TOP)
@@ -317,13 +319,14 @@ def block_backward(
                 grad_split = multiply(transposed(x), terms, X_TERMS, SUM_ORDER, grad_split)
 
     number = tl.load(split_map_ptr + column)
+    if grad_leaf_ptr is not None:
+        leaf_number = tl.load(leaf_map_ptr + column)[:, None]
     if grad_bias_ptr is not None:
         bias_pointers = grad_bias_ptr + splits_before + number
         tl.atomic_add(bias_pointers, tl.sum(tl.sum(grad_bias, 1), 0), number >= 0, sem="relaxed")
     if grad_split_ptr is not None and not STREAMS:
         _add_splits(grad_split_ptr, grad_split, number, 0, FEATURES)
     if grad_leaf_ptr is not None:
-        leaf_number = tl.load(leaf_map_ptr + column)[:, None]
         output = tl.arange(0, Y_WIDTH)[None, :] - (leaf_number >> HEIGHT) % GROUP * OUTPUTS
         leaf_pointers = grad_leaf_ptr + ((trees_before << depth) + leaf_number) * OUTPUTS + output
         is_output = (leaf_number >= 0) & (output >= 0) & (output < OUTPUTS)

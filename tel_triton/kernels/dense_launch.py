@@ -87,7 +87,8 @@ class Chunk:
             self._forward(tier, slice(0, tier.blocks), None)
         if plan.has_lists:
             marks, counts = self._marks(last), buffers["count"]
-            launch(list_rows, counts.numel(), self.gate, marks, buffers["list"], counts, self.rows, self.padded)
+            lists, programs = buffers["list"], counts.numel()
+            launch(list_rows, programs, self.gate, marks, lists, counts, self.rows, self.padded, num_warps=8)
 
     def sum_leaves(self, y: Target) -> None:
         plan, last = self.plan, self.tiers[-1]
@@ -170,14 +171,15 @@ class Chunk:
             self._backward(tier, blocks, step, sums, wanted)
 
     def _forward(self, tier: Tier, blocks: slice, y: Tensor | None) -> None:
-        step = self.plan.step(self.rows, tier)
+        step = self.plan.step(self.rows, tier, is_backward=False)
         launch(
             block_forward,
             self._programs(blocks, step),
             **self._arguments(tier, blocks, step, self.plan.holds_leaves, "probability"),
             below_ptr=self._of_blocks("below", tier),
             y_ptr=y,
-            PREFETCHES=bool(self.plan.job.settings.forward_ahead), maxnreg=self.plan.job.settings.forward_registers,
+            PREFETCHES=bool(self.plan.job.settings.forward_ahead),
+            maxnreg=self.plan.job.settings.forward_registers,
             blocks_below=0 if tier is self.tiers[-1] else self.tiers[self.tiers.index(tier) + 1].blocks,
             num_stages=self.plan.stages(tier is self.tiers[-1], is_backward=False),
         )
@@ -202,7 +204,8 @@ class Chunk:
             group_blocks=self.tiers[-1].blocks // self.groups, trees=self.trees, depth=self.depth,
             FEATURES=self.features, Y_TERMS=plan.y_terms, MERGE=formula.text(self.problem.routing, "merge"),
             IN_ORDER=plan.job.is_deterministic, Y_SHUFFLE=plan.holds_leaves,
-            PREFETCHES=stages > 1 and not plan.streams, num_stages=stages,
+            HELD=plan.job.settings.held_operands * (stages > 1 and not plan.streams), num_stages=stages,
+            maxnreg=plan.job.settings.backward_registers,
         )  # fmt: skip
 
     def _arguments(self, tier: Tier, blocks: slice, step: int, holds_leaves: bool, leaf_side: str) -> dict[str, Any]:
@@ -213,7 +216,8 @@ class Chunk:
             "gate_ptr": self.gate, "gamma_ptr": self.problem.gamma,
             "x_ptr": buffers["x"] if plan.holds_splits else None,
             "split_ptr": self._of_columns("split", tier), "logit_ptr": self._of_columns("logit", tier, -1),
-            "offset_ptr": self._of_columns("offset", tier), "root_ptr": self._of_parents("below", tier) if tier.first else buffers["root"],
+            "offset_ptr": self._of_columns("offset", tier),
+            "root_ptr": self._of_parents("below", tier) if tier.first else buffers["root"],
             "list_ptr": of_leaves.get("list"), "count_ptr": of_leaves.get("count"),
             "leaf_ptr": of_leaves.get("leaf") if holds_leaves else None, "leaf_side_ptr": of_leaves.get(leaf_side),
             "mark_ptr": self._of_blocks("mark", tier), "rows": self.rows, "block_stride": self.padded,

@@ -197,16 +197,19 @@ class Plan:
             return 1
         x_bytes = 2 * SIZE * self.x_width * self.holds_splits
         y_bytes = 2 * SIZE * self.y_width * (is_last and self.backward_holds_leaves)
-        held = x_bytes * self.split_terms + y_bytes * (self.leaf_terms + self.y_terms) + 2 * SIZE * SIZE * self.sum_order
+        held = (
+            x_bytes * self.split_terms + y_bytes * (self.leaf_terms + self.y_terms) + 2 * SIZE * SIZE * self.sum_order
+        )
         tile = x_bytes * self.x_terms + (y_bytes * self.y_terms or 4 * SIZE * SIZE)  # or the leaves' values
         ahead = max(0, min(settings.backward_ahead, (shared_bytes // 2 - held) // max(1, tile)))
         return 1 + ahead * (1 + (is_last and self.has_lists))  # Triton reads the list as far ahead again
 
-    def step(self, rows: int, tier: Tier) -> int:
+    def step(self, rows: int, tier: Tier, is_backward: bool = True) -> int:
         """Tiles of rows to a program."""
         if self.has_lists and tier.first > 0 and tier.blocks * cdiv(rows, SIZE) > 64 * self.job.card.multiprocessors:
             return self.job.settings.list_step
-        tiles, programs = cdiv(rows, SIZE), self.job.settings.block_programs * self.job.card.multiprocessors
+        each = self.job.settings.backward_programs if is_backward else self.job.settings.forward_programs
+        tiles, programs = cdiv(rows, SIZE), each * self.job.card.multiprocessors
         if self.has_lists and tier.first > 0:
             return min(MAX_STEP, power_of_2(cdiv(tiles * tier.blocks, max(1, programs))))
         # A few programs more would take a whole wave of their own.

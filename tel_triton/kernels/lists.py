@@ -12,7 +12,7 @@ from .block import SIZE, leaf_at
 from .launch import is_shut, launchable
 
 SEGMENT_TILES = tl.constexpr(128)
-CHUNK = tl.constexpr(2048)
+CHUNK = tl.constexpr(4096)  # rows, for eight warps
 MARKS = tl.constexpr(16)  # to a word, as a thread has 16 leaves
 
 

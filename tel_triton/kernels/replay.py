@@ -15,7 +15,7 @@ import torch
 import triton
 from torch import Tensor
 
-from .card import current_stream, takes_addresses
+from .card import current_card, current_stream, takes_addresses
 
 Results = Sequence[Tensor | None]
 
@@ -32,6 +32,8 @@ _only_compiles = ContextVar("only_compiles", default=False)
 
 def launch(kernel: Any, programs: int, *arguments: Any, **named: Any) -> None:
     named["enable_fp_fusion"] = True  # Triton 3.10 will stop fusing multiplies and adds unless asked
+    if "gate_ptr" in kernel.arg_names and current_card().overlaps_launches:
+        named["launch_pdl"] = True  # it waits in `is_shut` instead
     if _only_compiles.get():
         kernel.warmup(*arguments, grid=(programs,), **named)
         return
@@ -90,7 +92,7 @@ class View(NamedTuple):
 
 
 class Script:
-    """It keeps no tensor. Its values are what is given, the results, the arena, views, constants and tuples of those."""
+    """It keeps no tensor. Its values are what is given, the results, the arena, views, constants and tuples."""
 
     def __init__(self, launches: list[Launch], given: Sequence[Any], results: Results) -> None:
         self.results = [None if each is None else (each.shape, each.dtype) for each in results]

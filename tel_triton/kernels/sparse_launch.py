@@ -32,7 +32,14 @@ class Walk:
         self.lanes = max(1, min(job.settings.walk_rows, held // power_of_2(max(features, outputs))))
         vector = gcd(features, 16 // itemsize)
         threads = max(32 // self.lanes, min(TEAM_THREADS, power_of_2(features // vector)))
-        self.team = self.lanes, threads, vector, min(features, held)
+        self.team = (
+            self.lanes,
+            threads,
+            vector,
+            min(features, held),
+            job.settings.walk_stages,
+            job.settings.walk_prefetch,
+        )
 
         self.most_trees = max(1, sum_bytes // (8 * (features + outputs + 1) << depth))  # to a group
         self.least_room, least_groups = 4 * depth + 4, cdiv(trees, self.most_trees)
@@ -168,7 +175,7 @@ class Walk:
             "rows": len(x), "trees": trees, "step": step, "room": room, "FEATURES": features, "OUTPUTS": outputs,
             "DEPTH": depth, "TEAM": self.team, "BRANCHES": formula.text(problem.routing, "branches"),
             "SUM_TREES": problem.sum_trees, "num_warps": 1, "num_stages": 1,
-            **with_registers(255),
+            **with_registers(self.job.settings.walk_registers),
         }  # fmt: skip
 
     def _tape(self, like: Tensor, arena: Tensor | None) -> Tensor:

@@ -76,8 +76,8 @@ def add_parts(
     launch(
         sum_parts, groups * cdiv(rows, tile_rows) * cdiv(width, columns),
         gate, parts, marks, first, first + count, group_parts, rows, width, **target.arguments,
-        PARTS=(1024 if marks is None else 512) // (tile_rows * columns), ROWS=tile_rows, COLUMNS=columns, VECTOR=gcd(width, 4),
-        **with_registers(128),
+        PARTS=(1024 if marks is None else 512) // (tile_rows * columns), ROWS=tile_rows, COLUMNS=columns,
+        VECTOR=gcd(width, 4), **with_registers(128),
     )  # fmt: skip
 
 

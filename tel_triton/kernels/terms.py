@@ -49,7 +49,7 @@ def transposed(terms: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def in_registers(terms: tl.tuple) -> tl.tuple:
-    """The same. Triton leaves a loaded operand in shared memory for each product to read again, unless it is computed."""
+    """The same, but seemingly computed. Each product would read a loaded operand from shared memory again."""
     held = ()
     for rank in tl.static_range(len(terms)):
         held = held + (tl.split(tl.join(terms[rank], terms[rank]))[0],)

@@ -69,6 +69,9 @@ def compile_all(architecture):
         assert any("mma" in binary.assembly or "mfma" in binary.assembly for binary in binaries) == has_blocks, name
         for binary in binaries:
             assert binary.shared_bytes <= offline.SHARED_BYTES[architecture], (name, binary.name, binary.shared_bytes)
+            if architecture == "sm_90" and binary.name != "probe":  # it may start before the last kernel has ended
+                before, _ = binary.assembly.split("griddepcontrol.wait")
+                assert not re.search(r"(ld|st|atom|red|cp\.async)\S*\.global", before), (name, binary.name)
             if (
                 binary.name == "walk_forward"
             ):  # a product that is shuffled may be fused in one thread and not in another
