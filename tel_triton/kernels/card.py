@@ -28,7 +28,7 @@ class Card(NamedTuple):
 
     @property
     def overlaps_launches(self) -> bool:
-        return self.is_nvidia and int(self.architecture[3:]) >= 90
+        return not INTERPRETED and self.is_nvidia and int(self.architecture[3:]) >= 90
 
     @property
     def suits_blocks(self) -> bool:

@@ -167,10 +167,10 @@ def block_forward(
     X_WIDTH: tl.constexpr, X_TERMS: tl.constexpr, SPLIT_TERMS: tl.constexpr, STREAMS: tl.constexpr,
     OUTPUTS: tl.constexpr, GROUP: tl.constexpr, Y_WIDTH: tl.constexpr, LEAF_TERMS: tl.constexpr,
     HEIGHT: tl.constexpr, IS_TOP: tl.constexpr, SPLIT: tl.constexpr, ORDER: tl.constexpr, SUM_ORDER: tl.constexpr,
-    PREFETCHES: tl.constexpr,
+    PREFETCHES: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Stores the leaves' probabilities, or else the block's share of y: [blocks, rows, a pitch of GROUP · OUTPUTS]."""
-    is_idle = is_shut(gate_ptr)
+    is_idle = is_shut(gate_ptr, OVERLAPS)
     block, first, stop = own_tiles(count_ptr, first_block, blocks, rows, step)
     if is_idle | (first >= stop):
         return
@@ -239,7 +239,7 @@ def block_backward(
     OUTPUTS: tl.constexpr, GROUP: tl.constexpr, Y_WIDTH: tl.constexpr, LEAF_TERMS: tl.constexpr, Y_TERMS: tl.constexpr,
     HEIGHT: tl.constexpr, IS_TOP: tl.constexpr, SPLIT: tl.constexpr, MERGE: tl.constexpr,
     ORDER: tl.constexpr, SUM_ORDER: tl.constexpr, IN_ORDER: tl.constexpr, Y_SHUFFLE: tl.constexpr,
-    STREAMS: tl.constexpr, HELD: tl.constexpr,
+    STREAMS: tl.constexpr, HELD: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Routes again, and adds to the zeroed gradients that are not None.
 
@@ -247,7 +247,7 @@ def block_backward(
     IN_ORDER no two programs add to one address: grad_x has a copy for each block of the launch, and the weights'
     gradients have one for each `step` tiles.
     """
-    is_idle = is_shut(gate_ptr)
+    is_idle = is_shut(gate_ptr, OVERLAPS)
     block, first, stop = own_tiles(count_ptr, first_block, blocks, rows, step)
     if is_idle | (first >= stop):
         return

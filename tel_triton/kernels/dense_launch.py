@@ -204,7 +204,7 @@ class Chunk:
             group_blocks=self.tiers[-1].blocks // self.groups, trees=self.trees, depth=self.depth,
             FEATURES=self.features, Y_TERMS=plan.y_terms, MERGE=formula.text(self.problem.routing, "merge"),
             IN_ORDER=plan.job.is_deterministic, Y_SHUFFLE=plan.holds_leaves,
-            HELD=plan.job.settings.held_operands * (stages > 1 and not plan.streams), num_stages=stages,
+            HELD=plan.job.settings.held_operands * (is_last and stages > 1 and not plan.streams), num_stages=stages,
             maxnreg=plan.job.settings.backward_registers,
         )  # fmt: skip
 

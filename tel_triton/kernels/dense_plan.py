@@ -200,6 +200,7 @@ class Plan:
         held = (
             x_bytes * self.split_terms + y_bytes * (self.leaf_terms + self.y_terms) + 2 * SIZE * SIZE * self.sum_order
         )
+        held += (not is_last) * x_bytes * self.x_terms
         tile = x_bytes * self.x_terms + (y_bytes * self.y_terms or 4 * SIZE * SIZE)  # or the leaves' values
         ahead = max(0, min(settings.backward_ahead, (shared_bytes // 2 - held) // max(1, tile)))
         return 1 + ahead * (1 + (is_last and self.has_lists))  # Triton reads the list as far ahead again

@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-from triton.language.target_info import cuda_capability_geq
 
 from . import card
 
@@ -55,12 +54,12 @@ def with_registers(count: int) -> dict[str, int]:
 
 
 @triton.jit
-def is_shut(gate_ptr: tl.tensor) -> tl.tensor:
+def is_shut(gate_ptr: tl.tensor, OVERLAPS: tl.constexpr) -> tl.tensor:
     """Whether `probe` has chosen the other algorithm. With no gate, the compiler drops the test.
 
-    A kernel that takes a gate must call this before it touches memory: it may have started before the last has ended.
+    Call it before touching memory: with OVERLAPS, which `launch` gives, a kernel starts before the last has ended.
     """
-    if not INTERPRETED and cuda_capability_geq(9):
+    if OVERLAPS:
         gdc_wait()
         gdc_launch_dependents()
     if gate_ptr is None:

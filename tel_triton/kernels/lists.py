@@ -52,10 +52,10 @@ def is_marked(mark_ptr: tl.tensor, block: tl.tensor, row: tl.tensor, block_strid
 @launchable
 def list_rows(
     gate_ptr: tl.tensor, mark_ptr: tl.tensor, list_ptr: tl.tensor, count_ptr: tl.tensor,
-    rows: tl.tensor, block_stride: tl.tensor,
+    rows: tl.tensor, block_stride: tl.tensor, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program lists one segment of one block. Lists are [blocks, rows], and counts [blocks, segments]."""
-    if is_shut(gate_ptr):
+    if is_shut(gate_ptr, OVERLAPS):
         return
     segments = tl.cdiv(rows, SEGMENT_TILES * SIZE)
     block, first = tl.program_id(0) // segments, tl.program_id(0) % segments * (SEGMENT_TILES * SIZE)

@@ -40,13 +40,14 @@ def pack_grad_y(
     gate_ptr: tl.tensor, source_ptr: tl.tensor, target_ptr: tl.tensor,
     rows: tl.tensor, trees: tl.tensor, pitch: tl.tensor,
     OUTPUTS: tl.constexpr, GROUP: tl.constexpr, Y_WIDTH: tl.constexpr, Y_TERMS: tl.constexpr, Y_SHUFFLE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program packs ROWS rows of one GROUP of trees.
 
     The source is [rows, trees, OUTPUTS], with `pitch` trees from row to row, and a sum counts as one tree. The
     target is [groups, whole tiles of rows, terms, Y_WIDTH].
     """
-    if is_shut(gate_ptr):
+    if is_shut(gate_ptr, OVERLAPS):
         return
     place, padded = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.cdiv(rows, SIZE) * SIZE
     first_tree, row = tl.program_id(0) // (padded // ROWS) * GROUP, place % padded
@@ -79,7 +80,7 @@ def pack_inputs(
     gamma_ptr: tl.tensor, copy_ptr: tl.tensor, gamma: tl.float64,
     FEATURES: tl.constexpr, X_WIDTH: tl.constexpr, X_TERMS: tl.constexpr, SPLIT_TERMS: tl.constexpr,
     X_SHUFFLE: tl.constexpr, OUTPUTS: tl.constexpr, Y_WIDTH: tl.constexpr, LEAF_TERMS: tl.constexpr,
-    GROUP: tl.constexpr, Y_SHUFFLE: tl.constexpr,
+    GROUP: tl.constexpr, Y_SHUFFLE: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first programs each pack ROWS rows of x, and the rest ROWS columns of a block.
 
@@ -88,7 +89,7 @@ def pack_inputs(
     not finite. The maps give its split and its leaf, counted over all trees, or -1. Where a block's GROUP trees each
     have outputs of their own, its leaves are block-diagonal.
     """
-    if is_shut(gate_ptr):
+    if is_shut(gate_ptr, OVERLAPS):
         return
     scale = inverse(take_gamma(gamma_ptr, copy_ptr, gamma, tl.float32))
     block, place = tl.program_id(0) // (SIZE // ROWS), tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)

@@ -53,12 +53,13 @@ def product(
     out_ptr: tl.tensor, map_ptr: tl.tensor, out_rows: tl.tensor, out_columns: tl.tensor, pitch: tl.tensor,
     width: tl.tensor, adds: tl.tensor, UNIT: tl.constexpr, A_TERMS: tl.constexpr, B_TERMS: tl.constexpr,
     ORDER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, FOR_BLOCKS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns one tile of one group, and one of the sum's shares, which lie one below another in the target.
 
     Rows, columns and length are multiples of 64.
     """
-    if is_shut(gate_ptr):
+    if is_shut(gate_ptr, OVERLAPS):
         return
     rows, columns, across, down = rows // 64 * 64, columns // 64 * 64, tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS)
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)

@@ -32,8 +32,8 @@ _only_compiles = ContextVar("only_compiles", default=False)
 
 def launch(kernel: Any, programs: int, *arguments: Any, **named: Any) -> None:
     named["enable_fp_fusion"] = True  # Triton 3.10 will stop fusing multiplies and adds unless asked
-    if "gate_ptr" in kernel.arg_names and current_card().overlaps_launches:
-        named["launch_pdl"] = True  # it waits in `is_shut` instead
+    if "OVERLAPS" in kernel.arg_names:
+        named |= {"OVERLAPS": True, "launch_pdl": True} if current_card().overlaps_launches else {"OVERLAPS": False}
     if _only_compiles.get():
         kernel.warmup(*arguments, grid=(programs,), **named)
         return

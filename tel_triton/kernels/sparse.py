@@ -59,10 +59,10 @@ def walk_forward(
     tape_ptr: tl.tensor, part_ptr: tl.tensor, y_ptr: tl.tensor, gamma_ptr: tl.tensor, copy_ptr: tl.tensor,
     gamma: tl.float64, rows: tl.tensor, trees: tl.tensor, step: tl.tensor, room: tl.tensor,
     FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, TEAM: tl.constexpr, BRANCHES: tl.constexpr,
-    SUM_TREES: tl.constexpr,
+    SUM_TREES: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Stores y, or adds each tree's outputs to a zeroed y."""
-    if is_shut(gate_ptr):
+    if is_shut(gate_ptr, OVERLAPS):
         return
     ROWS: tl.constexpr = TEAM[0]
     SUM: tl.constexpr = part_ptr.dtype.element_ty
@@ -151,6 +151,7 @@ def walk_backward(
     rows: tl.tensor, trees: tl.tensor, step: tl.tensor, room: tl.tensor, is_kept: tl.tensor,
     adds: tl.tensor, y_trees: tl.tensor, FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
     TEAM: tl.constexpr, BRANCHES: tl.constexpr, GRADIENT: tl.constexpr, SUM_TREES: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Replays forward's tape if that was kept and is whole, and otherwise walks again. It adds to zeroed gradients.
 
@@ -158,7 +159,7 @@ def walk_backward(
     (see `Walk.bound`). The first stores peaks, each the most that a row gives to any one bias. The second gets bounds
     on the sums for each feature, the bias, and each output.
     """
-    if is_shut(gate_ptr):
+    if is_shut(gate_ptr, OVERLAPS):
         return
     ROWS: tl.constexpr = TEAM[0]
     SUM: tl.constexpr = mass_ptr.dtype.element_ty

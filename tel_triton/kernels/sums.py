@@ -87,10 +87,10 @@ def sum_parts(
     first: tl.tensor, stop: tl.tensor, group_parts: tl.tensor, rows: tl.tensor, columns: tl.tensor,
     out_ptr: tl.tensor, map_ptr: tl.tensor, out_rows: tl.tensor, out_columns: tl.tensor, pitch: tl.tensor,
     width: tl.tensor, adds: tl.tensor, UNIT: tl.constexpr,
-    PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr,
+    PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns a tile of one group, and reads PARTS parts at a time, or as many words' worth."""
-    if is_shut(gate_ptr):
+    if is_shut(gate_ptr, OVERLAPS):
         return
     columns, across, down = columns // VECTOR * VECTOR, tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS)
     group = first // group_parts + tl.program_id(0) // (across * down)
@@ -125,10 +125,10 @@ def copy_all(
 @launchable
 def copy_four(
     gate_ptr: tl.tensor, targets_ptr: tl.tuple, sources_ptr: tl.tuple,
-    first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor,
+    first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns a chunk of one target, of the four sizes given."""
-    if is_shut(gate_ptr):
+    if is_shut(gate_ptr, OVERLAPS):
         return
     start, sizes = tl.program_id(0).to(tl.int64) * COPY_CHUNK, (first, second, third, fourth)
     for i in tl.static_range(4):

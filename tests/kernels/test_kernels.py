@@ -104,6 +104,17 @@ def test_a_users_curve_in_every_tier(curve, depth):
     assert_accurate(make(9, 4, 2, 1, depth), "triton_dense", routing=tel.Routing(CURVES[curve]))
 
 
+@pytest.mark.emulated
+def test_both_passes_put_a_row_on_the_same_side_of_the_bands_edge():
+    """Where a curve is steep at its edge, a fork that only backward saw would take one child's value for 0."""
+    x, split_weight, leaf_weight = make(512, 32, 4, 1, 7, bias=False)
+    root = split_weight[0, 0].double()
+    x = (x + ((0.5 - x.double() @ root) / root.square().sum())[:, None] * root).float()
+    tensors, ramp = [x, split_weight, torch.ones_like(leaf_weight)], tel.Routing(lambda u: u)
+    _, grad_x, _, _ = run(tensors, "triton_dense", gamma=1.0, routing=ramp, grad_y=torch.ones(512, 4))
+    assert grad_x.abs().max() < 1e-4  # y is 1 whatever the routing
+
+
 def test_three_tiers():
     assert_accurate(make(2, 5, 2, 1, 13), "triton_dense", gamma=0.2)
 
