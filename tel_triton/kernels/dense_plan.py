@@ -202,7 +202,8 @@ class Plan:
         )
         held += (not is_last) * x_bytes * self.x_terms
         tile = x_bytes * self.x_terms + (y_bytes * self.y_terms or 4 * SIZE * SIZE)  # or the leaves' values
-        ahead = max(0, min(settings.backward_ahead, (shared_bytes // 2 - held) // max(1, tile)))
+        room = shared_bytes // settings.resident_blocks - held
+        ahead = max(0, min(settings.backward_ahead, room // tile))
         return 1 + ahead * (1 + (is_last and self.has_lists))  # Triton reads the list as far ahead again
 
     def step(self, rows: int, tier: Tier, is_backward: bool = True) -> int:

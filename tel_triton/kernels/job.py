@@ -22,8 +22,9 @@ class Settings(NamedTuple):
     backward_programs: int = 4
     list_step: int = 16  # tiles of a list to a program: a power of 2
     forward_ahead: int = 0  # tiles that a block loads before it needs them: 0 or 1
-    backward_ahead: int = 2  # as far as that leaves shared memory for a second program
+    backward_ahead: int = 2  # as far as that there is room
     forward_registers: int | None = None
+    resident_blocks: int = 2  # backward's programs that a multiprocessor's shared memory must have room for
     backward_registers: int | None = None
     held_operands: int = 1  # backward's products that take x from registers: 0 or 1
     walk_registers: int = 255
