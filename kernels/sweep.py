@@ -18,7 +18,7 @@ SPARSE, DENSE = "triton_sparse", "triton_dense"
 WORKLOADS = {SPARSE: ("very-deep", "transformer"), DENSE: ("many-trees", "deep", "middle")}
 CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
     SPARSE: {"walk_rows": (8, 16), "walk_programs": (4, 16)},
-    DENSE: {"forward_programs": (2, 8), "backward_programs": (2, 8), "list_step": (4, 8, 32)},
+    DENSE: {"block_programs": (2, 8), "list_step": (4, 8, 32)},
 }
 CANDIDATES: list[tuple[tuple[str, ...], dict[str, int]]] = [((SPARSE, DENSE), {})]
 CANDIDATES += [

@@ -11,6 +11,9 @@ x, split, leaf and grad_y are as `pack` leaves them. Matrices shared with `produ
 has a number for each block and row is [blocks, rows], `block_stride` apart. The top tier's roots are [rows].
 The pitches of y and grad_x are multiples of 4, so that a thread writes vectors.
 
+Both passes must agree on which blocks a row reaches. So an upper tier never takes x from registers, which may add the
+features in another order.
+
 Some Triton releases miscompile wgmma on a computed tile that is transposed, or on more than four warps. So these
 kernels have four, and sum the weights' gradients transposed.
 """
@@ -19,26 +22,15 @@ import triton
 import triton.language as tl
 
 from ..formula import Formula, where
-from .block import SIZE, ascend, descend, leaf_at, repeated, shuffled, to_columns, to_slots, unshuffled, unzip, zipped
+from .block import SIZE, ascend, descend, leaf_at, repeated, shuffled, to_columns, to_slots, unshuffled
 from .launch import checked, is_shut, launchable
 from .lists import is_marked, mark, own_tiles, rows_at
 from .pack import inverse
-from .terms import in_registers, load_terms, multiply, store_terms, to_terms, transposed
+from .terms import in_registers, multiply, store_terms, to_terms, transposed
+from .tiles import add_rows, add_splits, load_operand, load_packed, load_slice, read_product, stored_rows
 
 # In place of a routing's `split`, this gives NaN to every leaf under a NaN offset.
 SPOIL = tl.constexpr(str(Formula.trace(lambda offset, parent: (where(abs(offset) >= 0, parent, offset),) * 2, 2)))
-
-
-@triton.jit
-def _packed(matrix_ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, TERMS: tl.constexpr) -> tl.tuple:
-    return load_terms(matrix_ptr + row[:, None] * (TERMS * WIDTH) + tl.arange(0, WIDTH)[None, :], WIDTH, TERMS)
-
-
-@triton.jit
-def _slice(
-    matrix_ptr: tl.tensor, row: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, TERMS: tl.constexpr
-) -> tl.tuple:
-    return load_terms(matrix_ptr + start + row[:, None] * (TERMS * WIDTH) + tl.arange(0, SIZE)[None, :], WIDTH, TERMS)
 
 
 @triton.jit
@@ -48,8 +40,8 @@ def _streamed_logits(
 ) -> tl.tensor:  # fmt: skip
     logits = tl.zeros([SIZE, SIZE], tl.float32)
     for start in range(0, X_WIDTH, SIZE):  # tensor cores truncate, so they do not keep the running total
-        split = _slice(split_ptr, column, start, X_WIDTH, SPLIT_TERMS)
-        logits += multiply(_slice(x_ptr, row, start, X_WIDTH, X_TERMS), transposed(split), X_TERMS, ORDER)
+        split = load_slice(split_ptr, column, start, X_WIDTH, SPLIT_TERMS)
+        logits += multiply(load_slice(x_ptr, row, start, X_WIDTH, X_TERMS), transposed(split), X_TERMS, ORDER)
     return logits
 
 
@@ -94,69 +86,6 @@ def _descend(
     return descend(positions, roots, HEIGHT, SPLIT)
 
 
-@triton.jit
-def _stored_rows(tile: tl.tensor) -> tl.tensor:
-    """A product's warp has 16 rows and a load's or store's has 8, so those take the order that moves nothing."""
-    i = tl.arange(0, SIZE)
-    return i // 8 % 4 * 16 + i // 32 * 8 + i % 8 + tile * SIZE
-
-
-@triton.jit
-def _load_rows(row_ptr: tl.tensor, WIDTH: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
-    """The rows that `_stored_rows` names, in a product's layout. Four threads share each PIECE of a row's columns."""
-    column, parts = tl.arange(0, PIECE), ()
-    for start in tl.static_range(0, WIDTH, PIECE):
-        parts = parts + (tl.load(row_ptr[:, None] + start + column[None, :]),)
-    values = tl.reshape(zipped(parts) if WIDTH > PIECE else parts[0], [2, 4, 8, PIECE, WIDTH // PIECE])
-    return shuffled(tl.reshape(tl.permute(values, (1, 0, 2, 4, 3)), [SIZE, WIDTH]), PIECE)
-
-
-@triton.jit
-def _operand(matrix_ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, TERMS: tl.constexpr) -> tl.tuple:
-    """As `_packed`, but straight into registers, so with the columns in another order."""
-    terms = ()
-    for rank in tl.static_range(TERMS):
-        terms = terms + (_load_rows(matrix_ptr + (row * TERMS + rank) * WIDTH, WIDTH, min(WIDTH, 32)),)
-    return terms
-
-
-@triton.jit
-def _read_product(matrix_ptr: tl.tensor, tile: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    """The way back from `_add_rows`: a tile that `product` has stored, in the layout of a product's accumulators."""
-    return _load_rows(matrix_ptr + _stored_rows(tile).to(tl.int64) * stride, SIZE, 16)
-
-
-@triton.jit
-def _add_rows(
-    target_ptr: tl.tensor, values: tl.tensor, list_ptr: tl.tensor, own: tl.tensor, tile: tl.tensor, rows: tl.tensor,
-    PITCH: tl.constexpr, ATOMIC: tl.constexpr, start: tl.tensor = 0,
-) -> None:  # fmt: skip
-    """Add, or store, a product with shuffled columns straight from its accumulators, 16 columns at a time."""
-    column = start + tl.arange(0, 16)[None, :]
-    row, is_row = rows_at(list_ptr, own, _stored_rows(tile), rows)
-    values = tl.reshape(unshuffled(values), [4, 2, 8, values.shape[1] // 16, 16])
-    parts = unzip(tl.reshape(tl.permute(values, (1, 0, 2, 4, 3)), [SIZE, 16, values.shape[3]]))
-    for j in tl.static_range(min(len(parts), (PITCH + 15) // 16)):
-        pointers, mask = (
-            target_ptr + row[:, None] * PITCH + 16 * j + column,
-            is_row[:, None] & (16 * j + column < PITCH),
-        )
-        if ATOMIC:  # the interpreter misreads a result of tl.split unless it is copied; the compiler drops this
-            tl.atomic_add(pointers, parts[j] * 1.0, mask, sem="relaxed")
-        else:
-            tl.store(pointers, parts[j], mask)
-
-
-@triton.jit
-def _add_splits(
-    target_ptr: tl.tensor, values: tl.tensor, number: tl.tensor, start: tl.tensor, FEATURES: tl.constexpr
-) -> None:
-    """Add a product [shuffled features from `start` on, columns] to the splits with these numbers."""
-    feature = start + tl.arange(0, values.shape[0])[None, :]
-    pointers = target_ptr + number.to(tl.int64)[:, None] * FEATURES + feature
-    tl.atomic_add(pointers, unshuffled(tl.trans(values)), (number[:, None] >= 0) & (feature < FEATURES), sem="relaxed")
-
-
 @launchable
 def block_forward(
     gate_ptr: tl.tensor, gamma_ptr: tl.tensor, x_ptr: tl.tensor, split_ptr: tl.tensor, logit_ptr: tl.tensor,
@@ -176,38 +105,37 @@ def block_forward(
         return
     own, column = block * block_stride, block * SIZE + tl.arange(0, SIZE)
     offset, scale = tl.load(offset_ptr + column), inverse(checked(tl.load(gamma_ptr)))
-    # Backward must find that an upper tier reaches just what it does here, so there it sums the features in one order.
     IS_DIRECT: tl.constexpr = x_ptr is not None and not STREAMS and below_ptr is None
     if IS_DIRECT:
-        split = transposed(_operand(split_ptr, _stored_rows(block), X_WIDTH, SPLIT_TERMS))
+        split = transposed(load_operand(split_ptr, stored_rows(block), X_WIDTH, SPLIT_TERMS))
         if PREFETCHES:
-            x = _operand(x_ptr, rows_at(list_ptr, own, _stored_rows(first), rows)[0], X_WIDTH, X_TERMS)
+            x = load_operand(x_ptr, rows_at(list_ptr, own, stored_rows(first), rows)[0], X_WIDTH, X_TERMS)
     elif x_ptr is not None and not STREAMS:
-        split = transposed(_packed(split_ptr, column, X_WIDTH, SPLIT_TERMS))
+        split = transposed(load_packed(split_ptr, column, X_WIDTH, SPLIT_TERMS))
     if leaf_ptr is not None:
-        leaf = _packed(leaf_ptr, column, Y_WIDTH, LEAF_TERMS)
+        leaf = load_packed(leaf_ptr, column, Y_WIDTH, LEAF_TERMS)
     is_flawed = tl.min((offset == offset).to(tl.int32)) == 0  # last, since no load can pass its barrier
     for tile in range(first, stop):
         row, is_row = rows_at(list_ptr, own, tl.arange(0, SIZE) + tile * SIZE, rows)
         if STREAMS:
             logits = _streamed_logits(x_ptr, split_ptr, row, column, X_WIDTH, X_TERMS, SPLIT_TERMS, ORDER)
         elif IS_DIRECT and PREFETCHES:
-            next_row, _ = rows_at(list_ptr, own, _stored_rows(tl.minimum(tile + 1, stop - 1)), rows)
+            next_row, _ = rows_at(list_ptr, own, stored_rows(tl.minimum(tile + 1, stop - 1)), rows)
             logits = multiply(in_registers(x), split, X_TERMS, ORDER)
-            x = _operand(x_ptr, next_row, X_WIDTH, X_TERMS)  # it arrives while this tile is routed
+            x = load_operand(x_ptr, next_row, X_WIDTH, X_TERMS)  # it arrives while this tile is routed
         elif IS_DIRECT:
-            x = _operand(x_ptr, rows_at(list_ptr, own, _stored_rows(tile), rows)[0], X_WIDTH, X_TERMS)
+            x = load_operand(x_ptr, rows_at(list_ptr, own, stored_rows(tile), rows)[0], X_WIDTH, X_TERMS)
             logits = multiply(x, split, X_TERMS, ORDER)
         elif x_ptr is not None:
-            logits = multiply(_packed(x_ptr, row, X_WIDTH, X_TERMS), split, X_TERMS, ORDER)
+            logits = multiply(load_packed(x_ptr, row, X_WIDTH, X_TERMS), split, X_TERMS, ORDER)
         else:
-            logits = _read_product(logit_ptr + block * SIZE, tile, split_stride)
+            logits = read_product(logit_ptr + block * SIZE, tile, split_stride)
         root = _root(root_ptr, block, row, is_row, block_stride, IS_TOP)
         positions = to_slots(logits * scale + offset[None, :])
         leaves = _descend(positions, root, offset, is_flawed, HEIGHT, SPLIT)[16:]
         probability = to_columns(leaves)
         if below_ptr is not None:
-            _add_rows(below_ptr + own * SIZE, probability, None, own, tile, block_stride, SIZE, False)
+            add_rows(below_ptr + own * SIZE, probability, None, own, tile, block_stride, SIZE, False)
             mark(mark_ptr, leaves, block, row, blocks_below, block_stride)
         elif leaf_side_ptr is not None:
             place = row[:, None].to(tl.int64) * SUM_ORDER * leaf_stride + column[None, :]
@@ -223,7 +151,7 @@ def block_forward(
                     hits = multiply(to_terms(is_nan.to(tl.float32), 1), to_terms(is_own.to(tl.float32), 1), 1, 1)
                     y = tl.where(hits > 0, float("nan"), y)
             PITCH: tl.constexpr = (GROUP * OUTPUTS + 3) // 4 * 4
-            _add_rows(y_ptr + (own - first_block * block_stride) * PITCH, y, list_ptr, own, tile, rows, PITCH, False)
+            add_rows(y_ptr + (own - first_block * block_stride) * PITCH, y, list_ptr, own, tile, rows, PITCH, False)
 
 
 @launchable
@@ -239,7 +167,7 @@ def block_backward(
     OUTPUTS: tl.constexpr, GROUP: tl.constexpr, Y_WIDTH: tl.constexpr, LEAF_TERMS: tl.constexpr, Y_TERMS: tl.constexpr,
     HEIGHT: tl.constexpr, IS_TOP: tl.constexpr, SPLIT: tl.constexpr, MERGE: tl.constexpr,
     ORDER: tl.constexpr, SUM_ORDER: tl.constexpr, IN_ORDER: tl.constexpr, Y_SHUFFLE: tl.constexpr,
-    STREAMS: tl.constexpr, HELD: tl.constexpr, OVERLAPS: tl.constexpr,
+    STREAMS: tl.constexpr, X_IN_REGISTERS: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Routes again, and adds to the zeroed gradients that are not None.
 
@@ -255,9 +183,9 @@ def block_backward(
     own, column = block * block_stride, block * SIZE + tl.arange(0, SIZE)
     offset, scale = tl.load(offset_ptr + column), inverse(checked(tl.load(gamma_ptr)))
     if x_ptr is not None and not STREAMS:
-        split, grad_split = _packed(split_ptr, column, X_WIDTH, SPLIT_TERMS), tl.zeros([X_WIDTH, SIZE], tl.float32)
+        split, grad_split = load_packed(split_ptr, column, X_WIDTH, SPLIT_TERMS), tl.zeros([X_WIDTH, SIZE], tl.float32)
     if leaf_ptr is not None:
-        leaf, grad_leaf = _packed(leaf_ptr, column, Y_WIDTH, LEAF_TERMS), tl.zeros([Y_WIDTH, SIZE], tl.float32)
+        leaf, grad_leaf = load_packed(leaf_ptr, column, Y_WIDTH, LEAF_TERMS), tl.zeros([Y_WIDTH, SIZE], tl.float32)
         grad_y_ptr += block // group_blocks * block_stride * (Y_TERMS * Y_WIDTH)
     is_flawed = tl.min((offset == offset).to(tl.int32)) == 0
     trees_before = tl.cast(first // step * trees if IN_ORDER else 0, tl.int64)
@@ -272,24 +200,24 @@ def block_backward(
         if STREAMS:
             logits = _streamed_logits(x_ptr, split_ptr, row, column, X_WIDTH, X_TERMS, SPLIT_TERMS, ORDER)
         elif x_ptr is not None:
-            x = _packed(x_ptr, row, X_WIDTH, X_TERMS)
-            logits = multiply(in_registers(x) if HELD else x, transposed(split), X_TERMS, ORDER)
+            x = load_packed(x_ptr, row, X_WIDTH, X_TERMS)
+            logits = multiply(in_registers(x) if X_IN_REGISTERS else x, transposed(split), X_TERMS, ORDER)
         else:
-            logits = _read_product(logit_ptr + block * SIZE, tile, split_stride)
+            logits = read_product(logit_ptr + block * SIZE, tile, split_stride)
         root = _root(root_ptr, block, row, is_row, block_stride, IS_TOP)
         positions = to_slots(logits * scale + offset[None, :])
         heap = _descend(positions, root, offset, is_flawed, HEIGHT, SPLIT)
         if leaf_ptr is not None:
-            grad_y = _packed(grad_y_ptr, row, Y_WIDTH, Y_TERMS)
+            grad_y = load_packed(grad_y_ptr, row, Y_WIDTH, Y_TERMS)
         if grad_leaf_ptr is not None:
             probability = to_terms(to_columns(heap[16:]), SUM_ORDER)
             grad_leaf = multiply(transposed(grad_y), probability, Y_TERMS, SUM_ORDER, grad_leaf)
 
         if below_ptr is not None:  # a block has stored no value for a row that does not reach it
-            values = _read_product(below_ptr + own * SIZE, tile, SIZE)
+            values = read_product(below_ptr + own * SIZE, tile, SIZE)
             values = tl.where(is_marked(mark_ptr, block, row, block_stride), values, 0)
         elif leaf_side_ptr is not None:
-            values = _read_product(leaf_side_ptr + block * SIZE, tile, leaf_stride) * scale
+            values = read_product(leaf_side_ptr + block * SIZE, tile, leaf_stride) * scale
         else:
             values = multiply(grad_y, transposed(leaf), Y_TERMS, ORDER) * scale
         gradients, value = ascend(positions, root, heap, to_slots(values), HEIGHT, MERGE)
@@ -305,16 +233,17 @@ def block_backward(
         if STREAMS:
             for start in range(0, X_WIDTH, SIZE):
                 if grad_x_ptr is not None:
-                    split_slice = _slice(split_ptr, column, start, X_WIDTH, SPLIT_TERMS)
+                    split_slice = load_slice(split_ptr, column, start, X_WIDTH, SPLIT_TERMS)
                     grad_x = multiply(terms, split_slice, SUM_ORDER, SUM_ORDER)
-                    _add_rows(grad_x_ptr, grad_x, list_ptr, own, tile, rows, PITCH, True, start)
+                    add_rows(grad_x_ptr, grad_x, list_ptr, own, tile, rows, PITCH, True, start)
                 if grad_split_ptr is not None:
-                    share = multiply(transposed(_slice(x_ptr, row, start, X_WIDTH, X_TERMS)), terms, X_TERMS, SUM_ORDER)
-                    _add_splits(grad_split_ptr, share, tl.load(split_map_ptr + column), start, FEATURES)
+                    x_slice = load_slice(x_ptr, row, start, X_WIDTH, X_TERMS)
+                    share = multiply(transposed(x_slice), terms, X_TERMS, SUM_ORDER)
+                    add_splits(grad_split_ptr, share, tl.load(split_map_ptr + column), start, FEATURES)
         else:
             if grad_x_ptr is not None:
                 grad_x = multiply(terms, split, SUM_ORDER, SUM_ORDER)
-                _add_rows(grad_x_ptr, grad_x, list_ptr, own, tile, rows, PITCH, True)
+                add_rows(grad_x_ptr, grad_x, list_ptr, own, tile, rows, PITCH, True)
             if grad_split_ptr is not None:
                 grad_split = multiply(transposed(x), terms, X_TERMS, SUM_ORDER, grad_split)
 
@@ -325,7 +254,7 @@ def block_backward(
         bias_pointers = grad_bias_ptr + splits_before + number
         tl.atomic_add(bias_pointers, tl.sum(tl.sum(grad_bias, 1), 0), number >= 0, sem="relaxed")
     if grad_split_ptr is not None and not STREAMS:
-        _add_splits(grad_split_ptr, grad_split, number, 0, FEATURES)
+        add_splits(grad_split_ptr, grad_split, number, 0, FEATURES)
     if grad_leaf_ptr is not None:
         output = tl.arange(0, Y_WIDTH)[None, :] - (leaf_number >> HEIGHT) % GROUP * OUTPUTS
         leaf_pointers = grad_leaf_ptr + ((trees_before << depth) + leaf_number) * OUTPUTS + output

@@ -171,18 +171,14 @@ class Chunk:
             self._backward(tier, blocks, step, sums, wanted)
 
     def _forward(self, tier: Tier, blocks: slice, y: Tensor | None) -> None:
-        step = self.plan.step(self.rows, tier, is_backward=False)
+        plan, step = self.plan, self.plan.step(self.rows, tier)
         launch(
-            block_forward,
-            self._programs(blocks, step),
-            **self._arguments(tier, blocks, step, self.plan.holds_leaves, "probability"),
-            below_ptr=self._of_blocks("below", tier),
-            y_ptr=y,
-            PREFETCHES=bool(self.plan.job.settings.forward_ahead),
-            maxnreg=self.plan.job.settings.forward_registers,
+            block_forward, self._programs(blocks, step),
+            **self._arguments(tier, blocks, step, plan.holds_leaves, "probability"),
+            below_ptr=self._of_blocks("below", tier), y_ptr=y,
             blocks_below=0 if tier is self.tiers[-1] else self.tiers[self.tiers.index(tier) + 1].blocks,
-            num_stages=self.plan.stages(tier is self.tiers[-1], is_backward=False),
-        )
+            **plan.forward_options(),
+        )  # fmt: skip
 
     def _backward(self, tier: Tier, blocks: slice, step: int, sums: Gradients, wanted: Gradients) -> None:
         plan, buffers, is_last = self.plan, self.buffers, tier is self.tiers[-1]
@@ -190,7 +186,6 @@ class Chunk:
             is_last and plan.backward_holds_leaves,
             wanted.x is not None or wanted.split_weight is not None,
         )
-        stages = plan.stages(tier is self.tiers[-1], is_backward=True)
         launch(
             block_backward, self._programs(blocks, step),
             **self._arguments(tier, blocks, step, plan.backward_holds_leaves, "leaf_value"),
@@ -204,8 +199,7 @@ class Chunk:
             group_blocks=self.tiers[-1].blocks // self.groups, trees=self.trees, depth=self.depth,
             FEATURES=self.features, Y_TERMS=plan.y_terms, MERGE=formula.text(self.problem.routing, "merge"),
             IN_ORDER=plan.job.is_deterministic, Y_SHUFFLE=plan.holds_leaves,
-            HELD=plan.job.settings.held_operands * (is_last and stages > 1 and not plan.streams), num_stages=stages,
-            maxnreg=plan.job.settings.backward_registers,
+            **plan.backward_options(is_last),
         )  # fmt: skip
 
     def _arguments(self, tier: Tier, blocks: slice, step: int, holds_leaves: bool, leaf_side: str) -> dict[str, Any]:

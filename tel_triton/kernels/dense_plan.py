@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from ..problem import WORKSPACE_BYTES, Wanted
 from . import block, lists
 from .job import Job, if_within
-from .launch import cdiv, power_of_2, round_up
+from .launch import cdiv, power_of_2, round_up, with_registers
 from .sparse_launch import TAPE_BYTES, Walk
 from .terms import TERMS
 
@@ -66,7 +66,7 @@ class Plan:
         self.order = 2 if job.allows_tf32 else 3
         self.sum_order = min(2, max(self.split_terms, self.leaf_terms, self.y_terms))
 
-        is_small = job.card.shared_bytes < 160_000
+        self.is_small = is_small = job.card.shared_bytes < 160_000
         splits_fit, leaves_fit = features <= HELD_FEATURES >> is_small, outputs <= HELD_OUTPUTS >> is_small
         leaves_fit_alone = outputs <= 2 * HELD_OUTPUTS  # a block that keeps no splits has the registers for more
         # Streaming costs a tile twice what `product` does, or four times in bfloat16, but it can follow lists.
@@ -185,33 +185,38 @@ class Plan:
         unused = 0 if self.tape_bytes else Plan(self.job._replace(is_deterministic=False)).tape_bytes
         return max(self.walk_tape_bytes - self.tape_bytes, unused)
 
-    def stages(self, is_last: bool, is_backward: bool) -> int:
-        """Of a block's inner loop.
+    def forward_options(self) -> dict[str, Any]:
+        """A program waits for each product, and only others can route meanwhile: four of them, if the rows allow."""
+        if self.streams:
+            return {"PREFETCHES": False, "num_stages": self._stream_stages}
+        is_light = not self.holds_splits or self.x_width <= SIZE
+        registers = with_registers(128) if is_light else {}
+        return {"PREFETCHES": is_light and self.x_terms == 1, "num_stages": 1, **registers}
 
-        A program waits for each product, so only another can route meanwhile. Room for that comes before prefetching.
-        """
-        settings, shared_bytes = self.job.settings, self.job.card.shared_bytes
-        if self.streams:  # as many as shared memory has room for
-            return 2 if self.y_width < HELD_OUTPUTS and shared_bytes > 160_000 else 1
-        if not is_backward:
-            return 1
+    def backward_options(self, is_last: bool) -> dict[str, Any]:
+        """It loads as far ahead as leaves shared memory for a second program."""
+        if self.streams:
+            return {"X_IN_REGISTERS": False, "num_stages": self._stream_stages}
         x_bytes = 2 * SIZE * self.x_width * self.holds_splits
         y_bytes = 2 * SIZE * self.y_width * (is_last and self.backward_holds_leaves)
-        held = (
-            x_bytes * self.split_terms + y_bytes * (self.leaf_terms + self.y_terms) + 2 * SIZE * SIZE * self.sum_order
-        )
-        held += (not is_last) * x_bytes * self.x_terms
-        tile = x_bytes * self.x_terms + (y_bytes * self.y_terms or 4 * SIZE * SIZE)  # or the leaves' values
-        room = shared_bytes // settings.resident_blocks - held
-        ahead = max(0, min(settings.backward_ahead, room // tile))
-        return 1 + ahead * (1 + (is_last and self.has_lists))  # Triton reads the list as far ahead again
+        held = x_bytes * self.split_terms + y_bytes * self.leaf_terms + 2 * SIZE * SIZE * self.sum_order
+        in_use = y_bytes * self.y_terms if is_last else x_bytes * self.x_terms  # products read it in place
+        tile = x_bytes * self.x_terms + (y_bytes * self.y_terms or 4 * SIZE * SIZE)  # or else the leaves' values
+        room = max(0, self.job.card.shared_bytes // 2 - held - in_use)
+        ahead = min(room // tile, 2 if self.x_terms == 1 else 1)  # with more terms, a second tile only adds spills
+        # Triton reads a list as far ahead again.
+        return {"X_IN_REGISTERS": is_last and ahead > 0, "num_stages": 1 + ahead * (1 + (is_last and self.has_lists))}
 
-    def step(self, rows: int, tier: Tier, is_backward: bool = True) -> int:
+    @property
+    def _stream_stages(self) -> int:
+        """As many as shared memory has room for."""
+        return 2 if self.y_width < SIZE and not self.is_small else 1
+
+    def step(self, rows: int, tier: Tier) -> int:
         """Tiles of rows to a program."""
         if self.has_lists and tier.first > 0 and tier.blocks * cdiv(rows, SIZE) > 64 * self.job.card.multiprocessors:
-            return self.job.settings.list_step
-        each = self.job.settings.backward_programs if is_backward else self.job.settings.forward_programs
-        tiles, programs = cdiv(rows, SIZE), each * self.job.card.multiprocessors
+            return cdiv(self.job.settings.list_step, 2 if self.x_width > SIZE and not self.streams else 1)
+        tiles, programs = cdiv(rows, SIZE), self.job.settings.block_programs * self.job.card.multiprocessors
         if self.has_lists and tier.first > 0:
             return min(MAX_STEP, power_of_2(cdiv(tiles * tier.blocks, max(1, programs))))
         # A few programs more would take a whole wave of their own.

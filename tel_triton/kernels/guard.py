@@ -48,9 +48,7 @@ def _small_case(blocks: Blocks) -> tuple[Job, Job]:
     job = blocks.job
     shape = job.shape._replace(rows=ROWS, trees=blocks.top_trees + 1 if job.shape.depth <= 6 else 1)
     # Its programs loop, and a probe chooses its blocks.
-    case = job._replace(
-        shape=shape, settings=job.settings._replace(forward_programs=0, backward_programs=0, dense_share=0)
-    )
+    case = job._replace(shape=shape, settings=job.settings._replace(block_programs=0, dense_share=0))
     return case, case._replace(allows_tf32=False, is_deterministic=False)
 
 

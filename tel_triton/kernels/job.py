@@ -18,18 +18,8 @@ TABLE = Path(__file__).with_name("tuned.json")  # by `table_key`, and written by
 class Settings(NamedTuple):
     """The defaults were timed on an H100, but for the thresholds between algorithms, which come from counts."""
 
-    forward_programs: int = 3  # of the blocks, to aim at for each multiprocessor
-    backward_programs: int = 4
-    list_step: int = 16  # tiles of a list to a program: a power of 2
-    forward_ahead: int = 0  # tiles that a block loads before it needs them: 0 or 1
-    backward_ahead: int = 2  # as far as that there is room
-    forward_registers: int | None = None
-    resident_blocks: int = 2  # backward's programs that a multiprocessor's shared memory must have room for
-    backward_registers: int | None = None
-    held_operands: int = 1  # backward's products that take x from registers: 0 or 1
-    walk_registers: int = 255
-    walk_stages: int = 3  # of the loops that gather rows by the tape
-    walk_prefetch: int = 0  # bytes between the prefetches of a node's children
+    block_programs: int = 4  # to aim at, for each multiprocessor
+    list_step: int = 16  # tiles of a list to a program, or half as many of over 64 features: a power of 2
     stream_depth: int = 9  # from which wide rows in bfloat16 go by lists; others do a level sooner
     probe_depth: int = 12  # from which narrow rows in bfloat16 are worth a probe; others are two levels sooner
     walk_programs: int = 8  # to aim at, for each multiprocessor

@@ -29,9 +29,12 @@ def _columns(start: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr) -> tl.tu
 
 
 @triton.constexpr_function
-def _stages(width: int, most: int) -> int:
-    """Of a loop that gathers rows. Triton stages rows of an odd width by columns, which makes every bank conflict."""
-    return 1 if width % 2 and width > 8 else most
+def _stages(width: int, rows: int) -> int:
+    """Of a loop that gathers rows. Triton stages rows of an odd width by columns, which makes every bank conflict.
+
+    A warp with one row has too few turns to gain by them.
+    """
+    return 1 if rows == 1 or (width % 2 and width > 8) else 3
 
 
 @triton.jit
@@ -83,7 +86,7 @@ def walk_forward(
             column, is_column = _columns(start, OUTPUTS, ROWS)
             y, tree = tl.zeros([ROWS, column.shape[1]], SUM), tl.full([ROWS, 1], -1, tl.int32)
             first_y = lane.to(tl.int64) * trees  # where each tree has its own
-            for i in tl.range(tl.max(leaves), num_stages=_stages(OUTPUTS, TEAM[4])):
+            for i in tl.range(tl.max(leaves), num_stages=_stages(OUTPUTS, ROWS)):
                 leaf, reach = read_leaf(tape, i, i < leaves, SUM)
                 is_live = ~(reach[:, None] == 0)
                 if not SUM_TREES:  # only this thread adds here, so the order is fixed
@@ -118,13 +121,12 @@ def weigh_leaves(
     tape: tl.tensor, leaves: tl.tensor, masses: tl.tensor, leaf_ptr: tl.tensor, grad_y_ptr: tl.tensor,
     grad_leaf_ptr: tl.tensor, bound_ptr: tl.tensor, first_row: tl.tensor, rows: tl.tensor, first_tree: tl.tensor,
     trees: tl.tensor, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, SUM_TREES: tl.constexpr, SUM: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write the masses of a tape's leaves, and add to their gradient. Either may be None."""
     ROWS: tl.constexpr = leaves.shape[0]
     lane, first = tl.arange(0, ROWS)[:, None], (first_tree << DEPTH) * OUTPUTS
     grad_y_ptr += (first_row if SUM_TREES else first_row * trees + first_tree) * OUTPUTS
-    for i in tl.range(tl.max(leaves), num_stages=_stages(OUTPUTS, STAGES)):
+    for i in tl.range(tl.max(leaves), num_stages=_stages(OUTPUTS, ROWS)):
         leaf, reach = read_leaf(tape, i, i < leaves, SUM)
         own_y = lane if SUM_TREES else lane.to(tl.int64) * trees + (leaf[:, None] >> DEPTH)
         value = tl.zeros([ROWS], SUM)
@@ -184,7 +186,7 @@ def walk_backward(
         weigh_leaves(
             tape, leaves, None if GRADIENT is None else masses, leaf_ptr, grad_y_ptr, grad_leaf_ptr,
             None if bound_ptr is None else bound_ptr + FEATURES + 1, first_row, rows, first_tree, y_trees,
-            OUTPUTS, DEPTH, SUM_TREES, SUM, TEAM[4],
+            OUTPUTS, DEPTH, SUM_TREES, SUM,
         )  # fmt: skip
         if GRADIENT is not None:
             peak = tl.maximum(peak, fold(tape, masses, gamma, room, tapefuls, DEPTH, ROWS, GRADIENT))
@@ -194,7 +196,7 @@ def walk_backward(
                 place, has_forks = lane * FEATURES + feature, (forks[:, None] > 0) & is_feature
                 x = tl.load(x_ptr + place, has_forks, 0).to(SUM)
                 grad_x = tl.zeros(x.shape, SUM)
-                for j in tl.range(tl.max(forks), num_stages=_stages(FEATURES, TEAM[4])):
+                for j in tl.range(tl.max(forks), num_stages=_stages(FEATURES, ROWS)):
                     split, grad_logit = read_fork(tape, masses, room, j, j < forks)
                     is_fork = (split[:, None] >= 0) & is_feature
                     weights = tl.load(_rows_of(split_ptr, split, FEATURES, DEPTH) + feature, is_fork, 0)

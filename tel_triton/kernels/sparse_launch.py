@@ -29,17 +29,12 @@ class Walk:
         is_double = job.dtypes.x == torch.float64
         self.sum_dtype, self.word = (torch.float64, torch.int64) if is_double else (torch.float32, torch.int32)
         held, itemsize = HELD_COLUMNS >> is_double, max(dtype.itemsize for dtype in job.dtypes[:2])
-        self.lanes = max(1, min(job.settings.walk_rows, held // power_of_2(max(features, outputs))))
+        lanes = held // power_of_2(max(features, outputs))
+        self.lanes = min(job.settings.walk_rows, lanes) if lanes > 2 else 1
+        self.registers = 128 if lanes == 2 else 255  # one row where two would fit leaves room for twice the warps
         vector = gcd(features, 16 // itemsize)
         threads = max(32 // self.lanes, min(TEAM_THREADS, power_of_2(features // vector)))
-        self.team = (
-            self.lanes,
-            threads,
-            vector,
-            min(features, held),
-            job.settings.walk_stages,
-            job.settings.walk_prefetch,
-        )
+        self.team = self.lanes, threads, vector, min(features, held)
 
         self.most_trees = max(1, sum_bytes // (8 * (features + outputs + 1) << depth))  # to a group
         self.least_room, least_groups = 4 * depth + 4, cdiv(trees, self.most_trees)
@@ -175,7 +170,7 @@ class Walk:
             "rows": len(x), "trees": trees, "step": step, "room": room, "FEATURES": features, "OUTPUTS": outputs,
             "DEPTH": depth, "TEAM": self.team, "BRANCHES": formula.text(problem.routing, "branches"),
             "SUM_TREES": problem.sum_trees, "num_warps": 1, "num_stages": 1,
-            **with_registers(self.job.settings.walk_registers),
+            **with_registers(self.registers),
         }  # fmt: skip
 
     def _tape(self, like: Tensor, arena: Tensor | None) -> Tensor:

@@ -111,14 +111,6 @@ def walk(
     tape += 2 * lane
     while tl.max(active.to(tl.int32)) != 0:
         split = (place & -LEAVES) - (place >> DEPTH) + ((place & LEAVES - 1 | LEAVES) >> height) - 1
-        if TEAM[5]:
-            node = (place & LEAVES - 1 | LEAVES) >> height
-            children = split_ptr + tl.where(active & (height > 1), split + node, 0).to(tl.int64) * FEATURES
-            for first in tl.static_range(0, 2 * FEATURES, TEAM[5] * 8 // split_ptr.dtype.element_ty.primitive_bitwidth):
-                address = (children + first).to(tl.int64)
-                tl.inline_asm_elementwise(
-                    "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [address], tl.int32, False, 1
-                )
         logit = logits(x, split_ptr, bias_ptr, tl.where(active, split, 0), FEATURES, TEAM)
         left, right = run(BRANCHES, (logit, gamma))
         # A NaN forks, so that its gradient is written, but only once, so that the row does not go everywhere.

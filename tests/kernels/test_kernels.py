@@ -121,7 +121,7 @@ def test_three_tiers():
 
 @pytest.mark.emulated
 def test_programs_loop_over_tiles_and_lists(sum_trees, monkeypatch):
-    use_settings(monkeypatch, forward_programs=0, backward_programs=0)
+    use_settings(monkeypatch, block_programs=0)
     assert_accurate(make(130, 5, 2, 1 if sum_trees else 2, 7), "triton_dense", sum_trees=sum_trees)
 
 
@@ -142,7 +142,7 @@ def test_wide_sides(features, outputs):
 @pytest.mark.parametrize(("features", "outputs"), [(131, 3), (5, 70)])
 @pytest.mark.emulated
 def test_wide_rows_on_lists(features, outputs, sum_trees, monkeypatch, launches):
-    use_settings(monkeypatch, stream_depth=7, dense_share=0, forward_programs=0, backward_programs=0)
+    use_settings(monkeypatch, stream_depth=7, dense_share=0, block_programs=0)
     assert_accurate(make(70, features, outputs, 1 if sum_trees else 2, 7), "triton", sum_trees=sum_trees)
     assert [options["STREAMS"] for name, _, options in launches if name == "block_forward"] == [True, True]
 
@@ -176,7 +176,7 @@ def test_a_tape_that_fills(programs, dtype, either_mode, monkeypatch):
 def test_a_forks_gradient_is_the_same_however_many_tapefuls_it_takes(gamma, monkeypatch):
     tensors, grad_y, found = make(1, 3, 2, 2, 5), torch.randn(1, 2), []
     for programs, size in ((0, sparse_launch.TAPE_BYTES), (1, 1)):  # the settings tell the two plans apart
-        use_settings(monkeypatch, walk_programs=0, backward_programs=programs)
+        use_settings(monkeypatch, walk_programs=0, block_programs=programs)
         monkeypatch.setattr(sparse_launch, "TAPE_BYTES", size)
         found.append(run(tensors, "triton_sparse", gamma=gamma, grad_y=grad_y)[2:])
     assert all(map(torch.equal, *found))

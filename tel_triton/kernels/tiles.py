@@ -1,0 +1,83 @@
+"""A block's loads and stores of tiles, each in the layout of the product that it serves."""
+
+import triton
+import triton.language as tl
+
+from .block import SIZE, shuffled, unshuffled, unzip, zipped
+from .lists import rows_at
+from .terms import load_terms
+
+
+@triton.jit
+def load_packed(matrix_ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, TERMS: tl.constexpr) -> tl.tuple:
+    return load_terms(matrix_ptr + row[:, None] * (TERMS * WIDTH) + tl.arange(0, WIDTH)[None, :], WIDTH, TERMS)
+
+
+@triton.jit
+def load_slice(
+    matrix_ptr: tl.tensor, row: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, TERMS: tl.constexpr
+) -> tl.tuple:
+    return load_terms(matrix_ptr + start + row[:, None] * (TERMS * WIDTH) + tl.arange(0, SIZE)[None, :], WIDTH, TERMS)
+
+
+@triton.jit
+def stored_rows(tile: tl.tensor) -> tl.tensor:
+    """A product's warp has 16 rows and a load's or store's has 8, so those take the order that moves nothing."""
+    i = tl.arange(0, SIZE)
+    return i // 8 % 4 * 16 + i // 32 * 8 + i % 8 + tile * SIZE
+
+
+@triton.jit
+def _load_rows(row_ptr: tl.tensor, WIDTH: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
+    """The rows that `stored_rows` names, in a product's layout. Four threads share each PIECE of a row's columns."""
+    column, parts = tl.arange(0, PIECE), ()
+    for start in tl.static_range(0, WIDTH, PIECE):
+        parts = parts + (tl.load(row_ptr[:, None] + start + column[None, :]),)
+    values = tl.reshape(zipped(parts) if WIDTH > PIECE else parts[0], [2, 4, 8, PIECE, WIDTH // PIECE])
+    return shuffled(tl.reshape(tl.permute(values, (1, 0, 2, 4, 3)), [SIZE, WIDTH]), PIECE)
+
+
+@triton.jit
+def load_operand(matrix_ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, TERMS: tl.constexpr) -> tl.tuple:
+    """As `load_packed`, but straight into registers, so with the columns in another order."""
+    terms = ()
+    for rank in tl.static_range(TERMS):
+        terms = terms + (_load_rows(matrix_ptr + (row * TERMS + rank) * WIDTH, WIDTH, min(WIDTH, 32)),)
+    return terms
+
+
+@triton.jit
+def read_product(matrix_ptr: tl.tensor, tile: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """The way back from `add_rows`: a tile that `product` has stored, in the layout of a product's accumulators."""
+    return _load_rows(matrix_ptr + stored_rows(tile).to(tl.int64) * stride, SIZE, 16)
+
+
+@triton.jit
+def add_rows(
+    target_ptr: tl.tensor, values: tl.tensor, list_ptr: tl.tensor, own: tl.tensor, tile: tl.tensor, rows: tl.tensor,
+    PITCH: tl.constexpr, ATOMIC: tl.constexpr, start: tl.tensor = 0,
+) -> None:  # fmt: skip
+    """Add, or store, a product with shuffled columns straight from its accumulators, 16 columns at a time."""
+    column = start + tl.arange(0, 16)[None, :]
+    row, is_row = rows_at(list_ptr, own, stored_rows(tile), rows)
+    values = tl.reshape(unshuffled(values), [4, 2, 8, values.shape[1] // 16, 16])
+    parts = unzip(tl.reshape(tl.permute(values, (1, 0, 2, 4, 3)), [SIZE, 16, values.shape[3]]))
+    for j in tl.static_range(min(len(parts), (PITCH + 15) // 16)):
+        pointers, mask = (
+            target_ptr + row[:, None] * PITCH + 16 * j + column,
+            is_row[:, None] & (16 * j + column < PITCH),
+        )
+        if ATOMIC:  # the interpreter misreads a result of tl.split unless it is copied; the compiler drops this
+            tl.atomic_add(pointers, parts[j] * 1.0, mask, sem="relaxed")
+        else:
+            tl.store(pointers, parts[j], mask)
+
+
+@triton.jit
+def add_splits(
+    target_ptr: tl.tensor, values: tl.tensor, number: tl.tensor, start: tl.tensor, FEATURES: tl.constexpr
+) -> None:
+    """Add a product [shuffled features from `start` on, columns] to the splits with these numbers."""
+    feature = start + tl.arange(0, values.shape[0])[None, :]
+    pointers = target_ptr + number.to(tl.int64)[:, None] * FEATURES + feature
+    tl.atomic_add(pointers, unshuffled(tl.trans(values)), (number[:, None] >= 0) & (feature < FEATURES), sem="relaxed")
