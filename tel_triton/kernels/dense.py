@@ -195,7 +195,8 @@ def block_backward(
     if grad_split_ptr is not None:
         grad_split_ptr += splits_before * FEATURES
     grad_bias = tl.zeros([4, 8, SIZE], tl.float32)  # by warp and thread, so that the loop needs no shuffle
-    for tile in range(first, stop):
+    # Hoisted, the products' addresses would spill, and beside so much shared memory a spill goes to L2.
+    for tile in tl.range(first, stop, disable_licm=True):
         row, is_row = rows_at(list_ptr, own, tl.arange(0, SIZE) + tile * SIZE, rows)
         if STREAMS:
             logits = _streamed_logits(x_ptr, split_ptr, row, column, X_WIDTH, X_TERMS, SPLIT_TERMS, ORDER)

@@ -200,12 +200,13 @@ class Plan:
         x_bytes = 2 * SIZE * self.x_width * self.holds_splits
         y_bytes = 2 * SIZE * self.y_width * (is_last and self.backward_holds_leaves)
         held = x_bytes * self.split_terms + y_bytes * self.leaf_terms + 2 * SIZE * SIZE * self.sum_order
-        in_use = y_bytes * self.y_terms if is_last else x_bytes * self.x_terms  # products read it in place
+        takes_x = is_last and self.x_width >= SIZE  # Triton does not load a narrower one ahead for two kinds of product
+        in_place = y_bytes * self.y_terms + (not takes_x) * x_bytes * self.x_terms  # the products need a tile more
         tile = x_bytes * self.x_terms + (y_bytes * self.y_terms or 4 * SIZE * SIZE)  # or else the leaves' values
-        room = max(0, self.job.card.shared_bytes // 2 - held - in_use)
-        ahead = min(room // tile, 2 if self.x_terms == 1 else 1)  # with more terms, a second tile only adds spills
+        room = max(0, self.job.card.shared_bytes // 2 - held - in_place)
+        ahead = min(room // tile, 1 if self.x_terms > 1 and self.x_width >= SIZE else 2)
         # Triton reads a list as far ahead again.
-        return {"X_IN_REGISTERS": is_last and ahead > 0, "num_stages": 1 + ahead * (1 + (is_last and self.has_lists))}
+        return {"X_IN_REGISTERS": takes_x and ahead > 0, "num_stages": 1 + ahead * (1 + (is_last and self.has_lists))}
 
     @property
     def _stream_stages(self) -> int:
