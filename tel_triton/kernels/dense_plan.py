@@ -216,7 +216,9 @@ class Plan:
     def step(self, rows: int, tier: Tier) -> int:
         """Tiles of rows to a program."""
         if self.has_lists and tier.first > 0 and tier.blocks * cdiv(rows, SIZE) > 64 * self.job.card.multiprocessors:
-            return cdiv(self.job.settings.list_step, 2 if self.x_width > SIZE and not self.streams else 1)
+            # Long tiles take shorter steps, unless each step needs its copies of the weights' gradients.
+            is_halved = self.x_width > SIZE and not (self.streams or self.job.is_deterministic)
+            return cdiv(self.job.settings.list_step, 1 + is_halved)
         tiles, programs = cdiv(rows, SIZE), self.job.settings.block_programs * self.job.card.multiprocessors
         if self.has_lists and tier.first > 0:
             return min(MAX_STEP, power_of_2(cdiv(tiles * tier.blocks, max(1, programs))))
