@@ -167,7 +167,7 @@ def block_backward(
     OUTPUTS: tl.constexpr, GROUP: tl.constexpr, Y_WIDTH: tl.constexpr, LEAF_TERMS: tl.constexpr, Y_TERMS: tl.constexpr,
     HEIGHT: tl.constexpr, IS_TOP: tl.constexpr, SPLIT: tl.constexpr, MERGE: tl.constexpr,
     ORDER: tl.constexpr, SUM_ORDER: tl.constexpr, IN_ORDER: tl.constexpr, Y_SHUFFLE: tl.constexpr,
-    STREAMS: tl.constexpr, X_IN_REGISTERS: tl.constexpr, OVERLAPS: tl.constexpr,
+    STREAMS: tl.constexpr, X_IN_REGISTERS: tl.constexpr, LEAVES_LAST: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Routes again, and adds to the zeroed gradients that are not None.
 
@@ -212,7 +212,8 @@ def block_backward(
             grad_y = load_packed(grad_y_ptr, row, Y_WIDTH, Y_TERMS)
         if grad_leaf_ptr is not None:
             probability = to_terms(to_columns(heap[16:]), SUM_ORDER)
-            grad_leaf = multiply(transposed(grad_y), probability, Y_TERMS, SUM_ORDER, grad_leaf)
+            if not LEAVES_LAST:
+                grad_leaf = multiply(transposed(grad_y), probability, Y_TERMS, SUM_ORDER, grad_leaf)
 
         if below_ptr is not None:  # a block has stored no value for a row that does not reach it
             values = read_product(below_ptr + own * SIZE, tile, SIZE)
@@ -247,6 +248,8 @@ def block_backward(
                 add_rows(grad_x_ptr, grad_x, list_ptr, own, tile, rows, PITCH, True)
             if grad_split_ptr is not None:
                 grad_split = multiply(transposed(x), terms, X_TERMS, SUM_ORDER, grad_split)
+        if grad_leaf_ptr is not None and LEAVES_LAST:
+            grad_leaf = multiply(transposed(grad_y), probability, Y_TERMS, SUM_ORDER, grad_leaf)
 
     number = tl.load(split_map_ptr + column)
     if grad_leaf_ptr is not None:

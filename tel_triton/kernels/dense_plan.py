@@ -190,23 +190,28 @@ class Plan:
         if self.streams:
             return {"PREFETCHES": False, "num_stages": self._stream_stages}
         is_light = not self.holds_splits or self.x_width <= SIZE
-        registers = with_registers(128) if is_light else {}
+        has_wgmma = self.job.card.architecture == "sm_90"  # other products hold the splits in registers too
+        registers = with_registers(128) if is_light and has_wgmma else {}
         return {"PREFETCHES": is_light and self.x_terms == 1, "num_stages": 1, **registers}
 
     def backward_options(self, is_last: bool) -> dict[str, Any]:
-        """It loads as far ahead as leaves shared memory for a second program."""
+        """What it does with the shared memory that is left once a second program has its half."""
         if self.streams:
-            return {"X_IN_REGISTERS": False, "num_stages": self._stream_stages}
-        x_bytes = 2 * SIZE * self.x_width * self.holds_splits
+            return {"X_IN_REGISTERS": False, "LEAVES_LAST": False, "num_stages": self._stream_stages}
+        x_bytes, computed_bytes = 2 * SIZE * self.x_width * self.holds_splits, 2 * SIZE * SIZE * self.sum_order
         y_bytes = 2 * SIZE * self.y_width * (is_last and self.backward_holds_leaves)
-        held = x_bytes * self.split_terms + y_bytes * self.leaf_terms + 2 * SIZE * SIZE * self.sum_order
-        takes_x = is_last and self.x_width >= SIZE  # Triton does not load a narrower one ahead for two kinds of product
-        in_place = y_bytes * self.y_terms + (not takes_x) * x_bytes * self.x_terms  # the products need a tile more
+        takes_x = is_last and self.x_width >= SIZE  # a narrower one would no longer be loaded ahead
+        held = x_bytes * self.split_terms + y_bytes * self.leaf_terms + computed_bytes
+        held += y_bytes * self.y_terms + (not takes_x) * x_bytes * self.x_terms  # the products read these in place
         tile = x_bytes * self.x_terms + (y_bytes * self.y_terms or 4 * SIZE * SIZE)  # or else the leaves' values
-        room = max(0, self.job.card.shared_bytes // 2 - held - in_place)
-        ahead = min(room // tile, 1 if self.x_terms > 1 and self.x_width >= SIZE else 2)
-        # Triton reads a list as far ahead again.
-        return {"X_IN_REGISTERS": takes_x and ahead > 0, "num_stages": 1 + ahead * (1 + (is_last and self.has_lists))}
+        room = max(0, self.job.card.shared_bytes // 2 - held)
+        ahead = min(room // tile, 1 if self.x_terms > 1 and self.x_width >= SIZE else 2)  # the fastest on an H100
+        return {
+            "X_IN_REGISTERS": takes_x and ahead > 0,
+            # The probabilities then wait in shared memory, where two terms of them would spill.
+            "LEAVES_LAST": self.holds_splits and self.sum_order > 1 and 0 < ahead * tile <= room - computed_bytes,
+            "num_stages": 1 + ahead * (1 + (is_last and self.has_lists)),  # Triton reads a list as far ahead again
+        }
 
     @property
     def _stream_stages(self) -> int:

@@ -176,7 +176,8 @@ class _Trainer:
             loss = loss + recipe.hardness * self.objective.disagreement(x, *parameters, output[:, 0])[:, None]
         self.disturbance = (loss.detach().mean() / self.fading_loss).clamp(max=1)
         self.optimizer.zero_grad()
-        ((loss * self.fitted[rows]).mean() + self._prior()).backward()
+        with torch.autograd.set_multithreading_enabled(False):  # waking a GPU's thread can take most of a small step
+            ((loss * self.fitted[rows]).mean() + self._prior()).backward()
         self.optimizer.step()
         shrink_splits(layer.split_weight, recipe.learning_rate * self._shrinkage(step))
         for average, current in zip(self.average, weights(layer), strict=True):
