@@ -138,9 +138,9 @@ class Script:
     def __call__(self, given: Sequence[Any]) -> Results:
         allocate = given[0].new_empty
         results = [None if each is None else allocate(each[0], dtype=each[1]) for each in self.results]
-        bases = [*given, *results, allocate(self.arena_bytes, dtype=torch.uint8)]
+        bases: list[Any] = [*given, *results, allocate(self.arena_bytes, dtype=torch.uint8)]
         if takes_addresses(given[0]):  # making the views would take longer than all the launches
-            values = [each.data_ptr() if isinstance(each, Tensor) else each for each in bases] + self.extras
+            values: list[Any] = [each.data_ptr() if isinstance(each, Tensor) else each for each in bases] + self.extras
             for (base, start, _, _), index in self.views.items():
                 values[index] = values[base] + start
         else:

@@ -125,6 +125,20 @@ def test_programs_loop_over_tiles_and_lists(sum_trees, monkeypatch):
     assert_accurate(make(130, 5, 2, 1 if sum_trees else 2, 7), "triton_dense", sum_trees=sum_trees)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.emulated
+def test_rows_in_registers_are_loaded_ahead(dtype, monkeypatch, launches):
+    use_settings(monkeypatch, block_programs=0)
+    tensors = make(260, 40, 2, 1, 7, dtype=dtype)
+    assert_close(run(tensors, "triton_dense", gamma=3), exact(tensors, gamma=3), max(1e-5, torch.finfo(dtype).eps))
+    assert [options["X_IN_REGISTERS"] for name, _, options in launches if name == "block_backward"] == [True, False]
+
+
+def test_partial_sums_that_end_inside_a_word_of_marks(sum_trees, monkeypatch):
+    monkeypatch.setattr(dense_plan.Plan, "part_blocks", lambda *_: 7)
+    assert_accurate(make(9, 5, 2, 5, 8), "triton_dense", sum_trees=sum_trees, gamma=0.5)
+
+
 @pytest.mark.emulated
 def test_lists_of_several_segments(monkeypatch):
     if card.INTERPRETED:  # it is slow, and has no binaries that hold the sizes
