@@ -139,17 +139,18 @@ class Script:
         allocate = given[0].new_empty
         results = [None if each is None else allocate(each[0], dtype=each[1]) for each in self.results]
         bases: list[Any] = [*given, *results, allocate(self.arena_bytes, dtype=torch.uint8)]
+        options = {}
         if takes_addresses(given[0]):  # making the views would take longer than all the launches
             values: list[Any] = [each.data_ptr() if isinstance(each, Tensor) else each for each in bases] + self.extras
             for (base, start, _, _), index in self.views.items():
                 values[index] = values[base] + start
+            options["stream"] = current_stream()
         else:
             values = bases + self.extras
             for view, index in self.views.items():
                 values[index] = view.of(bases)
         for index, pick in self.tuples.items():
             values[index] = pick(values)
-        stream = current_stream()
         for kernel, grid, pick in self.launches:
-            kernel[grid](*pick(values), stream=stream)
+            kernel[grid](*pick(values), **options)
         return results
