@@ -104,10 +104,11 @@ def test_a_users_curve_in_every_tier(curve, depth):
     assert_accurate(make(9, 4, 2, 1, depth), "triton_dense", routing=tel.Routing(CURVES[curve]))
 
 
+@pytest.mark.parametrize("features", [32, 64])  # the second is wide enough for the last tier to take x from registers
 @pytest.mark.emulated
-def test_both_passes_put_a_row_on_the_same_side_of_the_bands_edge():
+def test_both_passes_put_a_row_on_the_same_side_of_the_bands_edge(features):
     """Where a curve is steep at its edge, a fork that only backward saw would take one child's value for 0."""
-    x, split_weight, leaf_weight = make(512, 32, 4, 1, 7, bias=False)
+    x, split_weight, leaf_weight = make(512, features, 4, 1, 7, bias=False)
     root = split_weight[0, 0].double()
     x = (x + ((0.5 - x.double() @ root) / root.square().sum())[:, None] * root).float()
     tensors, ramp = [x, split_weight, torch.ones_like(leaf_weight)], tel.Routing(lambda u: u)
