@@ -27,13 +27,18 @@ class Card(NamedTuple):
         return self.architecture.startswith("sm_")
 
     @property
+    def capability(self) -> int:
+        """NVIDIA's, such as 90, or else 0."""
+        return int(self.architecture[3:]) if self.is_nvidia else 0
+
+    @property
     def overlaps_launches(self) -> bool:
-        return not INTERPRETED and self.is_nvidia and int(self.architecture[3:]) >= 90
+        return not INTERPRETED and self.capability >= 90
 
     @property
     def suits_blocks(self) -> bool:
         """The blocks need bfloat16 tensor cores, and are laid out for NVIDIA's."""
-        return self.is_nvidia and int(self.architecture[3:]) >= 80
+        return self.capability >= 80
 
 
 STAND_IN = Card("sm_90", 132, 101_376)  # where there is none; with the least shared memory, its launches suit any card

@@ -7,8 +7,8 @@ Each side of a block is in one of these states, which the pointers that are not 
     leaves    leaf: the kernel multiplies them.               leaf_side: `product` does, since the outputs are wide.
               below: they are the roots of the next tier's blocks.
 
-x, split, leaf and grad_y are as `pack` leaves them. Matrices shared with `product` are [rows, (terms,) columns]. What
-has a number for each block and row is [blocks, rows], `block_stride` apart. The top tier's roots are [rows].
+x, split, leaf and grad_y are as `pack` leaves them. Matrices shared with `product` are [rows, (terms,) columns]. The
+top tier's roots are [rows]. Other roots, and values, are [blocks above, `block_stride` rows, 64].
 The pitches of y and grad_x are multiples of 4, so that a thread writes vectors.
 
 Both passes must agree on which blocks a row reaches. So an upper tier never takes x from registers, which may add the

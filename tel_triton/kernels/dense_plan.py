@@ -190,7 +190,7 @@ class Plan:
         if self.streams:
             return {"PREFETCHES": False, "num_stages": self._stream_stages}
         is_light = not self.holds_splits or self.x_width <= SIZE
-        has_wgmma = self.job.card.architecture == "sm_90"  # other products hold the splits in registers too
+        has_wgmma = self.job.card.capability == 90  # other products hold the splits in registers too
         registers = with_registers(128) if is_light and has_wgmma else {}
         return {"PREFETCHES": is_light and self.x_terms == 1, "num_stages": 1, **registers}
 
