@@ -3,6 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from copy import copy
+from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -52,6 +53,7 @@ LIMITS = {
 CHOICES = {"init": ("auto", "random", "greedy"), "encoding": ("auto", "linear", "piecewise")}
 
 
+@dataclass(eq=False, repr=False)  # only for `__init__`, whose signature tells scikit-learn the parameters
 class TELEstimator(BaseEstimator, ABC):
     """Soft decision trees on a table of numbers, categories and gaps.
 
@@ -82,29 +84,21 @@ class TELEstimator(BaseEstimator, ABC):
     # With metadata routing on, pipelines and searches pass these along without being asked.
     __metadata_request__fit: ClassVar = {"groups": True, "X_val": True, "y_val": True}
 
-    def __init__(
-        self,
-        num_trees: int = 40,
-        depth: int = 4,
-        *,
-        init: str = "auto",
-        encoding: str = "auto",
-        sparsity: float = 0.0,
-        hardness: float = 0.5,
-        learning_rate: float = 0.005,
-        batch_size: int | str = "auto",
-        max_steps: int = 3000,
-        validation_fraction: float = 0.2,
-        patience: int = 200,
-        device: str | torch.device = "auto",
-        random_state: int | np.random.RandomState | None = 0,
-        verbose: bool | str = "auto",
-    ) -> None:
-        self.num_trees, self.depth, self.init, self.encoding = num_trees, depth, init, encoding
-        self.sparsity, self.hardness, self.learning_rate = sparsity, hardness, learning_rate
-        self.batch_size, self.max_steps, self.patience = batch_size, max_steps, patience
-        self.validation_fraction, self.device = validation_fraction, device
-        self.random_state, self.verbose = random_state, verbose
+    num_trees: int = 40
+    depth: int = 4
+    _: KW_ONLY
+    init: str = "auto"
+    encoding: str = "auto"
+    sparsity: float = 0.0
+    hardness: float = 0.5
+    learning_rate: float = 0.005
+    batch_size: int | str = "auto"
+    max_steps: int = 3000
+    validation_fraction: float = 0.2
+    patience: int = 200
+    device: str | torch.device = "auto"
+    random_state: int | np.random.RandomState | None = 0
+    verbose: bool | str = "auto"
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, X_val: Any = None, y_val: Any = None
@@ -313,11 +307,9 @@ class TELEstimator(BaseEstimator, ABC):
         matrix = to_matrix(table, self._columns)
         if len(matrix) != 1:
             raise ValueError(f"row must be one row, got {len(matrix)}")
-        pairs = list(zip(self._columns, matrix[0].tolist(), strict=True))
-        values = [
-            None if gap else given.tolist()[0] for gap, given in zip(np.isnan(matrix[0]), table.columns, strict=True)
-        ]
-        unknown = [i for i, (column, code) in enumerate(pairs) if column.categories and code == UNKNOWN]
+        cells = matrix[0]
+        values = [None if gap else given.tolist()[0] for gap, given in zip(np.isnan(cells), table.columns, strict=True)]
+        unknown = [i for i, column in enumerate(self._columns) if column.categories and cells[i] == UNKNOWN]
         return Case(encode(matrix, self._terms, torch.float64)[0], values, unknown)
 
     def _table(self, X: Any) -> Table:

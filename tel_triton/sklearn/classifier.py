@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ MOST_CLASSES = 2048
 NO_LABEL = re.compile(r"\?|#?n/a|<na>|nan|#\S+[!?]", re.I)  # but "none", "unknown" and "-" are often classes
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class TELClassifier(ClassifierMixin, TELEstimator):
     """Soft decision trees whose leaves add up to logits. See `TELEstimator` for the other arguments.
 
@@ -30,43 +32,7 @@ class TELClassifier(ClassifierMixin, TELEstimator):
         class_weight: a dict from label to weight, or "balanced" to give each class the same total weight.
     """
 
-    def __init__(
-        self,
-        num_trees: int = 40,
-        depth: int = 4,
-        *,
-        init: str = "auto",
-        encoding: str = "auto",
-        sparsity: float = 0.0,
-        hardness: float = 0.5,
-        learning_rate: float = 0.005,
-        batch_size: int | str = "auto",
-        max_steps: int = 3000,
-        validation_fraction: float = 0.2,
-        patience: int = 200,
-        class_weight: dict[Any, float] | str | None = None,
-        device: str | torch.device = "auto",
-        random_state: int | np.random.RandomState | None = 0,
-        verbose: bool | str = "auto",
-    ) -> None:
-        # Scikit-learn finds the parameters in the signature, so it has to be spelt out again.
-        super().__init__(
-            num_trees,
-            depth,
-            init=init,
-            encoding=encoding,
-            sparsity=sparsity,
-            hardness=hardness,
-            learning_rate=learning_rate,
-            batch_size=batch_size,
-            max_steps=max_steps,
-            validation_fraction=validation_fraction,
-            patience=patience,
-            device=device,
-            random_state=random_state,
-            verbose=verbose,
-        )
-        self.class_weight = class_weight
+    class_weight: dict[Any, float] | str | None = None
 
     def decision_function(self, X: Any) -> ndarray:
         """The log-odds of `classes_[1]`, [rows]; with more classes, their logits, [rows, classes]."""
