@@ -7,7 +7,6 @@ mean. So every row helps both to fit and to stop, and the members still train in
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -98,16 +97,13 @@ class Recipe:
     verbose: bool | str
 
 
-class History(NamedTuple):
-    steps: int
-    best_step: int
-    validation_loss: dict[int, float]
-
-
 def train(
     layer: TreeEnsemble, objective: Objective, recipe: Recipe, device: torch.device, rng: np.random.Generator
-) -> History:
-    """Train the layer in place, and leave it on the CPU as the mean of its members."""
+) -> tuple[int, int, dict[int, float]]:
+    """Train the layer in place, and leave it on the CPU as the mean of its members.
+
+    It returns the steps taken, the step whose weights were kept, and the validation loss by step.
+    """
     trainer = _Trainer(layer.to(device), objective, recipe, rng)
     best, best_step, last_progress = [tensor.clone() for tensor in trainer.average], 0, 0
     losses = {0: trainer.validate(best)} if trainer.folds else {}
@@ -132,7 +128,7 @@ def train(
     best[1] /= objective.members
     for parameter, value in zip(weights(layer.cpu()), best, strict=True):
         parameter.copy_(value)
-    return History(step, best_step, losses)
+    return step, best_step, losses
 
 
 class _Trainer:
