@@ -44,10 +44,8 @@ def column_importances(
     # A rare column that decides its few rows would slip through an even sample, so favour unusual outputs.
     output = partial(tree_ensemble, gamma=layer.gamma, routing=layer.routing)
     parameters = [tensor.double() for tensor in weights(layer)]
-    baseline, chunks = (
-        output(mean, *parameters),
-        sample.split(max(1, CHUNK_ELEMENTS // (x.shape[1] + layer.out_features))),
-    )
+    baseline = output(mean, *parameters)
+    chunks = sample.split(max(1, CHUNK_ELEMENTS // (x.shape[1] + layer.out_features)))
     change = torch.cat([(output(x[rows].double(), *parameters) - baseline).abs().sum(1) for rows in chunks])
     favour = 1 + (change / change.mean()).nan_to_num()
     kept, weight = _thin(weight * favour, IMPORTANCE_ROWS)

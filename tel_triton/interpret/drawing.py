@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from torch import Tensor
 
 from .leaves import describe_leaf, describe_rows, observed_targets
-from .reading import Names, Readable, Reading, check_limit, read
+from .reading import Names, Readable, Reading, check_max_terms, read
 from .rules import describe_routing, describe_split, percent
 from .structure import Leaf, Node, leaves_of, left_share, unpack
 
@@ -27,7 +27,7 @@ class _Box:
     level: int
     rows: float  # its share of all rows
     degree: float | None  # the highlighted row's membership
-    tint: tuple[int, float] | None = None  # a colour of the palette, and its strength
+    tint: tuple[int, float] = (0, 0.0)  # a colour of the palette, and its strength
     children: list["_Box"] = field(default_factory=list)
     middle: float = 0.0
 
@@ -55,7 +55,7 @@ def plot_tree(
     With `row`, they are as thick as that row's membership, and those that it does not take are faded.
     A new figure is sized to the tree; on a given `ax`, the text is scaled to fit.
     """
-    check_limit("max_terms", max_terms)
+    check_max_terms(max_terms)
     reading = read(model)  # without the rows, so that a refusal does not wait for them to be counted
     reading.check_tree(tree)
     root = unpack(reading.layer, tree)
@@ -65,7 +65,7 @@ def plot_tree(
         )
     reading = read(model, x, y, **names)
     box = _boxes(reading, tree, root, None if row is None else reading.read_row(row).inputs, max_terms)
-    key = describe_routing(reading.layer)
+    key = describe_routing(reading)
     if reading.layer.num_trees > 1:
         key = f"Tree {tree} of {reading.layer.num_trees}. {key}"
     if row is not None:
@@ -163,15 +163,10 @@ def _draw(root: _Box, key: str, ax: "Axes | None") -> "Axes":
 
     for box in boxes:
         left, top, alpha = starts[box.level], box.middle - box.height / 2, 0.4 if box.degree == 0 else 1.0
-        color, strength = box.tint or (0, 0.0)
+        color, strength = box.tint
         fill = [1 - 0.35 * alpha * strength * (1 - channel) for channel in to_rgb(COLORS[color % len(COLORS)])]
-        style: dict[str, Any] = {
-            "boxstyle": "round,pad=0,rounding_size=4",
-            "fc": fill,
-            "ec": (GREY, alpha),
-            "lw": 0.8 * scale,
-        }
-        ax.add_patch(FancyBboxPatch((left, top), widths[box.level], box.height, zorder=2.5, **style))
+        frame = FancyBboxPatch((left, top), widths[box.level], box.height, "round,pad=0,rounding_size=4")
+        ax.add_patch(frame).set(facecolor=fill, edgecolor=(GREY, alpha), linewidth=0.8 * scale, zorder=2.5)
         for index, (line, is_note) in enumerate(box.lines):
             write(left + PADDING, top + PADDING + LINE * (index + 0.5), line, is_note, alpha)
         for child, answer in zip(box.children, ("yes", "no"), strict=False):

@@ -11,7 +11,7 @@ from torch import Tensor
 from .attribution import attribute
 from .census import by_column
 from .leaves import describe_leaf, describe_prediction
-from .reading import Case, Names, Readable, Reading, check_limit, read
+from .reading import Case, Names, Readable, Reading, check_max_terms, read
 from .rules import describe_split, number, percent
 from .structure import Leaf, Node, left_share, unpack
 
@@ -27,9 +27,8 @@ class Condition:
     printed_values: str = field(default="", repr=False, compare=False)
 
     def __str__(self) -> str:
-        return f"{percent(self.degree):>4}  {self.rule}" + f"\n      with {self.printed_values}" * bool(
-            self.printed_values
-        )
+        values = f"\n      with {self.printed_values}" if self.printed_values else ""
+        return f"{percent(self.degree):>4}  {self.rule}{values}"
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ def explain(
     x and y are as in `export_text`. Without x, a bare layer's baseline is its output at zero. Its trees are
     added up, whatever its `sum_trees`.
     """
-    check_limit("max_terms", max_terms)
+    check_max_terms(max_terms)
     reading = read(model, x, y, **names)
     row = reading.read_row(row)
     trees = range(reading.layer.num_trees)

@@ -1,13 +1,13 @@
 """Collapsing the branches that rows do not support."""
 
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from .. import TreeEnsemble
-from .reading import Estimator, Readable, Reading, read, unit_weights
+from .reading import Readable, Reading, read, unit_weights
 from .structure import Leaf, Node, Split, leaves_of, left_share, pack, unpack
 
 M = TypeVar("M", bound=Readable)
@@ -30,14 +30,10 @@ def prune(model: M, x: Any, y: Any = None, *, min_rows: float = 5, alpha: float 
     pruner = _Pruner(reading, inputs, targets, min_rows, alpha)
     everyone = _Rows(torch.arange(len(inputs), device="cpu"), unit_weights(inputs))
     roots = [pruner.prune(unpack(reading.layer, tree), everyone) for tree in range(reading.layer.num_trees)]
-    pruned: Any
-    if isinstance(model, Estimator):
-        smaller = replace(reading, layer=pack(roots, reading.layer))
-        pruned = model._with_trees(smaller.counted(inputs, targets), inputs)
-    else:
-        assert isinstance(model, TreeEnsemble)
-        pruned = pack(roots, model)
-    return pruned
+    if isinstance(model, TreeEnsemble):
+        return cast(M, pack(roots, model))
+    smaller = replace(reading, layer=pack(roots, reading.layer))
+    return cast(M, model._with_trees(smaller.counted(inputs, targets), inputs))
 
 
 def count_leaves(model: Readable) -> int:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import TreeEnsemble
 from .census import Census, column_importances, take_census
-from .structure import is_hard, plain_view, weights
+from .structure import left_share, plain_view, weights
 from .terms import Term
 
 
@@ -55,7 +55,8 @@ class Reading:
 
     @cached_property
     def is_hard(self) -> bool:
-        return is_hard(self.layer)
+        """Whether a row on a threshold goes wholly one way. Every soft routing halves it."""
+        return left_share(self.layer, torch.zeros(1, device="cpu")).item() == 1
 
     @cached_property
     def term_columns(self) -> Tensor:
@@ -155,9 +156,9 @@ def unit_weights(inputs: Tensor) -> Tensor:
     return inputs.new_ones(len(inputs), dtype=torch.float64)
 
 
-def check_limit(name: str, value: int | None) -> None:
+def check_max_terms(value: int | None) -> None:
     if value is not None and not (isinstance(value, Integral) and value >= 1):
-        raise ValueError(f"{name} must be None or an integer of at least 1, got {value!r}")
+        raise ValueError(f"max_terms must be None or an integer of at least 1, got {value!r}")
 
 
 def _as_names(argument: str, given: Sequence[Any], count: int) -> list[str]:

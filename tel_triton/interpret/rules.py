@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import TreeEnsemble
 from .reading import Case, Reading
-from .structure import Split, is_hard, left_share
+from .structure import Split, left_share
 from .terms import Term
 
 OPPOSITE = {"≥": "<", "≤": ">", "is": "is not", "is not": "is"}
@@ -48,11 +47,11 @@ def number(value: float, spread: float = inf) -> str:
     return f"{value:.{digits if 7 < digits <= 15 else 7}g}"
 
 
-def describe_routing(layer: TreeEnsemble) -> str:
+def describe_routing(reading: Reading) -> str:
     """What the ± in a rule means."""
-    if is_hard(layer):
+    if reading.is_hard:
         return "Each row goes one way."
-    at_edge = left_share(layer, torch.tensor(layer.gamma / 2, dtype=torch.float64, device="cpu")).item()
+    at_edge = left_share(reading.layer, reading.mean.new_tensor(reading.layer.gamma / 2)).item()
     if at_edge > 1 - 1e-9:
         return "Within ± of a threshold, a row goes partly both ways."
     return f"Every row goes partly both ways; beyond ± of a threshold, over {int(100 * at_edge)}% goes one way."

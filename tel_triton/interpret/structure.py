@@ -24,9 +24,8 @@ class Leaf:
 class Split:
     weight: Tensor
     bias: Tensor
-    child: Callable[
-        [int], "Node"
-    ]  # makes the left (0) or right (1) one, so that a reader pays only for those it visits
+    # It makes the left (0) or right (1) one, so that a reader pays only for those it visits.
+    child: Callable[[int], "Node"]
 
     @cached_property
     def left(self) -> "Node":
@@ -82,11 +81,6 @@ def left_share(layer: TreeEnsemble, logit: Tensor) -> Tensor:
     """How much of a row with this logit the layer sends left."""
     one = logit.new_ones(1, 1, 1)
     return leaf_probabilities(logit[..., None], one, gamma=layer.gamma, routing=layer.routing)[..., 0, 0]
-
-
-def is_hard(layer: TreeEnsemble) -> bool:
-    """Whether a row on a threshold goes wholly one way. Every soft routing halves it."""
-    return left_share(layer, torch.zeros(1, device="cpu")).item() == 1
 
 
 def unpack(layer: TreeEnsemble, tree: int) -> Node:

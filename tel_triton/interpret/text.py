@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Unpack
 
 from .leaves import describe_leaf, describe_rows
-from .reading import Names, Readable, Reading, check_limit, read
+from .reading import Names, Readable, Reading, check_max_terms, read
 from .rules import describe_routing, describe_split
 from .structure import Leaf, Node, unpack
 
@@ -23,7 +23,7 @@ def export_text(
     Rows are counted in x and y if given, and otherwise as an estimator last counted them. A split with more
     than `max_terms` terms is shown by its largest, with the others at their means, and says so.
     """
-    check_limit("max_terms", max_terms)
+    check_max_terms(max_terms)
     reading = read(model, x, y, **names)
     trees = reading.layer.num_trees
     if tree is not None:
@@ -33,7 +33,7 @@ def export_text(
         if trees > 1:
             lines.append(f"Tree {index} of {trees}")
         lines += [*_lines(reading, index, unpack(reading.layer, index), max_terms, "", ""), ""]
-    return "\n".join([*lines, describe_routing(reading.layer)])
+    return "\n".join([*lines, describe_routing(reading)])
 
 
 def _lines(reading: Reading, tree: int, node: Node, max_terms: int | None, branch: str, indent: str) -> Iterator[str]:
