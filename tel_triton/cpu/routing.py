@@ -20,7 +20,7 @@ from ..formula import Formula
 from ..routing import Routing
 from .arrays import Operands
 from .jit import FLAGS, kernel
-from .simd import INT32, broadcast, plain_loop
+from .simd import INT32, broadcast, call_external, plain_loop
 
 INT64 = ir.IntType(64)
 LANES = 8
@@ -50,9 +50,8 @@ def _call(_: Any, address: Any, count: Any, gamma: Any, vectors: Any) -> Any:
         address, count, gamma, members = values
         members = cgutils.unpack_tuple(builder, members)
         pointers = [context.make_helper(builder, *pair).data for pair in zip(vectors, members, strict=True)]
-        builder.call(
-            builder.inttoptr(address, _kind(gamma.type, len(pointers)).as_pointer()), [count, gamma, *pointers]
-        )
+        loop = builder.inttoptr(address, _kind(gamma.type, len(pointers)).as_pointer())
+        builder.call(loop, [count, gamma, *pointers])
 
     return numba.void(address, count, gamma, vectors), emit
 
@@ -105,9 +104,8 @@ def _emit_loop(module: Any, name: str, formula: Formula, element: Any) -> None:
 
 
 def _llvm(builder: Any, vector: Any, name: str, *operands: Any, returns: Any = None) -> Any:
-    kind = ir.FunctionType(returns or vector, [operand.type for operand in operands])
     name = "llvm." + name.format(f"v{LANES}{vector.element.intrinsic_name}")
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+    return call_external(builder, name, returns or vector, *operands)
 
 
 def _primitives(builder: Any, vector: Any) -> dict[str, Callable[..., Any]]:
@@ -118,10 +116,8 @@ def _primitives(builder: Any, vector: Any) -> dict[str, Callable[..., Any]]:
         """exp(-z) as 2^-n · exp(rest) in float32, where the C library's exp would take one lane at a time."""
         if vector.element == ir.DoubleType():
             return call("exp.{}", builder.fneg(z))
-        integers, bounded = (
-            ir.VectorType(INT32, LANES),
-            builder.select(less(z, vector(UNDERFLOW)), z, vector(UNDERFLOW)),
-        )
+        integers = ir.VectorType(INT32, LANES)
+        bounded = builder.select(less(z, vector(UNDERFLOW)), z, vector(UNDERFLOW))
         n = builder.fptosi(add(multiply(bounded, vector(1 / math.log(2))), vector(0.5)), integers)
         rest, series = subtract(multiply(builder.sitofp(n, vector), vector(math.log(2))), z), vector(0)
         for coefficient in TAYLOR:

@@ -25,10 +25,8 @@ def backward(
     x, split_weight, leaf_weight, split_bias = problem.inputs
     grad_x, (links, values) = torch.zeros_like(x) if wanted.x else None, map(Tensor.numpy, tape)
     keys, rows, factors = (np.empty((2, links[:, 0].size), dtype) for dtype in (np.int64, np.int64, values.dtype))
-    results, lists_forks = (
-        pack_results(grad_y, grad_x, None, None, None),
-        wanted.x or wanted.split_weight or wanted.split_bias,
-    )
+    results = pack_results(grad_y, grad_x, None, None, None)
+    lists_forks = wanted.x or wanted.split_weight or wanted.split_bias
     counts = list_terms(packed, results, links, values, scratch, lists_forks, keys, rows, factors)
     terms = [(keys[kind, :count], rows[kind], factors[kind]) for kind, count in enumerate(counts)]
     keys[LEAVES, : counts[LEAVES] * wanted.leaf_weight].sort()
@@ -68,10 +66,8 @@ def list_terms(
             for i in range(at + 1, stop):
                 if values[PROBABILITY, i] != 0:  # outside its piece, a path has none
                     keys[LEAVES, leaves] = (tree * (splits + 1) + links[NODE, i]) << PLACE_BITS | leaves
-                    rows[LEAVES, leaves], factors[LEAVES, leaves] = (
-                        links[ROW, i] * stride + offset,
-                        values[PROBABILITY, i],
-                    )
+                    rows[LEAVES, leaves] = links[ROW, i] * stride + offset
+                    factors[LEAVES, leaves] = values[PROBABILITY, i]
                     leaves += 1
             if lists_forks:
                 fold(operands, grad_y, links, values, at, scratch)

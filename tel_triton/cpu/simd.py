@@ -101,6 +101,12 @@ def _columns(builder: Any, width: Any, sizes: tuple[int, ...]) -> Iterator[tuple
         yield from ((column, lanes) for column in plain_loop(builder, start, stop, lanes))
 
 
+def call_external(builder: Any, name: str, returns: Any, *operands: Any) -> Any:
+    """Call one of LLVM's own functions, or a symbol of the process."""
+    kind = ir.FunctionType(returns, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+
+
 def broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
     first = builder.insert_element(ir.VectorType(scalar.type, lanes)(ir.Undefined), scalar, INT32(0))
     return builder.shuffle_vector(first, first, ir.VectorType(INT32, lanes)(None))
@@ -153,9 +159,8 @@ def dots(_: Any, out: Any, a: Any, i: Any, b: Any, j: Any, bias: Any) -> Any:
             with builder.if_then(builder.icmp_signed(">", biases.width, count.type(0))):
                 gathered = four.type(None)
                 for lane, (_, other) in enumerate(pairs):
-                    gathered = builder.insert_element(
-                        gathered, _widen(builder, builder.load(biases.at(other))), INT32(lane)
-                    )
+                    own = _widen(builder, builder.load(biases.at(other)))
+                    gathered = builder.insert_element(gathered, own, INT32(lane))
                 builder.store(builder.fadd(four, gathered), sums.at(first, 4), align=1)
 
     return numba.void(out, a, i, b, j, bias), emit
@@ -206,10 +211,9 @@ def prefetch(_: Any, a: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         array = context.make_array(a)(context, builder, values[0])
         start, size = builder.bitcast(array.data, cgutils.voidptr_t), builder.mul(array.nitems, array.itemsize)
-        kind = ir.FunctionType(ir.VoidType(), [start.type, INT32, INT32, INT32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         for offset in plain_loop(builder, size.type(0), size, CACHE_LINE):
-            builder.call(function, [builder.gep(start, [offset]), INT32(0), INT32(2), INT32(1)])
+            line = builder.gep(start, [offset])
+            call_external(builder, "llvm.prefetch.p0", ir.VoidType(), line, INT32(0), INT32(2), INT32(1))
 
     return numba.void(a), emit
 

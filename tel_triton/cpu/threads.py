@@ -24,7 +24,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from . import OPENMP, jit
-from .simd import INT32
+from .simd import INT32, call_external
 
 MIN_NANOSECONDS_PER_PART = 20_000  # so that starting and joining threads stays a small share; not tuned
 MIN_SECONDS_LOST = 5e-4  # less is within the error of the estimate, and is not counted
@@ -90,12 +90,8 @@ def _team(kernel: Any) -> Callable[[int, tuple], float]:
         compiled = kernel.overloads[numba.intp, *arguments]
 
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            def call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
-                kind = ir.FunctionType(result, [operand.type for operand in operands])
-                return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"tel_{name}"), operands)
-
             def clock(builder: Any) -> Any:
-                return call(builder, "omp_get_wtime", DOUBLE)
+                return call_external(builder, "tel_omp_get_wtime", DOUBLE)
 
             time_alone = cgutils.alloca_once(builder, DOUBLE)
             shared = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, [values[1], time_alone]))
@@ -104,8 +100,8 @@ def _team(kernel: Any) -> Callable[[int, tuple], float]:
             inner = ir.IRBuilder(member.append_basic_block())
             given, estimate = cgutils.unpack_tuple(inner, inner.load(member.args[0]))
             (parts, *rest), start = cgutils.unpack_tuple(inner, given), clock(inner)
-            rank = inner.sext(call(inner, "omp_get_thread_num", INT32), parts.type)
-            size = inner.sext(call(inner, "omp_get_num_threads", INT32), parts.type)
+            rank = inner.sext(call_external(inner, "tel_omp_get_thread_num", INT32), parts.type)
+            size = inner.sext(call_external(inner, "tel_omp_get_num_threads", INT32), parts.type)
             with cgutils.for_range_slice(inner, rank, parts, size) as (part, _):
                 context.call_internal_no_propagate(inner, compiled.fndesc, compiled.signature, [part, parts, *rest])
             with inner.if_then(cgutils.is_null(inner, rank)):
@@ -113,8 +109,8 @@ def _team(kernel: Any) -> Callable[[int, tuple], float]:
                 inner.store(inner.fmul(inner.fsub(clock(inner), start), inner.sitofp(workers, DOUBLE)), estimate)
             inner.ret_void()
             context.add_linking_libs([compiled.library])
-            start = clock(builder)
-            call(builder, "GOMP_parallel", ir.VoidType(), member, shared, builder.trunc(values[0], INT32), INT32(0))
+            start, team_size = clock(builder), builder.trunc(values[0], INT32)
+            call_external(builder, "tel_GOMP_parallel", ir.VoidType(), member, shared, team_size, INT32(0))
             return builder.fsub(builder.fsub(clock(builder), start), builder.load(time_alone))
 
         return numba.float64(threads, arguments), emit
