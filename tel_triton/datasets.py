@@ -22,6 +22,8 @@ from sklearn.datasets import fetch_file
 from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
 
+from .checks import check_choice
+
 FILES = pd.read_csv(Path(__file__).with_suffix(".tsv"), sep="\t", index_col="path")
 PMLB_CLASSIFICATION = tuple(Path(path).parent.name for path in FILES.index[FILES.kind == "classification"])
 PMLB_REGRESSION = tuple(Path(path).parent.name for path in FILES.index[FILES.kind == "regression"])
@@ -70,7 +72,7 @@ def standardise(training: Examples, test: Examples) -> tuple[Examples, Examples]
 
 def load_pmlb(name: str) -> Examples:
     """Float32 x [rows, features], and y: int64 labels 0…K-1, or float32 targets for a regression set."""
-    _check_name(name, PMLB_CLASSIFICATION + PMLB_REGRESSION)
+    check_choice("the data set", name, PMLB_CLASSIFICATION + PMLB_REGRESSION)
     table = pd.read_csv(fetch(f"pmlb/{name}/{name}.tsv.gz"), sep="\t")
     target = table.pop("target").to_numpy()
     x = np.array(table, dtype=np.float32, order="C")
@@ -81,7 +83,7 @@ def load_pmlb(name: str) -> Examples:
 
 def load_images(name: str) -> tuple[Examples, Examples]:
     """The set's own training and test parts: uint8 x [rows, channels, height, width], and int64 labels."""
-    _check_name(name, IMAGE_SETS)
+    check_choice("the data set", name, IMAGE_SETS)
     if name == "cifar-10":
         return _read_cifar(fetch("cifar-10/cifar-10-binary.tar.gz"))
 
@@ -115,11 +117,6 @@ def fetch(path: str) -> Path:
         file.unlink()
         raise DataError(f"The download of {url} does not match its checksum. {advice}")
     return file
-
-
-def _check_name(name: str, names: tuple[str, ...]) -> None:
-    if name not in names:
-        raise ValueError(f"the data set must be one of {', '.join(names)}; got {name!r}")
 
 
 def _is_intact(file: Path, path: str) -> bool:

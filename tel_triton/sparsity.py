@@ -61,7 +61,6 @@ class SparsityReport(NamedTuple):
         )
 
 
-@torch.no_grad()
 def report(
     x: Tensor, split_weight: Tensor, leaf_weight: Tensor, split_bias: Tensor | None,
     gamma: Tensor, routing: str | Routing, sum_trees: bool, backend: str,
