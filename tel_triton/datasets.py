@@ -58,7 +58,8 @@ class Examples(NamedTuple):
 
     def at_most(self, rows: int | None) -> Self:
         """All are kept where fewer would be cut than there are classes, which stratifying cannot do."""
-        return self if rows is None or rows >= len(self.y) - self.classes else self.divide(0, held_out=rows)[1]
+        spare = self.classes if self.has_classes else 0
+        return self if rows is None or rows >= len(self.y) - spare else self.divide(0, held_out=rows)[1]
 
     def to(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
         return torch.as_tensor(self.x, device=device), torch.as_tensor(self.y, device=device)

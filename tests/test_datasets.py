@@ -81,6 +81,12 @@ def test_a_seed_holds_out_30_percent_of_each_class_with_their_labels():
     assert [len(examples.at_most(rows).y) for rows in (50, 199, 500, None)] == [50, 200, 200, 200]
 
 
+@pytest.mark.parametrize("offset", [1e6, -1e6])
+def test_the_size_of_real_targets_does_not_decide_how_many_rows_are_kept(offset):
+    examples = Examples(np.arange(200)[:, None], np.arange(200) + offset)
+    assert [len(examples.at_most(rows).y) for rows in (50, 199, 200, 500, None)] == [50, 199, 200, 200, 200]
+
+
 def test_test_rows_are_scaled_as_the_training_rows_are():
     training, test = standardise(Examples(np.array([[1.0], [5]]), None), Examples(np.array([[7.0], [9]]), None))
     assert (training.x.tolist(), test.x.tolist()) == ([[-1], [1]], [[2], [3]])
