@@ -50,6 +50,15 @@ def test_leaves_that_do_not_differ_merge():
     assert outputs(prune(ladder(), x, y)) == [0.5, 0.5, 2, 3]
 
 
+def test_a_pruned_layer_keeps_its_settings_and_trains_with_the_same_optimiser():
+    settings = {"gamma": 0.5, "routing": "logistic", "sum_trees": False, "backend": "cpu", "sparse_grad": True}
+    x = torch.randn(200, 4, dtype=torch.float64)
+    pruned = prune(TreeEnsemble(4, 2, 2, 3, dtype=x.dtype, **settings), x)
+    assert {name: getattr(pruned, name) for name in settings} == settings
+    pruned(x).sum().backward()
+    torch.optim.SparseAdam(pruned.parameters()).step()  # it refuses a dense gradient
+
+
 def test_a_split_that_only_matters_with_those_below_it_stays():
     x = rows(20, 20, 20, 20)
     assert count_leaves(prune(ladder(), x, (x[:, 0] % 3 == 0).long())) == 4
