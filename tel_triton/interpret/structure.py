@@ -101,7 +101,8 @@ def pack(roots: Sequence[Node], like: TreeEnsemble) -> TreeEnsemble:
     """The shallowest layer that holds these trees, with the settings, dtype and device of `like`."""
     depth, parameter = max(1, *map(height, roots)), next(like.parameters())
     shape = like.in_features, like.out_features, len(roots), depth
-    layer = blank_layer(*shape, dtype=parameter.dtype, backend=like.backend, sparse_grad=like.sparse_grad, **_settings(like))
+    layer = blank_layer(*shape, dtype=parameter.dtype, **_settings(like))
+    layer.backend, layer.sparse_grad = like.backend, like.sparse_grad
     weight, leaves, bias = weights(layer)
     bias.fill_(min(ALWAYS_LEFT, torch.finfo(bias.dtype).max))
 
