@@ -57,7 +57,7 @@ def weights(layer: TreeEnsemble) -> tuple[Tensor, Tensor, Tensor]:
 @torch.no_grad()
 def plain_view(layer: TreeEnsemble) -> TreeEnsemble:
     """A layer on the CPU that computes the same, without parametrizations, masks or hooks. It may share memory."""
-    was_training = layer.training
+    modes = [(module, module.training) for module in layer.modules()]
     layer.eval()  # in training, reading a weight under spectral_norm would change it
     try:
         if any(isinstance(value, Tensor) for name, value in vars(layer).items() if name in WEIGHT_NAMES):
@@ -65,7 +65,8 @@ def plain_view(layer: TreeEnsemble) -> TreeEnsemble:
             layer(next(layer.parameters()).new_zeros(0, layer.in_features))
         sources = weights(layer)
     finally:
-        layer.train(was_training)
+        for module, was_training in modes:  # parents come first, so each part ends in its own
+            module.train(was_training)
     shape = layer.in_features, layer.out_features, layer.num_trees, layer.depth
     view = TreeEnsemble(*shape, device="meta", **_settings(layer)).to_empty(device="cpu")
     for name, source in zip(WEIGHT_NAMES, sources, strict=True):

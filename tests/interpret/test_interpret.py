@@ -302,6 +302,14 @@ def test_wrapped_weights_are_read_as_they_are_now(wrap, name):
         shrink_splits(getattr(layer, name), 0.1)
 
 
+def test_reading_leaves_each_part_of_a_layer_in_its_own_mode():
+    layer = torch.nn.utils.parametrizations.spectral_norm(random_layer(5, 1, 2, 2), "split_weight")
+    layer.parametrizations.eval()  # as one freezes its power iteration
+    before = [module.training for module in layer.modules()]
+    export_text(layer)
+    assert [module.training for module in layer.modules()] == before
+
+
 @pytest.mark.parametrize(
     ("routing", "key"), [("smooth_step", "Within ±"), ("logistic", "over 95%"), ("hard", "one way")]
 )
