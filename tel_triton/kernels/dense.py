@@ -62,6 +62,12 @@ def _root(
 
 
 @triton.jit
+def _numbers(map_ptr: tl.tensor, column: tl.tensor, IN_ORDER: tl.constexpr) -> tl.tensor:
+    """The row of a gradient that each column adds to, or -1."""
+    return tl.program_id(0) * SIZE + tl.arange(0, SIZE) if IN_ORDER else tl.load(map_ptr + column)
+
+
+@triton.jit
 def _descend(
     positions: tl.tuple,
     root: tl.tensor,
@@ -162,8 +168,9 @@ def block_backward(
     mark_ptr: tl.tensor, split_map_ptr: tl.tensor, leaf_map_ptr: tl.tensor, grad_logit_ptr: tl.tensor,
     grad_x_ptr: tl.tensor, grad_split_ptr: tl.tensor, grad_leaf_ptr: tl.tensor, grad_bias_ptr: tl.tensor,
     rows: tl.tensor, block_stride: tl.tensor, split_stride: tl.tensor, leaf_stride: tl.tensor,
-    first_block: tl.tensor, blocks: tl.tensor, step: tl.tensor, group_blocks: tl.tensor, trees: tl.tensor,
-    depth: tl.tensor, FEATURES: tl.constexpr, X_WIDTH: tl.constexpr, X_TERMS: tl.constexpr, SPLIT_TERMS: tl.constexpr,
+    first_block: tl.tensor, blocks: tl.tensor, step: tl.tensor, group_blocks: tl.tensor,
+    first_tile: tl.tensor, segment: tl.tensor,
+    FEATURES: tl.constexpr, X_WIDTH: tl.constexpr, X_TERMS: tl.constexpr, SPLIT_TERMS: tl.constexpr,
     OUTPUTS: tl.constexpr, GROUP: tl.constexpr, Y_WIDTH: tl.constexpr, LEAF_TERMS: tl.constexpr, Y_TERMS: tl.constexpr,
     HEIGHT: tl.constexpr, IS_TOP: tl.constexpr, SPLIT: tl.constexpr, MERGE: tl.constexpr,
     ORDER: tl.constexpr, SUM_ORDER: tl.constexpr, IN_ORDER: tl.constexpr, Y_SHUFFLE: tl.constexpr,
@@ -171,12 +178,13 @@ def block_backward(
 ) -> None:  # fmt: skip
     """Routes again, and adds to the zeroed gradients that are not None.
 
-    `leaf_side` or `below` holds the leaves' values, and the block stores its own for the tier above. With
-    IN_ORDER no two programs add to one address: grad_x has a copy for each block of the launch, and the weights'
-    gradients have one for each `step` tiles.
+    `leaf_side` or `below` holds the leaves' values, and the block stores its own for the tier above. With IN_ORDER,
+    the launch is a `Turn` from `first_tile` on, and no two programs write one address. Each block stores its share of
+    grad_x in [blocks, the turn's rows, pitch], and each program adds to its own 64 rows of the weights' gradients.
     """
     is_idle = is_shut(gate_ptr, OVERLAPS)
-    block, first, stop = own_tiles(count_ptr, first_block, blocks, rows, step)
+    turn = (first_tile, segment) if IN_ORDER else ()
+    block, first, stop = own_tiles(count_ptr, first_block, blocks, rows, step, *turn)
     if is_idle | (first >= stop):
         return
     PITCH: tl.constexpr = (FEATURES + 3) // 4 * 4
@@ -188,12 +196,8 @@ def block_backward(
         leaf, grad_leaf = load_packed(leaf_ptr, column, Y_WIDTH, LEAF_TERMS), tl.zeros([Y_WIDTH, SIZE], tl.float32)
         grad_y_ptr += block // group_blocks * block_stride * (Y_TERMS * Y_WIDTH)
     is_flawed = tl.min((offset == offset).to(tl.int32)) == 0
-    trees_before = tl.cast(first // step * trees if IN_ORDER else 0, tl.int64)
-    splits_before = trees_before * ((1 << depth) - 1)
     if grad_x_ptr is not None and IN_ORDER:
-        grad_x_ptr += (own - first_block * block_stride) * PITCH
-    if grad_split_ptr is not None:
-        grad_split_ptr += splits_before * FEATURES
+        grad_x_ptr += ((block - first_block) * (tl.num_programs(0) // blocks * step) - first_tile) * (SIZE * PITCH)
     grad_bias = tl.zeros([4, 8, SIZE], tl.float32)  # by warp and thread, so that the loop needs no shuffle
     # Hoisted, the products' addresses would spill, and beside so much shared memory a spill goes to L2.
     for tile in tl.range(first, stop, disable_licm=True):
@@ -237,31 +241,30 @@ def block_backward(
                 if grad_x_ptr is not None:
                     split_slice = load_slice(split_ptr, column, start, X_WIDTH, SPLIT_TERMS)
                     grad_x = multiply(terms, split_slice, SUM_ORDER, SUM_ORDER)
-                    add_rows(grad_x_ptr, grad_x, list_ptr, own, tile, rows, PITCH, True, start)
+                    add_rows(grad_x_ptr, grad_x, list_ptr, own, tile, rows, PITCH, not IN_ORDER, start)
                 if grad_split_ptr is not None:
                     x_slice = load_slice(x_ptr, row, start, X_WIDTH, X_TERMS)
                     share = multiply(transposed(x_slice), terms, X_TERMS, SUM_ORDER)
-                    add_splits(grad_split_ptr, share, tl.load(split_map_ptr + column), start, FEATURES)
+                    add_splits(grad_split_ptr, share, _numbers(split_map_ptr, column, IN_ORDER), start, FEATURES)
         else:
             if grad_x_ptr is not None:
                 grad_x = multiply(terms, split, SUM_ORDER, SUM_ORDER)
-                add_rows(grad_x_ptr, grad_x, list_ptr, own, tile, rows, PITCH, True)
+                add_rows(grad_x_ptr, grad_x, list_ptr, own, tile, rows, PITCH, not IN_ORDER)
             if grad_split_ptr is not None:
                 grad_split = multiply(transposed(x), terms, X_TERMS, SUM_ORDER, grad_split)
         if grad_leaf_ptr is not None and LEAVES_LAST:
             grad_leaf = multiply(transposed(grad_y), probability, Y_TERMS, SUM_ORDER, grad_leaf)
 
-    number = tl.load(split_map_ptr + column)
+    number = _numbers(split_map_ptr, column, IN_ORDER)
     if grad_leaf_ptr is not None:
-        leaf_number = tl.load(leaf_map_ptr + column)[:, None]
+        leaf_number = _numbers(leaf_map_ptr, column, IN_ORDER)[:, None]
     if grad_bias_ptr is not None:
-        bias_pointers = grad_bias_ptr + splits_before + number
-        tl.atomic_add(bias_pointers, tl.sum(tl.sum(grad_bias, 1), 0), number >= 0, sem="relaxed")
+        tl.atomic_add(grad_bias_ptr + number, tl.sum(tl.sum(grad_bias, 1), 0), number >= 0, sem="relaxed")
     if grad_split_ptr is not None and not STREAMS:
         add_splits(grad_split_ptr, grad_split, number, 0, FEATURES)
     if grad_leaf_ptr is not None:
-        output = tl.arange(0, Y_WIDTH)[None, :] - (leaf_number >> HEIGHT) % GROUP * OUTPUTS
-        leaf_pointers = grad_leaf_ptr + ((trees_before << depth) + leaf_number) * OUTPUTS + output
+        output = tl.arange(0, Y_WIDTH)[None, :] - (leaf_at(tl.arange(0, SIZE)) >> HEIGHT)[:, None] % GROUP * OUTPUTS
+        leaf_pointers = grad_leaf_ptr + leaf_number.to(tl.int64) * OUTPUTS + output
         is_output = (leaf_number >= 0) & (output >= 0) & (output < OUTPUTS)
         grad_leaf = unshuffled(tl.trans(grad_leaf)) if Y_SHUFFLE else tl.trans(grad_leaf) * 1.0
         tl.atomic_add(leaf_pointers, grad_leaf, is_output, sem="relaxed")

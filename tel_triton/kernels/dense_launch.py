@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..problem import Gradients, Problem
+from ..problem import Gradients, Problem, Wanted
 from . import chunks, formula, pack
 from .dense import block_backward, block_forward
 from .dense_plan import SIZE, Buffers, Plan, Tier, carve, size_of
 from .launch import cdiv, gamma_arguments, round_up
-from .lists import list_rows
+from .lists import SEGMENT_TILES, list_rows
 from .product import multiply_into
 from .replay import launch
 from .sums import Target, add_parts, copy_all
@@ -86,16 +86,14 @@ class Chunk:
         for tier in self.tiers[:-1] if plan.holds_leaves else self.tiers:
             self._forward(tier, slice(0, tier.blocks), None)
         if plan.has_lists:
-            marks, counts = self._marks(last), buffers["count"]
-            lists, programs = buffers["list"], counts.numel()
-            launch(list_rows, programs, self.gate, marks, lists, counts, self.rows, self.padded, num_warps=8)
+            self._list(SEGMENT_TILES.value, 8)
 
     def sum_leaves(self, y: Target) -> None:
         plan, last = self.plan, self.tiers[-1]
         if not plan.holds_leaves:
             return self._multiply(self._probability(), _by_term(self.buffers["leaf"], self.groups), y, plan.sum_order)
-        count = min(last.blocks, plan.part_blocks(plan.y_pitch))
-        room = self.buffers["root"].new_empty(count, self.padded, plan.y_pitch)
+        count = min(last.blocks, plan.part_blocks)
+        room = self.buffers["root"].new_empty(count, self.padded, plan.y_pitch, dtype=plan.part_dtype)
         for blocks in chunks.spans(last.blocks, count):
             parts = room[: blocks.stop - blocks.start]
             self._forward(last, blocks, parts)
@@ -134,60 +132,81 @@ class Chunk:
 
     def _ascend(self, gradients: Gradients) -> None:
         """The blocks' backward. What they cannot add to in place goes through partial sums."""
-        plan, is_deterministic = self.plan, self.plan.job.is_deterministic
+        plan = self.plan
         own = gradients if plan.holds_splits else gradients._replace(x=None, split_weight=None)
-        if own.split_bias is not None:
-            own = own._replace(split_bias=own.split_bias[:, :, None])
-        sums, last, x = own, self.tiers[-1], own.x
-        if is_deterministic:
-            copies = cdiv(self.padded, SIZE * plan.ordered_step)
-            x_copies = min(last.blocks, plan.part_blocks(plan.x_pitch))
-            sums = Gradients(
-                None if x is None else x.new_empty(x_copies, self.padded, plan.x_pitch),
-                *(None if each is None else each.new_empty(copies, *each.shape) for each in own[1:]),
-            )
-            copy_all(self.gate, sums)
-        elif x is not None and plan.x_pitch != self.features:
-            sums = own._replace(x=x.new_empty(1, self.rows, plan.x_pitch))
-            copy_all(self.gate, [sums.x, None, None, None])
-
+        x, padded_x = own.x, None
+        if x is not None and plan.x_pitch != self.features and not plan.job.is_deterministic:
+            own = own._replace(x=(padded_x := x.new_empty(1, self.rows, plan.x_pitch)))
+            copy_all(self.gate, [padded_x, None, None, None])
         for tier in reversed(self.tiers if gradients.through_splits else self.tiers[-1:]):
-            step = plan.ordered_step if is_deterministic else plan.step(self.rows, tier)
-            if is_deterministic and sums.x is not None:
-                self._backward_in_turns(tier, step, sums, len(sums.x), gradients)
+            if plan.job.is_deterministic:
+                self._backward_in_turns(tier, own, gradients)
             else:
-                self._backward(tier, slice(0, tier.blocks), step, sums, gradients)
-        for gradient, partial in zip(own, sums, strict=True):
-            if gradient is not None and partial is not None and partial is not gradient:
-                add_parts(self.gate, partial.flatten(1, -2), self._target(gradient, False))
+                step = plan.step(self.rows, tier)
+                self._backward(tier, slice(0, tier.blocks), slice(0, self.padded // SIZE), step, own, gradients)
+            own = own._replace(leaf_weight=None)
+        if x is not None and padded_x is not None:
+            add_parts(self.gate, padded_x, self._target(x, False))
 
-    def _backward_in_turns(self, tier: Tier, step: int, sums: Gradients, count: int, wanted: Gradients) -> None:
-        """As many blocks at a time as grad_x has copies."""
-        if self._marks(tier) is not None and any(each is not None for each in sums[1:]):
-            # So few lists would not fill the card in whole steps, and short steps would multiply the weights' copies.
-            self._backward(tier, slice(0, tier.blocks), step, sums._replace(x=None), wanted)
-            step, sums = 1, Gradients(sums.x, None, None, None)
-        for blocks in chunks.spans(tier.blocks, count):
-            self._backward(tier, blocks, step, sums, wanted)
+    def _backward_in_turns(self, tier: Tier, own: Gradients, wanted: Gradients) -> None:
+        plan, buffers, marks = self.plan, self.buffers, self._marks(tier)
+        turn, segment = plan.turn(self.rows, tier, Wanted._make(each is not None for each in own)), SEGMENT_TILES.value
+        if marks is not None and turn.tiles < min(segment, self.padded // SIZE):
+            segment = turn.tiles
+            buffers["list"] = torch.empty_like(buffers["list"])  # forward's may be needed again
+            buffers["count"] = buffers["count"].new_empty(tier.blocks, cdiv(self.padded, SIZE * segment))
+            self._list(segment, 2)
+        maps = self._of_columns("split_map", tier), buffers["leaf_map"], self._of_columns("split_map", tier)
+        for blocks in chunks.spans(tier.blocks, turn.blocks):
+            count, columns = blocks.stop - blocks.start, slice(blocks.start * SIZE, blocks.stop * SIZE)
+            copies = [
+                None if each is None else each.new_empty(turn.tiles // turn.step, count * SIZE, width)
+                for each, width in zip(own[1:], (self.features, self.outputs, 1), strict=True)
+            ]
+            copy_all(self.gate, [None, *copies])
+            for tiles in chunks.spans(self.padded // SIZE, turn.tiles):
+                rows, parts = slice(tiles.start * SIZE, tiles.stop * SIZE), None
+                if own.x is not None:
+                    size = round_up(rows.stop - rows.start, SIZE * turn.step)
+                    parts = own.x.new_empty(count, size, plan.x_pitch, dtype=plan.part_dtype)
+                self._backward(tier, blocks, tiles, turn.step, Gradients(parts, *copies), wanted, segment)
+                if own.x is not None and parts is not None:
+                    own_marks = None if marks is None else marks[:, :, rows]
+                    add_parts(self.gate, parts, self._target(own.x[rows], False), blocks.start, marks=own_marks)
+                del parts
+            for gradient, copy, row_map in zip(own[1:], copies, maps, strict=True):
+                if gradient is not None and copy is not None and row_map is not None:
+                    target = self._target(gradient.view(-1, copy.shape[2]), False, row_map[columns])
+                    add_parts(self.gate, copy, target)
+            del copies, copy
+
+    def _list(self, segment: int, warps: int) -> None:
+        lists, counts = self.buffers["list"], self.buffers["count"]
+        launch(
+            list_rows, counts.numel(), self.gate, self._marks(self.tiers[-1]), lists, counts, self.rows, self.padded,
+            segment, CHUNK=512 * warps, num_warps=warps,
+        )  # fmt: skip
 
     def _forward(self, tier: Tier, blocks: slice, y: Tensor | None) -> None:
         plan, step = self.plan, self.plan.step(self.rows, tier)
         launch(
-            block_forward, self._programs(blocks, step),
+            block_forward, (blocks.stop - blocks.start) * cdiv(self.padded, SIZE * step),
             **self._arguments(tier, blocks, step, plan.holds_leaves, "probability"),
             below_ptr=self._of_blocks("below", tier), y_ptr=y,
             blocks_below=0 if tier is self.tiers[-1] else self.tiers[self.tiers.index(tier) + 1].blocks,
             **plan.forward_options(),
         )  # fmt: skip
 
-    def _backward(self, tier: Tier, blocks: slice, step: int, sums: Gradients, wanted: Gradients) -> None:
+    def _backward(
+        self, tier: Tier, blocks: slice, tiles: slice, step: int, sums: Gradients, wanted: Gradients, segment: int = 0
+    ) -> None:
         plan, buffers, is_last = self.plan, self.buffers, tier is self.tiers[-1]
         has_leaves, has_product = (
             is_last and plan.backward_holds_leaves,
             wanted.x is not None or wanted.split_weight is not None,
         )
         launch(
-            block_backward, self._programs(blocks, step),
+            block_backward, (blocks.stop - blocks.start) * cdiv(tiles.stop - tiles.start, step),
             **self._arguments(tier, blocks, step, plan.backward_holds_leaves, "leaf_value"),
             grad_y_ptr=buffers["grad_y"] if has_leaves else None,
             value_ptr=self._of_parents("value", tier) if wanted.through_splits else None,
@@ -195,8 +214,8 @@ class Chunk:
             split_map_ptr=self._of_columns("split_map", tier), leaf_map_ptr=buffers["leaf_map"],
             grad_logit_ptr=self._of_columns("grad_logit", tier, -1) if has_product else None,
             grad_x_ptr=sums.x, grad_split_ptr=sums.split_weight, grad_bias_ptr=sums.split_bias,
-            grad_leaf_ptr=sums.leaf_weight if has_leaves else None,
-            group_blocks=self.tiers[-1].blocks // self.groups, trees=self.trees, depth=self.depth,
+            grad_leaf_ptr=sums.leaf_weight,
+            group_blocks=self.tiers[-1].blocks // self.groups, first_tile=tiles.start, segment=segment,
             FEATURES=self.features, Y_TERMS=plan.y_terms, MERGE=formula.text(self.problem.routing, "merge"),
             IN_ORDER=plan.job.is_deterministic, Y_SHUFFLE=plan.holds_leaves,
             **plan.backward_options(is_last),
@@ -230,9 +249,6 @@ class Chunk:
 
     def _carve(self, buffers: Buffers, arena: Tensor | None) -> dict[str, Tensor]:
         return carve(self.problem.x.new_empty(size_of(buffers), dtype=torch.uint8) if arena is None else arena, buffers)
-
-    def _programs(self, blocks: slice, step: int) -> int:
-        return (blocks.stop - blocks.start) * cdiv(self.padded, SIZE * step)
 
     def _of_blocks(self, name: str, tier: Tier) -> Tensor | None:
         """Of a buffer that has something for each block of the upper tiers."""

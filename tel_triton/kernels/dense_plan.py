@@ -13,6 +13,7 @@ from .job import Job, if_within
 from .launch import cdiv, power_of_2, round_up, with_registers
 from .sparse_launch import TAPE_BYTES, Walk
 from .terms import TERMS
+from .turns import Demand, Turn, best_turn
 
 SIZE = block.SIZE.value
 CHUNK_BYTES = WORKSPACE_BYTES * 39 // 64  # a walk that is launched too has the rest, or else partial sums do
@@ -65,6 +66,7 @@ class Plan:
         # Logits are divided by gamma, and values are subtracted from one another, so those need the higher order.
         self.order = 2 if job.allows_tf32 else 3
         self.sum_order = min(2, max(self.split_terms, self.leaf_terms, self.y_terms))
+        self.part_dtype = torch.bfloat16 if self.sum_order == 1 else torch.float32  # as precise as a product's factors
 
         self.is_small = is_small = job.card.shared_bytes < 160_000
         splits_fit, leaves_fit = features <= HELD_FEATURES >> is_small, outputs <= HELD_OUTPUTS >> is_small
@@ -145,13 +147,8 @@ class Plan:
         return buffers
 
     def _bytes(self, rows: int, trees: int) -> int:
-        _, features, outputs, _, depth = self.job.shape
-        total = size_of(self.kept(rows, trees)) + size_of(self.scratch(rows, trees))
-        total += 4 * rows * (self.x_pitch * self.holds_splits + self.y_pitch * self.holds_leaves)  # one partial sum
-        if self.job.is_deterministic:
-            held = 1 + features * self.holds_splits + outputs * self.backward_holds_leaves
-            total += 4 * cdiv(rows, SIZE * self.step(rows, self.tiers(trees)[-1])) * held * trees * 2**depth
-        return total
+        one_part = 4 * rows * (self.x_pitch * self.holds_splits + self.y_pitch * self.holds_leaves)
+        return size_of(self.kept(rows, trees)) + size_of(self.scratch(rows, trees)) + one_part
 
     @cached_property
     def tape_bytes(self) -> int:
@@ -163,27 +160,22 @@ class Plan:
     def chunk(self) -> tuple[int, int]:
         """Rows and trees."""
         rows, trees = self.job.shape.rows, self.job.shape.trees
-        limit = CHUNK_BYTES + self.walk_tape_bytes - self._idle_bytes
-        while self._bytes(rows, trees) > limit and (rows > SIZE or trees > 1):
+        while self._bytes(rows, trees) > CHUNK_BYTES and (rows > SIZE or trees > 1):
             if trees == 1 or rows > 4096:  # with fewer rows, packing the trees would take much of the time
                 rows = round_up(cdiv(rows, 2), SIZE)
             else:
                 trees = cdiv(trees, 2)
         return rows, trees
 
-    def part_blocks(self, width: int) -> int:
-        """How many blocks' partial sums of this width there is room for."""
-        return 1 + max(0, self.spare_bytes) // (4 * width * round_up(self.chunk[0], SIZE))
+    @cached_property
+    def part_blocks(self) -> int:
+        """How many blocks' shares of y there is room for."""
+        return 1 + self.spare_bytes // (self.part_dtype.itemsize * self.y_pitch * round_up(self.chunk[0], SIZE))
 
     @cached_property
     def spare_bytes(self) -> int:
-        return WORKSPACE_BYTES - PRODUCT_BYTES - self._idle_bytes - self._bytes(*self.chunk)
-
-    @cached_property
-    def _idle_bytes(self) -> int:
-        """Of a tape that is kept but not used. A deterministic backward may need chunks where forward did not."""
-        unused = 0 if self.tape_bytes else Plan(self.job._replace(is_deterministic=False)).tape_bytes
-        return max(self.walk_tape_bytes - self.tape_bytes, unused)
+        idle = max(0, self.walk_tape_bytes - self.tape_bytes)  # a walk that is launched too may have the longer tape
+        return max(0, WORKSPACE_BYTES - PRODUCT_BYTES - idle - self._bytes(*self.chunk))
 
     def forward_options(self) -> dict[str, Any]:
         """A program waits for each product, and only others can route meanwhile: four of them, if the rows allow."""
@@ -221,8 +213,7 @@ class Plan:
     def step(self, rows: int, tier: Tier) -> int:
         """Tiles of rows to a program."""
         if self.has_lists and tier.first > 0 and tier.blocks * cdiv(rows, SIZE) > 64 * self.job.card.multiprocessors:
-            # Long tiles take shorter steps, unless each step needs its copies of the weights' gradients.
-            is_halved = self.x_width > SIZE and not (self.streams or self.job.is_deterministic)
+            is_halved = self.x_width > SIZE and not self.streams  # its tiles are long
             return cdiv(self.job.settings.list_step, 1 + is_halved)
         tiles, programs = cdiv(rows, SIZE), self.job.settings.block_programs * self.job.card.multiprocessors
         if self.has_lists and tier.first > 0:
@@ -230,16 +221,24 @@ class Plan:
         # A few programs more would take a whole wave of their own.
         return cdiv(tiles, max(programs // tier.blocks, cdiv(tiles, MAX_STEP)))
 
-    @cached_property
-    def ordered_step(self) -> int:
-        """In deterministic mode, for every tier and chunk: a ragged chunk's own could double the gradients' copies."""
-        return self.step(self.chunk[0], self.tiers(self.chunk[1])[-1])
+    def turn(self, rows: int, tier: Tier, own: Wanted) -> Turn:
+        (_, features, outputs, _, _), tiles = self.job.shape, cdiv(rows, SIZE)
+        demand = Demand(
+            tier.blocks, tiles, is_listed=self.has_lists and tier.first > 0,
+            part_bytes=SIZE * self.x_pitch * self.part_dtype.itemsize * own.x,
+            copy_bytes=4 * SIZE * (features * own.split_weight + outputs * own.leaf_weight + own.split_bias),
+        )  # fmt: skip
+        list_bytes = 4 * (SIZE + 1) * tiles * tier.blocks * demand.is_listed  # the rows are listed again, by turns
+        room = max(0, self.spare_bytes + PRODUCT_BYTES - list_bytes)
+        return best_turn(
+            demand, room, max(1, self.job.settings.block_programs // 2 * self.job.card.multiprocessors), MAX_STEP
+        )
 
     @cached_property
     def writes_y(self) -> bool:
         """Whether each element is written once. If not, it is added to."""
         trees = self.chunk[1]
-        is_one_sum = not self.holds_leaves or self.tiers(trees)[-1].blocks <= self.part_blocks(self.y_pitch)
+        is_one_sum = not self.holds_leaves or self.tiers(trees)[-1].blocks <= self.part_blocks
         return is_one_sum and (trees == self.job.shape.trees or not self.job.sum_trees)
 
     @cached_property

@@ -12,7 +12,6 @@ from .block import SIZE, leaf_at
 from .launch import is_shut, launchable
 
 SEGMENT_TILES = tl.constexpr(128)
-CHUNK = tl.constexpr(4096)  # rows, for eight warps
 MARKS = tl.constexpr(16)  # to a word, as a thread has 16 leaves
 
 
@@ -52,20 +51,20 @@ def is_marked(mark_ptr: tl.tensor, block: tl.tensor, row: tl.tensor, block_strid
 @launchable
 def list_rows(
     gate_ptr: tl.tensor, mark_ptr: tl.tensor, list_ptr: tl.tensor, count_ptr: tl.tensor,
-    rows: tl.tensor, block_stride: tl.tensor, OVERLAPS: tl.constexpr,
+    rows: tl.tensor, block_stride: tl.tensor, segment: tl.tensor, CHUNK: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program lists one segment of one block. Lists are [blocks, rows], and counts [blocks, segments]."""
+    """A program lists a block's rows in `segment` tiles. Lists are [blocks, rows], and counts [blocks, segments]."""
     if is_shut(gate_ptr, OVERLAPS):
         return
-    segments = tl.cdiv(rows, SEGMENT_TILES * SIZE)
-    block, first = tl.program_id(0) // segments, tl.program_id(0) % segments * (SEGMENT_TILES * SIZE)
+    segments = tl.cdiv(rows, segment * SIZE)
+    block, first = tl.program_id(0) // segments, tl.program_id(0) % segments * segment * SIZE
     mark_ptr += (block // MARKS).to(tl.int64) * block_stride
     list_ptr += block.to(tl.int64) * block_stride
-    end = first
-    for start in range(first, tl.minimum(first + SEGMENT_TILES * SIZE, rows), CHUNK):
+    end, stop = first, tl.minimum(first + segment * SIZE, rows)
+    for start in range(first, stop, CHUNK):
         row = start + tl.reshape(tl.arange(0, CHUNK), [CHUNK // 8, 8])  # a thread counts its own eight first
         word = tl.load(mark_ptr + row, row < block_stride, 0).to(tl.int32)
-        is_reached = tl.where(row < rows, word >> block % MARKS & 1, 0)
+        is_reached = tl.where(row < stop, word >> block % MARKS & 1, 0)
         counts = tl.sum(is_reached, 1)
         place = (end + tl.cumsum(counts, 0) - counts)[:, None] + tl.cumsum(is_reached, 1) - 1
         tl.store(list_ptr + place, row, is_reached != 0)
@@ -77,14 +76,14 @@ def list_rows(
 
 @triton.jit
 def own_tiles(
-    count_ptr: tl.tensor, first_block: tl.tensor, blocks: tl.tensor, rows: tl.tensor, step: tl.tensor
-) -> tl.tuple:
+    count_ptr: tl.tensor, first_block: tl.tensor, blocks: tl.tensor, rows: tl.tensor, step: tl.tensor,
+    first_tile: tl.tensor = 0, segment: tl.tensor = SEGMENT_TILES,
+) -> tl.tuple:  # fmt: skip
     """This program's block and its tiles [first, stop). With lists, `step` must divide a segment."""
-    block, first = (first_block + tl.program_id(0) % blocks).to(tl.int64), tl.program_id(0) // blocks * step
-    stop = tl.cdiv(rows, SIZE)
+    block = (first_block + tl.program_id(0) % blocks).to(tl.int64)
+    first, stop = first_tile + tl.program_id(0) // blocks * step, tl.cdiv(rows, SIZE)
     if count_ptr is not None:
-        segment = first // SEGMENT_TILES
-        stop = segment * SEGMENT_TILES + tl.load(count_ptr + block * tl.cdiv(stop, SEGMENT_TILES) + segment)
+        stop = first // segment * segment + tl.load(count_ptr + block * tl.cdiv(stop, segment) + first // segment)
     return block, first, tl.minimum(first + step, stop)
 
 

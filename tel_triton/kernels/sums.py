@@ -72,10 +72,11 @@ def add_parts(
     count, rows, width = parts.shape
     group_parts = group_parts or first + count
     groups, columns = cdiv(first + count, group_parts) - first // group_parts, min(64, power_of_2(width))
-    tile_rows = max(8, 128 // columns)
+    tile_rows = max(8 if marks is None else 2, 128 // columns)
     launch(
         sum_parts, groups * cdiv(rows, tile_rows) * cdiv(width, columns),
-        gate, parts, marks, first, first + count, group_parts, rows, width, **target.arguments,
+        gate, parts, marks, first, first + count, group_parts, rows, width,
+        0 if marks is None else marks.stride(1), **target.arguments,
         PARTS=(1024 if marks is None else 512) // (tile_rows * columns), ROWS=tile_rows, COLUMNS=columns,
         VECTOR=gcd(width, 4), **with_registers(128),
     )  # fmt: skip
@@ -85,8 +86,8 @@ def add_parts(
 def sum_parts(
     gate_ptr: tl.tensor, part_ptr: tl.tensor, mark_ptr: tl.tensor,
     first: tl.tensor, stop: tl.tensor, group_parts: tl.tensor, rows: tl.tensor, columns: tl.tensor,
-    out_ptr: tl.tensor, map_ptr: tl.tensor, out_rows: tl.tensor, out_columns: tl.tensor, pitch: tl.tensor,
-    width: tl.tensor, adds: tl.tensor, UNIT: tl.constexpr,
+    mark_stride: tl.tensor, out_ptr: tl.tensor, map_ptr: tl.tensor, out_rows: tl.tensor, out_columns: tl.tensor,
+    pitch: tl.tensor, width: tl.tensor, adds: tl.tensor, UNIT: tl.constexpr,
     PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns a tile of one group, and reads PARTS parts at a time, or as many words' worth."""
@@ -98,18 +99,19 @@ def sum_parts(
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
     RUN: tl.constexpr = 1 if mark_ptr is None else MARKS
     own_first, stop = tl.maximum(first, group * group_parts), tl.minimum(stop, (group + 1) * group_parts)
-    own_row, total = row[None, :, None], tl.zeros([PARTS, ROWS, COLUMNS], part_ptr.dtype.element_ty)
+    SUM: tl.constexpr = tl.float64 if part_ptr.dtype.element_ty == tl.float64 else tl.float32
+    own_row, total = row[None, :, None], tl.zeros([PARTS, ROWS, COLUMNS], SUM)
     for start in tl.range(own_first // RUN * RUN, stop, PARTS * RUN, loop_unroll_factor=2 if RUN == 1 else 1):
         part = (start + tl.arange(0, PARTS) * RUN)[:, None, None]
         is_held = (part < stop) & (own_row < (out_rows if map_ptr is None else rows))
         if mark_ptr is None:
             word = is_held.to(tl.int32)
         else:
-            word = tl.load(mark_ptr + (part // MARKS).to(tl.int64) * rows + own_row, is_held, 0).to(tl.int32)
+            word = tl.load(mark_ptr + (part // MARKS).to(tl.int64) * mark_stride + own_row, is_held, 0).to(tl.int32)
             word &= first_bits(stop - part) & ~first_bits(own_first - part)
         pointers = part_ptr + ((part - first) * rows + own_row) * columns + column[None, None, :]
         for i in tl.static_range(RUN):
-            total += tl.load(pointers + i * rows * columns, ((word & 1 << i) != 0) & (column < columns), 0)
+            total += tl.load(pointers + i * rows * columns, ((word & 1 << i) != 0) & (column < columns), 0).to(SUM)
     write(tl.sum(total, 0), group, row, rows, column, out_ptr, map_ptr, out_rows, out_columns, pitch, width, adds, UNIT)
 
 

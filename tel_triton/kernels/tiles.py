@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from .block import SIZE, shuffled, unshuffled, unzip, zipped
+from .launch import rounded
 from .lists import rows_at
 from .terms import load_terms
 
@@ -70,7 +71,7 @@ def add_rows(
         if ATOMIC:  # the interpreter misreads a result of tl.split unless it is copied; the compiler drops this
             tl.atomic_add(pointers, parts[j] * 1.0, mask, sem="relaxed")
         else:
-            tl.store(pointers, parts[j], mask)
+            tl.store(pointers, rounded(parts[j], target_ptr.dtype.element_ty), mask)
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """The kernels' contract, and the work that they leave undone."""
 
+from collections import defaultdict
+
 import pytest
 import torch
 from cases import CURVES, DEVICE, KERNELS, TRITON, assert_accurate, assert_close, error, exact, make, run
@@ -8,9 +10,8 @@ import tel_triton as tel
 from tel_triton import dispatch
 
 pytest.importorskip("triton")
-import triton.language as tl
 
-from tel_triton.kernels import card, dense_plan, job, lists, sparse_launch
+from tel_triton.kernels import card, dense_plan, job, lists, sparse_launch, turns
 
 pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore::RuntimeWarning")]  # NumPy's, on NaN
 ON_TRITON = [each for each in KERNELS if not isinstance(each, str) and each.values[0].startswith("triton")]
@@ -136,16 +137,57 @@ def test_rows_in_registers_are_loaded_ahead(dtype, monkeypatch, launches):
 
 
 def test_partial_sums_that_end_inside_a_word_of_marks(sum_trees, monkeypatch):
-    monkeypatch.setattr(dense_plan.Plan, "part_blocks", lambda *_: 7)
+    monkeypatch.setattr(dense_plan.Plan, "part_blocks", 7)
+    monkeypatch.setattr(dense_plan.Plan, "turn", lambda *_: turns.Turn(blocks=7, tiles=1, step=1))
     assert_accurate(make(9, 5, 2, 5, 8), "triton_dense", sum_trees=sum_trees, gamma=0.5)
 
 
 @pytest.mark.emulated
-def test_lists_of_several_segments(monkeypatch):
+def test_lists_of_several_segments(either_mode, monkeypatch):
     if card.INTERPRETED:  # it is slow, and has no binaries that hold the sizes
-        monkeypatch.setattr(lists, "SEGMENT_TILES", tl.constexpr(2))
-        monkeypatch.setattr(lists, "CHUNK", tl.constexpr(64))
-    assert_accurate(make(lists.SEGMENT_TILES.value * 64 + 70, 5, 2, 1, 7), "triton_dense", gamma=0.1)
+        monkeypatch.setattr(lists.SEGMENT_TILES, "value", 2)
+    tiles = lists.SEGMENT_TILES.value
+    monkeypatch.setattr(dense_plan.Plan, "turn", lambda *_: turns.Turn(blocks=2, tiles=4 * tiles, step=2))
+    assert_accurate(make(tiles * 64 + 70, 5, 2, 1, 7), "triton_dense", gamma=0.1)
+
+
+@pytest.mark.parametrize("turn", [(3, 2, 1), (1, 4, 2)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "sum_trees", "dtype"),
+    [
+        ((270, 5, 2, 2, 7), True, torch.float32),
+        ((270, 5, 2, 19, 3), False, torch.float32),
+        ((270, 131, 3, 1, 7), True, torch.bfloat16),
+    ],
+)
+@pytest.mark.emulated
+def test_a_deterministic_backward_in_ragged_turns(shape, sum_trees, dtype, turn, deterministic, monkeypatch, launches):
+    use_settings(monkeypatch, stream_depth=7, dense_share=0)
+    monkeypatch.setattr(dense_plan.Plan, "turn", lambda *_: turns.Turn(*turn))
+    tensors, tolerance = make(*shape, dtype=dtype), max(1e-4, torch.finfo(dtype).eps)
+    assert_close(run(tensors, "triton", sum_trees=sum_trees), exact(tensors, sum_trees=sum_trees), tolerance)
+    assert {options["first_tile"] for name, _, options in launches if name == "block_backward"} == {
+        *range(0, 5, turn[1])
+    }
+
+
+@pytest.mark.skipif(not card.INTERPRETED, reason="it watches the interpreter")
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_only_deterministic_blocks_never_share_an_atomics_address(is_deterministic, monkeypatch, launches, request):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    owners, add = defaultdict(set), InterpreterBuilder.create_atomic_rmw
+
+    def watched(builder, operation, pointers, values, mask, *rest):
+        for address in pointers.data[mask.data].tolist():
+            owners[len(launches), address].add(builder.grid_idx)
+        return add(builder, operation, pointers, values, mask, *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_atomic_rmw", watched)
+    if is_deterministic:
+        request.getfixturevalue("deterministic")
+    run(make(130, 5, 2, 1, 7), "triton_dense")
+    assert (max(map(len, owners.values())) == 1) == is_deterministic
 
 
 @pytest.mark.parametrize(("features", "outputs"), [(131, 70), (70, 40)])  # a large card holds the second
