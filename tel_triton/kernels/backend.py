@@ -17,7 +17,7 @@ from .passes import Algorithms
 from .probe import VOTE_BYTES, chose_blocks
 from .sparse_launch import TAPE_BYTES, Walk
 
-DEEPEST_BLOCKS = 12  # past this, a block has too few rows, and the lists are too many; one less with no lists
+DEEP = 12  # two whole tiers of blocks
 FEW_ROWS = 63  # they do not fill a tile, so packing the trees is most of the blocks' work
 MOST_STREAMED_ROWS = 2**18  # each tile of them adds to the splits' gradients, and longer sums would be inexact
 
@@ -44,7 +44,7 @@ def sparse_backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wan
         # Shallow trees have few weights to pass over, a large tape of the blocks leaves no room to list terms, and
         # soft trees have too many terms.
         tape_bytes = _choose(Job.of(problem), name)[1] - VOTE_BYTES
-        is_dense = problem.shape.depth < DEEPEST_BLOCKS or tape_bytes > TAPE_BYTES
+        is_dense = problem.shape.depth < DEEP or tape_bytes > TAPE_BYTES
         if not walk or (blocks and (is_dense or (memo and chose_blocks(memo[1])))):
             return backward(problem, name, memo, grad_y, wanted)
         gradients = row_sparse.weight_gradients(walk, problem, grad_y, wanted) if any(wanted[1:]) else NO_GRADIENTS
@@ -80,9 +80,9 @@ def _run(
 def _choose(job: Job, name: str) -> tuple[Algorithms, int]:
     blocks, walk_rows = _candidates(job, name)
     tape_bytes, rows = _tape_bytes(job, blocks, walk_rows), job.shape.rows
-    walk = _walk(job, blocks) if walk_rows is None or rows <= walk_rows else None
-    is_too_long = walk and blocks and blocks.streams and rows > MOST_STREAMED_ROWS
-    return Algorithms(walk, None if is_too_long else blocks), tape_bytes
+    if blocks is None or (walk_rows is None and not _may_idle(blocks)):
+        return Algorithms(Walk(job), None), tape_bytes
+    return Algorithms(blocks.rival if walk_rows is None or rows <= walk_rows else None, blocks), tape_bytes
 
 
 def _candidates(job: Job, name: str) -> tuple[Blocks | None, int | None]:
@@ -99,7 +99,7 @@ def _candidates(job: Job, name: str) -> tuple[Blocks | None, int | None]:
     if name == "triton_dense" or routing.reaches_everything:  # where lists spare nothing, `product` is faster
         return Blocks(job._replace(settings=job.settings._replace(stream_depth=sys.maxsize))), 0
     blocks = Blocks(job)
-    if depth >= DEEPEST_BLOCKS + blocks.has_lists:
+    if depth >= DEEP and not blocks.has_lists:
         return None, None
     if blocks.break_even(rows=1) <= depth:  # tensor cores do every node sooner than the walk does one path
         return blocks, 0
@@ -107,14 +107,17 @@ def _candidates(job: Job, name: str) -> tuple[Blocks | None, int | None]:
     return blocks, None if is_probed else FEW_ROWS
 
 
-def _walk(job: Job, blocks: Blocks | None) -> Walk:
-    return Walk(job) if blocks is None else blocks.rival()
+def _may_idle(blocks: Blocks) -> int:
+    """1 if they are launched beside a walk. Past two tiers, the idle launches of many chunks would outlast it."""
+    is_short = if_within(blocks.job.shape.rows, MOST_STREAMED_ROWS) if blocks.streams else 1
+    return is_short * (torch.sym_min(1, blocks.tape_bytes) if blocks.job.shape.depth > DEEP else 1)
 
 
 def _tape_bytes(job: Job, blocks: Blocks | None, walk_rows: int | None) -> int:
     """Only one algorithm does any work, so they share a tape, even one that is not kept."""
-    walks = 1 if walk_rows is None else if_within(job.shape.rows, walk_rows)
-    walk_bytes = walks * _walk(job, blocks).tape_bytes
     if blocks is None:
-        return walk_bytes
-    return round_up(torch.sym_max(walk_bytes, blocks.tape_bytes), VOTE_BYTES) + VOTE_BYTES
+        return Walk(job).tape_bytes
+    walks = 1 if walk_rows is None else if_within(job.shape.rows, walk_rows)
+    shared = round_up(torch.sym_max(walks * blocks.rival.tape_bytes, blocks.tape_bytes), VOTE_BYTES) + VOTE_BYTES
+    has_blocks = _may_idle(blocks) if walk_rows is None else 1
+    return has_blocks * shared + (1 - has_blocks) * Walk(job).tape_bytes

@@ -11,7 +11,7 @@ from ..problem import WORKSPACE_BYTES, Wanted
 from . import block, lists
 from .job import Job, if_within
 from .launch import cdiv, power_of_2, round_up, with_registers
-from .sparse_launch import TAPE_BYTES, Walk
+from .sparse_launch import TAPE_BYTES, Budget, Walk
 from .terms import TERMS
 from .turns import Demand, Turn, best_turn
 
@@ -88,16 +88,21 @@ class Plan:
         self.x_pitch, self.y_pitch = round_up(features, 4), round_up(self.group * outputs, 4)
         self.walk_tape_bytes = TAPE_BYTES if self.has_lists and not self.streams else TAPE_BYTES // 2
 
+    @cached_property
     def rival(self) -> Walk:
         """A walk that fits beside the blocks' tape. Wide rows give up half of their own tape for room for sums."""
-        return Walk(self.job, (self.walk_tape_bytes, WORKSPACE_BYTES - CHUNK_BYTES - self.walk_tape_bytes * 3 // 2))
+        sum_bytes = WORKSPACE_BYTES - CHUNK_BYTES - self.walk_tape_bytes * 3 // 2
+        return Walk(self.job, Budget(self.walk_tape_bytes, sum_bytes, rival_tape_bytes=self.tape_bytes))
 
     def break_even(self, rows: int) -> float:
         """The splits that a row must reach in a tree for the blocks to be faster than the walk."""
-        share, depth = self.job.settings.dense_share, self.job.shape.depth
-        if self.has_lists:  # once many rows share the packing, they cost little more than one path does
-            return min(share * 2**depth, 1.4 * depth + 2.6 * 2**depth / rows)
-        return self.sum_order * share * 2**depth
+        share, (_, _, _, trees, depth) = self.job.settings.dense_share, self.job.shape
+        if not self.has_lists:
+            return self.sum_order * share * 2**depth
+        # Once many rows share the packing, lists cost little more than one path does. A walk gains nothing from
+        # having too few rows to give each multiprocessor four warps.
+        rows = max(rows, 4 * self.job.card.multiprocessors * self.rival.lanes // trees)
+        return min(share * 2**depth, 1.4 * depth + 2.6 * 2**depth / rows)
 
     def tiers(self, trees: int) -> list[Tier]:
         tiers = [Tier(0, cdiv(trees, self.top_trees), self.top_height)]

@@ -39,7 +39,7 @@ def trusted(algorithms: Algorithms, x: Tensor, wanted: Wanted | None) -> Algorit
             warnings.warn(f"The tensor-core kernels {fault}. This layer now takes the slower walk.", stacklevel=2)
         else:
             _passed.add(check)
-    return Algorithms(algorithms.blocks.rival(), None) if kind in _failed else algorithms
+    return Algorithms(algorithms.blocks.rival, None) if kind in _failed else algorithms
 
 
 @lru_cache(maxsize=1024)

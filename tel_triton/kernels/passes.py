@@ -11,7 +11,7 @@ from . import probe
 from .dense_launch import Blocks
 from .dense_plan import PRODUCT_BYTES
 from .sparse_launch import Walk
-from .sums import copy_all
+from .sums import Four, copy_all
 
 Gates = Sequence[Tensor | None]
 
@@ -67,13 +67,17 @@ def _backward(
         None if tensor is None else torch.empty_like(tensor, dtype=None if is_written else sum_dtype(tensor))
         for tensor, is_written in zip(inputs, written, strict=True)
     )
-    copy_all(None, [None if is_written else each for each, is_written in zip(sums, written, strict=True)])
-    for algorithm, gate in zip(algorithms, gates, strict=True):
-        if algorithm:
-            algorithm.backward(problem, gate, tape, grad_y, sums)
     halves = [
         torch.empty_like(tensor) if tensor is not None and each is not None and each.dtype != tensor.dtype else None
         for tensor, each in zip(inputs, sums, strict=True)
     ]
-    copy_all(None, halves, sums)
+    flags: Four = (None,) * 4
+    if algorithms.walk and any(half is not None for half in halves[1:3]):
+        found = algorithms.walk.flags(problem, gates[0], tape)
+        flags = [None if half is None else each for half, each in zip(halves, found, strict=True)]
+    copy_all(None, [None if is_written else each for each, is_written in zip(sums, written, strict=True)], flags=flags)
+    for algorithm, gate in zip(algorithms, gates, strict=True):
+        if algorithm:
+            algorithm.backward(problem, gate, tape, grad_y, sums)
+    copy_all(None, halves, sums, flags)
     return Gradients._make(each if half is None else half for half, each in zip(halves, sums, strict=True))

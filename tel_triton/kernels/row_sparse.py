@@ -133,7 +133,7 @@ def list_terms(
                 tl.store(factor_ptr + first + i, reach, fits)
             if GRADIENT is not None:
                 weigh_leaves(
-                    tape, leaves, masses, leaf_ptr, grad_y_ptr, None, None, first_row, own_rows, tree, trees,
+                    tape, leaves, masses, leaf_ptr, grad_y_ptr, None, None, 0, first_row, own_rows, tree, trees,
                     OUTPUTS, DEPTH, SUM_TREES, SUM,
                 )  # fmt: skip
                 fold(tape, masses, band, room, tapefuls, DEPTH, ROWS, GRADIENT)

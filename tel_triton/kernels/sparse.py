@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from .launch import checked, is_shut, launchable, rounded, take_gamma
-from .tape import counts, fold, is_whole, read_fork, read_leaf, walk, write_mass
+from .tape import counts, fold, is_whole, leaf_masses, read_fork, read_leaf, walk
 
 
 @triton.jit
@@ -91,7 +91,7 @@ def walk_forward(
                 is_live = ~(reach[:, None] == 0)
                 if not SUM_TREES:  # only this thread adds here, so the order is fixed
                     moves_on = is_live & (leaf[:, None] >> DEPTH != tree)
-                    _add(y_ptr + (first_y + tree) * OUTPUTS + column, y, moves_on & (tree >= 0) & is_column)
+                    _add(y_ptr + (first_y + tree) * OUTPUTS, column, y, moves_on & (tree >= 0) & is_column)
                     y, tree = tl.where(moves_on, 0, y), tl.where(moves_on, leaf[:, None] >> DEPTH, tree)
                 weights = tl.load(_rows_of(leaf_ptr, leaf, OUTPUTS, DEPTH) + column, is_live & is_column, 0)
                 y += reach[:, None] * weights.to(SUM)
@@ -99,67 +99,75 @@ def walk_forward(
                 place = lane * OUTPUTS + column
                 _put(y_ptr + place, part_ptr + place, y, (lane < rows) & is_column, tapefuls == 0, is_final)
             else:
-                _add(y_ptr + (first_y + tree) * OUTPUTS + column, y, (tree >= 0) & is_column)
+                _add(y_ptr + (first_y + tree) * OUTPUTS, column, y, (tree >= 0) & is_column)
         tapefuls += 1
         tl.debug_barrier()
 
 
 @triton.jit
 def _add(
-    pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, bound_ptr: tl.tensor = None, column: tl.tensor = 0
-) -> None:
+    row_ptr: tl.tensor, column: tl.tensor, values: tl.tensor, mask: tl.tensor, bound: tl.tensor = None
+) -> None:  # fmt: skip
     """With a bound on each column's sums, first round to a grid so coarse that they are exact, and so have no order."""
-    values = values.to(pointers.dtype.element_ty)
-    if bound_ptr is not None:
-        large = 4 * tl.load(bound_ptr + column + tl.zeros(values.shape, tl.int32), mask, 0)
-        values = (values + large) - large
+    pointers, values = row_ptr + column, values.to(row_ptr.dtype.element_ty)
+    if values.dtype == tl.float64:  # it has no vectors of atomics, so a thread with two would split their sector
+        pointers = tl.multiple_of(pointers, [8] * len(pointers.shape))
+    if bound is not None:
+        values = (values + 4 * bound) - 4 * bound
     tl.atomic_add(pointers, values, mask, sem="relaxed")
 
 
 @triton.jit
 def weigh_leaves(
     tape: tl.tensor, leaves: tl.tensor, masses: tl.tensor, leaf_ptr: tl.tensor, grad_y_ptr: tl.tensor,
-    grad_leaf_ptr: tl.tensor, bound_ptr: tl.tensor, first_row: tl.tensor, rows: tl.tensor, first_tree: tl.tensor,
-    trees: tl.tensor, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, SUM_TREES: tl.constexpr, SUM: tl.constexpr,
+    grad_leaf_ptr: tl.tensor, most_y_ptr: tl.tensor, all_rows: tl.tensor, first_row: tl.tensor, rows: tl.tensor,
+    first_tree: tl.tensor, trees: tl.tensor,
+    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, SUM_TREES: tl.constexpr, SUM: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write the masses of a tape's leaves, and add to their gradient. Either may be None."""
     ROWS: tl.constexpr = leaves.shape[0]
     lane, first = tl.arange(0, ROWS)[:, None], (first_tree << DEPTH) * OUTPUTS
     grad_y_ptr += (first_row if SUM_TREES else first_row * trees + first_tree) * OUTPUTS
-    for i in tl.range(tl.max(leaves), num_stages=_stages(OUTPUTS, ROWS)):
-        leaf, reach = read_leaf(tape, i, i < leaves, SUM)
-        own_y = lane if SUM_TREES else lane.to(tl.int64) * trees + (leaf[:, None] >> DEPTH)
-        value = tl.zeros([ROWS], SUM)
-        for start in range(0, OUTPUTS, 1024 // ROWS):
-            column, is_column = _columns(start, OUTPUTS, ROWS)
+    for start in range(0, OUTPUTS, 1024 // ROWS):
+        column, is_column = _columns(start, OUTPUTS, ROWS)
+        bound = None if most_y_ptr is None else tl.load(most_y_ptr + column, is_column).to(tl.float64) * all_rows
+        if SUM_TREES:
+            grad_y = tl.load(grad_y_ptr + lane * OUTPUTS + column, (lane < rows) & is_column, 0).to(SUM)
+        for i in tl.range(tl.max(leaves), num_stages=_stages(OUTPUTS, ROWS)):
+            leaf, reach = read_leaf(tape, i, i < leaves, SUM)
             is_live = ~(reach[:, None] == 0) & is_column
-            grad_y = tl.load(grad_y_ptr + own_y * OUTPUTS + column, (lane < rows) & is_column, 0).to(SUM)
+            if not SUM_TREES:
+                own_y = lane.to(tl.int64) * trees + (leaf[:, None] >> DEPTH)
+                grad_y = tl.load(grad_y_ptr + own_y * OUTPUTS + column, (lane < rows) & is_column, 0).to(SUM)
             weights = tl.load(_rows_of(leaf_ptr + first, leaf, OUTPUTS, DEPTH) + column, is_live, 0)
-            value += tl.sum(grad_y * weights.to(SUM), 1)
             if grad_leaf_ptr is not None:
-                target = _rows_of(grad_leaf_ptr + first, leaf, OUTPUTS, DEPTH) + column
-                _add(target, reach[:, None] * grad_y, is_live, bound_ptr, column)
-        if masses is not None:
-            write_mass(masses, i, reach * value, i < leaves, DEPTH)
-    tl.debug_barrier()
+                target = _rows_of(grad_leaf_ptr + first, leaf, OUTPUTS, DEPTH)
+                _add(target, column, reach[:, None] * grad_y, is_live, bound)
+            if masses is not None:
+                place, mass = leaf_masses(masses, i, DEPTH, ROWS), reach * tl.sum(grad_y * weights.to(SUM), 1)
+                tl.store(place, mass, (i < leaves) & (start == 0))
+                if OUTPUTS > 1024 // ROWS:  # only this warp adds here, so the order is fixed
+                    tl.atomic_add(place, mass, (i < leaves) & (start > 0), sem="relaxed")
+        tl.debug_barrier()
 
 
 @launchable
 def walk_backward(
     gate_ptr: tl.tensor, gamma_ptr: tl.tensor, x_ptr: tl.tensor, split_ptr: tl.tensor, leaf_ptr: tl.tensor,
     bias_ptr: tl.tensor, kept_ptr: tl.tensor, tape_ptr: tl.tensor, mass_ptr: tl.tensor, part_ptr: tl.tensor,
-    grad_y_ptr: tl.tensor, peak_ptr: tl.tensor, bound_ptr: tl.tensor,
+    grad_y_ptr: tl.tensor, peak_ptr: tl.tensor, most_bias_ptr: tl.tensor, most_x_ptr: tl.tensor, most_y_ptr: tl.tensor,
     grad_x_ptr: tl.tensor, grad_split_ptr: tl.tensor, grad_leaf_ptr: tl.tensor, grad_bias_ptr: tl.tensor,
     rows: tl.tensor, trees: tl.tensor, step: tl.tensor, room: tl.tensor, is_kept: tl.tensor,
-    adds: tl.tensor, y_trees: tl.tensor, FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+    adds: tl.tensor, y_trees: tl.tensor, all_rows: tl.tensor,
+    FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
     TEAM: tl.constexpr, BRANCHES: tl.constexpr, GRADIENT: tl.constexpr, SUM_TREES: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Replays forward's tape if that was kept and is whole, and otherwise walks again. It adds to zeroed gradients.
 
     grad_x is stored as y is, unless `adds`: then `part` is a zeroed grad_x. Deterministic mode launches this twice
-    (see `Walk.bound`). The first stores peaks, each the most that a row gives to any one bias. The second gets bounds
-    on the sums for each feature, the bias, and each output.
+    (see `Walk.bound`). The first stores peaks, each the most that a row gives to any one bias. The second bounds its
+    sums by the most that any bias gets, and the largest size of each feature and each output's gradient.
     """
     if is_shut(gate_ptr, OVERLAPS):
         return
@@ -185,7 +193,7 @@ def walk_backward(
         leaves, forks = counts(tape, ROWS)
         weigh_leaves(
             tape, leaves, None if GRADIENT is None else masses, leaf_ptr, grad_y_ptr, grad_leaf_ptr,
-            None if bound_ptr is None else bound_ptr + FEATURES + 1, first_row, rows, first_tree, y_trees,
+            most_y_ptr, all_rows, first_row, rows, first_tree, y_trees,
             OUTPUTS, DEPTH, SUM_TREES, SUM,
         )  # fmt: skip
         if GRADIENT is not None:
@@ -196,20 +204,21 @@ def walk_backward(
                 place, has_forks = lane * FEATURES + feature, (forks[:, None] > 0) & is_feature
                 x = tl.load(x_ptr + place, has_forks, 0).to(SUM)
                 grad_x = tl.zeros(x.shape, SUM)
+                most = None if most_x_ptr is None else tl.load(most_bias_ptr).to(tl.float64)
+                bound = None if most_x_ptr is None else tl.load(most_x_ptr + feature, is_feature).to(tl.float64) * most
                 for j in tl.range(tl.max(forks), num_stages=_stages(FEATURES, ROWS)):
                     split, grad_logit = read_fork(tape, masses, room, j, j < forks)
                     is_fork = (split[:, None] >= 0) & is_feature
                     weights = tl.load(_rows_of(split_ptr, split, FEATURES, DEPTH) + feature, is_fork, 0)
                     grad_x += grad_logit[:, None] * weights.to(SUM)
                     if grad_split_ptr is not None:
-                        target = _rows_of(grad_split_ptr + first_split * FEATURES, split, FEATURES, DEPTH) + feature
-                        _add(target, grad_logit[:, None] * x, is_fork, bound_ptr, feature)
+                        target = _rows_of(grad_split_ptr + first_split * FEATURES, split, FEATURES, DEPTH)
+                        _add(target, feature, grad_logit[:, None] * x, is_fork, bound)
                     if grad_bias_ptr is not None:
-                        adds_bias = (split >= 0) & (start == 0)
-                        _add(grad_bias_ptr + first_split + split, grad_logit, adds_bias, bound_ptr, FEATURES)
+                        _add(grad_bias_ptr + first_split, split, grad_logit, (split >= 0) & (start == 0), most)
                 if grad_x_ptr is not None:
                     if adds != 0:
-                        _add(part_ptr + first_row * FEATURES + place, grad_x, has_forks)
+                        _add(part_ptr + first_row * FEATURES, place, grad_x, has_forks)
                     else:
                         result = grad_x_ptr + first_row * FEATURES + place
                         part = part_ptr + tl.program_id(0) * ROWS * FEATURES + place

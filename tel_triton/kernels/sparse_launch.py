@@ -1,8 +1,8 @@
 """How the sparse algorithm shares out rows and trees, and its launches."""
 
-from functools import cached_property
+from functools import cached_property, reduce
 from math import gcd
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,17 +14,41 @@ from .job import Job, if_within
 from .launch import cdiv, gamma_arguments, power_of_2, round_up, with_registers
 from .replay import launch
 from .sparse import walk_backward, walk_forward
-from .sums import Target, add_parts, copy_all
+from .sums import Four, Target, add_parts, copy_all
+from .touched import GRAIN, flag_touched
 
 TAPE_BYTES = WORKSPACE_BYTES * 7 // 32  # backward has the kept tape, one of its own, and half as much for masses
 SUM_BYTES = WORKSPACE_BYTES * 14 // 32  # partial sums, or else the weights' gradients in float64
 HELD_COLUMNS = 2048  # of x, over a warp's rows: 64 registers
 TEAM_THREADS = 8  # they read a cache line of aligned rows, and more would only add shuffles
+FLAG_DEPTH = 13  # from which rows leave enough of a tree untouched to pay for two more launches
+
+
+class Budget(NamedTuple):
+    tape_bytes: int
+    sum_bytes: int
+    rival_tape_bytes: int = 0  # the blocks' tape takes the place of the walk's if it is the longer
+
+
+class Bounds(NamedTuple):
+    """The most that any bias gets, and the largest size in each column of x and of grad_y."""
+
+    bias: Tensor | None = None
+    x: Tensor | None = None
+    y: Tensor | None = None
+
+
+NO_BOUNDS = Bounds()
+
+
+def _largest(matrix: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(matrix.flatten(0, -2), torch.inf, 0)
 
 
 class Walk:
-    def __init__(self, job: Job, budget: tuple[int, int] | None = None) -> None:
-        self.job, (tape_bytes, sum_bytes) = job, budget or (TAPE_BYTES, SUM_BYTES)
+    def __init__(self, job: Job, budget: Budget | None = None) -> None:
+        self.job = job
+        tape_bytes, sum_bytes, self.rival_tape_bytes = budget or Budget(TAPE_BYTES, SUM_BYTES)
         _, features, outputs, trees, depth = job.shape
         is_double = job.dtypes.x == torch.float64
         self.sum_dtype, self.word = (torch.float64, torch.int64) if is_double else (torch.float32, torch.int32)
@@ -36,7 +60,8 @@ class Walk:
         threads = max(32 // self.lanes, min(TEAM_THREADS, power_of_2(features // vector)))
         self.team = self.lanes, threads, vector, min(features, held)
 
-        self.most_trees = max(1, sum_bytes // (8 * (features + outputs + 1) << depth))  # to a group
+        self.tree_bytes = 8 * (features + outputs + 1) << depth  # of its sums in float64
+        self.most_trees = max(1, sum_bytes // self.tree_bytes)  # to a group
         self.least_room, least_groups = 4 * depth + 4, cdiv(trees, self.most_trees)
         self.records = tape_bytes // (2 * self.word.itemsize)
         self.most_lanes = min(  # in one launch
@@ -110,38 +135,63 @@ class Walk:
     ) -> None:
         kept = self._tape(grad_y, tape) if tape is not None and self.tape_bytes else None
         if not self.writes.split_weight:
-            return self.differentiate(problem, gate, kept, grad_y, gradients)
+            return self._differentiate(problem, gate, kept, grad_y, gradients)
         (_, step, room), (rows, _, _, trees, _) = self.sizes, self.job.shape
-        gradients, bounds = self.bound(problem, gate, kept, grad_y, gradients)
-        for some in chunks.split(trees, self.most_trees // step * step):
-            own = chunks.of_gradients(gradients, ALL, some)
-            sums = [None if each is None else torch.empty_like(each, dtype=torch.float64) for each in own[1:]]
-            copy_all(gate, [None, *sums])
-            start = (some.start or 0) // step * round_up(rows, self.lanes) * room * 2
-            self.differentiate(
-                chunks.of_problem(problem, ALL, some), gate, None if kept is None else kept[start:],
-                chunks.of_outputs(grad_y, ALL, some), Gradients(own.x, *sums), bounds=bounds,
-            )  # fmt: skip
-            copy_all(gate, [None, *own[1:]], [None, *sums])
-            del sums
+        gradients, bounds = self._bound(problem, gate, kept, grad_y, gradients)
+        if all(each is None for each in gradients):
+            return
+        for some in chunks.split(trees, self._float64_groups * step):
+            part, own = chunks.of_problem(problem, ALL, some), chunks.of_gradients(gradients, ALL, some)
+            own_tape = (
+                None if kept is None else kept[(some.start or 0) // step * round_up(rows, self.lanes) * room * 2 :]
+            )
+            flags = self.flags(part, gate, own_tape)
+            sums = [None, *(None if each is None else torch.empty_like(each, dtype=torch.float64) for each in own[1:])]
+            copy_all(gate, sums, flags=flags)
+            own_grad_y = chunks.of_outputs(grad_y, ALL, some)
+            self._differentiate(part, gate, own_tape, own_grad_y, Gradients(own.x, *sums[1:]), bounds=bounds)
+            copy_all(gate, own._replace(x=None), sums, flags)
+            del sums, flags
 
-    def bound(
+    @property
+    def _float64_groups(self) -> int:
+        """How many groups' sums there is room for, beside the tapes, the masses and the flags."""
+        own = 2 * self.word.itemsize * self._records(min(self.job.shape.rows, self.chunk_rows))
+        room = WORKSPACE_BYTES * 63 // 64 - max(self.tape_bytes, self.rival_tape_bytes) - own * 3 // 2
+        return max(1, room // (self.sizes[1] * self.tree_bytes))
+
+    def flags(self, problem: Problem, gate: Tensor | None, kept: Tensor | None) -> Four:
+        """For each input, where its gradient is touched, or None if that is not known."""
+        if kept is None or not self.tape_bytes or self.job.shape.depth < FLAG_DEPTH:
+            return None, None, None, None
+        (rows, features, outputs, trees, depth), (_, step, room) = problem.shape, self.sizes
+        flags = [kept.new_empty(1 + cdiv(each.numel(), GRAIN.value), dtype=torch.int8) for each in problem.inputs[1:3]]
+        copy_all(None, [None, *flags, None])
+        launch(
+            flag_touched, cdiv(rows, self.lanes) * cdiv(trees, step), gate, self._tape(kept, kept), *flags,
+            rows, step, room, depth,
+            FEATURES=features, OUTPUTS=outputs, ROWS=self.lanes, num_warps=1,
+        )  # fmt: skip
+        return None, *flags, None
+
+    def _bound(
         self, problem: Problem, gate: Tensor | None, kept: Tensor | None, grad_y: Tensor, gradients: Gradients
-    ) -> tuple[Gradients, Tensor | None]:
+    ) -> tuple[Gradients, Bounds]:
         """A deterministic backward's first pass. It finds grad_x, and returns what is left with bounds on its sums."""
         if not self.job.is_deterministic:
-            return gradients, None
-        peaks = grad_y.new_zeros(self.sizes[0], dtype=self.sum_dtype)
-        if gradients.through_splits:
-            self.differentiate(problem, gate, kept, grad_y, Gradients(gradients.x, None, None, None), peaks=peaks)
-        x, grad = (torch.linalg.vector_norm(each.flatten(0, -2), torch.inf, 0).double() for each in (problem.x, grad_y))
-        bounds = torch.cat([peaks.amax() * torch.cat([x, x.new_ones(1)]), len(grad_y) * grad])
-        return gradients._replace(x=None), bounds
+            return gradients, NO_BOUNDS
+        most_y = _largest(grad_y)
+        if not gradients.through_splits:
+            return gradients, Bounds(y=most_y)
+        peaks: list[Tensor] = []
+        self._differentiate(problem, gate, kept, grad_y, Gradients(gradients.x, None, None, None), peaks=peaks)
+        return gradients._replace(x=None), Bounds(reduce(torch.add, peaks).amax(), _largest(problem.x), most_y)
 
-    def differentiate(
+    def _differentiate(
         self, problem: Problem, gate: Tensor | None, kept: Tensor | None, grad_y: Tensor, gradients: Gradients,
-        peaks: Tensor | None = None, bounds: Tensor | None = None,
+        peaks: list[Tensor] | None = None, bounds: Bounds = NO_BOUNDS,
     ) -> None:  # fmt: skip
+        """`peaks` gets, for each chunk of rows, the most that a bias of each group can get from it."""
         step, (_, features, _, trees, _) = self.sizes[1], problem.shape
         tape, groups, adds = self._tape(grad_y, None), cdiv(trees, step), not self.writes.x
         masses = tape.new_empty(len(tape) // 2, dtype=self.sum_dtype)
@@ -153,15 +203,15 @@ class Walk:
             launch(
                 walk_backward, cdiv(len(x), self.lanes) * groups,
                 gate, problem.gamma, x, *problem.inputs[1:], tape if kept is None else kept, tape, masses, parts,
-                cut(grad_y, rows), own_peaks, bounds, x if adds and grad_x is not None else grad_x, *gradients[1:],
-                is_kept=int(kept is not None), adds=int(adds), y_trees=self.job.shape.trees,
+                cut(grad_y, rows), own_peaks, *bounds, x if adds and grad_x is not None else grad_x, *gradients[1:],
+                is_kept=int(kept is not None), adds=int(adds), y_trees=self.job.shape.trees, all_rows=len(problem.x),
                 GRADIENT=formula.text(problem.routing, "gradient") if through_splits else None,
-                **self._arguments(x, problem),
+                **self._arguments(x, problem) | ({} if bounds.y is None else with_registers(255)),
             )  # fmt: skip
             if grad_x is not None and parts is not None and groups > 1 and not adds:
                 add_parts(gate, parts, Target(grad_x, features, False, features))
             if peaks is not None and own_peaks is not None:
-                peaks += own_peaks.sum((1, 2))
+                peaks.append(own_peaks.sum((1, 2)))
             del parts
 
     def _arguments(self, x: Tensor, problem: Problem) -> dict[str, Any]:

@@ -11,8 +11,11 @@ from torch import Tensor
 from .launch import cdiv, is_shut, launchable, power_of_2, rounded, with_registers
 from .lists import MARKS, first_bits
 from .replay import launch
+from .touched import is_touched
 
 COPY_CHUNK = tl.constexpr(4096)
+
+Four = Sequence[Tensor | None]
 
 
 class Target(NamedTuple):
@@ -115,18 +118,19 @@ def sum_parts(
     write(tl.sum(total, 0), group, row, rows, column, out_ptr, map_ptr, out_rows, out_columns, pitch, width, adds, UNIT)
 
 
-def copy_all(
-    gate: Tensor | None, targets: Sequence[Tensor | None], sources: Sequence[Tensor | None] = (None,) * 4
-) -> None:
-    """Fill each of four contiguous targets that is not None from its source, or with zeros."""
+def copy_all(gate: Tensor | None, targets: Four, sources: Four = (None,) * 4, flags: Four = (None,) * 4) -> None:
+    """Fill each of four contiguous targets that is not None from its source, or with zeros.
+
+    With flags, a source counts as zero where it is not touched, and a target with no source is left alone there.
+    """
     sizes = [0 if target is None else target.numel() for target in targets]
     if programs := sum(cdiv(size, COPY_CHUNK.value) for size in sizes):
-        launch(copy_four, programs, gate, tuple(targets), tuple(sources), *sizes)
+        launch(copy_four, programs, gate, tuple(targets), tuple(sources), tuple(flags), *sizes)
 
 
 @launchable
 def copy_four(
-    gate_ptr: tl.tensor, targets_ptr: tl.tuple, sources_ptr: tl.tuple,
+    gate_ptr: tl.tensor, targets_ptr: tl.tuple, sources_ptr: tl.tuple, flags_ptr: tl.tuple,
     first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns a chunk of one target, of the four sizes given."""
@@ -136,16 +140,18 @@ def copy_four(
     for i in tl.static_range(4):
         if targets_ptr[i] is not None:
             place = start + tl.arange(0, COPY_CHUNK)
-            if (start >= 0) & (start + COPY_CHUNK <= sizes[i]):  # a mask would rule out vectors
-                _copy(targets_ptr[i], sources_ptr[i], place, None)
+            if (start >= 0) & (start + COPY_CHUNK <= sizes[i]):  # a mask that varies would rule out vectors
+                _copy(targets_ptr[i], sources_ptr[i], flags_ptr[i], place, tl.full([COPY_CHUNK], True, tl.int1))
             elif (start >= 0) & (start < sizes[i]):
-                _copy(targets_ptr[i], sources_ptr[i], place, place < sizes[i])
+                _copy(targets_ptr[i], sources_ptr[i], flags_ptr[i], place, place < sizes[i])
             start -= tl.cdiv(sizes[i], COPY_CHUNK) * COPY_CHUNK
 
 
 @triton.jit
-def _copy(target_ptr: tl.tensor, source_ptr: tl.tensor, place: tl.tensor, mask: tl.tensor) -> None:
+def _copy(target_ptr: tl.tensor, source_ptr: tl.tensor, flag_ptr: tl.tensor, place: tl.tensor, mask: tl.tensor) -> None:
+    is_sum = mask if flag_ptr is None else mask & is_touched(flag_ptr, place, mask)
     if source_ptr is None:
-        tl.store(target_ptr + place, 0, mask)
+        tl.store(target_ptr + place, 0, is_sum)
     else:
-        tl.store(target_ptr + place, rounded(tl.load(source_ptr + place, mask), target_ptr.dtype.element_ty), mask)
+        values = tl.load(source_ptr + place, is_sum, 0)
+        tl.store(target_ptr + place, rounded(values, target_ptr.dtype.element_ty), mask)

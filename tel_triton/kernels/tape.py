@@ -78,9 +78,18 @@ def read_fork(tape: tl.tensor, masses: tl.tensor, room: tl.tensor, j: tl.tensor,
 
 
 @triton.jit
-def write_mass(masses: tl.tensor, i: tl.tensor, mass: tl.tensor, mask: tl.tensor, DEPTH: tl.constexpr) -> None:
-    """Of each row's leaf i, for `fold`."""
-    tl.store(masses + tl.arange(0, mask.shape[0]) + (2 * DEPTH + i) * mask.shape[0], mass, mask)
+def read_nodes(tape: tl.tensor, room: tl.tensor, i: tl.tensor, leaves: tl.tensor, forks: tl.tensor) -> tl.tuple:
+    """For several i, the numbers of each row's leaf i and of its fork i's split, or -1."""
+    ROWS: tl.constexpr = leaves.shape[0]
+    records, i = tape + 2 * tl.arange(0, ROWS)[None, :], i[:, None]
+    leaf = tl.load(records + 2 * ROWS * (2 + i), i < leaves[None, :], -1)
+    return leaf, tl.load(records + 2 * ROWS * (room - 1 - 2 * i), i < forks[None, :], -1)
+
+
+@triton.jit
+def leaf_masses(masses: tl.tensor, i: tl.tensor, DEPTH: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+    """Where `fold` expects the mass of each row's leaf i."""
+    return masses + tl.arange(0, ROWS) + (2 * DEPTH + i) * ROWS
 
 
 @triton.jit

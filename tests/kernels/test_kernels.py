@@ -216,6 +216,8 @@ def test_blocks_in_chunks_of_rows_and_trees(backend, sum_trees, monkeypatch, lau
 @pytest.mark.emulated
 def test_the_walk_in_chunks_of_rows_and_trees(size, rows, sum_trees, monkeypatch):
     monkeypatch.setattr(sparse_launch, "SUM_BYTES", size)
+    monkeypatch.setattr(sparse_launch, "WORKSPACE_BYTES", 1)
+    monkeypatch.setattr(sparse_launch, "FLAG_DEPTH", 2)
     assert_accurate(make(rows, 3, 2, 3, 2), "triton_sparse", sum_trees=sum_trees)
 
 
@@ -249,6 +251,32 @@ def test_backward_leaves_the_tape_as_it_was(backend, monkeypatch):
     dispatch.backward(problem._replace(gamma=memo[0]), backend, memo, y, [True] * 4)
     assert len(before) > 0
     assert torch.equal(before, memo[1])
+
+
+@pytest.mark.parametrize(("features", "outputs"), [(3, 2), (70, 131)])
+@pytest.mark.parametrize(("gamma", "tape_bytes"), [(0.3, 2**20), (3, 1)], ids=["whole tape", "filled tape"])
+@pytest.mark.emulated
+def test_sums_are_zeroed_and_read_wherever_they_are_touched(
+    features, outputs, gamma, tape_bytes, either_mode, monkeypatch, launches
+):
+    use_settings(monkeypatch, walk_programs=0, block_programs=tape_bytes)  # the second tells the plans apart
+    monkeypatch.setattr(sparse_launch, "FLAG_DEPTH", 5)
+    monkeypatch.setattr(sparse_launch, "TAPE_BYTES", tape_bytes)
+    monkeypatch.setattr(sparse_launch.Walk, "_float64_groups", 1)
+    monkeypatch.setattr(torch, "empty_like", lambda like, **options: torch.full_like(like, torch.nan, **options))
+    tensors = make(9, features, outputs, 2, 5, dtype=torch.bfloat16)
+    assert_close(run(tensors, "triton_sparse", gamma=gamma), exact(tensors, gamma=gamma), 2**-8)
+    assert "flag_touched" in [name for name, *_ in launches]
+
+
+def test_untouched_sums_cost_nothing(traffic):
+    moved = []
+    for depth in (sparse_launch.FLAG_DEPTH - 1, sparse_launch.FLAG_DEPTH):
+        traffic.update(load=0, store=0)
+        tensors = make(2, 32, 32, 1, depth, dtype=torch.bfloat16, bias=False)
+        run(tensors, "triton_sparse", gamma=0.1)
+        moved.append(traffic["store"] / (tensors[1].nbytes + tensors[2].nbytes))
+    assert moved[0] > 3 > 1.1 > moved[1] > 1
 
 
 def test_many_rows_are_summed_in_float64(monkeypatch):

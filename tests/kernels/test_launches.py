@@ -17,7 +17,7 @@ pytest.importorskip("triton")
 from triton.runtime.jit import KernelInterface, mangle_type
 
 from tel_triton.bench import offline
-from tel_triton.kernels import backend, card, job, probe, replay
+from tel_triton.kernels import backend, card, job, probe, replay, sparse_launch
 from tel_triton.kernels.dense_launch import Blocks
 from tel_triton.kernels.sparse_launch import Walk
 
@@ -59,6 +59,8 @@ def step(shape, name="triton", dtype=torch.float32, **changes):
         ((8192, 64, 8, 32, 10), "smooth_step", {"block", "walk"}),
         ((8192, 64, 8, 32, 12), "smooth_step", {"block", "walk"}),
         ((8192, 64, 8, 32, 13), "smooth_step", {"walk"}),
+        ((1024, 64, 8, 8, 14), "smooth_step", {"block", "walk"}),
+        ((1024, 64, 8, 8, 20), "smooth_step", {"walk"}),
         ((8, 64, 8, 32, 9), "smooth_step", {"block", "walk"}),
         ((4096, 1024, 100, 32, 6), "smooth_step", {"block"}),
         ((4096, 1024, 100, 2, 9), "smooth_step", {"block", "walk"}),
@@ -98,9 +100,20 @@ def test_in_deterministic_mode_the_algorithm_not_chosen_leaves_no_trace(shape, g
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize("gamma", [0.01, 100])
+@pytest.mark.emulated
+def test_half_precision_sums_are_rounded_whichever_algorithm_made_them(gamma, monkeypatch, launches):
+    monkeypatch.setattr(sparse_launch, "FLAG_DEPTH", 8)
+    monkeypatch.setattr(torch, "empty_like", lambda like, **options: torch.full_like(like, torch.nan, **options))
+    tensors = make(6, 4, 2, 1, 8, dtype=torch.bfloat16)
+    assert_close(run(tensors, "triton", gamma=gamma), exact(tensors, gamma=gamma), 2**-7)
+    assert {"probe", "flag_touched"} <= {name for name, *_ in launches}
+
+
+@pytest.mark.kernels
 @pytest.mark.parametrize(("gamma", "lists_terms"), [(0.01, True), (100, False)])
 def test_sparse_gradients_follow_the_probe(gamma, lists_terms, monkeypatch):
-    monkeypatch.setattr(backend, "DEEPEST_BLOCKS", 8)
+    monkeypatch.setattr(backend, "DEEP", 8)
     calls, listed = [], backend.row_sparse.weight_gradients
     monkeypatch.setattr(backend.row_sparse, "weight_gradients", lambda *args: calls.append(args) or listed(*args))
     x, *weights = tensors = make(5, 4, 2, 1, 8)
@@ -178,6 +191,8 @@ class PeakBytes(TorchDispatchMode):
         (60_000, 128, 32, 3, 12),
         (100_000, 100, 30, 1, 10),
         (4096, 32, 8, 4, 18),
+        (2001, 33, 5, 7, 14),
+        (4096, 64, 8, 16, 14),
     ],
 )
 def test_grids_and_workspace_are_bounded(shape, name, is_deterministic, dry, request):
@@ -199,6 +214,7 @@ def test_grids_and_workspace_are_bounded(shape, name, is_deterministic, dry, req
         (30_000, 128, 32, 4, 10),
         (4096, 32, 4, 10, 12),
         (4096, 301, 7, 17, 9),
+        (4096, 64, 8, 8, 13),
     ],
 )
 def test_a_replay_has_room_for_all_its_scratch_at_once(shape, dry):
@@ -245,8 +261,9 @@ def test_precision_follows_pytorch(dry):
 
 @pytest.mark.parametrize("name", ["triton", "triton_sparse"])
 @pytest.mark.parametrize("rows", [1, 63, 64, 8192, 2**22])
-def test_the_compiler_is_told_the_size_of_the_tape(name, rows, dry):
-    problem = offline.meta_problem(Shape(rows, 64, 8, 32, 10))
+@pytest.mark.parametrize(("trees", "depth"), [(32, 10), (8, 14)])
+def test_the_compiler_is_told_the_size_of_the_tape(name, rows, trees, depth, dry):
+    problem = offline.meta_problem(Shape(rows, 64, 8, trees, depth))
     memo = dispatch.forward(problem, name, keep=True)[1]
     assert [(each.shape, each.dtype) for each in dispatch.memo_like(problem, name)] == [
         (each.shape, each.dtype) for each in memo
