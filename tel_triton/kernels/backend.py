@@ -120,4 +120,4 @@ def _tape_bytes(job: Job, blocks: Blocks | None, walk_rows: int | None) -> int:
     walks = 1 if walk_rows is None else if_within(job.shape.rows, walk_rows)
     shared = round_up(torch.sym_max(walks * blocks.rival.tape_bytes, blocks.tape_bytes), VOTE_BYTES) + VOTE_BYTES
     has_blocks = _may_idle(blocks) if walk_rows is None else 1
-    return has_blocks * shared + (1 - has_blocks) * Walk(job).tape_bytes
+    return torch.sym_max(has_blocks * shared, (1 - has_blocks) * Walk(job).tape_bytes)

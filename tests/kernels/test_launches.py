@@ -7,6 +7,8 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 from cases import DEVICE, assert_accurate, assert_close, exact, make, run
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tel_triton as tel
@@ -269,6 +271,18 @@ def test_the_compiler_is_told_the_size_of_the_tape(name, rows, trees, depth, dry
         (each.shape, each.dtype) for each in memo
     ]
     assert (memo[1].numel() > 100 * rows) == (rows < 2**22)  # a job in chunks keeps nothing for its rows
+
+
+@pytest.mark.parametrize(("trees", "depth"), [(32, 10), (8, 14)])
+def test_one_compiled_graph_knows_the_tape_for_any_rows(trees, depth, dry):
+    problem, mode = offline.meta_problem(Shape(777, 64, 8, trees, depth)), FakeTensorMode(shape_env=ShapeEnv())
+    x = mode.from_tensor(torch.empty(777, 64), static_shapes=False)
+    with mode:
+        size = dispatch.memo_like(problem._replace(x=x), "triton")[1].shape[0].node.expr
+    assert not [guard for guard in mode.shape_env.guards if guard.expr.has(x.shape[0].node.expr)]
+    for rows in (2, 3000, 50_000):
+        tape = dispatch.memo_like(problem._replace(x=problem.x.new_empty(rows, 64)), "triton")[1]
+        assert size.subs(x.shape[0].node.expr, rows) == len(tape)
 
 
 @pytest.mark.kernels
