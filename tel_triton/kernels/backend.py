@@ -68,7 +68,7 @@ def _run(
     grad_y: Tensor | None = None,
     wanted: Wanted | None = None,
 ) -> Any:
-    algorithms = guard.trusted(chosen, problem.x, wanted)
+    algorithms = guard.trusted(chosen, problem, wanted)
     tape = tape if algorithms is chosen and tape is not None and tape.numel() else None
     work = partial(passes.run, algorithms, problem, tape, grad_y, wanted)
     if algorithms is not chosen or problem.x.is_meta or not algorithms.is_replayable:

@@ -27,14 +27,14 @@ _passed: set[tuple[Job, bool, Wanted | None]] = set()
 _failed: set[Job] = set()  # for good and in both passes, since backward must not read a tape that forward did not write
 
 
-def trusted(algorithms: Algorithms, x: Tensor, wanted: Wanted | None) -> Algorithms:
+def trusted(algorithms: Algorithms, problem: Problem, wanted: Wanted | None) -> Algorithms:
     """The same, or else the walk alone. `wanted` is None for a forward pass."""
-    if algorithms.blocks is None or INTERPRETED or x.is_meta:
+    if algorithms.blocks is None or INTERPRETED or problem.x.is_meta:
         return algorithms
     case, kind = _small_case(algorithms.blocks)
     check = case, algorithms.walk is not None, wanted
     if kind not in _failed and check not in _passed:
-        if fault := _fault(*check, x.device):
+        if fault := _fault(*check, problem):
             _failed.add(kind)
             warnings.warn(f"The tensor-core kernels {fault}. This layer now takes the slower walk.", stacklevel=2)
         else:
@@ -52,7 +52,8 @@ def _small_case(blocks: Blocks) -> tuple[Job, Job]:
     return case, case._replace(allows_tf32=False, is_deterministic=False)
 
 
-def _fault(case: Job, is_gated: bool, wanted: Wanted | None, device: torch.device) -> str | None:
+def _fault(case: Job, is_gated: bool, wanted: Wanted | None, like: Problem) -> str | None:
+    device, band = like.x.device, case.shape.features**0.5  # a third of the splits are forks
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return "cannot be checked while a CUDA graph is captured: run one step before the capture"
     (rows, features, outputs, trees, depth), dtypes = case.shape, case.dtypes
@@ -66,7 +67,7 @@ def _fault(case: Job, is_gated: bool, wanted: Wanted | None, device: torch.devic
         split_weight=random(dtypes.split_weight, trees, 2**depth - 1, features),
         leaf_weight=random(dtypes.leaf_weight, trees, 2**depth, outputs),
         split_bias=None if dtypes.split_bias is None else random(dtypes.split_bias, trees, 2**depth - 1),
-        gamma=torch.full((), features**0.5, dtype=torch.float32, device=device),  # a third of the splits are forks
+        gamma=like.gamma.new_full((), band) if isinstance(like.gamma, Tensor) else band,  # so the call's kernels serve
         routing=case.routing,
         sum_trees=case.sum_trees,
         output_dtype=dtypes.y,
