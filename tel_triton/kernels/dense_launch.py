@@ -171,8 +171,11 @@ class Chunk:
                     parts = own.x.new_empty(count, size, plan.x_pitch, dtype=plan.part_dtype)
                 self._backward(tier, blocks, tiles, turn.step, Gradients(parts, *copies), wanted, segment)
                 if own.x is not None and parts is not None:
-                    own_marks = None if marks is None else marks[:, :, rows]
-                    add_parts(self.gate, parts, self._target(own.x[rows], False), blocks.start, marks=own_marks)
+                    target = self._target(own.x[rows], False)
+                    if marks is None:
+                        add_parts(self.gate, parts, target)
+                    else:  # a turn has few rows, and many blocks
+                        add_parts(self.gate, parts, target, blocks.start, marks=marks[:, :, rows], least_rows=2)
                 del parts
             for gradient, copy, row_map in zip(own[1:], copies, maps, strict=True):
                 if gradient is not None and copy is not None and row_map is not None:

@@ -67,21 +67,23 @@ def add_parts(
     first: int = 0,
     group_parts: int = 0,
     marks: Tensor | None = None,
+    least_rows: int = 8,
 ) -> None:
     """Add up parts [count, rows, width], each `group_parts` of them, or else all, into a group of the target.
 
-    The parts are numbered from `first`. With `marks`, only the rows that are marked hold anything.
+    The parts are numbered from `first`. With `marks`, only the rows that are marked hold anything. A program
+    takes at least `least_rows`.
     """
     count, rows, width = parts.shape
     group_parts = group_parts or first + count
     groups, columns = cdiv(first + count, group_parts) - first // group_parts, min(64, power_of_2(width))
-    tile_rows = max(8 if marks is None else 2, 128 // columns)
+    tile_rows, vector = max(least_rows, 128 // columns), max(4, 16 // parts.itemsize)
     launch(
         sum_parts, groups * cdiv(rows, tile_rows) * cdiv(width, columns),
         gate, parts, marks, first, first + count, group_parts, rows, width,
         0 if marks is None else marks.stride(1), **target.arguments,
-        PARTS=(1024 if marks is None else 512) // (tile_rows * columns), ROWS=tile_rows, COLUMNS=columns,
-        VECTOR=gcd(width, 4), **with_registers(128),
+        PARTS=(256 if marks is None else 128) * vector // (tile_rows * columns), ROWS=tile_rows, COLUMNS=columns,
+        VECTOR=gcd(width, vector), **with_registers(128),
     )  # fmt: skip
 
 
