@@ -13,7 +13,7 @@ from .formula import run
 from .launch import VOTES, gamma_arguments, launchable, take_gamma, with_registers
 from .replay import launch
 from .sparse_launch import Walk
-from .team import hold, logits, own_lane
+from .team import fetch, hold, logits, own_lane
 
 VOTE_BYTES = 2 * VOTES.value * 4
 
@@ -55,11 +55,12 @@ def probe(
     """
     lane, is_first = own_lane(TEAM)
     path, band = (tl.program_id(0) * TEAM[0] + lane).to(tl.int64), take_gamma(gamma_ptr, copy_ptr, gamma, tl.float32)
-    x = hold(x_ptr, path * rows // (VOTES * TEAM[0]), FEATURES, TEAM, tl.float32)
+    x = hold(x_ptr, path * rows // (VOTES * TEAM[0]), FEATURES, TEAM)
     first_split, coins = path * 7919 % trees * ((1 << depth) - 1), path * 0x9E3779B1 >> 8  # Fibonacci hashing
     node, weight, visits = tl.zeros([32], tl.int64), is_first.to(tl.int32), tl.zeros([32], tl.int32)
     for level in range(depth):
-        left, right = run(BRANCHES, (logits(x, split_ptr, bias_ptr, first_split + node, FEATURES, TEAM), band))
+        split = fetch(split_ptr, bias_ptr, first_split + node, FEATURES, TEAM)
+        left, right = run(BRANCHES, (logits(x, split, FEATURES, TEAM, tl.float32), band))
         is_fork = (left > 0) & (right > 0)
         visits, weight = visits + weight, tl.where(is_fork, 2 * weight, weight)
         node = 2 * node + 1 + tl.where(is_fork, coins >> 23 - level & 1, (right > 0).to(tl.int64))

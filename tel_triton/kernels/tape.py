@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from .formula import run
-from .team import hold, logits, own_lane
+from .team import fetch, hold, logits, own_lane
 
 
 @triton.jit
@@ -98,6 +98,13 @@ def _log2(power: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _split_at(place: tl.tensor, height: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+    """Its number, counted over the warp's trees."""
+    LEAVES: tl.constexpr = 2**DEPTH
+    return (place & -LEAVES) - (place >> DEPTH) + ((place & LEAVES - 1 | LEAVES) >> height) - 1
+
+
+@triton.jit
 def walk(
     x_ptr: tl.tensor, split_ptr: tl.tensor, bias_ptr: tl.tensor, gamma: tl.tensor, tape: tl.tensor, room: tl.tensor,
     rows: tl.tensor, done: tl.tensor, stop: tl.tensor,
@@ -111,23 +118,30 @@ def walk(
     LEAVES: tl.constexpr = 2**DEPTH
     RECORD: tl.constexpr = 2 * TEAM[0]
     lane, is_writer = own_lane(TEAM)
-    x = hold(x_ptr, tl.minimum(lane, rows - 1), FEATURES, TEAM, gamma.dtype)
+    x = hold(x_ptr, tl.minimum(lane, rows - 1), FEATURES, TEAM)
     active = (lane < rows) & (done < stop)
     place, height, pending = done & -LEAVES, tl.full([32], DEPTH, tl.int32), tl.zeros([32], tl.int32)
     leaves, forks, reach, stack = pending, pending, tl.full([32], 1, gamma.dtype), ()
     for _ in tl.static_range(max(1, DEPTH - 1)):
         stack = stack + (reach,)
     tape += 2 * lane
+    split = _split_at(place, height, DEPTH)
+    weights = fetch(split_ptr, bias_ptr, tl.where(active, split, 0), FEATURES, TEAM)
     while tl.max(active.to(tl.int32)) != 0:
-        split = (place & -LEAVES) - (place >> DEPTH) + ((place & LEAVES - 1 | LEAVES) >> height) - 1
-        logit = logits(x, split_ptr, bias_ptr, tl.where(active, split, 0), FEATURES, TEAM)
+        logit = logits(x, weights, FEATURES, TEAM, gamma.dtype)
         left, right = run(BRANCHES, (logit, gamma))
         # A NaN forks, so that its gradient is written, but only once, so that the row does not go everywhere.
         goes_left = ~(left == 0)
         is_fork = goes_left & ~(right == 0) & (reach == reach)
         left, right, half = reach * left, reach * right, 1 << height - 1
         is_low, is_old = height == 1, place + half <= done
+        stays_left, size = goes_left & ~is_old, (pending | LEAVES) & -(pending | LEAVES)
+        moved = tl.where(is_low, (place & -size) + size, tl.where(stays_left, place, place + half))
+        height = tl.where(is_low, _log2(size), height - 1)
+        next_split = _split_at(moved, height, DEPTH)
+        weights = fetch(split_ptr, bias_ptr, tl.where(active & (moved < stop), next_split, 0), FEATURES, TEAM)
 
+        # The rest of the turn is done while the next split is on its way.
         _write(tape + (room - 1 - 2 * forks) * RECORD, split, logit, is_writer & active & is_fork)
         _write(tape + (room - 2 - 2 * forks) * RECORD, leaves, place + half, is_writer & active & is_fork)
         forks += (active & is_fork).to(tl.int32)
@@ -138,12 +152,8 @@ def walk(
         _write(tape + (2 + leaves) * RECORD, place + 1, right, is_writer & has_right)
         leaves += has_right.to(tl.int32)
 
-        goes_left &= ~is_old
-        pushes, size = goes_left & is_fork & ~is_low, (pending | LEAVES) & -(pending | LEAVES)
-        moved = tl.where(is_low, (place & -size) + size, tl.where(goes_left, place, place + half))
-        place = tl.where(active, moved, place)
-        height = tl.where(is_low, _log2(size), height - 1)
-        reach = tl.where(is_low, tl.where(pending == 0, 1, stack[0]), tl.where(goes_left, left, right))
+        pushes, split, place = stays_left & is_fork & ~is_low, next_split, tl.where(active, moved, place)
+        reach = tl.where(is_low, tl.where(pending == 0, 1, stack[0]), tl.where(stays_left, left, right))
         pending = tl.where(is_low, pending & ~size, tl.where(pushes, pending | half, pending))
         stack = _shift(stack, pushes, right, is_low)
         active &= ~is_low | ((place < stop) & (leaves + 2 * forks + 3 * DEPTH + 4 <= room))

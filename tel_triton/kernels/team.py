@@ -28,7 +28,7 @@ def _team_rows(matrix_ptr: tl.tensor, row: tl.tensor, FEATURES: tl.constexpr, TE
 
 
 @triton.jit
-def _pieces(rows: tl.tuple, first: tl.tensor, WIDTH: tl.constexpr, TEAM: tl.constexpr, SUM: tl.constexpr) -> tl.tuple:
+def _pieces(rows: tl.tuple, first: tl.tensor, WIDTH: tl.constexpr, TEAM: tl.constexpr) -> tl.tuple:
     """This thread's part of WIDTH columns of each row, in one flat tuple. All are loaded before any is used."""
     column, pieces = (tl.arange(0, 32) % TEAM[1] * TEAM[2])[:, None] + tl.arange(0, TEAM[2])[None, :], ()
     for j in tl.static_range(len(rows)):
@@ -37,7 +37,7 @@ def _pieces(rows: tl.tuple, first: tl.tensor, WIDTH: tl.constexpr, TEAM: tl.cons
                 piece = tl.load(rows[j][:, None] + first + start + column)
             else:
                 piece = tl.load(rows[j][:, None] + first + start + column, start + column < WIDTH, 0)
-            pieces = pieces + (piece.to(SUM),)
+            pieces = pieces + (piece,)
     return pieces
 
 
@@ -48,7 +48,7 @@ def _add_products(parts: tl.tuple, x: tl.tuple, split: tl.tuple) -> tl.tuple:
     for j in tl.static_range(len(parts)):
         part = parts[j]
         for i in tl.static_range(j * COUNT, (j + 1) * COUNT):
-            part = tl.fma(x[i], split[i], part)
+            part = tl.fma(x[i].to(part.dtype), split[i].to(part.dtype), part)
         sums = sums + (part,)
     return sums
 
@@ -70,31 +70,37 @@ def _sum_across(parts: tl.tuple, BIT: tl.constexpr, THREADS: tl.constexpr) -> tl
 
 
 @triton.jit
-def hold(x_ptr: tl.tensor, row: tl.tensor, FEATURES: tl.constexpr, TEAM: tl.constexpr, SUM: tl.constexpr) -> tl.tuple:
+def hold(x_ptr: tl.tensor, row: tl.tensor, FEATURES: tl.constexpr, TEAM: tl.constexpr) -> tl.tuple:
+    """Where the team's rows are, and this thread's part of their first columns."""
     rows = _team_rows(x_ptr, row, FEATURES, TEAM)
-    return rows, _pieces(rows, 0, TEAM[3], TEAM, SUM)
+    return rows, _pieces(rows, 0, TEAM[3], TEAM)
 
 
 @triton.jit
-def logits(
-    x: tl.tuple, split_ptr: tl.tensor, bias_ptr: tl.tensor, split: tl.tensor, FEATURES: tl.constexpr, TEAM: tl.constexpr
-) -> tl.tensor:
-    """Of each thread's split, and its row in what `hold` returned."""
-    SUM: tl.constexpr = x[1][0].dtype
+def fetch(
+    split_ptr: tl.tensor, bias_ptr: tl.tensor, split: tl.tensor, FEATURES: tl.constexpr, TEAM: tl.constexpr
+) -> tl.tuple:
+    """Start to load each thread's split."""
+    bias = tl.zeros([32], tl.float32) if bias_ptr is None else tl.load(bias_ptr + split)
+    return hold(split_ptr, split, FEATURES, TEAM) + (bias,)
+
+
+@triton.jit
+def logits(x: tl.tuple, split: tl.tuple, FEATURES: tl.constexpr, TEAM: tl.constexpr, SUM: tl.constexpr) -> tl.tensor:
+    """Of each thread's row in what `hold` returned, and its split in what `fetch` did."""
     HELD: tl.constexpr = TEAM[3]
-    bias = 0.0 if bias_ptr is None else tl.load(bias_ptr + split).to(SUM)
     # Every product ends in an fma. One fused into a sum across threads would round differently in each of the
     # threads that stand for a row, and they would part ways at the band's edge.
-    rows, parts, sums = _team_rows(split_ptr, split, FEATURES, TEAM), (), ()
+    rows, parts, sums = split[0], (), ()
     for _ in tl.static_range(len(rows)):
-        parts = parts + (tl.zeros_like(x[1][0]),)
-    parts = _add_products(parts, x[1], _pieces(rows, 0, HELD, TEAM, SUM))
+        parts = parts + (tl.zeros(x[1][0].shape, SUM),)
+    parts = _add_products(parts, x[1], split[1])
     if FEATURES > HELD:
         for first in range(HELD, FEATURES - FEATURES % HELD, HELD):
-            parts = _add_products(parts, _pieces(x[0], first, HELD, TEAM, SUM), _pieces(rows, first, HELD, TEAM, SUM))
+            parts = _add_products(parts, _pieces(x[0], first, HELD, TEAM), _pieces(rows, first, HELD, TEAM))
         LAST: tl.constexpr = FEATURES - FEATURES % HELD
-        rest = _pieces(x[0], LAST, FEATURES % HELD, TEAM, SUM)
-        parts = _add_products(parts, rest, _pieces(rows, LAST, FEATURES % HELD, TEAM, SUM))
+        rest = _pieces(x[0], LAST, FEATURES % HELD, TEAM)
+        parts = _add_products(parts, rest, _pieces(rows, LAST, FEATURES % HELD, TEAM))
     for j in tl.static_range(len(rows)):
         sums = sums + (tl.sum(parts[j], 1),)
-    return _sum_across(sums, 1, TEAM[1]) + bias
+    return _sum_across(sums, 1, TEAM[1]) + split[2].to(SUM)
