@@ -20,7 +20,7 @@ from torch.autograd import forward_ad
 from torch.nn import Parameter
 from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 
-from . import dispatch, export, reference, row_sparse
+from . import dispatch, export, kernels, reference, row_sparse
 from .checks import PLAIN, check_leaf_shape, check_split_shapes
 from .problem import NO_GRADIENTS, Gradients, Memo, Problem, Wanted, sum_dtype
 from .routing import STORED, Routing
@@ -57,10 +57,10 @@ def tree_ensemble(problem: Problem, backend: str, sparse_grad: bool = False) -> 
             is_wrapped = is_wrapped or compiling or (type(tensor) is not Parameter and _is_wrapper(tensor))
     keep = keep and torch.is_grad_enabled()
     if transformed:
-        y, *_ = _TransformableForward.apply(*_flatten(problem), resolved, False)
+        y, *_ = _TransformableForward.apply(*_flatten(problem), resolved, 0)
     elif compiling or is_wrapped or is_in_torch_dispatch_mode():
         is_stored = is_exporting() or torch.jit.is_tracing()  # so it must not depend on a tape's layout
-        y, *_ = forward_op(*_flatten(problem), resolved, keep and not is_stored)
+        y, *_ = forward_op(*_flatten(problem), resolved, kernels.STAMP if keep and not is_stored else 0)
     elif keep:
         y = _apply_eagerly(*inputs, problem, resolved, False)
     else:
@@ -111,7 +111,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     # A traced graph comes straight here with whatever it is given, and the kernels trust the shapes.
     check_split_shapes(problem.x, problem.split_weight, problem.split_bias)
     check_leaf_shape(problem.split_weight, problem.leaf_weight)
-    return _forward_outputs(problem, *dispatch.forward(problem, backend, keep and dispatch.has_fixed_memo(backend)))
+    return _forward_outputs(problem, *dispatch.forward(problem, backend, keep > 0 and dispatch.has_fixed_memo(backend)))
 
 
 def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -290,6 +290,7 @@ def _each_sample(
 
 
 # Exported programs hold the operators' names and schemas, so the forward ones are stored format.
+# `keep` is 0 for no tape, or else the kernels' stamp, since Inductor's cache on disk holds the tape's size.
 _TENSORS = "Tensor x, Tensor split_weight, Tensor leaf_weight, Tensor? split_bias, Tensor gamma"
 _PROBLEM = f"{_TENSORS}, str routing, bool sum_trees, ScalarType output_dtype, str backend"
 _CODED_PROBLEM = f"{_TENSORS}, int routing, bool sum_trees, str backend"
@@ -299,7 +300,7 @@ forward_op = torch.library.custom_op(
     "tel_triton::forward_with_memo",
     _forward,
     mutates_args=(),
-    schema=f"({_PROBLEM}, bool keep) -> (Tensor, Tensor, Tensor)",
+    schema=f"({_PROBLEM}, int keep) -> (Tensor, Tensor, Tensor)",
 )
 backward_op = torch.library.custom_op(
     "tel_triton::backward_with_memo",
@@ -319,7 +320,7 @@ def _coded_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     """Programs that version 0.1 exported give a routing by its code, and take every result in the dtype of sums."""
     x, *weights, gamma, code, sum_trees, backend = arguments
     inputs = [None if tensor is None else tensor.to(sum_dtype(x)) for tensor in (x, *weights)]
-    y, gamma, _tape = forward_op(*inputs, gamma, STORED[code].name, sum_trees, sum_dtype(x), backend, False)
+    y, gamma, _tape = forward_op(*inputs, gamma, STORED[code].name, sum_trees, sum_dtype(x), backend, 0)
     return y, gamma
 
 

@@ -17,7 +17,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import tel_triton as tel
-from tel_triton import dispatch, op, reference
+from tel_triton import dispatch, kernels, op, reference
 from tel_triton.cpu import backend as cpu
 
 
@@ -137,7 +137,7 @@ def test_opcheck(backend, deterministic):
     """Deterministic mode fills a tape's unused bytes, which opcheck compares too."""
     tensors = [tensor.to(device_of(backend)).requires_grad_() for tensor in make(3, 2, 2, 1, 2)]
     inputs = (*tensors, torch.tensor(2.0, device=device_of(backend)), "smooth_step", True, torch.float32, backend)
-    torch.library.opcheck(op.forward_op, (*inputs, True))
+    torch.library.opcheck(op.forward_op, (*inputs, 1))
     if backend == "cpu":
         torch.library.opcheck(op.backward_op, (*inputs, None, torch.randn(3, 2), True, False, True, True))
 
@@ -226,6 +226,14 @@ def test_a_fixed_memo_survives_compiling(compiler, monkeypatch):
     exported = torch.export.export(layer, (rows[0].detach(),))
     (call,) = exported.graph.find_nodes(op="call_function", target=torch.ops.tel_triton.forward_with_memo.default)
     assert call.meta["val"][2].numel() == 0
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_graph_names_the_kernels_whose_tape_it_holds(dynamic):
+    """Otherwise Inductor's cache would give a later release this one's sizes."""
+    graphs, layer = [], tel.TreeEnsemble(3, 2, 2, 2, backend="cpu")
+    torch.compile(layer, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=dynamic)(torch.randn(5, 3))
+    assert f", {kernels.STAMP})" in graphs[0].code
 
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore::DeprecationWarning")

@@ -18,6 +18,7 @@ from .probe import VOTE_BYTES, chose_blocks
 from .sparse_launch import TAPE_BYTES, Walk
 
 DEEP = 12  # two whole tiers of blocks
+MOST_TREE_BYTES = 16 * 10**6  # of a deeper tree's sums in float64, which the walk must fit beside the blocks' tape
 FEW_ROWS = 63  # they do not fill a tile, so packing the trees is most of the blocks' work
 MOST_STREAMED_ROWS = 2**18  # each tile of them adds to the splits' gradients, and longer sums would be inexact
 
@@ -80,7 +81,7 @@ def _run(
 def _choose(job: Job, name: str) -> tuple[Algorithms, int]:
     blocks, walk_rows = _candidates(job, name)
     tape_bytes, rows = _tape_bytes(job, blocks, walk_rows), job.shape.rows
-    if blocks is None or (walk_rows is None and not _may_idle(blocks)):
+    if blocks is None or (walk_rows is None and not _suits_probe(blocks)):
         return Algorithms(Walk(job), None), tape_bytes
     return Algorithms(blocks.rival if walk_rows is None or rows <= walk_rows else None, blocks), tape_bytes
 
@@ -101,16 +102,21 @@ def _candidates(job: Job, name: str) -> tuple[Blocks | None, int | None]:
     blocks = Blocks(job)
     if depth >= DEEP and not blocks.has_lists:
         return None, None
+    if depth > DEEP and blocks.rival.tree_bytes > MOST_TREE_BYTES:
+        return None, None
     if blocks.break_even(rows=1) <= depth:  # tensor cores do every node sooner than the walk does one path
         return blocks, 0
     is_probed = not blocks.has_lists or blocks.streams or depth + 2 * blocks.sum_order > job.settings.probe_depth + 1
     return blocks, None if is_probed else FEW_ROWS
 
 
-def _may_idle(blocks: Blocks) -> int:
-    """1 if they are launched beside a walk. Past two tiers, the idle launches of many chunks would outlast it."""
-    is_short = if_within(blocks.job.shape.rows, MOST_STREAMED_ROWS) if blocks.streams else 1
-    return is_short * (torch.sym_min(1, blocks.tape_bytes) if blocks.job.shape.depth > DEEP else 1)
+def _suits_probe(blocks: Blocks) -> int:
+    """Whether these rows suit blocks that a probe may choose, as 1 or 0."""
+    rows, _, _, _, depth = blocks.job.shape
+    are_sums_short = if_within(rows, MOST_STREAMED_ROWS) if blocks.streams else 1
+    # Past two tiers, the idle launches of several chunks would take longer than a walk through hard trees.
+    are_launches_few = torch.sym_min(1, blocks.tape_bytes) if depth > DEEP else 1
+    return are_sums_short * are_launches_few
 
 
 def _tape_bytes(job: Job, blocks: Blocks | None, walk_rows: int | None) -> int:
@@ -119,5 +125,5 @@ def _tape_bytes(job: Job, blocks: Blocks | None, walk_rows: int | None) -> int:
         return Walk(job).tape_bytes
     walks = 1 if walk_rows is None else if_within(job.shape.rows, walk_rows)
     shared = round_up(torch.sym_max(walks * blocks.rival.tape_bytes, blocks.tape_bytes), VOTE_BYTES) + VOTE_BYTES
-    has_blocks = _may_idle(blocks) if walk_rows is None else 1
+    has_blocks = _suits_probe(blocks) if walk_rows is None else 1
     return torch.sym_max(has_blocks * shared, (1 - has_blocks) * Walk(job).tape_bytes)

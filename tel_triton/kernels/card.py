@@ -36,6 +36,10 @@ class Card(NamedTuple):
         return not INTERPRETED and self.capability >= 90
 
     @property
+    def has_wgmma(self) -> bool:
+        return self.capability == 90
+
+    @property
     def suits_blocks(self) -> bool:
         """The blocks need bfloat16 tensor cores, and are laid out for NVIDIA's."""
         return self.capability >= 80

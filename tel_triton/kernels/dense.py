@@ -27,7 +27,17 @@ from .launch import checked, is_shut, launchable
 from .lists import is_marked, mark, own_tiles, rows_at
 from .pack import inverse
 from .terms import in_registers, multiply, store_terms, to_terms, transposed
-from .tiles import add_rows, add_splits, load_operand, load_packed, load_slice, read_product, stored_rows
+from .tiles import (
+    add_outer,
+    add_rows,
+    add_splits,
+    folded,
+    load_operand,
+    load_packed,
+    load_slice,
+    read_product,
+    stored_rows,
+)
 
 # In place of a routing's `split`, this gives NaN to every leaf under a NaN offset.
 SPOIL = tl.constexpr(str(Formula.trace(lambda offset, parent: (where(abs(offset) >= 0, parent, offset),) * 2, 2)))
@@ -174,7 +184,8 @@ def block_backward(
     OUTPUTS: tl.constexpr, GROUP: tl.constexpr, Y_WIDTH: tl.constexpr, LEAF_TERMS: tl.constexpr, Y_TERMS: tl.constexpr,
     HEIGHT: tl.constexpr, IS_TOP: tl.constexpr, SPLIT: tl.constexpr, MERGE: tl.constexpr,
     ORDER: tl.constexpr, SUM_ORDER: tl.constexpr, IN_ORDER: tl.constexpr, Y_SHUFFLE: tl.constexpr,
-    STREAMS: tl.constexpr, X_IN_REGISTERS: tl.constexpr, LEAVES_LAST: tl.constexpr, OVERLAPS: tl.constexpr,
+    STREAMS: tl.constexpr, X_IN_REGISTERS: tl.constexpr, LEAVES_LAST: tl.constexpr,
+    X_SUMS: tl.constexpr, Y_SUMS: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Routes again, and adds to the zeroed gradients that are not None.
 
@@ -191,9 +202,9 @@ def block_backward(
     own, column = block * block_stride, block * SIZE + tl.arange(0, SIZE)
     offset, scale = tl.load(offset_ptr + column), inverse(checked(tl.load(gamma_ptr)))
     if x_ptr is not None and not STREAMS:
-        split, grad_split = load_packed(split_ptr, column, X_WIDTH, SPLIT_TERMS), tl.zeros([X_WIDTH, SIZE], tl.float32)
+        split, grad_split = load_packed(split_ptr, column, X_WIDTH, SPLIT_TERMS), tl.zeros([X_SUMS, SIZE], tl.float32)
     if leaf_ptr is not None:
-        leaf, grad_leaf = load_packed(leaf_ptr, column, Y_WIDTH, LEAF_TERMS), tl.zeros([Y_WIDTH, SIZE], tl.float32)
+        leaf, grad_leaf = load_packed(leaf_ptr, column, Y_WIDTH, LEAF_TERMS), tl.zeros([Y_SUMS, SIZE], tl.float32)
         grad_y_ptr += block // group_blocks * block_stride * (Y_TERMS * Y_WIDTH)
     is_flawed = tl.min((offset == offset).to(tl.int32)) == 0
     if grad_x_ptr is not None and IN_ORDER:
@@ -217,7 +228,7 @@ def block_backward(
         if grad_leaf_ptr is not None:
             probability = to_terms(to_columns(heap[16:]), SUM_ORDER)
             if not LEAVES_LAST:
-                grad_leaf = multiply(transposed(grad_y), probability, Y_TERMS, SUM_ORDER, grad_leaf)
+                grad_leaf = add_outer(grad_leaf, grad_y_ptr, row, grad_y, probability, Y_WIDTH, Y_TERMS)
 
         if below_ptr is not None:  # a block has stored no value for a row that does not reach it
             values = read_product(below_ptr + own * SIZE, tile, SIZE)
@@ -251,9 +262,9 @@ def block_backward(
                 grad_x = multiply(terms, split, SUM_ORDER, SUM_ORDER)
                 add_rows(grad_x_ptr, grad_x, list_ptr, own, tile, rows, PITCH, not IN_ORDER)
             if grad_split_ptr is not None:
-                grad_split = multiply(transposed(x), terms, X_TERMS, SUM_ORDER, grad_split)
+                grad_split = add_outer(grad_split, x_ptr, row, x, terms, X_WIDTH, X_TERMS)
         if grad_leaf_ptr is not None and LEAVES_LAST:
-            grad_leaf = multiply(transposed(grad_y), probability, Y_TERMS, SUM_ORDER, grad_leaf)
+            grad_leaf = add_outer(grad_leaf, grad_y_ptr, row, grad_y, probability, Y_WIDTH, Y_TERMS)
 
     number = _numbers(split_map_ptr, column, IN_ORDER)
     if grad_leaf_ptr is not None:
@@ -261,10 +272,11 @@ def block_backward(
     if grad_bias_ptr is not None:
         tl.atomic_add(grad_bias_ptr + number, tl.sum(tl.sum(grad_bias, 1), 0), number >= 0, sem="relaxed")
     if grad_split_ptr is not None and not STREAMS:
-        add_splits(grad_split_ptr, grad_split, number, 0, FEATURES)
+        add_splits(grad_split_ptr, folded(grad_split, X_WIDTH), number, 0, FEATURES)
     if grad_leaf_ptr is not None:
         output = tl.arange(0, Y_WIDTH)[None, :] - (leaf_at(tl.arange(0, SIZE)) >> HEIGHT)[:, None] % GROUP * OUTPUTS
         leaf_pointers = grad_leaf_ptr + leaf_number.to(tl.int64) * OUTPUTS + output
         is_output = (leaf_number >= 0) & (output >= 0) & (output < OUTPUTS)
-        grad_leaf = unshuffled(tl.trans(grad_leaf)) if Y_SHUFFLE else tl.trans(grad_leaf) * 1.0
+        grad_leaf = tl.trans(folded(grad_leaf, Y_WIDTH))
+        grad_leaf = unshuffled(grad_leaf) if Y_SHUFFLE else grad_leaf * 1.0
         tl.atomic_add(leaf_pointers, grad_leaf, is_output, sem="relaxed")

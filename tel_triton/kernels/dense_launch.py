@@ -93,7 +93,7 @@ class Chunk:
         if not plan.holds_leaves:
             return self._multiply(self._probability(), _by_term(self.buffers["leaf"], self.groups), y, plan.sum_order)
         count = min(last.blocks, plan.part_blocks)
-        room = self.buffers["root"].new_empty(count, self.padded, plan.y_pitch, dtype=plan.part_dtype)
+        room = self.buffers["root"].new_empty(count, self.padded, plan.y_pitch)
         for blocks in chunks.spans(last.blocks, count):
             parts = room[: blocks.stop - blocks.start]
             self._forward(last, blocks, parts)
@@ -153,7 +153,8 @@ class Chunk:
         turn, segment = plan.turn(self.rows, tier, Wanted._make(each is not None for each in own)), SEGMENT_TILES.value
         if marks is not None and turn.tiles < min(segment, self.padded // SIZE):
             segment = turn.tiles
-            buffers["list"] = torch.empty_like(buffers["list"])  # forward's may be needed again
+            if plan.tape_bytes:  # another backward may need forward's
+                buffers["list"] = torch.empty_like(buffers["list"])
             buffers["count"] = buffers["count"].new_empty(tier.blocks, cdiv(self.padded, SIZE * segment))
             self._list(segment, 2)
         maps = self._of_columns("split_map", tier), buffers["leaf_map"], self._of_columns("split_map", tier)

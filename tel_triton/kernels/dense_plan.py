@@ -66,7 +66,8 @@ class Plan:
         # Logits are divided by gamma, and values are subtracted from one another, so those need the higher order.
         self.order = 2 if job.allows_tf32 else 3
         self.sum_order = min(2, max(self.split_terms, self.leaf_terms, self.y_terms))
-        self.part_dtype = torch.bfloat16 if self.sum_order == 1 else torch.float32  # as precise as a product's factors
+        # Of a block's share of grad_x, whose factors are rounded to it anyway. Those of y may be exact.
+        self.part_dtype = torch.bfloat16 if self.sum_order == 1 else torch.float32
 
         self.is_small = is_small = job.card.shared_bytes < 160_000
         splits_fit, leaves_fit = features <= HELD_FEATURES >> is_small, outputs <= HELD_OUTPUTS >> is_small
@@ -175,7 +176,7 @@ class Plan:
     @cached_property
     def part_blocks(self) -> int:
         """How many blocks' shares of y there is room for."""
-        return 1 + self.spare_bytes // (self.part_dtype.itemsize * self.y_pitch * round_up(self.chunk[0], SIZE))
+        return 1 + self.spare_bytes // (4 * self.y_pitch * round_up(self.chunk[0], SIZE))
 
     @cached_property
     def spare_bytes(self) -> int:
@@ -187,20 +188,24 @@ class Plan:
         if self.streams:
             return {"PREFETCHES": False, "num_stages": self._stream_stages}
         is_light = not self.holds_splits or self.x_width <= SIZE
-        has_wgmma = self.job.card.capability == 90  # other products hold the splits in registers too
-        registers = with_registers(128) if is_light and has_wgmma else {}
+        # Other products hold the splits in registers too.
+        registers = with_registers(128) if is_light and self.job.card.has_wgmma else {}
         return {"PREFETCHES": is_light and self.x_terms == 1, "num_stages": 1, **registers}
 
     def backward_options(self, is_last: bool) -> dict[str, Any]:
         """What it does with the shared memory that is left once a second program has its half."""
+        x_sums, y_sums = self._sums(self.x_width, self.x_terms), self._sums(self.y_width, self.y_terms)
+        sums = {"X_SUMS": x_sums, "Y_SUMS": y_sums}
         if self.streams:
-            return {"X_IN_REGISTERS": False, "LEAVES_LAST": False, "num_stages": self._stream_stages}
+            return {"X_IN_REGISTERS": False, "LEAVES_LAST": False, "num_stages": self._stream_stages, **sums}
         x_bytes, computed_bytes = 2 * SIZE * self.x_width * self.holds_splits, 2 * SIZE * SIZE * self.sum_order
         y_bytes = 2 * SIZE * self.y_width * (is_last and self.backward_holds_leaves)
         takes_x = is_last and self.x_width >= SIZE  # a narrower one would no longer be loaded ahead
         held = x_bytes * self.split_terms + y_bytes * self.leaf_terms + computed_bytes
         held += y_bytes * self.y_terms + (not takes_x) * x_bytes * self.x_terms  # the products read these in place
         tile = x_bytes * self.x_terms + (y_bytes * self.y_terms or 4 * SIZE * SIZE)  # or else the leaves' values
+        again = 2 * SIZE * SIZE * ((x_sums > self.x_width) + (y_bytes > 0 and y_sums > self.y_width))
+        held, tile = held + again, tile + again
         room = max(0, self.job.card.shared_bytes // 2 - held)
         ahead = min(room // tile, 1 if self.x_terms > 1 and self.x_width >= SIZE else 2)  # the fastest on an H100
         return {
@@ -208,7 +213,16 @@ class Plan:
             # The probabilities then wait in shared memory, where two terms of them would spill.
             "LEAVES_LAST": self.holds_splits and self.sum_order > 1 and 0 < ahead * tile <= room - computed_bytes,
             "num_stages": 1 + ahead * (1 + (is_last and self.has_lists)),  # Triton reads a list as far ahead again
+            **sums,
         }
+
+    def _sums(self, width: int, terms: int) -> int:
+        """The height of a weight's gradient in registers. wgmma needs 64, and other products spill at 32."""
+        return (
+            SIZE
+            if width == SIZE // 2 and min(terms, self.sum_order) > 1 and self.job.card.has_wgmma and not self.streams
+            else width
+        )
 
     @property
     def _stream_stages(self) -> int:
@@ -227,13 +241,15 @@ class Plan:
         return cdiv(tiles, max(programs // tier.blocks, cdiv(tiles, MAX_STEP)))
 
     def turn(self, rows: int, tier: Tier, own: Wanted) -> Turn:
+        """For a deterministic backward. No `product` runs meanwhile, so it has that room too."""
         (_, features, outputs, _, _), tiles = self.job.shape, cdiv(rows, SIZE)
         demand = Demand(
             tier.blocks, tiles, is_listed=self.has_lists and tier.first > 0,
             part_bytes=SIZE * self.x_pitch * self.part_dtype.itemsize * own.x,
             copy_bytes=4 * SIZE * (features * own.split_weight + outputs * own.leaf_weight + own.split_bias),
         )  # fmt: skip
-        list_bytes = 4 * (SIZE + 1) * tiles * tier.blocks * demand.is_listed  # the rows are listed again, by turns
+        # The rows are listed again by turns, with a count for each, and not over lists that forward has kept.
+        list_bytes = 4 * (1 + SIZE * (self.tape_bytes > 0)) * tiles * tier.blocks * demand.is_listed
         room = max(0, self.spare_bytes + PRODUCT_BYTES - list_bytes)
         return best_turn(
             demand, room, max(1, self.job.settings.block_programs // 2 * self.job.card.multiprocessors), MAX_STEP

@@ -67,17 +67,18 @@ def _backward(
         None if tensor is None else torch.empty_like(tensor, dtype=None if is_written else sum_dtype(tensor))
         for tensor, is_written in zip(inputs, written, strict=True)
     )
-    halves = [
-        torch.empty_like(tensor) if tensor is not None and each is not None and each.dtype != tensor.dtype else None
+    rounded = [
+        tensor if tensor is not None and each is not None and each.dtype != tensor.dtype else None
         for tensor, each in zip(inputs, sums, strict=True)
     ]
     flags: Four = (None,) * 4
-    if algorithms.walk and any(half is not None for half in halves[1:3]):
+    if algorithms.walk and any(each is not None for each in rounded[1:3]):
         found = algorithms.walk.flags(problem, gates[0], tape)
-        flags = [None if half is None else each for half, each in zip(halves, found, strict=True)]
+        flags = [None if tensor is None else each for tensor, each in zip(rounded, found, strict=True)]
     copy_all(None, [None if is_written else each for each, is_written in zip(sums, written, strict=True)], flags=flags)
     for algorithm, gate in zip(algorithms, gates, strict=True):
         if algorithm:
             algorithm.backward(problem, gate, tape, grad_y, sums)
+    halves = [None if each is None else torch.empty_like(each) for each in rounded]
     copy_all(None, halves, sums, flags)
     return Gradients._make(each if half is None else half for half, each in zip(halves, sums, strict=True))

@@ -166,7 +166,7 @@ def walk_backward(
     """Replays forward's tape if that was kept and is whole, and otherwise walks again. It adds to zeroed gradients.
 
     grad_x is stored as y is, unless `adds`: then `part` is a zeroed grad_x. Deterministic mode launches this twice
-    (see `Walk.bound`). The first stores peaks, each the most that a row gives to any one bias. The second bounds its
+    (see `Walk._bound`). The first stores peaks, each the most that a row gives to any one bias. The second bounds its
     sums by the most that any bias gets, and the largest size of each feature and each output's gradient.
     """
     if is_shut(gate_ptr, OVERLAPS):

@@ -6,12 +6,34 @@ import triton.language as tl
 from .block import SIZE, shuffled, unshuffled, unzip, zipped
 from .launch import rounded
 from .lists import rows_at
-from .terms import load_terms
+from .terms import load_terms, multiply, transposed
 
 
 @triton.jit
 def load_packed(matrix_ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, TERMS: tl.constexpr) -> tl.tuple:
     return load_terms(matrix_ptr + row[:, None] * (TERMS * WIDTH) + tl.arange(0, WIDTH)[None, :], WIDTH, TERMS)
+
+
+@triton.jit
+def add_outer(
+    total: tl.tensor, matrix_ptr: tl.tensor, row: tl.tensor, loaded: tl.tuple, factors: tl.tuple,
+    WIDTH: tl.constexpr, TERMS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """total + loaded.T @ factors, for these rows of a packed matrix.
+
+    A total of twice the WIDTH has a half for each of the first two terms, which lie side by side in the matrix.
+    """
+    if total.shape[0] == WIDTH:
+        return multiply(transposed(loaded), factors, TERMS, len(factors), total)
+    else:
+        both = tl.load(matrix_ptr + row[:, None] * (TERMS * WIDTH) + tl.arange(0, 2 * WIDTH)[None, :])
+        return multiply((tl.trans(both),), factors, 1, len(factors), total)
+
+
+@triton.jit
+def folded(total: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """The sum of its halves, if `add_outer` has used two."""
+    return total if total.shape[0] == WIDTH else tl.sum(tl.reshape(total, [2, WIDTH, SIZE]), 0)
 
 
 @triton.jit

@@ -62,6 +62,14 @@ def test_a_scaled_loss(backend, scale, either_mode):
     assert_accurate(make(9, 8, 3, 2, 3), backend, grad_y=scale * torch.randn(9, 3))
 
 
+@pytest.mark.parametrize("backend", ON_TRITON)
+def test_bfloat16_trees_that_offset_one_another_are_rounded_once(backend):
+    tensors = make(9, 4, 2, 8, 4, dtype=torch.bfloat16)
+    tensors[2][:4] += 30
+    tensors[2][4:] -= 30
+    assert error(run(tensors, backend, gamma=1e-4)[0], exact(tensors, gamma=1e-4)[0]) < 2**-8
+
+
 @pytest.mark.parametrize("backend", TRITON)
 def test_long_rows(backend):
     assert_accurate(make(3, 4100, 2, 1, 2), backend, gamma=2)
@@ -241,11 +249,14 @@ def test_a_forks_gradient_is_the_same_however_many_tapefuls_it_takes(gamma, monk
     assert all(map(torch.equal, *found))
 
 
-@pytest.mark.parametrize("backend", ON_TRITON)
-def test_backward_leaves_the_tape_as_it_was(backend, monkeypatch):
+@pytest.mark.parametrize(
+    ("backend", "rows", "depth", "gamma"), [("triton_sparse", 7, 4, 100.0), ("triton_dense", 70, 7, 0.5)]
+)
+def test_backward_leaves_the_tape_as_it_was(backend, rows, depth, gamma, either_mode, monkeypatch):
     monkeypatch.setattr(sparse_launch, "TAPE_BYTES", 8 * 32 * 2 * 20)
-    tensors = [tensor.to(DEVICE) for tensor in make(7, 3, 2, 1, 4)]
-    problem = dispatch.Problem(*tensors, 100.0, tel.Routing.named("smooth_step"), True, torch.float32)
+    monkeypatch.setattr(dense_plan.Plan, "turn", lambda *_: turns.Turn(blocks=2, tiles=1, step=1))
+    tensors = [tensor.to(DEVICE) for tensor in make(rows, 3, 2, 1, depth)]
+    problem = dispatch.Problem(*tensors, gamma, tel.Routing.named("smooth_step"), True, torch.float32)
     y, memo = dispatch.forward(problem, backend, True)
     before = memo[1].clone()
     dispatch.backward(problem._replace(gamma=memo[0]), backend, memo, y, [True] * 4)
@@ -287,12 +298,17 @@ def test_many_rows_are_summed_in_float64(monkeypatch):
     assert run(one_leaf, "triton_sparse", grad_y=grad_y)[-1].flatten().tolist() == [2**25 + 16, 0]
 
 
+@pytest.mark.parametrize("chunks", [1, 2])
 @pytest.mark.emulated
-def test_the_deterministic_walk_sums_alike_in_any_order(deterministic):
-    (x, *weights), grad_y = make(40, 3, 2, 1, 2, dtype=torch.float64), torch.randn(40, 2).double()
+def test_the_deterministic_walk_sums_alike_in_any_order(chunks, deterministic, monkeypatch, launches):
+    use_settings(monkeypatch, block_programs=chunks)  # it tells the plans apart
+    monkeypatch.setattr(sparse_launch, "SUM_BYTES", 64 * 3 * 8 // chunks)
+    (x, *weights), grad_y = make(64, 3, 2, 1, 2, dtype=torch.float64), torch.randn(64, 2).double()
+    grad_y[32:] *= 1000  # so a bound from one chunk would be another
     forwards = run([x, *weights], "triton_sparse", grad_y=grad_y)
     backwards = run([x.flip(0), *weights], "triton_sparse", grad_y=grad_y.flip(0))
     assert all(map(torch.equal, forwards[2:], backwards[2:]))
+    assert [name for name, *_ in launches].count("walk_forward") == 2 * chunks
     assert max(map(error, forwards, exact([x, *weights], grad_y=grad_y))) < 1e-12
 
 

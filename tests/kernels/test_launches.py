@@ -194,6 +194,8 @@ class PeakBytes(TorchDispatchMode):
         (100_000, 100, 30, 1, 10),
         (4096, 32, 8, 4, 18),
         (2001, 33, 5, 7, 14),
+        (256, 100, 20, 10, 14),
+        (307, 8, 47, 1, 18),
         (4096, 64, 8, 16, 14),
     ],
 )
@@ -205,6 +207,11 @@ def test_grids_and_workspace_are_bounded(shape, name, is_deterministic, dry, req
     assert all(len(grid) == 1 and 0 < grid[0] < 2**31 for _, grid, _ in dry)
     inputs_and_gradients = 2 * sum(gradient.nbytes for gradient in gradients)
     assert memory.peak - y.nbytes - inputs_and_gradients <= WORKSPACE_BYTES
+
+
+def test_a_chunk_that_is_mostly_lists_leaves_room_for_long_turns(deterministic, dry):
+    step((60_000, 16, 4, 50, 11), dtype=torch.bfloat16)
+    assert len(dry) < 2000
 
 
 @pytest.mark.parametrize(
