@@ -258,10 +258,13 @@ def block_backward(
                     share = multiply(transposed(x_slice), terms, X_TERMS, SUM_ORDER)
                     add_splits(grad_split_ptr, share, _numbers(split_map_ptr, column, IN_ORDER), start, FEATURES)
         else:
+            # This product's fence would wait for grad_x's atomics. But with two terms, it spills if it comes first.
+            if grad_split_ptr is not None and SUM_ORDER == 1:
+                grad_split = add_outer(grad_split, x_ptr, row, x, terms, X_WIDTH, X_TERMS)
             if grad_x_ptr is not None:
                 grad_x = multiply(terms, split, SUM_ORDER, SUM_ORDER)
                 add_rows(grad_x_ptr, grad_x, list_ptr, own, tile, rows, PITCH, not IN_ORDER)
-            if grad_split_ptr is not None:
+            if grad_split_ptr is not None and SUM_ORDER > 1:
                 grad_split = add_outer(grad_split, x_ptr, row, x, terms, X_WIDTH, X_TERMS)
         if grad_leaf_ptr is not None and LEAVES_LAST:
             grad_leaf = add_outer(grad_leaf, grad_y_ptr, row, grad_y, probability, Y_WIDTH, Y_TERMS)

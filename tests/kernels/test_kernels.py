@@ -144,6 +144,15 @@ def test_rows_in_registers_are_loaded_ahead(dtype, monkeypatch, launches):
     assert [options["X_IN_REGISTERS"] for name, _, options in launches if name == "block_backward"] == [True, False]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.emulated
+def test_two_terms_share_a_product_at_32_columns(dtype, launches):
+    tensors = make(70, 27, 21, 1, 7, dtype=dtype)
+    assert_close(run(tensors, "triton_dense", gamma=3), exact(tensors, gamma=3), max(1e-5, torch.finfo(dtype).eps))
+    heights = {(each["X_SUMS"], each["Y_SUMS"]) for name, _, each in launches if name == "block_backward"}
+    assert heights == {(64, 64) if card.current_card().has_wgmma else (32, 32)}
+
+
 def test_partial_sums_that_end_inside_a_word_of_marks(sum_trees, monkeypatch):
     monkeypatch.setattr(dense_plan.Plan, "part_blocks", 7)
     monkeypatch.setattr(dense_plan.Plan, "turn", lambda *_: turns.Turn(blocks=7, tiles=1, step=1))
