@@ -21,7 +21,7 @@ from .sparse_launch import Walk
 from .tape import counts, fold, read_fork, read_leaf, walk
 
 MOST_TERMS = 2**21  # of each kind; with their sorting and the tapes, these fit the workspace
-SPARE_RECORDS = 24  # of a row's tape, so that it holds about 8 leaves before it has to be used
+SPARE_RECORDS = 24  # of a row's tape, so that it holds about 12 leaves before it has to be used
 TILE = 512  # sums that a program holds; not tuned
 
 

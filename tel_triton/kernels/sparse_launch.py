@@ -70,7 +70,7 @@ class Walk:
         self.chunk_rows = max(32, self.most_lanes // least_groups // 32 * 32)
 
     def _records(self, rows: int) -> int:
-        """Enough for a row to reach about 128 leaves of each tree, if the limit allows.
+        """Enough for a row to reach about 200 leaves of each tree, if the limit allows.
 
         A deep tree gets the root of its leaves, so that the sums within a tapeful and over tapefuls are both short.
         """
@@ -88,7 +88,9 @@ class Walk:
     def sizes(self) -> tuple[int, int, int]:
         """Groups, trees to a group, and records to a row's tape."""
         rows, trees = round_up(min(self.job.shape.rows, self.chunk_rows), self.lanes), self.job.shape.trees
-        lanes = min(self.job.settings.walk_programs * self.job.card.multiprocessors * self.lanes, self.most_lanes)
+        # A warp of few rows loses little by having few trees, and in soft trees the slowest warp then ends sooner.
+        programs = self.job.settings.walk_programs * self.job.card.multiprocessors * (4 if self.lanes <= 8 else 1)
+        lanes = min(programs * self.lanes, self.most_lanes)
         step = min(self.most_trees, cdiv(trees, max(1, lanes // rows)))
         return cdiv(trees, step), step, self._records(rows) // (cdiv(trees, step) * rows)
 

@@ -5,8 +5,7 @@ A warp's tape is [room, rows, 2] words. Each row fills its own column from both 
     0                 (leaves, forks)
     1                 the leaves [first, stop) that this tapeful covers, reached or not
     2 + i             leaf i: (its number, its probability)
-    room - 2 - 2j     fork j: (the leaves before it, the first leaf on its right)
-    room - 1 - 2j     fork j: (its split, its logit)
+    room - 1 - j      fork j: (its split, its logit)
 
 A fork is a node where the row goes both ways, and no other has a gradient. When a tape fills, it is used, and the
 walk starts again from the root. It passes by each subtree that is done, and writes a leaf of probability 0 for it.
@@ -73,7 +72,7 @@ def read_fork(tape: tl.tensor, masses: tl.tensor, room: tl.tensor, j: tl.tensor,
     """The split of each row's fork j, or -1, and the gradient of its logit, after `fold`."""
     ROWS: tl.constexpr = mask.shape[0]
     lane = tl.arange(0, ROWS)
-    split = tl.load(tape + 2 * (lane + (room - 1 - 2 * j) * ROWS), mask, -1)
+    split = tl.load(tape + 2 * (lane + (room - 1 - j) * ROWS), mask, -1)
     return split, tl.load(masses + lane + (room - 1 - j) * ROWS, mask, 0)
 
 
@@ -83,7 +82,7 @@ def read_nodes(tape: tl.tensor, room: tl.tensor, i: tl.tensor, leaves: tl.tensor
     ROWS: tl.constexpr = leaves.shape[0]
     records, i = tape + 2 * tl.arange(0, ROWS)[None, :], i[:, None]
     leaf = tl.load(records + 2 * ROWS * (2 + i), i < leaves[None, :], -1)
-    return leaf, tl.load(records + 2 * ROWS * (room - 1 - 2 * i), i < forks[None, :], -1)
+    return leaf, tl.load(records + 2 * ROWS * (room - 1 - i), i < forks[None, :], -1)
 
 
 @triton.jit
@@ -93,8 +92,9 @@ def leaf_masses(masses: tl.tensor, i: tl.tensor, DEPTH: tl.constexpr, ROWS: tl.c
 
 
 @triton.jit
-def _log2(power: tl.tensor) -> tl.tensor:
-    return (power.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+def _log2(number: tl.tensor) -> tl.tensor:
+    """Rounded down, for a number that a float32 holds."""
+    return (number.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
 
 
 @triton.jit
@@ -102,6 +102,14 @@ def _split_at(place: tl.tensor, height: tl.tensor, DEPTH: tl.constexpr) -> tl.te
     """Its number, counted over the warp's trees."""
     LEAVES: tl.constexpr = 2**DEPTH
     return (place & -LEAVES) - (place >> DEPTH) + ((place & LEAVES - 1 | LEAVES) >> height) - 1
+
+
+@triton.jit
+def _place_of(split: tl.tensor, DEPTH: tl.constexpr) -> tl.tuple:
+    """The way back from `_split_at`: a split's place and height."""
+    tree, node = split // (2**DEPTH - 1), split % (2**DEPTH - 1) + 1
+    height = DEPTH - _log2(node)
+    return (tree - 1 << DEPTH) + (node << height), height
 
 
 @triton.jit
@@ -142,8 +150,7 @@ def walk(
         weights = fetch(split_ptr, bias_ptr, tl.where(active & (moved < stop), next_split, 0), FEATURES, TEAM)
 
         # The rest of the turn is done while the next split is on its way.
-        _write(tape + (room - 1 - 2 * forks) * RECORD, split, logit, is_writer & active & is_fork)
-        _write(tape + (room - 2 - 2 * forks) * RECORD, leaves, place + half, is_writer & active & is_fork)
+        _write(tape + (room - 1 - forks) * RECORD, split, logit, is_writer & active & is_fork)
         forks += (active & is_fork).to(tl.int32)
         has_left = active & ((is_low & goes_left) | (is_old & is_fork))
         has_right = active & is_low & (is_fork | ~goes_left)
@@ -156,7 +163,7 @@ def walk(
         reach = tl.where(is_low, tl.where(pending == 0, 1, stack[0]), tl.where(stays_left, left, right))
         pending = tl.where(is_low, pending & ~size, tl.where(pushes, pending | half, pending))
         stack = _shift(stack, pushes, right, is_low)
-        active &= ~is_low | ((place < stop) & (leaves + 2 * forks + 3 * DEPTH + 4 <= room))
+        active &= ~is_low | ((place < stop) & (leaves + forks + 3 * DEPTH + 4 <= room))
     place = tl.where(lane < rows, place, stop)
     _write(tape, leaves, forks, is_writer)
     _write(tape + RECORD, done, place, is_writer)
@@ -181,14 +188,17 @@ def fold(
     for _ in tl.static_range(DEPTH + 1):
         stack = stack + (peak,)
     while tl.max(forks) > 0:
-        fork, has_forks = tape + 2 * (lane + (room - 2 * forks) * ROWS), forks > 0
-        closes, middle = tl.load(fork, has_forks, -1) == leaves, tl.load(fork + 1, has_forks, 1).to(tl.int32)
-        logit = tl.load(fork + 2 * ROWS + 1, has_forks, 0).to(gamma.dtype, bitcast=True)
-        pushes, mass = has_forks & ~closes, tl.load(masses + (2 * DEPTH - 1 + leaves) * ROWS, has_forks, 0)
-        carried, goes_on = 2 * _log2(middle & -middle) + tapefuls % 2, middle + (middle & -middle) > stop
+        has_forks = forks > 0
+        split, logit = _read(tape, room - forks, has_forks)
+        leaf = _read(tape, 1 + leaves, has_forks)[0]
+        mass = tl.load(masses + (2 * DEPTH - 1 + leaves) * ROWS, has_forks, 0)
+        place, height = _place_of(split.to(tl.int32), DEPTH)
+        pushes = has_forks & (leaves > 0) & (leaf >= place)  # a fork closes once every leaf under it is pushed
+        closes, middle = has_forks & ~pushes, place + (1 << height - 1)
+        carried, goes_on = 2 * (height - 1) + tapefuls % 2, place + (1 << height) > stop
         left = stack[0] + tl.load(masses + carried * ROWS, closes & (middle <= first), 0)
         tl.store(masses + (carried ^ 1) * ROWS, left, closes & goes_on)
-        gradient = tl.where(goes_on, 0, run(GRADIENT, (logit, gamma, left, stack[1]))[0])
+        gradient = tl.where(goes_on, 0, run(GRADIENT, (logit.to(gamma.dtype, bitcast=True), gamma, left, stack[1]))[0])
         tl.store(masses + (room - forks) * ROWS, gradient, closes)
         peak = tl.where(closes, tl.maximum(peak, tl.abs(gradient)), peak)
         total, stack = left + stack[1], _shift(stack, pushes, mass, closes)

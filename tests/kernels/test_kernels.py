@@ -242,7 +242,9 @@ def test_the_walk_in_chunks_of_rows_and_trees(size, rows, sum_trees, monkeypatch
 @pytest.mark.emulated
 def test_a_tape_that_fills(programs, dtype, either_mode, monkeypatch):
     use_settings(monkeypatch, walk_programs=programs)
-    monkeypatch.setattr(sparse_launch, "TAPE_BYTES", 8 * 32 * 2 * 16)  # room for 16 records, where a tree has 24
+    monkeypatch.setattr(
+        sparse_launch, "TAPE_BYTES", 8 * 32 * 2 * 16
+    )  # room for 16 records, and no more than one path's
     tensors = make(7, 3, 2, 2, 3, dtype=dtype)
     assert_close(run(tensors, "triton_sparse", gamma=3), exact(tensors, gamma=3), max(1e-5, torch.finfo(dtype).eps / 2))
 
