@@ -93,7 +93,7 @@ class Plan:
     def rival(self) -> Walk:
         """A walk that fits beside the blocks' tape. Wide rows give up half of their own tape for room for sums."""
         sum_bytes = WORKSPACE_BYTES - CHUNK_BYTES - self.walk_tape_bytes * 3 // 2
-        return Walk(self.job, Budget(self.walk_tape_bytes, sum_bytes, rival_tape_bytes=self.tape_bytes))
+        return Walk(self.job, Budget(self.walk_tape_bytes, sum_bytes, other_tape_bytes=self.tape_bytes))
 
     def break_even(self, rows: int) -> float:
         """The splits that a row must reach in a tree for the blocks to be faster than the walk."""

@@ -1,5 +1,6 @@
 """How the sparse algorithm shares out rows and trees, and its launches."""
 
+import sys
 from functools import cached_property, reduce
 from math import gcd
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from .sums import Four, Target, add_parts, copy_all
 from .touched import GRAIN, flag_touched
 
 TAPE_BYTES = WORKSPACE_BYTES * 7 // 32  # backward has the kept tape, one of its own, and half as much for masses
-SUM_BYTES = WORKSPACE_BYTES * 14 // 32  # partial sums, or else the weights' gradients in float64
+SUM_BYTES = WORKSPACE_BYTES * 14 // 32  # partial sums of y or grad_x
 HELD_COLUMNS = 2048  # of x, over a warp's rows: 64 registers
 TEAM_THREADS = 8  # they read a cache line of aligned rows, and more would only add shuffles
 FLAG_DEPTH = 13  # from which rows leave enough of a tree untouched to pay for two more launches
@@ -27,7 +28,8 @@ FLAG_DEPTH = 13  # from which rows leave enough of a tree untouched to pay for t
 class Budget(NamedTuple):
     tape_bytes: int
     sum_bytes: int
-    rival_tape_bytes: int = 0  # the blocks' tape takes the place of the walk's if it is the longer
+    other_tape_bytes: int = 0  # one that forward kept in place of this walk's, such as the blocks'
+    most_trees: int = sys.maxsize  # to a group
 
 
 class Bounds(NamedTuple):
@@ -47,8 +49,8 @@ def _largest(matrix: Tensor) -> Tensor:
 
 class Walk:
     def __init__(self, job: Job, budget: Budget | None = None) -> None:
-        self.job = job
-        tape_bytes, sum_bytes, self.rival_tape_bytes = budget or Budget(TAPE_BYTES, SUM_BYTES)
+        self.job, self.budget = job, budget or Budget(TAPE_BYTES, SUM_BYTES)
+        tape_bytes, sum_bytes, _, most_trees = self.budget
         _, features, outputs, trees, depth = job.shape
         is_double = job.dtypes.x == torch.float64
         self.sum_dtype, self.word = (torch.float64, torch.int64) if is_double else (torch.float32, torch.int32)
@@ -61,7 +63,7 @@ class Walk:
         self.team = self.lanes, threads, vector, min(features, held)
 
         self.tree_bytes = 8 * (features + outputs + 1) << depth  # of its sums in float64
-        self.most_trees = max(1, sum_bytes // self.tree_bytes)  # to a group
+        self.most_trees = max(1, min(most_trees, 2**30 // (max(features, outputs) << depth)))  # so offsets are 32 bits
         self.least_room, least_groups = 4 * depth + 4, cdiv(trees, self.most_trees)
         self.records = tape_bytes // (2 * self.word.itemsize)
         self.most_lanes = min(  # in one launch
@@ -92,6 +94,8 @@ class Walk:
         programs = self.job.settings.walk_programs * self.job.card.multiprocessors * (4 if self.lanes <= 8 else 1)
         lanes = min(programs * self.lanes, self.most_lanes)
         step = min(self.most_trees, cdiv(trees, max(1, lanes // rows)))
+        if rows * cdiv(trees, self._float64_trees) <= self.most_lanes:  # then any backward can use the tape
+            step = min(step, self._float64_trees)
         return cdiv(trees, step), step, self._records(rows) // (cdiv(trees, step) * rows)
 
     @property
@@ -139,10 +143,13 @@ class Walk:
         if not self.writes.split_weight:
             return self._differentiate(problem, gate, kept, grad_y, gradients)
         (_, step, room), (rows, _, _, trees, _) = self.sizes, self.job.shape
+        if step > self._float64_trees:  # smaller groups cannot use forward's tape
+            budget = self.budget._replace(other_tape_bytes=self._kept_bytes, most_trees=self._float64_trees)
+            return Walk(self.job, budget).backward(problem, gate, None, grad_y, gradients)
         gradients, bounds = self._bound(problem, gate, kept, grad_y, gradients)
         if all(each is None for each in gradients):
             return
-        for some in chunks.split(trees, self._float64_groups * step):
+        for some in chunks.split(trees, self._float64_trees // step * step):
             part, own = chunks.of_problem(problem, ALL, some), chunks.of_gradients(gradients, ALL, some)
             own_tape = (
                 None if kept is None else kept[(some.start or 0) // step * round_up(rows, self.lanes) * room * 2 :]
@@ -156,11 +163,14 @@ class Walk:
             del sums, flags
 
     @property
-    def _float64_groups(self) -> int:
-        """How many groups' sums there is room for, beside the tapes, the masses and the flags."""
+    def _kept_bytes(self) -> int:
+        return max(self.tape_bytes, self.budget.other_tape_bytes)
+
+    @property
+    def _float64_trees(self) -> int:
+        """How many trees' sums there is room for, beside the tapes, the masses and the flags."""
         own = 2 * self.word.itemsize * self._records(min(self.job.shape.rows, self.chunk_rows))
-        room = WORKSPACE_BYTES * 63 // 64 - max(self.tape_bytes, self.rival_tape_bytes) - own * 3 // 2
-        return max(1, room // (self.sizes[1] * self.tree_bytes))
+        return max(1, (WORKSPACE_BYTES * 63 // 64 - self._kept_bytes - own * 3 // 2) // self.tree_bytes)
 
     def flags(self, problem: Problem, gate: Tensor | None, kept: Tensor | None) -> Four:
         """For each input, where its gradient is touched, or None if that is not known."""

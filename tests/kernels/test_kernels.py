@@ -238,6 +238,18 @@ def test_the_walk_in_chunks_of_rows_and_trees(size, rows, sum_trees, monkeypatch
     assert_accurate(make(rows, 3, 2, 3, 2), "triton_sparse", sum_trees=sum_trees)
 
 
+@pytest.mark.emulated
+def test_groups_whose_sums_have_no_room_are_walked_again_in_smaller_ones(
+    sum_trees, deterministic, monkeypatch, launches
+):
+    use_settings(monkeypatch, walk_programs=0)
+    monkeypatch.setattr(sparse_launch.Walk, "_float64_trees", 2)
+    monkeypatch.setattr(sparse_launch, "SUM_BYTES", 32 * 3 * 4)  # for one warp's rows
+    assert_accurate(make(9, 3, 2, 5, 2), "triton_sparse", sum_trees=sum_trees)
+    walks = [(each["step"], each.get("is_kept")) for name, _, each in launches if name.startswith("walk")]
+    assert walks == [(5, None), *[(2, 0)] * 4]
+
+
 @pytest.mark.parametrize(("programs", "dtype"), [(0, torch.bfloat16), (16, torch.float32)])
 @pytest.mark.emulated
 def test_a_tape_that_fills(programs, dtype, either_mode, monkeypatch):
@@ -284,7 +296,7 @@ def test_sums_are_zeroed_and_read_wherever_they_are_touched(
     use_settings(monkeypatch, walk_programs=0, block_programs=tape_bytes)  # the second tells the plans apart
     monkeypatch.setattr(sparse_launch, "FLAG_DEPTH", 5)
     monkeypatch.setattr(sparse_launch, "TAPE_BYTES", tape_bytes)
-    monkeypatch.setattr(sparse_launch.Walk, "_float64_groups", 1)
+    monkeypatch.setattr(sparse_launch.Walk, "_float64_trees", 2)
     monkeypatch.setattr(torch, "empty_like", lambda like, **options: torch.full_like(like, torch.nan, **options))
     tensors = make(9, features, outputs, 2, 5, dtype=torch.bfloat16)
     assert_close(run(tensors, "triton_sparse", gamma=gamma), exact(tensors, gamma=gamma), 2**-8)

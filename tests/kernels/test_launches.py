@@ -196,6 +196,7 @@ class PeakBytes(TorchDispatchMode):
         (2001, 33, 5, 7, 14),
         (256, 100, 20, 10, 14),
         (307, 8, 47, 1, 18),
+        (8192, 64, 8, 16, 16),
         (4096, 64, 8, 16, 14),
     ],
 )
@@ -207,6 +208,14 @@ def test_grids_and_workspace_are_bounded(shape, name, is_deterministic, dry, req
     assert all(len(grid) == 1 and 0 < grid[0] < 2**31 for _, grid, _ in dry)
     inputs_and_gradients = 2 * sum(gradient.nbytes for gradient in gradients)
     assert memory.peak - y.nbytes - inputs_and_gradients <= WORKSPACE_BYTES
+
+
+def test_a_walk_through_many_large_trees_keeps_its_tape_and_short_offsets(dry):
+    step((8192, 4096, 8, 130, 12), "triton_sparse")
+    step((8192, 64, 8, 16, 16))
+    walks = [arguments for kernel, _, arguments in dry if kernel.fn.__name__ == "walk_backward"]
+    assert all(each["step"] * each["FEATURES"] << each["DEPTH"] < 2**31 for each in walks)
+    assert walks[-1]["is_kept"]
 
 
 def test_a_chunk_that_is_mostly_lists_leaves_room_for_long_turns(deterministic, dry):
