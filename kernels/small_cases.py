@@ -14,6 +14,7 @@ CASES = [
     (Workload("products, probed", 5, 130, 65, 1, 7, 0.1), "triton", True),
     (Workload("the same, going dense", 5, 130, 65, 1, 7, 100), "triton", True),
     (Workload("wide rows on lists", 70, 130, 33, 1, 8, 2), "triton", True),
+    (Workload("three tiers, probed, with flags", 5, 5, 3, 1, 13, 0.1), "triton", True),
 ]
 
 if __name__ == "__main__":
