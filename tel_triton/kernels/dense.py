@@ -192,6 +192,7 @@ def block_backward(
     `leaf_side` or `below` holds the leaves' values, and the block stores its own for the tier above. With IN_ORDER,
     the launch is a `Turn` from `first_tile` on, and no two programs write one address. Each block stores its share of
     grad_x in [blocks, the turn's rows, pitch], and each program adds to its own 64 rows of the weights' gradients.
+    X_SUMS and Y_SUMS are the heights of the totals for `add_outer`.
     """
     is_idle = is_shut(gate_ptr, OVERLAPS)
     turn = (first_tile, segment) if IN_ORDER else ()

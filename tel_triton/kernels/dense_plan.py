@@ -218,11 +218,8 @@ class Plan:
 
     def _sums(self, width: int, terms: int) -> int:
         """The height of a weight's gradient in registers. wgmma needs 64, and other products spill at 32."""
-        return (
-            SIZE
-            if width == SIZE // 2 and min(terms, self.sum_order) > 1 and self.job.card.has_wgmma and not self.streams
-            else width
-        )
+        may_stack = min(terms, self.sum_order) > 1 and self.job.card.has_wgmma and not self.streams
+        return SIZE if may_stack and width == SIZE // 2 else width
 
     @property
     def _stream_stages(self) -> int:
@@ -250,10 +247,8 @@ class Plan:
         )  # fmt: skip
         # The rows are listed again by turns, with a count for each, and not over lists that forward has kept.
         list_bytes = 4 * (1 + SIZE * (self.tape_bytes > 0)) * tiles * tier.blocks * demand.is_listed
-        room = max(0, self.spare_bytes + PRODUCT_BYTES - list_bytes)
-        return best_turn(
-            demand, room, max(1, self.job.settings.block_programs // 2 * self.job.card.multiprocessors), MAX_STEP
-        )
+        resident = max(1, self.job.settings.block_programs // 2 * self.job.card.multiprocessors)
+        return best_turn(demand, max(0, self.spare_bytes + PRODUCT_BYTES - list_bytes), resident, MAX_STEP)
 
     @cached_property
     def writes_y(self) -> bool:
