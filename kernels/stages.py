@@ -87,7 +87,9 @@ def plan(results: Path, scratch: Path, launcher: list[str], cores: int, is_rehea
     }
     if is_rehearsal:  # what needs a GPU gives way to the nearest thing that does not
         stages |= {
-            "speed": Stage([Job("speed", main_job(results, "--quick", "--backend=triton", "--check-only"))]),
+            "speed": Stage(
+                [Job("speed", main_job(results, "--quick", "--backend=triton", "--check-only"), most_seconds=540)]
+            ),
             "sanitizer": Stage([Job("without-sanitizer", small_cases)]),
             "tests": Stage(tests("tests", "kernels and not gpu", 1, "-k", "test_all_sizes_one")),
             "gpu-tests": Stage(tests("gpu-tests", "gpu", 1, "--collect-only")),
