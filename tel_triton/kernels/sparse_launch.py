@@ -16,7 +16,7 @@ from .launch import cdiv, gamma_arguments, power_of_2, round_up, with_registers
 from .replay import launch
 from .sparse import walk_backward, walk_forward
 from .sums import Four, Target, add_parts, copy_all
-from .touched import GRAIN, flag_touched
+from .touched import WORD, flag_touched
 
 TAPE_BYTES = WORKSPACE_BYTES * 7 // 32  # backward has the kept tape, one of its own, and half as much for masses
 SUM_BYTES = WORKSPACE_BYTES * 14 // 32  # partial sums of y or grad_x
@@ -177,7 +177,7 @@ class Walk:
         if kept is None or not self.tape_bytes or self.job.shape.depth < FLAG_DEPTH:
             return None, None, None, None
         (rows, features, outputs, trees, depth), (_, step, room) = problem.shape, self.sizes
-        flags = [kept.new_empty(1 + cdiv(each.numel(), GRAIN.value), dtype=torch.int8) for each in problem.inputs[1:3]]
+        flags = [kept.new_empty(1 + cdiv(each.numel(), WORD.value), dtype=torch.int32) for each in problem.inputs[1:3]]
         copy_all(None, [None, *flags, None])
         launch(
             flag_touched, cdiv(rows, self.lanes) * cdiv(trees, step), gate, self._tape(kept, kept), *flags,

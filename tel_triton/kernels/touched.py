@@ -1,6 +1,6 @@
 """Flags for the few parts of deep trees' gradients that a tape adds to. Only there are their sums zeroed and read.
 
-A gradient has a flag for each GRAIN of its elements, after a first one that stands for them all.
+A gradient has a bit for each GRAIN of its elements, after a first word that stands for them all.
 """
 
 import triton
@@ -10,19 +10,25 @@ from .launch import is_shut, launchable
 from .tape import counts, is_whole, read_nodes
 
 GRAIN = tl.constexpr(64)
+WORD = tl.constexpr(16 * GRAIN.value)  # the elements that an int32 covers with 16 flags, which keep clear of its sign
 RECORDS = tl.constexpr(256)  # that a warp reads at a time
 
 
 @triton.jit
+def _bit(place: tl.tensor) -> tl.tensor:
+    return 1 << (place // GRAIN & 15).to(tl.int32)
+
+
+@triton.jit
 def is_touched(flag_ptr: tl.tensor, place: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return (tl.load(flag_ptr) | tl.load(flag_ptr + 1 + place // GRAIN, mask)) != 0
+    return (tl.load(flag_ptr) | tl.load(flag_ptr + 1 + place // WORD, mask) & _bit(place)) != 0
 
 
 @triton.jit
 def _flag(flag_ptr: tl.tensor, first_node: tl.tensor, node: tl.tensor, WIDTH: tl.constexpr) -> None:
     for start in range(0, WIDTH + GRAIN - 1, GRAIN):
         place = (first_node + node) * WIDTH + tl.minimum(start, WIDTH - 1)
-        tl.store(flag_ptr + 1 + place // GRAIN, 1, node >= 0)
+        tl.atomic_or(flag_ptr + 1 + place // WORD, _bit(place), node >= 0, sem="relaxed")
 
 
 @launchable
@@ -39,8 +45,8 @@ def flag_touched(
     if is_known:
         is_known = is_whole(tape, ROWS)
     if not is_known:
-        tl.store(split_flag_ptr, 1)
-        tl.store(leaf_flag_ptr, 1)
+        tl.atomic_or(split_flag_ptr, 1, sem="relaxed")
+        tl.atomic_or(leaf_flag_ptr, 1, sem="relaxed")
         return
     first_tree = (tl.program_id(0) // tl.cdiv(rows, ROWS) * step).to(tl.int64)
     leaves, forks = counts(tape, ROWS)
