@@ -23,7 +23,7 @@ MOST_INSTRUCTIONS = {"block_forward": 2400, "block_backward": 4400, "walk_forwar
 
 def describe(workload: Workload, dtype: torch.dtype) -> Iterator[dict[str, Any]]:
     for binary in compile_launches(meta_problem(Shape(*workload[1:6]), dtype), "triton", "sm_90"):
-        atomics = [opcode for opcode in binary.opcodes if opcode.startswith(("RED", "ATOMG")) and "REDUX" not in opcode]
+        atomics = [opcode for opcode in binary.opcodes if re.match(r"(RED|ATOM)G\S*\.ADD", opcode)]  # not the flags'
         yield {
             "workload": workload.workload,
             "dtype": str(dtype).removeprefix("torch."),
