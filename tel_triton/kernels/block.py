@@ -41,49 +41,51 @@ def split_at(column: tl.tensor, height: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def unzip(tile: tl.tensor) -> tl.tuple:
-    """[a, b, n] as n tiles [a, b]."""
-    if tile.shape[2] == 1:
-        return (tl.reshape(tile, [tile.shape[0], tile.shape[1]]),)
-    else:
-        halves = tl.reshape(tile, [tile.shape[0], tile.shape[1], 2, tile.shape[2] // 2])
-        low, high = tl.split(tl.permute(halves, (0, 1, 3, 2)))
-        return unzip(low) + unzip(high)
+def halves(tile: tl.tensor) -> tl.tuple:
+    """Of the last of three axes."""
+    return tl.split(tl.permute(tl.reshape(tile, tile.shape[:2] + [2, tile.shape[2] // 2]), (0, 1, 3, 2)))
 
 
 @triton.jit
-def zipped(tiles: tl.tuple) -> tl.tensor:
-    if len(tiles) == 2:
-        return tl.join(tiles[0], tiles[1])
-    else:
-        both = tl.join(zipped(tiles[: len(tiles) // 2]), zipped(tiles[len(tiles) // 2 :]))
-        return tl.reshape(tl.permute(both, (0, 1, 3, 2)), [SIZE, both.shape[1], len(tiles)])
+def abreast(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """The way back from `halves`."""
+    return tl.reshape(tl.permute(tl.join(low, high), (0, 1, 3, 2)), low.shape[:2] + [2 * low.shape[2]])
 
 
 @triton.jit
-def to_slots(tile: tl.tensor) -> tl.tuple:
-    """[rows, columns] as 16 tiles [rows, threads]."""
-    return unzip(tl.reshape(tl.permute(tl.reshape(tile, [SIZE, 8, 4, 2]), (0, 2, 1, 3)), [SIZE, 4, 16]))
+def to_slots(tile: tl.tensor) -> tl.tensor:
+    """[rows, columns] as [rows, threads, slots]."""
+    return tl.reshape(tl.permute(tl.reshape(tile, [SIZE, 8, 4, 2]), (0, 2, 1, 3)), [SIZE, 4, 16])
 
 
 @triton.jit
-def to_columns(slots: tl.tuple) -> tl.tensor:
-    tile = tl.permute(tl.reshape(zipped(slots), [SIZE, 4, 8, 2]), (0, 2, 1, 3))
+def to_columns(slots: tl.tensor) -> tl.tensor:
+    tile = tl.permute(tl.reshape(slots, [SIZE, 4, 8, 2]), (0, 2, 1, 3))
     return tl.sum(tl.reshape(tile, [SIZE, SIZE, 1]), 2)  # hides the joins, which would cost moves and bank conflicts
 
 
 @triton.jit
-def _is_left(LEVEL: tl.constexpr) -> tl.tensor:
-    """Whether a thread lies left of the split that is 1 or 2 levels above its heap."""
-    return (tl.arange(0, 4)[None, :] & LEVEL) == 0
+def to_levels(slots: tl.tensor) -> tl.tuple:
+    """Slot 0, and then the heap's four levels: slot 1, slots 2 and 3, 4 to 7, and 8 to 15."""
+    levels = ()
+    for _ in tl.static_range(4):
+        slots, level = halves(slots)
+        levels = (level,) + levels
+    return (slots,) + levels
 
 
 @triton.jit
-def _sides(value: tl.tensor, LEVEL: tl.constexpr) -> tl.tuple:
+def _is_left(ABOVE: tl.constexpr) -> tl.tensor:
+    """Whether a thread lies left of the split that is 1 or 2 levels above its heap."""
+    return (tl.arange(0, 4)[None, :, None] & ABOVE) == 0
+
+
+@triton.jit
+def _sides(value: tl.tensor, ABOVE: tl.constexpr) -> tl.tuple:
     """What the threads on the left and on the right of that split hold. It takes one shuffle."""
     bits = tl.reshape(value, [SIZE, 2, 2]).to(tl.int32, bitcast=True)
-    other = tl.reshape((bits ^ tl.xor_sum(bits, 3 - LEVEL, keep_dims=True)).to(tl.float32, bitcast=True), [SIZE, 4])
-    return tl.where(_is_left(LEVEL), value, other), tl.where(_is_left(LEVEL), other, value)
+    other = tl.reshape((bits ^ tl.xor_sum(bits, 3 - ABOVE, keep_dims=True)).to(tl.float32, bitcast=True), value.shape)
+    return tl.where(_is_left(ABOVE), value, other), tl.where(_is_left(ABOVE), other, value)
 
 
 @triton.jit
@@ -96,42 +98,55 @@ def _above(positions: tl.tuple, HEIGHT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def repeated(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    copies = ()
-    for _ in tl.static_range(COUNT):
-        copies = copies + (tile,)
-    return copies
-
-
-@triton.jit
-def descend(positions: tl.tuple, roots: tl.tuple, HEIGHT: tl.constexpr, SPLIT: tl.constexpr) -> tl.tuple:
-    """The probability of each entry of a thread's heap. Entries 16 to 31 are its leaves, and 0 is the split above."""
-    FIRST: tl.constexpr = len(roots)  # the first slot that holds a root
-    above, parent, root = _above(positions, HEIGHT), roots[0], roots[0]
-    for level in tl.static_range(HEIGHT - 4, 0, -1):
-        left, right = run(SPLIT, (above[level - 1], root))
-        parent, root = root, tl.where(_is_left(level), left, right)
-    heap = repeated(parent, FIRST) + ((root,) if HEIGHT > 4 else roots)
-    for slot in tl.static_range(FIRST, 16):
-        heap = heap + run(SPLIT, (positions[slot], heap[slot]))
+def _descend(positions: tl.tuple, roots: tl.tensor, HEIGHT: tl.constexpr, SPLIT: tl.constexpr) -> tl.tuple:
+    upper, parent = _above(positions, HEIGHT), roots
+    for above in tl.static_range(HEIGHT - 4, 0, -1):
+        left, right = run(SPLIT, (upper[above - 1], roots))
+        parent, roots = roots, tl.where(_is_left(above), left, right)
+    heap = (parent, roots)
+    for level in tl.static_range(max(1, 5 - HEIGHT), 5):
+        left, right = run(SPLIT, (positions[level], heap[len(heap) - 1]))
+        heap = heap + (tl.interleave(left, right),)
     return heap
 
 
 @triton.jit
+def descend(
+    positions: tl.tuple, root: tl.tensor, is_flawed: tl.tensor, HEIGHT: tl.constexpr, SPLIT: tl.constexpr
+) -> tl.tuple:
+    """The probabilities of the split above a thread's heap, of the heap's levels from the roots on, and of its leaves.
+
+    Routing swallows a NaN position. So in a block that is flawed by one, a row that reaches it enters its tree as NaN.
+    """
+    FIRST: tl.constexpr = max(1, 5 - HEIGHT)  # the level of the roots
+    roots = tl.broadcast_to(root, positions[FIRST].shape)
+    if is_flawed:
+        heap = _descend(positions, roots, HEIGHT, SPLIT)
+        for level in tl.static_range(FIRST - (HEIGHT > 4), 5):
+            flaws = tl.where((positions[level] == positions[level]) | (heap[level - FIRST + 1] == 0), 0, float("nan"))
+            roots += tl.sum(tl.reshape(flaws, roots.shape + [flaws.shape[2] // roots.shape[2]]), 3)
+    return _descend(positions, roots, HEIGHT, SPLIT)
+
+
+@triton.jit
 def ascend(
-    positions: tl.tuple, root: tl.tensor, heap: tl.tuple, values: tl.tuple, HEIGHT: tl.constexpr, MERGE: tl.constexpr
+    positions: tl.tuple, root: tl.tensor, heap: tl.tuple, values: tl.tensor, HEIGHT: tl.constexpr, MERGE: tl.constexpr
 ) -> tl.tuple:
     """From the leaves' values: each slot's gradient and, at height 6, the value of the whole block."""
-    FIRST: tl.constexpr = 16 >> min(HEIGHT, 4)
-    gradients = ()
-    for slot in tl.static_range(15, FIRST - 1, -1):  # values[i] belongs to entry slot + 1 + i
-        value, gradient = run(MERGE, (positions[slot], heap[slot], values[slot - 1], values[slot]))
-        gradients, values = (gradient,) + gradients, (value,) + values
-    above, spare = _above(positions, HEIGHT), tl.zeros([SIZE, 4], tl.float32)
-    for level in tl.static_range(1, HEIGHT - 3):
-        value, gradient = run(MERGE, (above[level - 1], heap[0] if level == 1 else root) + _sides(value, level))
-        spare = tl.where(_is_left(1) if level == 1 else tl.arange(0, 4)[None, :] == 1, gradient, spare)
-    return repeated(spare, FIRST) + gradients, value
+    FIRST: tl.constexpr = max(1, 5 - HEIGHT)
+    levels = ()
+    for level in tl.static_range(4, FIRST - 1, -1):
+        left, right = tl.split(tl.reshape(values, positions[level].shape + [2]))
+        values, gradient = run(MERGE, (positions[level], heap[level - FIRST + 1], left, right))
+        levels = (gradient,) + levels
+    upper, gradients = _above(positions, HEIGHT), tl.zeros_like(values)
+    for above in tl.static_range(1, HEIGHT - 3):
+        parent = heap[0] if above == 1 else root
+        values, gradient = run(MERGE, (upper[above - 1], parent) + _sides(values, above))
+        gradients = tl.where(_is_left(1) if above == 1 else tl.arange(0, 4)[None, :, None] == 1, gradient, gradients)
+    for level in tl.static_range(len(levels)):
+        gradients = abreast(gradients, levels[level])
+    return gradients, values
 
 
 @triton.jit

@@ -21,8 +21,7 @@ kernels have four, and sum the weights' gradients transposed.
 import triton
 import triton.language as tl
 
-from ..formula import Formula, where
-from .block import SIZE, ascend, descend, leaf_at, repeated, shuffled, to_columns, to_slots, unshuffled
+from .block import SIZE, ascend, descend, leaf_at, shuffled, to_columns, to_levels, to_slots, unshuffled
 from .launch import checked, is_shut, launchable
 from .lists import is_marked, mark, own_tiles, rows_at
 from .pack import inverse
@@ -38,9 +37,6 @@ from .tiles import (
     read_product,
     stored_rows,
 )
-
-# In place of a routing's `split`, this gives NaN to every leaf under a NaN offset.
-SPOIL = tl.constexpr(str(Formula.trace(lambda offset, parent: (where(abs(offset) >= 0, parent, offset),) * 2, 2)))
 
 
 @triton.jit
@@ -68,38 +64,13 @@ def _root(
 ) -> tl.tensor:  # fmt: skip
     """For each row and thread, the probability of getting to the block."""
     root = tl.load(root_ptr + (row if IS_TOP else _in_parent(block, row, block_stride)), is_row, 0)
-    return tl.broadcast_to(root[:, None], [SIZE, 4])
+    return tl.reshape(tl.broadcast_to(root[:, None], [SIZE, 4]), [SIZE, 4, 1])
 
 
 @triton.jit
 def _numbers(map_ptr: tl.tensor, column: tl.tensor, IN_ORDER: tl.constexpr) -> tl.tensor:
     """The row of a gradient that each column adds to, or -1."""
     return tl.program_id(0) * SIZE + tl.arange(0, SIZE) if IN_ORDER else tl.load(map_ptr + column)
-
-
-@triton.jit
-def _descend(
-    positions: tl.tuple,
-    root: tl.tensor,
-    offset: tl.tensor,
-    is_flawed: tl.tensor,
-    HEIGHT: tl.constexpr,
-    SPLIT: tl.constexpr,
-) -> tl.tuple:
-    """Routing swallows a split that is not finite. So a row that reaches one enters that tree with a NaN."""
-    TREES: tl.constexpr = 16 >> min(HEIGHT, 4)  # to a thread
-    roots = repeated(root, TREES)
-    if is_flawed:
-        offsets = to_slots(tl.broadcast_to(offset[None, :], [SIZE, SIZE]))
-        spoilt, reached = descend(offsets, roots, HEIGHT, SPOIL)[16:], descend(positions, roots, HEIGHT, SPLIT)[16:]
-        flawed = ()
-        for tree in tl.static_range(TREES):
-            own = root
-            for leaf in tl.static_range(16 // TREES * tree, 16 // TREES * (tree + 1)):
-                own = tl.where((spoilt[leaf] == spoilt[leaf]) | (reached[leaf] == 0), own, float("nan"))
-            flawed = flawed + (own,)
-        roots = flawed
-    return descend(positions, roots, HEIGHT, SPLIT)
 
 
 @launchable
@@ -147,8 +118,8 @@ def block_forward(
         else:
             logits = read_product(logit_ptr + block * SIZE, tile, split_stride)
         root = _root(root_ptr, block, row, is_row, block_stride, IS_TOP)
-        positions = to_slots(logits * scale + offset[None, :])
-        leaves = _descend(positions, root, offset, is_flawed, HEIGHT, SPLIT)[16:]
+        positions = to_levels(to_slots(logits * scale + offset[None, :]))
+        leaves = descend(positions, root, is_flawed, HEIGHT, SPLIT)[-1]
         probability = to_columns(leaves)
         if below_ptr is not None:
             add_rows(below_ptr + own * SIZE, probability, None, own, tile, block_stride, SIZE, False)
@@ -222,12 +193,12 @@ def block_backward(
         else:
             logits = read_product(logit_ptr + block * SIZE, tile, split_stride)
         root = _root(root_ptr, block, row, is_row, block_stride, IS_TOP)
-        positions = to_slots(logits * scale + offset[None, :])
-        heap = _descend(positions, root, offset, is_flawed, HEIGHT, SPLIT)
+        positions = to_levels(to_slots(logits * scale + offset[None, :]))
+        heap = descend(positions, root, is_flawed, HEIGHT, SPLIT)
         if leaf_ptr is not None:
             grad_y = load_packed(grad_y_ptr, row, Y_WIDTH, Y_TERMS)
         if grad_leaf_ptr is not None:
-            probability = to_terms(to_columns(heap[16:]), SUM_ORDER)
+            probability = to_terms(to_columns(heap[-1]), SUM_ORDER)
             if not LEAVES_LAST:
                 grad_leaf = add_outer(grad_leaf, grad_y_ptr, row, grad_y, probability, Y_WIDTH, Y_TERMS)
 
@@ -240,8 +211,10 @@ def block_backward(
             values = multiply(grad_y, transposed(leaf), Y_TERMS, ORDER) * scale
         gradients, value = ascend(positions, root, heap, to_slots(values), HEIGHT, MERGE)
         if value_ptr is not None:
-            thread, place = tl.arange(0, 4)[None, :], _in_parent(block, row, block_stride)[:, None]
-            tl.store(value_ptr + place + 0 * thread, value, is_row[:, None] & (thread == 0))
+            stored, is_stored = rows_at(list_ptr, own, stored_rows(tile), rows)
+            thread, place = tl.arange(0, 4)[None, :], _in_parent(block, stored, block_stride)[:, None]
+            value = tl.reshape(tl.permute(tl.reshape(value, [4, 2, 8, 4]), (1, 0, 2, 3)), [SIZE, 4])
+            tl.store(value_ptr + place + thread, value, is_stored[:, None] & (thread == 0))
         grad_logits = to_columns(gradients)
         grad_bias += tl.sum(tl.reshape(grad_logits, [4, 2, 8, SIZE]), 1)
         terms = to_terms(grad_logits, SUM_ORDER)

@@ -23,13 +23,11 @@ def _words(block: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def mark(
-    mark_ptr: tl.tensor, leaves: tl.tuple, block: tl.tensor, row: tl.tensor, blocks_below: tl.tensor,
+    mark_ptr: tl.tensor, leaves: tl.tensor, block: tl.tensor, row: tl.tensor, blocks_below: tl.tensor,
     block_stride: tl.tensor,
 ) -> None:  # fmt: skip
     """Mark the blocks below this one that have a probability other than 0."""
-    word = tl.zeros(leaves[0].shape, tl.int32)
-    for slot in tl.static_range(MARKS):
-        word |= tl.where(leaves[slot] == 0, 0, 1 << slot)
+    word = tl.sum(tl.where(leaves == 0, 0, 1 << tl.arange(0, MARKS)[None, None, :]), 2)
     word &= first_bits(blocks_below - _words(block) * MARKS)
     tl.store(mark_ptr + _words(block) * block_stride + row[:, None], word)
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .block import SIZE, shuffled, unshuffled, unzip, zipped
+from .block import SIZE, abreast, halves, shuffled, unshuffled
 from .launch import rounded
 from .lists import rows_at
 from .terms import load_terms, multiply, transposed
@@ -48,6 +48,24 @@ def stored_rows(tile: tl.tensor) -> tl.tensor:
     """A product's warp has 16 rows and a load's or store's has 8, so those take the order that moves nothing."""
     i = tl.arange(0, SIZE)
     return i // 8 % 4 * 16 + i // 32 * 8 + i % 8 + tile * SIZE
+
+
+@triton.jit
+def unzip(tile: tl.tensor) -> tl.tuple:
+    """[a, b, n] as n tiles [a, b]."""
+    if tile.shape[2] == 1:
+        return (tl.reshape(tile, tile.shape[:2]),)
+    else:
+        low, high = halves(tile)
+        return unzip(low) + unzip(high)
+
+
+@triton.jit
+def zipped(tiles: tl.tuple) -> tl.tensor:
+    if len(tiles) == 2:
+        return tl.join(tiles[0], tiles[1])
+    else:
+        return abreast(zipped(tiles[: len(tiles) // 2]), zipped(tiles[len(tiles) // 2 :]))
 
 
 @triton.jit
