@@ -150,13 +150,15 @@ def ascend(
 
 
 @triton.jit
-def shuffled(tile: tl.tensor, PIECE: tl.constexpr = 16) -> tl.tensor:
-    """The columns in the order that gives each thread a quarter of each PIECE, which it can load or add at once."""
+def shuffled(tile: tl.tensor, MOST: tl.constexpr = 16) -> tl.tensor:
+    """The columns in the order that gives each thread a quarter of each MOST, which it can load or add at once."""
+    PIECE: tl.constexpr = min(MOST, tile.shape[1])
     parts = tl.reshape(tile, [tile.shape[0], tile.shape[1] // PIECE, 4, PIECE // 8, 2])
     return tl.reshape(tl.permute(parts, (0, 1, 3, 2, 4)), tile.shape)
 
 
 @triton.jit
 def unshuffled(tile: tl.tensor) -> tl.tensor:
-    parts = tl.reshape(tile, [tile.shape[0], tile.shape[1] // 16, 2, 4, 2])
+    PIECE: tl.constexpr = min(16, tile.shape[1])
+    parts = tl.reshape(tile, [tile.shape[0], tile.shape[1] // PIECE, PIECE // 8, 4, 2])
     return tl.reshape(tl.permute(parts, (0, 1, 3, 2, 4)), tile.shape)

@@ -4,15 +4,15 @@ Each side of a block is in one of these states, which the pointers that are not 
 
     splits    x and split: the kernel multiplies them.        logit: `product` has, since the rows are wide.
               With STREAMS it holds no splits, and reads both 64 features at a time.
+              With mild and size, each program asks whether float16 terms will do.
     leaves    leaf: the kernel multiplies them.               leaf_side: `product` does, since the outputs are wide.
               below: they are the roots of the next tier's blocks.
 
-x, split, leaf and grad_y are as `pack` leaves them. Matrices shared with `product` are [rows, (terms,) columns]. The
-top tier's roots are [rows]. Other roots, and values, are [blocks above, `block_stride` rows, 64].
+x, split, leaf and grad_y are as `pack` leaves them. Matrices shared with `product` are [rows, (terms,) columns].
 The pitches of y and grad_x are multiples of 4, so that a thread writes vectors.
 
-Both passes must agree on which blocks a row reaches. So an upper tier never takes x from registers, which may add the
-features in another order.
+Both passes must agree on which blocks a row reaches. So an upper tier is never mild, and never takes x from registers,
+which may add the features in another order.
 
 Some Triton releases miscompile wgmma on a computed tile that is transposed, or on more than four warps. So these
 kernels have four, and sum the weights' gradients transposed.
@@ -24,8 +24,10 @@ import triton.language as tl
 from .block import SIZE, ascend, descend, leaf_at, shuffled, to_columns, to_levels, to_slots, unshuffled
 from .launch import checked, is_shut, launchable
 from .lists import is_marked, mark, own_tiles, rows_at
+from .mild import load_mild, try_mild
 from .pack import inverse
 from .terms import in_registers, multiply, store_terms, to_terms, transposed
+from .tiers import load_root, store_value
 from .tiles import (
     add_outer,
     add_rows,
@@ -34,7 +36,9 @@ from .tiles import (
     load_operand,
     load_packed,
     load_slice,
+    load_stacked,
     read_product,
+    stored_at,
     stored_rows,
 )
 
@@ -52,22 +56,6 @@ def _streamed_logits(
 
 
 @triton.jit
-def _in_parent(block: tl.tensor, row: tl.tensor, block_stride: tl.tensor) -> tl.tensor:
-    """Where a block's root or value is for these rows, among the leaves that its parent has stored `unshuffled`."""
-    return (block // SIZE * block_stride + row) * SIZE + (block % 16 // 4 * 16 + block % SIZE // 16 * 4 + block % 4)
-
-
-@triton.jit
-def _root(
-    root_ptr: tl.tensor, block: tl.tensor, row: tl.tensor, is_row: tl.tensor, block_stride: tl.tensor,
-    IS_TOP: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """For each row and thread, the probability of getting to the block."""
-    root = tl.load(root_ptr + (row if IS_TOP else _in_parent(block, row, block_stride)), is_row, 0)
-    return tl.reshape(tl.broadcast_to(root[:, None], [SIZE, 4]), [SIZE, 4, 1])
-
-
-@triton.jit
 def _numbers(map_ptr: tl.tensor, column: tl.tensor, IN_ORDER: tl.constexpr) -> tl.tensor:
     """The row of a gradient that each column adds to, or -1."""
     return tl.program_id(0) * SIZE + tl.arange(0, SIZE) if IN_ORDER else tl.load(map_ptr + column)
@@ -77,6 +65,7 @@ def _numbers(map_ptr: tl.tensor, column: tl.tensor, IN_ORDER: tl.constexpr) -> t
 def block_forward(
     gate_ptr: tl.tensor, gamma_ptr: tl.tensor, x_ptr: tl.tensor, split_ptr: tl.tensor, logit_ptr: tl.tensor,
     offset_ptr: tl.tensor, root_ptr: tl.tensor, list_ptr: tl.tensor, count_ptr: tl.tensor,
+    mild_ptr: tl.tensor, size_ptr: tl.tensor,
     leaf_ptr: tl.tensor, leaf_side_ptr: tl.tensor, below_ptr: tl.tensor, mark_ptr: tl.tensor, y_ptr: tl.tensor,
     rows: tl.tensor, blocks_below: tl.tensor, block_stride: tl.tensor, split_stride: tl.tensor, leaf_stride: tl.tensor,
     first_block: tl.tensor, blocks: tl.tensor, step: tl.tensor,
@@ -96,28 +85,33 @@ def block_forward(
     if IS_DIRECT:
         split = transposed(load_operand(split_ptr, stored_rows(block), X_WIDTH, SPLIT_TERMS))
         if PREFETCHES:
-            x = load_operand(x_ptr, rows_at(list_ptr, own, stored_rows(first), rows)[0], X_WIDTH, X_TERMS)
+            x = load_operand(x_ptr, stored_at(list_ptr, own, first, rows), X_WIDTH, X_TERMS)
     elif x_ptr is not None and not STREAMS:
         split = transposed(load_packed(split_ptr, column, X_WIDTH, SPLIT_TERMS))
     if leaf_ptr is not None:
         leaf = load_packed(leaf_ptr, column, Y_WIDTH, LEAF_TERMS)
+    if mild_ptr is not None:
+        is_mild, mild_split, scale = try_mild(size_ptr, split_ptr, list_ptr, block, first, rows, scale)
     is_flawed = tl.min((offset == offset).to(tl.int32)) == 0  # last, since no load can pass its barrier
-    for tile in range(first, stop):
+    for tile in tl.range(first, stop, disable_licm=mild_ptr is not None):  # two kinds of address would spill
         row, is_row = rows_at(list_ptr, own, tl.arange(0, SIZE) + tile * SIZE, rows)
         if STREAMS:
             logits = _streamed_logits(x_ptr, split_ptr, row, column, X_WIDTH, X_TERMS, SPLIT_TERMS, ORDER)
         elif IS_DIRECT and PREFETCHES:
-            next_row, _ = rows_at(list_ptr, own, stored_rows(tl.minimum(tile + 1, stop - 1)), rows)
+            next_row = stored_at(list_ptr, own, tl.minimum(tile + 1, stop - 1), rows)
             logits = multiply(in_registers(x), split, X_TERMS, ORDER)
             x = load_operand(x_ptr, next_row, X_WIDTH, X_TERMS)  # it arrives while this tile is routed
         elif IS_DIRECT:
-            x = load_operand(x_ptr, rows_at(list_ptr, own, stored_rows(tile), rows)[0], X_WIDTH, X_TERMS)
-            logits = multiply(x, split, X_TERMS, ORDER)
+            stored = stored_at(list_ptr, own, tile, rows)
+            if mild_ptr is not None and is_mild:
+                logits = multiply(load_mild(mild_ptr, stored), mild_split, 2, 2)
+            else:
+                logits = multiply(load_operand(x_ptr, stored, X_WIDTH, X_TERMS), split, X_TERMS, ORDER)
         elif x_ptr is not None:
             logits = multiply(load_packed(x_ptr, row, X_WIDTH, X_TERMS), split, X_TERMS, ORDER)
         else:
             logits = read_product(logit_ptr + block * SIZE, tile, split_stride)
-        root = _root(root_ptr, block, row, is_row, block_stride, IS_TOP)
+        root = load_root(root_ptr, block, row, is_row, block_stride, IS_TOP)
         positions = to_levels(to_slots(logits * scale + offset[None, :]))
         leaves = descend(positions, root, is_flawed, HEIGHT, SPLIT)[-1]
         probability = to_columns(leaves)
@@ -145,6 +139,7 @@ def block_forward(
 def block_backward(
     gate_ptr: tl.tensor, gamma_ptr: tl.tensor, x_ptr: tl.tensor, split_ptr: tl.tensor, logit_ptr: tl.tensor,
     offset_ptr: tl.tensor, root_ptr: tl.tensor, list_ptr: tl.tensor, count_ptr: tl.tensor,
+    mild_ptr: tl.tensor, size_ptr: tl.tensor,
     leaf_ptr: tl.tensor, leaf_side_ptr: tl.tensor, below_ptr: tl.tensor, grad_y_ptr: tl.tensor, value_ptr: tl.tensor,
     mark_ptr: tl.tensor, split_map_ptr: tl.tensor, leaf_map_ptr: tl.tensor, grad_logit_ptr: tl.tensor,
     grad_x_ptr: tl.tensor, grad_split_ptr: tl.tensor, grad_leaf_ptr: tl.tensor, grad_bias_ptr: tl.tensor,
@@ -176,8 +171,14 @@ def block_backward(
     if x_ptr is not None and not STREAMS:
         split, grad_split = load_packed(split_ptr, column, X_WIDTH, SPLIT_TERMS), tl.zeros([X_SUMS, SIZE], tl.float32)
     if leaf_ptr is not None:
-        leaf, grad_leaf = load_packed(leaf_ptr, column, Y_WIDTH, LEAF_TERMS), tl.zeros([Y_SUMS, SIZE], tl.float32)
+        STACKS: tl.constexpr = Y_WIDTH < 16  # a product sums at least 16 columns, so each leaf meets two terms at once
+        leaf = load_packed(leaf_ptr, column, Y_WIDTH, LEAF_TERMS, 1 + STACKS)
+        grad_leaf = tl.zeros([Y_SUMS, SIZE], tl.float32)
         grad_y_ptr += block // group_blocks * block_stride * (Y_TERMS * Y_WIDTH)
+    gain = scale  # from a product to a position
+    if mild_ptr is not None:
+        mild_x = load_mild(mild_ptr, stored_at(list_ptr, own, first, rows))
+        is_mild, mild_split, gain = try_mild(size_ptr, split_ptr, list_ptr, block, first, rows, scale)
     is_flawed = tl.min((offset == offset).to(tl.int32)) == 0
     if grad_x_ptr is not None and IN_ORDER:
         grad_x_ptr += ((block - first_block) * (tl.num_programs(0) // blocks * step) - first_tile) * (SIZE * PITCH)
@@ -187,16 +188,24 @@ def block_backward(
         row, is_row = rows_at(list_ptr, own, tl.arange(0, SIZE) + tile * SIZE, rows)
         if STREAMS:
             logits = _streamed_logits(x_ptr, split_ptr, row, column, X_WIDTH, X_TERMS, SPLIT_TERMS, ORDER)
+        elif mild_ptr is not None:
+            next_row = stored_at(list_ptr, own, tl.minimum(tile + 1, stop - 1), rows)
+            if is_mild:
+                logits = multiply(in_registers(mild_x), mild_split, 2, 2)
+            else:  # nothing else needs the third terms, so they are given no room
+                whole = transposed(split[:2] + load_packed(split_ptr, column, X_WIDTH, SPLIT_TERMS)[2:])
+                logits = multiply(in_registers(load_packed(x_ptr, row, X_WIDTH, X_TERMS)), whole, X_TERMS, ORDER)
+            x = load_packed(x_ptr, row, X_WIDTH, X_TERMS)
         elif x_ptr is not None:
             x = load_packed(x_ptr, row, X_WIDTH, X_TERMS)
             logits = multiply(in_registers(x) if X_IN_REGISTERS else x, transposed(split), X_TERMS, ORDER)
         else:
             logits = read_product(logit_ptr + block * SIZE, tile, split_stride)
-        root = _root(root_ptr, block, row, is_row, block_stride, IS_TOP)
-        positions = to_levels(to_slots(logits * scale + offset[None, :]))
+        root = load_root(root_ptr, block, row, is_row, block_stride, IS_TOP)
+        positions = to_levels(to_slots(logits * gain + offset[None, :]))
         heap = descend(positions, root, is_flawed, HEIGHT, SPLIT)
         if leaf_ptr is not None:
-            grad_y = load_packed(grad_y_ptr, row, Y_WIDTH, Y_TERMS)
+            grad_y = (load_stacked if STACKS else load_packed)(grad_y_ptr, row, Y_WIDTH, Y_TERMS)
         if grad_leaf_ptr is not None:
             probability = to_terms(to_columns(heap[-1]), SUM_ORDER)
             if not LEAVES_LAST:
@@ -208,13 +217,10 @@ def block_backward(
         elif leaf_side_ptr is not None:
             values = read_product(leaf_side_ptr + block * SIZE, tile, leaf_stride) * scale
         else:
-            values = multiply(grad_y, transposed(leaf), Y_TERMS, ORDER) * scale
+            values = multiply(grad_y, transposed(leaf), len(grad_y), ORDER) * scale
         gradients, value = ascend(positions, root, heap, to_slots(values), HEIGHT, MERGE)
         if value_ptr is not None:
-            stored, is_stored = rows_at(list_ptr, own, stored_rows(tile), rows)
-            thread, place = tl.arange(0, 4)[None, :], _in_parent(block, stored, block_stride)[:, None]
-            value = tl.reshape(tl.permute(tl.reshape(value, [4, 2, 8, 4]), (1, 0, 2, 3)), [SIZE, 4])
-            tl.store(value_ptr + place + thread, value, is_stored[:, None] & (thread == 0))
+            store_value(value_ptr, value, list_ptr, block, tile, rows, block_stride)
         grad_logits = to_columns(gradients)
         grad_bias += tl.sum(tl.reshape(grad_logits, [4, 2, 8, SIZE]), 1)
         terms = to_terms(grad_logits, SUM_ORDER)
@@ -238,6 +244,8 @@ def block_backward(
             if grad_x_ptr is not None:
                 grad_x = multiply(terms, split, SUM_ORDER, SUM_ORDER)
                 add_rows(grad_x_ptr, grad_x, list_ptr, own, tile, rows, PITCH, not IN_ORDER)
+            if mild_ptr is not None:  # here it has registers, and the wait for the atomics hides it; row 0 costs least
+                mild_x = load_mild(mild_ptr, tl.where(is_mild, next_row, 0))
             if grad_split_ptr is not None and SUM_ORDER > 1:
                 grad_split = add_outer(grad_split, x_ptr, row, x, terms, X_WIDTH, X_TERMS)
         if grad_leaf_ptr is not None and LEAVES_LAST:
@@ -246,10 +254,15 @@ def block_backward(
     number = _numbers(split_map_ptr, column, IN_ORDER)
     if grad_leaf_ptr is not None:
         leaf_number = _numbers(leaf_map_ptr, column, IN_ORDER)[:, None]
-    if grad_bias_ptr is not None:
-        tl.atomic_add(grad_bias_ptr + number, tl.sum(tl.sum(grad_bias, 1), 0), number >= 0, sem="relaxed")
+    grad_bias = tl.sum(tl.sum(grad_bias, 1), 0)
     if grad_split_ptr is not None and not STREAMS:
-        add_splits(grad_split_ptr, folded(grad_split, X_WIDTH), number, 0, FEATURES)
+        grad_split = folded(grad_split, X_WIDTH)
+        add_splits(grad_split_ptr, grad_split, number, 0, FEATURES)
+        if FEATURES < X_WIDTH:  # x has a column of ones, so the compiler can drop the loop's sum and its 16 registers
+            is_one = tl.trans(shuffled(tl.arange(0, X_WIDTH)[None, :])) == FEATURES
+            grad_bias = tl.sum(tl.where(is_one, grad_split, 0), 0)
+    if grad_bias_ptr is not None:
+        tl.atomic_add(grad_bias_ptr + number, grad_bias, number >= 0, sem="relaxed")
     if grad_leaf_ptr is not None:
         output = tl.arange(0, Y_WIDTH)[None, :] - (leaf_at(tl.arange(0, SIZE)) >> HEIGHT)[:, None] % GROUP * OUTPUTS
         leaf_pointers = grad_leaf_ptr + leaf_number.to(tl.int64) * OUTPUTS + output

@@ -73,6 +73,7 @@ class Chunk:
         launch(
             pack.pack_inputs, (self.padded + last.stop * SIZE) // pack.ROWS.value, self.gate, *problem.inputs,
             *(buffers[name] for name in ("x", "root", "split", "offset", "split_map", "leaf", "leaf_map")),
+            buffers.get("mild"), buffers.get("size"),
             self.rows, self.trees, self.depth, plan.top_trees, **gamma_arguments(problem.gamma, copy),
             FEATURES=self.features, X_WIDTH=plan.x_width, X_TERMS=plan.x_terms, SPLIT_TERMS=plan.split_terms,
             X_SHUFFLE=plan.holds_splits, OUTPUTS=self.outputs, Y_WIDTH=plan.y_width, LEAF_TERMS=plan.leaf_terms,
@@ -237,6 +238,7 @@ class Chunk:
             "root_ptr": self._of_parents("below", tier) if tier.first else buffers["root"],
             "list_ptr": of_leaves.get("list"), "count_ptr": of_leaves.get("count"),
             "leaf_ptr": of_leaves.get("leaf") if holds_leaves else None, "leaf_side_ptr": of_leaves.get(leaf_side),
+            "mild_ptr": of_leaves.get("mild"), "size_ptr": of_leaves.get("size"),
             "mark_ptr": self._of_blocks("mark", tier), "rows": self.rows, "block_stride": self.padded,
             "split_stride": len(buffers["split"]), "leaf_stride": len(buffers["leaf"]),
             "first_block": blocks.start, "blocks": blocks.stop - blocks.start, "step": step,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..problem import WORKSPACE_BYTES, Wanted
-from . import block, lists
+from . import block, lists, mild
 from .job import Job, if_within
 from .launch import cdiv, power_of_2, round_up, with_registers
 from .sparse_launch import TAPE_BYTES, Budget, Walk
@@ -47,7 +47,7 @@ def size_of(buffers: Buffers) -> int:
 def carve(arena: Tensor, buffers: Buffers) -> dict[str, Tensor]:
     """They share one allocation, so that they can be one output of the operator."""
     start, views = arena.storage_offset(), {}
-    typed = {dtype: arena.view(dtype) for dtype in (torch.bfloat16, torch.float32, torch.int16, torch.int32)}
+    typed = {dtype: arena.view(dtype) for dtype in {dtype for dtype, _ in buffers.values()}}
     for name, (dtype, shape) in buffers.items():
         strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
         views[name] = typed[dtype].as_strided(shape, strides, start // dtype.itemsize)
@@ -85,7 +85,12 @@ class Plan:
         if not job.sum_trees and depth < block.FULL_HEIGHT:  # a block's trees share its outputs
             self.top_trees = self.group = max(1, min(self.top_trees, HELD_OUTPUTS // 2 // outputs))
         self.x_width = max(16, power_of_2(features)) if splits_fit and not self.streams else round_up(features, SIZE)
-        self.y_width = max(16, power_of_2(self.group * outputs)) if self.holds_leaves else round_up(outputs, SIZE)
+        self.y_width = round_up(outputs, SIZE)
+        if self.holds_leaves:  # a product's 16 columns may be two terms of 8
+            self.y_width = max(16 // self.y_terms, power_of_2(self.group * outputs))
+        # Narrower rows have few products to spare, and wider ones, or more outputs, leave backward no room.
+        has_six_products = self.x_terms == self.split_terms == self.order == 3
+        self.may_be_mild = has_six_products and job.card.has_wgmma and self.x_width == SIZE and self.y_width <= 16
         self.x_pitch, self.y_pitch = round_up(features, 4), round_up(self.group * outputs, 4)
         self.walk_tape_bytes = TAPE_BYTES if self.has_lists and not self.streams else TAPE_BYTES // 2
 
@@ -130,6 +135,9 @@ class Plan:
             "below": (torch.float32, (tiers[-1].first, rows, SIZE)),
             "mark": (torch.int16, (tiers[-1].first, SIZE // lists.MARKS.value, rows)),
         }
+        if self.may_be_mild:
+            buffers["mild"] = torch.float16, (rows, 2, self.x_width)
+            buffers["size"] = torch.float32, (rows // mild.SIZED_ROWS.value,)
         if self.has_lists:
             buffers["list"] = torch.int32, (tiers[-1].blocks, rows)
             buffers["count"] = torch.int32, (tiers[-1].blocks, cdiv(rows, lists.SEGMENT_TILES.value * SIZE))
@@ -201,10 +209,10 @@ class Plan:
         x_bytes, computed_bytes = 2 * SIZE * self.x_width * self.holds_splits, 2 * SIZE * SIZE * self.sum_order
         y_bytes = 2 * SIZE * self.y_width * (is_last and self.backward_holds_leaves)
         takes_x = is_last and self.x_width >= SIZE  # a narrower one would no longer be loaded ahead
-        held = x_bytes * self.split_terms + y_bytes * self.leaf_terms + computed_bytes
+        held = x_bytes * self.split_terms + y_bytes * self.leaf_terms * (1 + (self.y_width < 16)) + computed_bytes
         held += y_bytes * self.y_terms + (not takes_x) * x_bytes * self.x_terms  # the products read these in place
         tile = x_bytes * self.x_terms + (y_bytes * self.y_terms or 4 * SIZE * SIZE)  # or else the leaves' values
-        again = 2 * SIZE * SIZE * ((x_sums > self.x_width) + (y_bytes > 0 and y_sums > self.y_width))
+        again = 2 * SIZE * SIZE * ((self.x_width < x_sums) + (y_bytes > 0 and self.y_width < y_sums == SIZE))
         held, tile = held + again, tile + again
         room = max(0, self.job.card.shared_bytes // 2 - held)
         ahead = min(room // tile, 1 if self.x_terms > 1 and self.x_width >= SIZE else 2)  # the fastest on an H100
@@ -219,7 +227,7 @@ class Plan:
     def _sums(self, width: int, terms: int) -> int:
         """The height of a weight's gradient in registers. wgmma needs 64, and other products spill at 32."""
         may_stack = min(terms, self.sum_order) > 1 and self.job.card.has_wgmma and not self.streams
-        return SIZE if may_stack and width == SIZE // 2 else width
+        return SIZE if may_stack and width == SIZE // 2 else max(16, width)
 
     @property
     def _stream_stages(self) -> int:

@@ -72,8 +72,10 @@ def _fault(case: Job, is_gated: bool, wanted: Wanted | None, like: Problem) -> s
         sum_trees=case.sum_trees,
         output_dtype=dtypes.y,
     )
+    if (blocks := Blocks(case)).may_be_mild:  # a long split in every other block, which then takes the other terms
+        problem.split_weight[-1, (2**depth - 2) % 64 :: 64] *= 32
     grad_y = random(dtypes.y, *problem.output_shape)
-    sides = Algorithms(Walk(case) if is_gated else None, Blocks(case)), Algorithms(Walk(case), None)
+    sides = Algorithms(Walk(case) if is_gated else None, blocks), Algorithms(Walk(case), None)
     gate = torch.zeros(VOTES.value, dtype=torch.int32, device=device) if is_gated else None  # open: one walk to compile
 
     def run_both() -> list[Sequence[Tensor | None]]:

@@ -5,19 +5,22 @@ import triton.language as tl
 
 from .block import SIZE, leaf_at, shuffled, split_at
 from .launch import is_shut, launchable, take_gamma
+from .mild import SIZED_ROWS, store_mild
 from .terms import store_terms, to_terms
 
-ROWS = tl.constexpr(16)  # to a program
+ROWS = SIZED_ROWS  # to a program
 
 
 @triton.jit
 def _pack(
     source: tl.tensor, first: tl.tensor, stop: tl.tensor, target_ptr: tl.tensor, row: tl.tensor,
     WIDTH: tl.constexpr, TERMS: tl.constexpr, SHUFFLE: tl.constexpr, CLEAN: tl.constexpr,
+    ONE: tl.constexpr = -1, mild_ptr: tl.tensor = None, size_ptr: tl.tensor = None,
 ) -> tl.tensor:  # fmt: skip
     """Pack the columns [first, stop) of the rows at `source`. Returns 1 for a finite row, and NaN for any other.
 
     With CLEAN, what is not finite becomes 0, since on a tensor core it would spoil rows that never get to it.
+    Column ONE, if there is one, holds 1.
     """
     CHUNK: tl.constexpr = min(WIDTH & -WIDTH, 256)
     flaws = tl.zeros([ROWS, CHUNK], tl.float32)
@@ -30,6 +33,9 @@ def _pack(
         else:  # a GPU's own NaN has every bit set, and rounding would carry it out of the first term
             bits = tl.where(values == values, values.to(tl.int32, bitcast=True), 0x7FC00000)
             values = bits.to(tl.float32, bitcast=True)
+        if mild_ptr is not None:  # such rows are one chunk
+            store_mild(mild_ptr, size_ptr, row, shuffled(values))
+        values = tl.where(column == ONE, 1, values)
         target = target_ptr + row[:, None] * (TERMS * WIDTH) + column
         store_terms(target, WIDTH, to_terms(shuffled(values) if SHUFFLE else values, TERMS))
     return 1 + tl.sum(flaws, 1)
@@ -52,17 +58,8 @@ def pack_grad_y(
     place, padded = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.cdiv(rows, SIZE) * SIZE
     first_tree, row = tl.program_id(0) // (padded // ROWS) * GROUP, place % padded
     stop = tl.where(row < rows, tl.minimum(trees - first_tree, GROUP), 0)[:, None] * OUTPUTS
-    _pack(
-        source_ptr + (row * pitch + first_tree) * OUTPUTS,
-        0,
-        stop,
-        target_ptr,
-        place,
-        Y_WIDTH,
-        Y_TERMS,
-        Y_SHUFFLE,
-        False,
-    )
+    source = source_ptr + (row * pitch + first_tree) * OUTPUTS
+    _pack(source, 0, stop, target_ptr, place, Y_WIDTH, Y_TERMS, Y_SHUFFLE, False)
 
 
 @triton.jit
@@ -76,6 +73,7 @@ def pack_inputs(
     gate_ptr: tl.tensor, x_ptr: tl.tensor, split_ptr: tl.tensor, leaf_ptr: tl.tensor, bias_ptr: tl.tensor,
     packed_x_ptr: tl.tensor, root_ptr: tl.tensor, packed_split_ptr: tl.tensor, offset_ptr: tl.tensor,
     split_map_ptr: tl.tensor, packed_leaf_ptr: tl.tensor, leaf_map_ptr: tl.tensor,
+    mild_ptr: tl.tensor, size_ptr: tl.tensor,
     rows: tl.tensor, trees: tl.tensor, depth: tl.tensor, top_trees: tl.tensor,
     gamma_ptr: tl.tensor, copy_ptr: tl.tensor, gamma: tl.float64,
     FEATURES: tl.constexpr, X_WIDTH: tl.constexpr, X_TERMS: tl.constexpr, SPLIT_TERMS: tl.constexpr,
@@ -84,10 +82,12 @@ def pack_inputs(
 ) -> None:  # fmt: skip
     """The first programs each pack ROWS rows of x, and the rest ROWS columns of a block.
 
-    A row's root is the probability with which it enters a tree: 1, or NaN if it is not finite. Blocks are counted tier
-    by tier, and a top one has `top_trees` trees. A column's offset is bias / gamma + 1/2, or NaN for a split that is
-    not finite. The maps give its split and its leaf, counted over all trees, or -1. Where a block's GROUP trees each
-    have outputs of their own, its leaves are block-diagonal.
+    A row's root is the probability with which it enters a tree: 1, or NaN if it is not finite. Its padding starts with
+    a 1, so that the product for the splits' gradient gives the biases' too. `mild` and `size` are as mild.py has them.
+
+    Blocks are counted tier by tier, and a top one has `top_trees` trees. A column's offset is bias / gamma + 1/2, or
+    NaN for a split that is not finite. The maps give its split and its leaf, counted over all trees, or -1. Where a
+    block's GROUP trees each have outputs of their own, its leaves are block-diagonal.
     """
     if is_shut(gate_ptr, OVERLAPS):
         return
@@ -95,7 +95,8 @@ def pack_inputs(
     block, place = tl.program_id(0) // (SIZE // ROWS), tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     if block < tl.cdiv(rows, SIZE):
         x, width = x_ptr + place * FEATURES, tl.where(place < rows, FEATURES, 0)[:, None]
-        tl.store(root_ptr + place, _pack(x, 0, width, packed_x_ptr, place, X_WIDTH, X_TERMS, X_SHUFFLE, True))
+        root = _pack(x, 0, width, packed_x_ptr, place, X_WIDTH, X_TERMS, X_SHUFFLE, True, FEATURES, mild_ptr, size_ptr)
+        tl.store(root_ptr + place, root)
         return
 
     block, place = block - tl.cdiv(rows, SIZE), place - tl.cdiv(rows, SIZE) * SIZE

@@ -10,8 +10,17 @@ from .terms import load_terms, multiply, transposed
 
 
 @triton.jit
-def load_packed(matrix_ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, TERMS: tl.constexpr) -> tl.tuple:
-    return load_terms(matrix_ptr + row[:, None] * (TERMS * WIDTH) + tl.arange(0, WIDTH)[None, :], WIDTH, TERMS)
+def load_packed(
+    matrix_ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, TERMS: tl.constexpr, COPIES: tl.constexpr = 1
+) -> tl.tuple:
+    column = tl.arange(0, COPIES * WIDTH) % WIDTH
+    return load_terms(matrix_ptr + row[:, None] * (TERMS * WIDTH) + column[None, :], WIDTH, TERMS)
+
+
+@triton.jit
+def load_stacked(matrix_ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, TERMS: tl.constexpr) -> tl.tuple:
+    """The first two terms side by side, as one term of twice the WIDTH."""
+    return (tl.load(matrix_ptr + row[:, None] * (TERMS * WIDTH) + tl.arange(0, 2 * WIDTH)[None, :]),)
 
 
 @triton.jit
@@ -19,15 +28,10 @@ def add_outer(
     total: tl.tensor, matrix_ptr: tl.tensor, row: tl.tensor, loaded: tl.tuple, factors: tl.tuple,
     WIDTH: tl.constexpr, TERMS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """total + loaded.T @ factors, for these rows of a packed matrix.
-
-    A total of twice the WIDTH has a half for each of the first two terms, which lie side by side in the matrix.
-    """
-    if total.shape[0] == WIDTH:
-        return multiply(transposed(loaded), factors, TERMS, len(factors), total)
-    else:
-        both = tl.load(matrix_ptr + row[:, None] * (TERMS * WIDTH) + tl.arange(0, 2 * WIDTH)[None, :])
-        return multiply((tl.trans(both),), factors, 1, len(factors), total)
+    """total + loaded.T @ factors, for these rows of a packed matrix. A total of twice the WIDTH takes them stacked."""
+    if total.shape[0] > loaded[0].shape[1]:
+        loaded = load_stacked(matrix_ptr, row, WIDTH, TERMS)
+    return multiply(transposed(loaded), factors, len(loaded), len(factors), total)
 
 
 @triton.jit
@@ -51,6 +55,12 @@ def stored_rows(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def stored_at(list_ptr: tl.tensor, own: tl.tensor, tile: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """A tile of a block's rows, in that order."""
+    return rows_at(list_ptr, own, stored_rows(tile), rows)[0]
+
+
+@triton.jit
 def unzip(tile: tl.tensor) -> tl.tuple:
     """[a, b, n] as n tiles [a, b]."""
     if tile.shape[2] == 1:
@@ -69,11 +79,11 @@ def zipped(tiles: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _load_rows(row_ptr: tl.tensor, WIDTH: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
+def load_rows(row_ptr: tl.tensor, WIDTH: tl.constexpr, PIECE: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
     """The rows that `stored_rows` names, in a product's layout. Four threads share each PIECE of a row's columns."""
     column, parts = tl.arange(0, PIECE), ()
-    for start in tl.static_range(0, WIDTH, PIECE):
-        parts = parts + (tl.load(row_ptr[:, None] + start + column[None, :]),)
+    for i in tl.static_range(WIDTH // PIECE):
+        parts = parts + (tl.load(row_ptr[:, None] + i * STRIDE + column[None, :]),)
     values = tl.reshape(zipped(parts) if WIDTH > PIECE else parts[0], [2, 4, 8, PIECE, WIDTH // PIECE])
     return shuffled(tl.reshape(tl.permute(values, (1, 0, 2, 4, 3)), [SIZE, WIDTH]), PIECE)
 
@@ -83,14 +93,14 @@ def load_operand(matrix_ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, TER
     """As `load_packed`, but straight into registers, so with the columns in another order."""
     terms = ()
     for rank in tl.static_range(TERMS):
-        terms = terms + (_load_rows(matrix_ptr + (row * TERMS + rank) * WIDTH, WIDTH, min(WIDTH, 32)),)
+        terms = terms + (load_rows(matrix_ptr + (row * TERMS + rank) * WIDTH, WIDTH, min(WIDTH, 32), 32),)
     return terms
 
 
 @triton.jit
 def read_product(matrix_ptr: tl.tensor, tile: tl.tensor, stride: tl.tensor) -> tl.tensor:
     """The way back from `add_rows`: a tile that `product` has stored, in the layout of a product's accumulators."""
-    return _load_rows(matrix_ptr + stored_rows(tile).to(tl.int64) * stride, SIZE, 16)
+    return load_rows(matrix_ptr + stored_rows(tile).to(tl.int64) * stride, SIZE, 16, 16)
 
 
 @triton.jit
@@ -99,15 +109,18 @@ def add_rows(
     PITCH: tl.constexpr, ATOMIC: tl.constexpr, start: tl.tensor = 0,
 ) -> None:  # fmt: skip
     """Add, or store, a product with shuffled columns straight from its accumulators, 16 columns at a time."""
-    column = start + tl.arange(0, 16)[None, :]
+    PIECE: tl.constexpr = min(16, values.shape[1])
+    column = start + tl.arange(0, PIECE)[None, :]
     row, is_row = rows_at(list_ptr, own, stored_rows(tile), rows)
-    values = tl.reshape(unshuffled(values), [4, 2, 8, values.shape[1] // 16, 16])
-    parts = unzip(tl.reshape(tl.permute(values, (1, 0, 2, 4, 3)), [SIZE, 16, values.shape[3]]))
+    values = tl.reshape(unshuffled(values), [4, 2, 8, values.shape[1] // PIECE, PIECE])
+    parts = unzip(tl.reshape(tl.permute(values, (1, 0, 2, 4, 3)), [SIZE, PIECE, values.shape[3]]))
     for j in tl.static_range(min(len(parts), (PITCH + 15) // 16)):
         pointers, mask = (
             target_ptr + row[:, None] * PITCH + 16 * j + column,
             is_row[:, None] & (16 * j + column < PITCH),
         )
+        if PIECE == 8:  # or else a thread would be given four columns, two of them another's
+            pointers = tl.multiple_of(pointers, [8, 8])
         if ATOMIC:  # the interpreter misreads a result of tl.split unless it is copied; the compiler drops this
             tl.atomic_add(pointers, parts[j] * 1.0, mask, sem="relaxed")
         else:

@@ -10,7 +10,7 @@ from torch.autograd.functional import jacobian
 import tel_triton as tel
 
 pytest.importorskip("triton")
-from tel_triton.kernels import dense_launch, guard
+from tel_triton.kernels import dense, dense_launch, guard, mild
 
 pytestmark = pytest.mark.kernels
 
@@ -40,6 +40,15 @@ def test_the_first_backward_may_be_batched():
         for name in ("triton", "reference")
     )
     assert_close([found], [right])
+
+
+@pytest.mark.skipif(not guard.INTERPRETED, reason="it watches the interpreter")
+@pytest.mark.parametrize("depth", [3, 6, 7])
+def test_the_check_takes_both_kinds_of_terms(depth, monkeypatch):
+    seen, try_mild = set(), mild.try_mild
+    monkeypatch.setattr(dense, "try_mild", lambda *args: seen.add(bool((found := try_mild(*args))[0])) or found)
+    tel.tree_ensemble(*make(5, 40, 2, 1, depth), backend="triton_dense")
+    assert seen == {False, True}
 
 
 @pytest.mark.parametrize("formula", ["SPLIT", "MERGE"])  # the second is in backward alone

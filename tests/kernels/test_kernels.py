@@ -15,6 +15,7 @@ from tel_triton.kernels import card, dense_plan, job, lists, sparse_launch, turn
 
 pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore::RuntimeWarning")]  # NumPy's, on NaN
 ON_TRITON = [each for each in KERNELS if not isinstance(each, str) and each.values[0].startswith("triton")]
+MILD = 40  # features, for which the blocks try float16 terms
 
 
 @pytest.fixture(params=["any order", "deterministic"])
@@ -34,11 +35,12 @@ def use_settings(monkeypatch, **changes):
     monkeypatch.setattr(job, "settings_for", lambda _: job.Settings(**changes))
 
 
+@pytest.mark.parametrize("features", [8, MILD])
 @pytest.mark.parametrize("huge", ["x", "grad_y"])
 @pytest.mark.parametrize("backend", ON_TRITON)
 @pytest.mark.emulated
-def test_a_huge_row_does_not_disturb_the_others(backend, huge):
-    tensors, grad_y = make(9, 8, 3, 2, 3), torch.randn(9, 3)
+def test_a_huge_row_does_not_disturb_the_others(backend, huge, features):
+    tensors, grad_y = make(9, features, 3, 2, 3), torch.randn(9, 3)
     (tensors[0] if huge == "x" else grad_y)[0] *= 1e8
     got, expected = run(tensors, backend, grad_y=grad_y), exact(tensors, grad_y=grad_y)
     assert_close([each[1:] for each in got[:2]], [each[1:] for each in expected[:2]])
@@ -53,6 +55,48 @@ def test_unequal_scales_keep_each_feature_and_output_accurate(backend, either_mo
     grad_y = torch.randn(9, 3) * torch.tensor([1, 1, 1e-7])
     for got, expected in zip(run(tensors, backend, grad_y=grad_y)[:4], exact(tensors, grad_y=grad_y), strict=False):
         assert_close(got.unbind(-1), expected.unbind(-1))
+
+
+@pytest.mark.parametrize(
+    ("units", "gamma"),
+    [(1, 1), (1e-7, 1), (1e-3, 1), (60, 1), (1e3, 1), (torch.logspace(-5, 5, MILD), 1), (1e-3, 1e-6), (1e3, 1e6)],
+    ids=lambda each: "mixed" if torch.is_tensor(each) else each,
+)
+@pytest.mark.parametrize("depth", [3, 7])
+@pytest.mark.emulated
+def test_float16_terms_never_meet_numbers_beyond_their_range(depth, units, gamma):
+    x, split_weight, leaf_weight, split_bias = make(9, MILD, 3, 1, depth)
+    tensors = [x * units, split_weight * gamma / units, leaf_weight, split_bias * gamma]
+    assert_close(run(tensors, "triton_dense", gamma=gamma), exact(tensors, gamma=gamma), 2e-5)
+
+
+@pytest.mark.parametrize("gamma", [0.41, 0.1, 0.01])  # the first is barely mild
+@pytest.mark.emulated
+def test_a_bias_that_cancels_a_split_on_one_feature(gamma):
+    x, split_weight, leaf_weight, split_bias = make(256, MILD, 3, 2, 5)
+    x, split_weight = 17 + x * gamma / 2, (0.9 + torch.rand(2, 31, 1) / 2) * torch.eye(MILD)[0]
+    tensors = [x, split_weight, leaf_weight, split_bias * gamma - 17 * split_weight[..., 0]]
+    assert_accurate(tensors, "triton_dense", gamma=gamma)
+
+
+@pytest.mark.parametrize(("row", "depth"), [(0, 3), (-1, 3), (0, 7), (-1, 7)])
+@pytest.mark.emulated
+def test_one_large_row_is_seen_by_the_program_that_takes_it(row, depth, either_mode):
+    tensors = make(200, MILD, 3, 1, depth)
+    tensors[0][row, 0], tensors[1][..., 0] = 1e3, 1e-4
+    assert_close(run(tensors, "triton_dense", gamma=1), exact(tensors, gamma=1), 2e-5)
+
+
+@pytest.mark.skipif(not card.INTERPRETED, reason="it watches the interpreter")
+def test_mild_logits_take_half_the_products_in_each_pass(monkeypatch):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    counts, dot = [], InterpreterBuilder.create_dot
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", lambda *args: counts.append(counts.pop() + 1) or dot(*args))
+    for gamma in (1, 0.01):
+        counts.append(0)
+        run(make(9, MILD, 3, 1, 6), "triton_dense", gamma=gamma)
+    assert counts[1] - counts[0] == 2 * 3
 
 
 @pytest.mark.parametrize("scale", [65_536, 1e-12])
@@ -97,6 +141,15 @@ def test_a_nan_split_that_no_row_reaches_changes_nothing(backend):
     expected = exact(tensors)
     tensors[1][0, 2] = torch.nan
     assert_close(run(tensors, backend), expected)
+
+
+@pytest.mark.parametrize("split", [1, 2, 5, 9, 20, 40, 100])
+def test_a_nan_split_spoils_just_the_rows_that_reach_it(split):
+    tensors = make(64, MILD, 2, 1, 8 if split > 62 else 6)
+    tensors[1][0, split, 0] = torch.nan
+    found, expected = (run(tensors, backend, gamma=1.5)[0] for backend in ("triton_dense", "cpu"))
+    assert 0 < expected.isnan().sum() < expected.numel()
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
 @pytest.mark.parametrize("bits", [0x7FFFFFFF, -1], ids=["as a GPU makes it", "negative"])
@@ -151,6 +204,15 @@ def test_two_terms_share_a_product_at_32_columns(dtype, launches):
     assert_close(run(tensors, "triton_dense", gamma=3), exact(tensors, gamma=3), max(1e-5, torch.finfo(dtype).eps))
     heights = {(each["X_SUMS"], each["Y_SUMS"]) for name, _, each in launches if name == "block_backward"}
     assert heights == {(64, 64) if card.current_card().has_wgmma else (32, 32)}
+
+
+@pytest.mark.parametrize(("outputs", "width"), [(1, 8), (8, 8), (9, 16)])
+@pytest.mark.emulated
+def test_two_terms_share_a_product_at_8_outputs(outputs, width, launches):
+    tensors = make(70, 5, outputs, 1, 7)
+    tensors[2] += 100  # only the differences between leaves have a gradient
+    assert_accurate(tensors, "triton_dense", gamma=3)
+    assert next(each["Y_WIDTH"] for name, _, each in launches if name == "block_backward") == width
 
 
 def test_partial_sums_that_end_inside_a_word_of_marks(sum_trees, monkeypatch):
