@@ -59,7 +59,17 @@ def test_unequal_scales_keep_each_feature_and_output_accurate(backend, either_mo
 
 @pytest.mark.parametrize(
     ("units", "gamma"),
-    [(1, 1), (1e-7, 1), (1e-3, 1), (60, 1), (1e3, 1), (torch.logspace(-5, 5, MILD), 1), (1e-3, 1e-6), (1e3, 1e6)],
+    [
+        (1, 1),
+        (1e-7, 1),
+        (1e-3, 1),
+        (60, 1),
+        (1e3, 1),
+        (torch.logspace(-5, 5, MILD), 1),
+        (1e-7, 1e-7),
+        (1, 1e-7),
+        (1e3, 1e6),
+    ],
     ids=lambda each: "mixed" if torch.is_tensor(each) else each,
 )
 @pytest.mark.parametrize("depth", [3, 7])
