@@ -26,24 +26,23 @@ def _to_terms(values: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _start(mild_ptr: tl.tensor, row: tl.tensor) -> tl.tensor:
+def _start(row: tl.tensor) -> tl.tensor:
     """In [rows / 2, terms, 2, 2 rows, 32]. A load takes 32 columns of each row, so two rows share each cache line."""
-    return mild_ptr + row // 2 * (4 * SIZE) + row % 2 * 32
+    return row // 2 * (4 * SIZE) + row % 2 * 32
 
 
 @triton.jit
 def store_mild(mild_ptr: tl.tensor, size_ptr: tl.tensor, row: tl.tensor, values: tl.tensor) -> None:
     """For a program that packs SIZED_ROWS rows."""
     column = tl.arange(0, SIZE)[None, :]
-    store_terms(_start(mild_ptr, row)[:, None] + column // 32 * SIZE + column % 32, 2 * SIZE, _to_terms(values))
+    store_terms(mild_ptr + _start(row)[:, None] + column // 32 * SIZE + column % 32, 2 * SIZE, _to_terms(values))
     tl.store(size_ptr + tl.program_id(0), tl.max(tl.abs(values)))
 
 
 @triton.jit
 def load_mild(mild_ptr: tl.tensor, row: tl.tensor) -> tl.tuple:
     """As `load_operand` does."""
-    start = _start(mild_ptr, row)
-    return load_rows(start, SIZE, 32, SIZE), load_rows(start + 2 * SIZE, SIZE, 32, SIZE)
+    return load_rows(mild_ptr, _start(row), SIZE, 32, SIZE), load_rows(mild_ptr + 2 * SIZE, _start(row), SIZE, 32, SIZE)
 
 
 @triton.jit

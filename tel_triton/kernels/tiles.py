@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .block import SIZE, abreast, halves, shuffled, unshuffled
+from .block import SIZE, halves, shuffled, unshuffled
 from .launch import rounded
 from .lists import rows_at
 from .terms import load_terms, multiply, transposed
@@ -61,31 +61,18 @@ def stored_at(list_ptr: tl.tensor, own: tl.tensor, tile: tl.tensor, rows: tl.ten
 
 
 @triton.jit
-def unzip(tile: tl.tensor) -> tl.tuple:
-    """[a, b, n] as n tiles [a, b]."""
-    if tile.shape[2] == 1:
-        return (tl.reshape(tile, tile.shape[:2]),)
-    else:
-        low, high = halves(tile)
-        return unzip(low) + unzip(high)
+def load_rows(
+    matrix_ptr: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, PIECE: tl.constexpr, STRIDE: tl.constexpr
+) -> tl.tensor:
+    """The rows that `stored_rows` names, in a product's layout. Four threads share each PIECE of a row's columns.
 
-
-@triton.jit
-def zipped(tiles: tl.tuple) -> tl.tensor:
-    if len(tiles) == 2:
-        return tl.join(tiles[0], tiles[1])
-    else:
-        return abreast(zipped(tiles[: len(tiles) // 2]), zipped(tiles[len(tiles) // 2 :]))
-
-
-@triton.jit
-def load_rows(row_ptr: tl.tensor, WIDTH: tl.constexpr, PIECE: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
-    """The rows that `stored_rows` names, in a product's layout. Four threads share each PIECE of a row's columns."""
-    column, parts = tl.arange(0, PIECE), ()
-    for i in tl.static_range(WIDTH // PIECE):
-        parts = parts + (tl.load(row_ptr[:, None] + i * STRIDE + column[None, :]),)
-    values = tl.reshape(zipped(parts) if WIDTH > PIECE else parts[0], [2, 4, 8, PIECE, WIDTH // PIECE])
-    return shuffled(tl.reshape(tl.permute(values, (1, 0, 2, 4, 3)), [SIZE, WIDTH]), PIECE)
+    The pieces lie one below another in one load, which compiles much sooner than a load for each.
+    """
+    PIECES: tl.constexpr = WIDTH // PIECE
+    start = tl.reshape(start[None, :] + tl.arange(0, PIECES)[:, None] * STRIDE, [PIECES * SIZE])
+    pointers = tl.multiple_of(matrix_ptr + start[:, None], [16, 16]) + tl.arange(0, PIECE)[None, :]
+    values = tl.permute(tl.reshape(tl.load(pointers), [PIECES, 2, 4, 8, PIECE]), (2, 1, 3, 0, 4))
+    return shuffled(tl.reshape(values, [SIZE, WIDTH]), PIECE)
 
 
 @triton.jit
@@ -93,14 +80,24 @@ def load_operand(matrix_ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, TER
     """As `load_packed`, but straight into registers, so with the columns in another order."""
     terms = ()
     for rank in tl.static_range(TERMS):
-        terms = terms + (load_rows(matrix_ptr + (row * TERMS + rank) * WIDTH, WIDTH, min(WIDTH, 32), 32),)
+        terms = terms + (load_rows(matrix_ptr + rank * WIDTH, row * (TERMS * WIDTH), WIDTH, min(WIDTH, 32), 32),)
     return terms
 
 
 @triton.jit
 def read_product(matrix_ptr: tl.tensor, tile: tl.tensor, stride: tl.tensor) -> tl.tensor:
     """The way back from `add_rows`: a tile that `product` has stored, in the layout of a product's accumulators."""
-    return load_rows(matrix_ptr + stored_rows(tile).to(tl.int64) * stride, SIZE, 16, 16)
+    return load_rows(matrix_ptr, stored_rows(tile).to(tl.int64) * stride, SIZE, 16, 16)
+
+
+@triton.jit
+def _pieces(tile: tl.tensor) -> tl.tuple:
+    """[rows, 1, columns] as tiles of up to 16 columns."""
+    if tile.shape[2] <= 16:
+        return (tl.reshape(tile, [SIZE, tile.shape[2]]),)
+    else:
+        low, high = halves(tile)
+        return _pieces(low) + _pieces(high)
 
 
 @triton.jit
@@ -109,22 +106,18 @@ def add_rows(
     PITCH: tl.constexpr, ATOMIC: tl.constexpr, start: tl.tensor = 0,
 ) -> None:  # fmt: skip
     """Add, or store, a product with shuffled columns straight from its accumulators, 16 columns at a time."""
-    PIECE: tl.constexpr = min(16, values.shape[1])
-    column = start + tl.arange(0, PIECE)[None, :]
     row, is_row = rows_at(list_ptr, own, stored_rows(tile), rows)
-    values = tl.reshape(unshuffled(values), [4, 2, 8, values.shape[1] // PIECE, PIECE])
-    parts = unzip(tl.reshape(tl.permute(values, (1, 0, 2, 4, 3)), [SIZE, PIECE, values.shape[3]]))
-    for j in tl.static_range(min(len(parts), (PITCH + 15) // 16)):
-        pointers, mask = (
-            target_ptr + row[:, None] * PITCH + 16 * j + column,
-            is_row[:, None] & (16 * j + column < PITCH),
-        )
-        if PIECE == 8:  # or else a thread would be given four columns, two of them another's
+    values = tl.reshape(unshuffled(values), [4, 2, 8, values.shape[1]])
+    pieces = _pieces(tl.reshape(tl.permute(values, (1, 0, 2, 3)), [SIZE, 1, values.shape[3]]))
+    for j in tl.static_range(min(len(pieces), (PITCH + 15) // 16)):
+        column = start + 16 * j + tl.arange(0, pieces[j].shape[1])[None, :]
+        pointers, mask = target_ptr + row[:, None] * PITCH + column, is_row[:, None] & (column < PITCH)
+        if column.shape[1] == 8:  # or else a thread would be given four columns, two of them another's
             pointers = tl.multiple_of(pointers, [8, 8])
         if ATOMIC:  # the interpreter misreads a result of tl.split unless it is copied; the compiler drops this
-            tl.atomic_add(pointers, parts[j] * 1.0, mask, sem="relaxed")
+            tl.atomic_add(pointers, pieces[j] * 1.0, mask, sem="relaxed")
         else:
-            tl.store(pointers, rounded(parts[j], target_ptr.dtype.element_ty), mask)
+            tl.store(pointers, rounded(pieces[j], target_ptr.dtype.element_ty), mask)
 
 
 @triton.jit
