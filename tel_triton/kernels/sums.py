@@ -77,7 +77,7 @@ def add_parts(
     count, rows, width = parts.shape
     group_parts = group_parts or first + count
     groups, columns = cdiv(first + count, group_parts) - first // group_parts, min(64, power_of_2(width))
-    tile_rows, vector = max(least_rows, 128 // columns), max(4, 16 // parts.itemsize)
+    tile_rows, vector = max(least_rows, (128 if marks is None else 32) // columns), max(4, 16 // parts.itemsize)
     launch(
         sum_parts, groups * cdiv(rows, tile_rows) * cdiv(width, columns),
         gate, parts, marks, first, first + count, group_parts, rows, width,
