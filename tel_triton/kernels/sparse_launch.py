@@ -56,7 +56,8 @@ class Walk:
         self.sum_dtype, self.word = (torch.float64, torch.int64) if is_double else (torch.float32, torch.int32)
         held, itemsize = HELD_COLUMNS >> is_double, max(dtype.itemsize for dtype in job.dtypes[:2])
         lanes = held // power_of_2(max(features, outputs))
-        self.lanes = min(job.settings.walk_rows, lanes) if lanes > 2 else 1
+        # By the counts, four wide rows do as well as eight in hard trees, and in soft ones wait less for the slowest.
+        self.lanes = min(job.settings.walk_rows, lanes if lanes > 8 else 4) if lanes > 2 else 1
         self.registers = 128 if lanes == 2 else 255  # one row where two would fit leaves room for twice the warps
         vector = gcd(features, 16 // itemsize)
         threads = max(32 // self.lanes, min(TEAM_THREADS, power_of_2(features // vector)))
@@ -72,12 +73,12 @@ class Walk:
         self.chunk_rows = max(32, self.most_lanes // least_groups // 32 * 32)
 
     def _records(self, rows: int) -> int:
-        """Enough for a row to reach about 200 leaves of each tree, if the limit allows.
+        """Enough for a row to reach about 750 leaves of each tree, if the limit allows.
 
         A deep tree gets the root of its leaves, so that the sums within a tapeful and over tapefuls are both short.
         """
         _, _, _, trees, depth = self.job.shape
-        wanted = round_up(rows, self.lanes) * trees * ((3 << min(depth, max(7, depth // 2))) + self.least_room)
+        wanted = round_up(rows, self.lanes) * trees * ((3 << min(depth, max(9, depth // 2))) + self.least_room)
         return torch.sym_min(wanted, max(self.records, 32 * cdiv(trees, self.most_trees) * self.least_room))
 
     @cached_property
