@@ -54,8 +54,8 @@ def probe(
     takes `depth` turns even when every leaf is reached.
     """
     lane, is_first = own_lane(TEAM)
-    path, band = (tl.program_id(0) * TEAM[0] + lane).to(tl.int64), take_gamma(gamma_ptr, copy_ptr, gamma, tl.float32)
-    x = hold(x_ptr, path * rows // (VOTES * TEAM[0]), FEATURES, TEAM)
+    path, band = (tl.program_id(0) * TEAM.rows + lane).to(tl.int64), take_gamma(gamma_ptr, copy_ptr, gamma, tl.float32)
+    x = hold(x_ptr, path * rows // (VOTES * TEAM.rows), FEATURES, TEAM)
     first_split, coins = path * 7919 % trees * ((1 << depth) - 1), path * 0x9E3779B1 >> 8  # Fibonacci hashing
     node, weight, visits = tl.zeros([32], tl.int64), is_first.to(tl.int32), tl.zeros([32], tl.int32)
     for level in range(depth):

@@ -108,7 +108,7 @@ def list_terms(
     Keys and factors are [2, most]: the leaves' terms, and the forks' if there is a GRADIENT. Sizes must start at zero.
     They count every term, though those past `most` are not written.
     """
-    ROWS: tl.constexpr = TEAM[0]
+    ROWS: tl.constexpr = TEAM.rows
     SUM: tl.constexpr = mass_ptr.dtype.element_ty
     band, lane = take_gamma(gamma_ptr, copy_ptr, gamma, SUM), tl.arange(0, ROWS)
     tape, masses = tape_ptr + tl.program_id(0) * room * ROWS * 2, mass_ptr + tl.program_id(0) * room * ROWS

@@ -67,7 +67,7 @@ def walk_forward(
     """Stores y, or adds each tree's outputs to a zeroed y."""
     if is_shut(gate_ptr, OVERLAPS):
         return
-    ROWS: tl.constexpr = TEAM[0]
+    ROWS: tl.constexpr = TEAM.rows
     SUM: tl.constexpr = part_ptr.dtype.element_ty
     band, lane = take_gamma(gamma_ptr, copy_ptr, gamma, SUM), tl.arange(0, ROWS)[:, None]
     first_row, rows, first_tree, stop = _own(rows, trees, step, DEPTH, ROWS)
@@ -171,7 +171,7 @@ def walk_backward(
     """
     if is_shut(gate_ptr, OVERLAPS):
         return
-    ROWS: tl.constexpr = TEAM[0]
+    ROWS: tl.constexpr = TEAM.rows
     SUM: tl.constexpr = mass_ptr.dtype.element_ty
     first_row, rows, first_tree, stop = _own(rows, trees, step, DEPTH, ROWS)
     first_split, gamma = first_tree * (2**DEPTH - 1), checked(tl.load(gamma_ptr))

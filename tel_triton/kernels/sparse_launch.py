@@ -16,6 +16,7 @@ from .launch import cdiv, gamma_arguments, power_of_2, round_up, with_registers
 from .replay import launch
 from .sparse import walk_backward, walk_forward
 from .sums import Four, Target, add_parts, copy_all
+from .team import Team
 from .touched import WORD, flag_touched
 
 TAPE_BYTES = WORKSPACE_BYTES * 7 // 32  # backward has the kept tape, one of its own, and half as much for masses
@@ -61,7 +62,7 @@ class Walk:
         self.registers = 128 if lanes == 2 else 255  # one row where two would fit leaves room for twice the warps
         vector = gcd(features, 16 // itemsize)
         threads = max(32 // self.lanes, min(TEAM_THREADS, power_of_2(features // vector)))
-        self.team = self.lanes, threads, vector, min(features, held)
+        self.team = Team(self.lanes, threads, vector, min(features, held))
 
         self.tree_bytes = 8 * (features + outputs + 1) << depth  # of its sums in float64
         self.most_trees = max(1, min(most_trees, 2**30 // (max(features, outputs) << depth)))  # so offsets are 32 bits

@@ -124,7 +124,7 @@ def walk(
     `pending` says that a right child of height h is waiting, with its probability on the stack.
     """
     LEAVES: tl.constexpr = 2**DEPTH
-    RECORD: tl.constexpr = 2 * TEAM[0]
+    RECORD: tl.constexpr = 2 * TEAM.rows
     lane, is_writer = own_lane(TEAM)
     x = hold(x_ptr, tl.minimum(lane, rows - 1), FEATURES, TEAM)
     active = (lane < rows) & (done < stop)
@@ -184,22 +184,21 @@ def fold(
     lane, peak, stack = tl.arange(0, ROWS), tl.zeros([ROWS], gamma.dtype), ()
     leaves, forks = counts(tape, ROWS)
     first, stop = _header(tape, 1, ROWS)
-    masses += lane
     for _ in tl.static_range(DEPTH + 1):
         stack = stack + (peak,)
     while tl.max(forks) > 0:
         has_forks = forks > 0
         split, logit = _read(tape, room - forks, has_forks)
         leaf = _read(tape, 1 + leaves, has_forks)[0]
-        mass = tl.load(masses + (2 * DEPTH - 1 + leaves) * ROWS, has_forks, 0)
+        mass = tl.load(leaf_masses(masses, leaves - 1, DEPTH, ROWS), has_forks, 0)
         place, height = _place_of(split.to(tl.int32), DEPTH)
         pushes = has_forks & (leaves > 0) & (leaf >= place)  # a fork closes once every leaf under it is pushed
         closes, middle = has_forks & ~pushes, place + (1 << height - 1)
         carried, goes_on = 2 * (height - 1) + tapefuls % 2, place + (1 << height) > stop
-        left = stack[0] + tl.load(masses + carried * ROWS, closes & (middle <= first), 0)
-        tl.store(masses + (carried ^ 1) * ROWS, left, closes & goes_on)
+        left = stack[0] + tl.load(masses + lane + carried * ROWS, closes & (middle <= first), 0)
+        tl.store(masses + lane + (carried ^ 1) * ROWS, left, closes & goes_on)
         gradient = tl.where(goes_on, 0, run(GRADIENT, (logit.to(gamma.dtype, bitcast=True), gamma, left, stack[1]))[0])
-        tl.store(masses + (room - forks) * ROWS, gradient, closes)
+        tl.store(masses + lane + (room - forks) * ROWS, gradient, closes)
         peak = tl.where(closes, tl.maximum(peak, tl.abs(gradient)), peak)
         total, stack = left + stack[1], _shift(stack, pushes, mass, closes)
         stack = (tl.where(closes, total, stack[0]),) + stack[1:]

@@ -1,27 +1,38 @@
 """A warp's logits. Each thread stands for one row, and a team of threads reads each row's split in whole cache lines.
 
-A team has SHARE rows, and its thread t stands for row t % SHARE. TEAM is (rows to a warp, threads to a team, elements
-to a load, columns of x that stay in registers). In a tile, row 32 j + t is thread t's part of its team's row j.
+A team has SHARE rows, and its thread t stands for row t % SHARE. In a tile, row 32 j + t is thread t's part of its
+team's row j.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 
+class Team(NamedTuple):
+    rows: int  # to a warp
+    threads: int  # to a team
+    vector: int  # elements to a load
+    held: int  # columns of x that stay in registers
+
+
 @triton.jit
 def own_lane(TEAM: tl.constexpr) -> tl.tuple:
     """Each thread's row within the warp, and whether it is the first thread to stand for it."""
-    SHARE: tl.constexpr = TEAM[0] * TEAM[1] // 32
+    SHARE: tl.constexpr = TEAM.rows * TEAM.threads // 32
     thread = tl.arange(0, 32)
-    return thread // TEAM[1] * SHARE + thread % SHARE, thread % TEAM[1] < SHARE
+    return thread // TEAM.threads * SHARE + thread % SHARE, thread % TEAM.threads < SHARE
 
 
 @triton.jit
 def _pieces(rows: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, TEAM: tl.constexpr) -> tl.tuple:
     """WIDTH columns of the team's rows, a tile for each load. All are loaded before any is used."""
-    column, pieces = (tl.arange(0, rows.shape[0]) % TEAM[1] * TEAM[2])[:, None] + tl.arange(0, TEAM[2])[None, :], ()
-    for start in tl.static_range(0, WIDTH, TEAM[1] * TEAM[2]):
-        if start + TEAM[1] * TEAM[2] <= WIDTH:
+    STEP: tl.constexpr = TEAM.threads * TEAM.vector
+    column = (tl.arange(0, rows.shape[0]) % TEAM.threads * TEAM.vector)[:, None] + tl.arange(0, TEAM.vector)[None, :]
+    pieces = ()
+    for start in tl.static_range(0, WIDTH, STEP):
+        if start + STEP <= WIDTH:
             piece = tl.load(rows + first + start + column)
         else:
             piece = tl.load(rows + first + start + column, start + column < WIDTH, 0)
@@ -53,11 +64,11 @@ def _sum_across(parts: tl.tensor, BIT: tl.constexpr, THREADS: tl.constexpr) -> t
 @triton.jit
 def hold(matrix_ptr: tl.tensor, row: tl.tensor, FEATURES: tl.constexpr, TEAM: tl.constexpr) -> tl.tuple:
     """Where the rows are that this thread's team has asked for, and its part of their first columns."""
-    place = tl.arange(0, TEAM[0] * TEAM[1])
+    place = tl.arange(0, TEAM.rows * TEAM.threads)
     if place.shape[0] > 32:
-        row = tl.gather(row, place % 32 // TEAM[1] * TEAM[1] + place // 32, 0)
+        row = tl.gather(row, place % 32 // TEAM.threads * TEAM.threads + place // 32, 0)
     rows = matrix_ptr + row.to(tl.int64)[:, None] * FEATURES
-    return rows, _pieces(rows, 0, TEAM[3], TEAM)
+    return rows, _pieces(rows, 0, TEAM.held, TEAM)
 
 
 @triton.jit
@@ -72,14 +83,15 @@ def fetch(
 @triton.jit
 def logits(x: tl.tuple, split: tl.tuple, FEATURES: tl.constexpr, TEAM: tl.constexpr, SUM: tl.constexpr) -> tl.tensor:
     """Of each thread's row in what `hold` returned, and its split in what `fetch` did."""
-    HELD: tl.constexpr = TEAM[3]
+    x_rows, x_pieces = x
+    rows, pieces, bias = split
     # Every product ends in an fma. One fused into a sum across threads would round differently in each of the
     # threads that stand for a row, and they would part ways at the band's edge.
-    rows, parts = split[0], _add_products(tl.zeros(x[1][0].shape, SUM), x[1], split[1])
-    if FEATURES > HELD:
-        for first in range(HELD, FEATURES - FEATURES % HELD, HELD):
-            parts = _add_products(parts, _pieces(x[0], first, HELD, TEAM), _pieces(rows, first, HELD, TEAM))
-        LAST: tl.constexpr = FEATURES - FEATURES % HELD
-        rest = _pieces(x[0], LAST, FEATURES % HELD, TEAM)
-        parts = _add_products(parts, rest, _pieces(rows, LAST, FEATURES % HELD, TEAM))
-    return _sum_across(tl.reshape(tl.sum(parts, 1), [parts.shape[0] // 32, 32]), 1, TEAM[1]) + split[2].to(SUM)
+    parts = _add_products(tl.zeros(pieces[0].shape, SUM), x_pieces, pieces)
+    if TEAM.held < FEATURES:
+        REST: tl.constexpr = FEATURES % TEAM.held
+        LAST: tl.constexpr = FEATURES - REST
+        for first in range(TEAM.held, LAST, TEAM.held):
+            parts = _add_products(parts, _pieces(x_rows, first, TEAM.held, TEAM), _pieces(rows, first, TEAM.held, TEAM))
+        parts = _add_products(parts, _pieces(x_rows, LAST, REST, TEAM), _pieces(rows, LAST, REST, TEAM))
+    return _sum_across(tl.reshape(tl.sum(parts, 1), [parts.shape[0] // 32, 32]), 1, TEAM.threads) + bias.to(SUM)
