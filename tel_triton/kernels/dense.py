@@ -33,9 +33,9 @@ from .tiles import (
     add_rows,
     add_splits,
     folded,
+    load_columns,
     load_operand,
     load_packed,
-    load_slice,
     load_stacked,
     read_product,
     stored_at,
@@ -46,12 +46,12 @@ from .tiles import (
 @triton.jit
 def _streamed_logits(
     x_ptr: tl.tensor, split_ptr: tl.tensor, row: tl.tensor, column: tl.tensor,
-    X_WIDTH: tl.constexpr, X_TERMS: tl.constexpr, SPLIT_TERMS: tl.constexpr, ORDER: tl.constexpr,
+    X: tl.constexpr, SPLITS: tl.constexpr, ORDER: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     logits = tl.zeros([SIZE, SIZE], tl.float32)
-    for start in range(0, X_WIDTH, SIZE):  # tensor cores truncate, so they do not keep the running total
-        split = load_slice(split_ptr, column, start, X_WIDTH, SPLIT_TERMS)
-        logits += multiply(load_slice(x_ptr, row, start, X_WIDTH, X_TERMS), transposed(split), X_TERMS, ORDER)
+    for start in range(0, X.width, SIZE):  # tensor cores truncate, so they do not keep the running total
+        split = load_columns(split_ptr, column, start + tl.arange(0, SIZE), SPLITS)
+        logits += multiply(load_columns(x_ptr, row, start + tl.arange(0, SIZE), X), transposed(split), X.terms, ORDER)
     return logits
 
 
@@ -69,8 +69,8 @@ def block_forward(
     leaf_ptr: tl.tensor, leaf_side_ptr: tl.tensor, below_ptr: tl.tensor, mark_ptr: tl.tensor, y_ptr: tl.tensor,
     rows: tl.tensor, blocks_below: tl.tensor, block_stride: tl.tensor, split_stride: tl.tensor, leaf_stride: tl.tensor,
     first_block: tl.tensor, blocks: tl.tensor, step: tl.tensor,
-    X_WIDTH: tl.constexpr, X_TERMS: tl.constexpr, SPLIT_TERMS: tl.constexpr, STREAMS: tl.constexpr,
-    OUTPUTS: tl.constexpr, GROUP: tl.constexpr, Y_WIDTH: tl.constexpr, LEAF_TERMS: tl.constexpr,
+    X: tl.constexpr, SPLITS: tl.constexpr, STREAMS: tl.constexpr,
+    OUTPUTS: tl.constexpr, GROUP: tl.constexpr, LEAVES: tl.constexpr,
     HEIGHT: tl.constexpr, IS_TOP: tl.constexpr, SPLIT: tl.constexpr, ORDER: tl.constexpr, SUM_ORDER: tl.constexpr,
     PREFETCHES: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -83,32 +83,32 @@ def block_forward(
     offset, scale = tl.load(offset_ptr + column), inverse(checked(tl.load(gamma_ptr)))
     IS_DIRECT: tl.constexpr = x_ptr is not None and not STREAMS and below_ptr is None
     if IS_DIRECT:
-        split = transposed(load_operand(split_ptr, stored_rows(block), X_WIDTH, SPLIT_TERMS))
+        split = transposed(load_operand(split_ptr, stored_rows(block), SPLITS))
         if PREFETCHES:
-            x = load_operand(x_ptr, stored_at(list_ptr, own, first, rows), X_WIDTH, X_TERMS)
+            x = load_operand(x_ptr, stored_at(list_ptr, own, first, rows), X)
     elif x_ptr is not None and not STREAMS:
-        split = transposed(load_packed(split_ptr, column, X_WIDTH, SPLIT_TERMS))
+        split = transposed(load_packed(split_ptr, column, SPLITS))
     if leaf_ptr is not None:
-        leaf = load_packed(leaf_ptr, column, Y_WIDTH, LEAF_TERMS)
+        leaf = load_columns(leaf_ptr, column, tl.arange(0, LEAVES.width), LEAVES)
     if mild_ptr is not None:
-        is_mild, mild_split, scale = try_mild(size_ptr, split_ptr, list_ptr, block, first, rows, scale)
+        is_mild, mild_split, scale = try_mild(size_ptr, split_ptr, list_ptr, block, first, rows, scale, SPLITS)
     is_flawed = tl.min((offset == offset).to(tl.int32)) == 0  # last, since no load can pass its barrier
     for tile in tl.range(first, stop, disable_licm=mild_ptr is not None):  # two kinds of address would spill
         row, is_row = rows_at(list_ptr, own, tl.arange(0, SIZE) + tile * SIZE, rows)
         if STREAMS:
-            logits = _streamed_logits(x_ptr, split_ptr, row, column, X_WIDTH, X_TERMS, SPLIT_TERMS, ORDER)
+            logits = _streamed_logits(x_ptr, split_ptr, row, column, X, SPLITS, ORDER)
         elif IS_DIRECT and PREFETCHES:
             next_row = stored_at(list_ptr, own, tl.minimum(tile + 1, stop - 1), rows)
-            logits = multiply(in_registers(x), split, X_TERMS, ORDER)
-            x = load_operand(x_ptr, next_row, X_WIDTH, X_TERMS)  # it arrives while this tile is routed
+            logits = multiply(in_registers(x), split, X.terms, ORDER)
+            x = load_operand(x_ptr, next_row, X)  # it arrives while this tile is routed
         elif IS_DIRECT:
             stored = stored_at(list_ptr, own, tile, rows)
             if mild_ptr is not None and is_mild:
                 logits = multiply(load_mild(mild_ptr, stored), mild_split, 2, 2)
             else:
-                logits = multiply(load_operand(x_ptr, stored, X_WIDTH, X_TERMS), split, X_TERMS, ORDER)
+                logits = multiply(load_operand(x_ptr, stored, X), split, X.terms, ORDER)
         elif x_ptr is not None:
-            logits = multiply(load_packed(x_ptr, row, X_WIDTH, X_TERMS), split, X_TERMS, ORDER)
+            logits = multiply(load_packed(x_ptr, row, X), split, X.terms, ORDER)
         else:
             logits = read_product(logit_ptr + block * SIZE, tile, split_stride)
         root = load_root(root_ptr, block, row, is_row, block_stride, IS_TOP)
@@ -125,7 +125,7 @@ def block_forward(
             y = multiply(to_terms(probability, SUM_ORDER), leaf, SUM_ORDER, SUM_ORDER)
             if GROUP > 1:  # noqa: SIM102
                 if is_flawed:  # a NaN probability would reach the other trees' outputs too
-                    output = shuffled(tl.arange(0, Y_WIDTH)[None, :])
+                    output = shuffled(tl.arange(0, LEAVES.width)[None, :])
                     is_own = (leaf_at(tl.arange(0, SIZE)) >> HEIGHT)[:, None] == output // OUTPUTS
                     is_nan = ~(probability == probability)
                     y = multiply(to_terms(tl.where(is_nan, 0, probability), SUM_ORDER), leaf, SUM_ORDER, SUM_ORDER)
@@ -146,10 +146,10 @@ def block_backward(
     rows: tl.tensor, block_stride: tl.tensor, split_stride: tl.tensor, leaf_stride: tl.tensor,
     first_block: tl.tensor, blocks: tl.tensor, step: tl.tensor, group_blocks: tl.tensor,
     first_tile: tl.tensor, segment: tl.tensor,
-    FEATURES: tl.constexpr, X_WIDTH: tl.constexpr, X_TERMS: tl.constexpr, SPLIT_TERMS: tl.constexpr,
-    OUTPUTS: tl.constexpr, GROUP: tl.constexpr, Y_WIDTH: tl.constexpr, LEAF_TERMS: tl.constexpr, Y_TERMS: tl.constexpr,
+    FEATURES: tl.constexpr, X: tl.constexpr, SPLITS: tl.constexpr,
+    OUTPUTS: tl.constexpr, GROUP: tl.constexpr, LEAVES: tl.constexpr, GRAD_Y: tl.constexpr,
     HEIGHT: tl.constexpr, IS_TOP: tl.constexpr, SPLIT: tl.constexpr, MERGE: tl.constexpr,
-    ORDER: tl.constexpr, SUM_ORDER: tl.constexpr, IN_ORDER: tl.constexpr, Y_SHUFFLE: tl.constexpr,
+    ORDER: tl.constexpr, SUM_ORDER: tl.constexpr, IN_ORDER: tl.constexpr,
     STREAMS: tl.constexpr, X_IN_REGISTERS: tl.constexpr, LEAVES_LAST: tl.constexpr,
     X_SUMS: tl.constexpr, Y_SUMS: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -169,16 +169,14 @@ def block_backward(
     own, column = block * block_stride, block * SIZE + tl.arange(0, SIZE)
     offset, scale = tl.load(offset_ptr + column), inverse(checked(tl.load(gamma_ptr)))
     if x_ptr is not None and not STREAMS:
-        split, grad_split = load_packed(split_ptr, column, X_WIDTH, SPLIT_TERMS), tl.zeros([X_SUMS, SIZE], tl.float32)
+        split, grad_split = load_packed(split_ptr, column, SPLITS), tl.zeros([X_SUMS, SIZE], tl.float32)
     if leaf_ptr is not None:
-        STACKS: tl.constexpr = Y_WIDTH < 16  # a product sums at least 16 columns, so each leaf meets two terms at once
-        leaf = load_packed(leaf_ptr, column, Y_WIDTH, LEAF_TERMS, 1 + STACKS)
-        grad_leaf = tl.zeros([Y_SUMS, SIZE], tl.float32)
-        grad_y_ptr += block // group_blocks * block_stride * (Y_TERMS * Y_WIDTH)
+        leaf, grad_leaf = load_packed(leaf_ptr, column, LEAVES), tl.zeros([Y_SUMS, SIZE], tl.float32)
+        grad_y_ptr += block // group_blocks * block_stride * (GRAD_Y.terms * GRAD_Y.width)
     gain = scale  # from a product to a position
     if mild_ptr is not None:
         mild_x = load_mild(mild_ptr, stored_at(list_ptr, own, first, rows))
-        is_mild, mild_split, gain = try_mild(size_ptr, split_ptr, list_ptr, block, first, rows, scale)
+        is_mild, mild_split, gain = try_mild(size_ptr, split_ptr, list_ptr, block, first, rows, scale, SPLITS)
     is_flawed = tl.min((offset == offset).to(tl.int32)) == 0
     if grad_x_ptr is not None and IN_ORDER:
         grad_x_ptr += ((block - first_block) * (tl.num_programs(0) // blocks * step) - first_tile) * (SIZE * PITCH)
@@ -187,29 +185,29 @@ def block_backward(
     for tile in tl.range(first, stop, disable_licm=True):
         row, is_row = rows_at(list_ptr, own, tl.arange(0, SIZE) + tile * SIZE, rows)
         if STREAMS:
-            logits = _streamed_logits(x_ptr, split_ptr, row, column, X_WIDTH, X_TERMS, SPLIT_TERMS, ORDER)
+            logits = _streamed_logits(x_ptr, split_ptr, row, column, X, SPLITS, ORDER)
         elif mild_ptr is not None:
             next_row = stored_at(list_ptr, own, tl.minimum(tile + 1, stop - 1), rows)
             if is_mild:
                 logits = multiply(in_registers(mild_x), mild_split, 2, 2)
             else:  # nothing else needs the third terms, so they are given no room
-                whole = transposed(split[:2] + load_packed(split_ptr, column, X_WIDTH, SPLIT_TERMS)[2:])
-                logits = multiply(in_registers(load_packed(x_ptr, row, X_WIDTH, X_TERMS)), whole, X_TERMS, ORDER)
-            x = load_packed(x_ptr, row, X_WIDTH, X_TERMS)
+                whole = transposed(split[:2] + load_packed(split_ptr, column, SPLITS)[2:])
+                logits = multiply(in_registers(load_packed(x_ptr, row, X)), whole, X.terms, ORDER)
+            x = load_packed(x_ptr, row, X)
         elif x_ptr is not None:
-            x = load_packed(x_ptr, row, X_WIDTH, X_TERMS)
-            logits = multiply(in_registers(x) if X_IN_REGISTERS else x, transposed(split), X_TERMS, ORDER)
+            x = load_packed(x_ptr, row, X)
+            logits = multiply(in_registers(x) if X_IN_REGISTERS else x, transposed(split), X.terms, ORDER)
         else:
             logits = read_product(logit_ptr + block * SIZE, tile, split_stride)
         root = load_root(root_ptr, block, row, is_row, block_stride, IS_TOP)
         positions = to_levels(to_slots(logits * gain + offset[None, :]))
         heap = descend(positions, root, is_flawed, HEIGHT, SPLIT)
         if leaf_ptr is not None:
-            grad_y = (load_stacked if STACKS else load_packed)(grad_y_ptr, row, Y_WIDTH, Y_TERMS)
+            grad_y = (load_stacked if GRAD_Y.width < 16 else load_packed)(grad_y_ptr, row, GRAD_Y)
         if grad_leaf_ptr is not None:
             probability = to_terms(to_columns(heap[-1]), SUM_ORDER)
             if not LEAVES_LAST:
-                grad_leaf = add_outer(grad_leaf, grad_y_ptr, row, grad_y, probability, Y_WIDTH, Y_TERMS)
+                grad_leaf = add_outer(grad_leaf, grad_y_ptr, row, grad_y, probability, GRAD_Y)
 
         if below_ptr is not None:  # a block has stored no value for a row that does not reach it
             values = read_product(below_ptr + own * SIZE, tile, SIZE)
@@ -228,45 +226,47 @@ def block_backward(
             place = row[:, None].to(tl.int64) * SUM_ORDER * split_stride + column[None, :]
             store_terms(grad_logit_ptr + place, split_stride, terms)
         if STREAMS:
-            for start in range(0, X_WIDTH, SIZE):
+            for start in range(0, X.width, SIZE):
                 if grad_x_ptr is not None:
-                    split_slice = load_slice(split_ptr, column, start, X_WIDTH, SPLIT_TERMS)
+                    split_slice = load_columns(split_ptr, column, start + tl.arange(0, SIZE), SPLITS)
                     grad_x = multiply(terms, split_slice, SUM_ORDER, SUM_ORDER)
                     add_rows(grad_x_ptr, grad_x, list_ptr, own, tile, rows, PITCH, not IN_ORDER, start)
                 if grad_split_ptr is not None:
-                    x_slice = load_slice(x_ptr, row, start, X_WIDTH, X_TERMS)
-                    share = multiply(transposed(x_slice), terms, X_TERMS, SUM_ORDER)
+                    x_slice = load_columns(x_ptr, row, start + tl.arange(0, SIZE), X)
+                    share = multiply(transposed(x_slice), terms, X.terms, SUM_ORDER)
                     add_splits(grad_split_ptr, share, _numbers(split_map_ptr, column, IN_ORDER), start, FEATURES)
         else:
             # This product's fence would wait for grad_x's atomics. But with two terms, it spills if it comes first.
             if grad_split_ptr is not None and SUM_ORDER == 1:
-                grad_split = add_outer(grad_split, x_ptr, row, x, terms, X_WIDTH, X_TERMS)
+                grad_split = add_outer(grad_split, x_ptr, row, x, terms, X)
             if grad_x_ptr is not None:
                 grad_x = multiply(terms, split, SUM_ORDER, SUM_ORDER)
                 add_rows(grad_x_ptr, grad_x, list_ptr, own, tile, rows, PITCH, not IN_ORDER)
             if mild_ptr is not None:  # here it has registers, and the wait for the atomics hides it; row 0 costs least
                 mild_x = load_mild(mild_ptr, tl.where(is_mild, next_row, 0))
             if grad_split_ptr is not None and SUM_ORDER > 1:
-                grad_split = add_outer(grad_split, x_ptr, row, x, terms, X_WIDTH, X_TERMS)
+                grad_split = add_outer(grad_split, x_ptr, row, x, terms, X)
         if grad_leaf_ptr is not None and LEAVES_LAST:
-            grad_leaf = add_outer(grad_leaf, grad_y_ptr, row, grad_y, probability, Y_WIDTH, Y_TERMS)
+            grad_leaf = add_outer(grad_leaf, grad_y_ptr, row, grad_y, probability, GRAD_Y)
 
     number = _numbers(split_map_ptr, column, IN_ORDER)
     if grad_leaf_ptr is not None:
         leaf_number = _numbers(leaf_map_ptr, column, IN_ORDER)[:, None]
     grad_bias = tl.sum(tl.sum(grad_bias, 1), 0)
     if grad_split_ptr is not None and not STREAMS:
-        grad_split = folded(grad_split, X_WIDTH)
+        grad_split = folded(grad_split, X)
         add_splits(grad_split_ptr, grad_split, number, 0, FEATURES)
-        if FEATURES < X_WIDTH:  # x has a column of ones, so the compiler can drop the loop's sum and its 16 registers
-            is_one = tl.trans(shuffled(tl.arange(0, X_WIDTH)[None, :])) == FEATURES
+        if X.width > FEATURES:  # x has a column of ones, so the compiler can drop the loop's sum and its 16 registers
+            is_one = tl.trans(shuffled(tl.arange(0, X.width)[None, :])) == FEATURES
             grad_bias = tl.sum(tl.where(is_one, grad_split, 0), 0)
     if grad_bias_ptr is not None:
         tl.atomic_add(grad_bias_ptr + number, grad_bias, number >= 0, sem="relaxed")
     if grad_leaf_ptr is not None:
-        output = tl.arange(0, Y_WIDTH)[None, :] - (leaf_at(tl.arange(0, SIZE)) >> HEIGHT)[:, None] % GROUP * OUTPUTS
+        output = (
+            tl.arange(0, LEAVES.width)[None, :] - (leaf_at(tl.arange(0, SIZE)) >> HEIGHT)[:, None] % GROUP * OUTPUTS
+        )
         leaf_pointers = grad_leaf_ptr + leaf_number.to(tl.int64) * OUTPUTS + output
         is_output = (leaf_number >= 0) & (output >= 0) & (output < OUTPUTS)
-        grad_leaf = tl.trans(folded(grad_leaf, Y_WIDTH))
-        grad_leaf = unshuffled(grad_leaf) if Y_SHUFFLE else grad_leaf * 1.0
+        grad_leaf = tl.trans(folded(grad_leaf, GRAD_Y))
+        grad_leaf = unshuffled(grad_leaf) if GRAD_Y.is_shuffled else grad_leaf * 1.0
         tl.atomic_add(leaf_pointers, grad_leaf, is_output, sem="relaxed")

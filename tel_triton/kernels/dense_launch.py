@@ -75,9 +75,8 @@ class Chunk:
             *(buffers[name] for name in ("x", "root", "split", "offset", "split_map", "leaf", "leaf_map")),
             buffers.get("mild"), buffers.get("size"),
             self.rows, self.trees, self.depth, plan.top_trees, **gamma_arguments(problem.gamma, copy),
-            FEATURES=self.features, X_WIDTH=plan.x_width, X_TERMS=plan.x_terms, SPLIT_TERMS=plan.split_terms,
-            X_SHUFFLE=plan.holds_splits, OUTPUTS=self.outputs, Y_WIDTH=plan.y_width, LEAF_TERMS=plan.leaf_terms,
-            GROUP=plan.group, Y_SHUFFLE=plan.holds_leaves,
+            FEATURES=self.features, OUTPUTS=self.outputs, GROUP=plan.group, X=plan.x, SPLITS=plan.splits,
+            LEAVES=plan.leaves,
         )  # fmt: skip
         if copy is not None:
             self.problem = problem._replace(gamma=copy)
@@ -106,8 +105,7 @@ class Chunk:
         trees, pitch = (1, 1) if plan.job.sum_trees else (self.trees, plan.job.shape.trees)
         launch(
             pack.pack_grad_y, self.groups * self.padded // pack.ROWS.value, self.gate, grad_y, buffers["grad_y"],
-            self.rows, trees, pitch, OUTPUTS=self.outputs, GROUP=plan.group, Y_WIDTH=plan.y_width, Y_TERMS=plan.y_terms,
-            Y_SHUFFLE=plan.holds_leaves,
+            self.rows, trees, pitch, OUTPUTS=self.outputs, GROUP=plan.group, GRAD_Y=plan.grad_y,
         )  # fmt: skip
         if plan.backward_holds_leaves:
             self._ascend(gradients)
@@ -221,15 +219,15 @@ class Chunk:
             grad_x_ptr=sums.x, grad_split_ptr=sums.split_weight, grad_bias_ptr=sums.split_bias,
             grad_leaf_ptr=sums.leaf_weight,
             group_blocks=self.tiers[-1].blocks // self.groups, first_tile=tiles.start, segment=segment,
-            FEATURES=self.features, Y_TERMS=plan.y_terms, MERGE=formula.text(self.problem.routing, "merge"),
-            IN_ORDER=plan.job.is_deterministic, Y_SHUFFLE=plan.holds_leaves,
+            FEATURES=self.features, GRAD_Y=plan.grad_y if has_leaves else None, IN_ORDER=plan.job.is_deterministic,
+            MERGE=formula.text(self.problem.routing, "merge"),
             **plan.backward_options(is_last),
         )  # fmt: skip
 
     def _arguments(self, tier: Tier, blocks: slice, step: int, holds_leaves: bool, leaf_side: str) -> dict[str, Any]:
         """What the two kernels share."""
         plan, buffers, is_last = self.plan, self.buffers, tier is self.tiers[-1]
-        of_leaves = buffers if is_last else {}
+        of_leaves, has_leaves = buffers if is_last else {}, is_last and holds_leaves
         return {
             "gate_ptr": self.gate, "gamma_ptr": self.problem.gamma,
             "x_ptr": buffers["x"] if plan.holds_splits else None,
@@ -237,13 +235,15 @@ class Chunk:
             "offset_ptr": self._of_columns("offset", tier),
             "root_ptr": self._of_parents("below", tier) if tier.first else buffers["root"],
             "list_ptr": of_leaves.get("list"), "count_ptr": of_leaves.get("count"),
-            "leaf_ptr": of_leaves.get("leaf") if holds_leaves else None, "leaf_side_ptr": of_leaves.get(leaf_side),
+            "leaf_ptr": buffers["leaf"] if has_leaves else None, "leaf_side_ptr": of_leaves.get(leaf_side),
             "mild_ptr": of_leaves.get("mild"), "size_ptr": of_leaves.get("size"),
             "mark_ptr": self._of_blocks("mark", tier), "rows": self.rows, "block_stride": self.padded,
             "split_stride": len(buffers["split"]), "leaf_stride": len(buffers["leaf"]),
             "first_block": blocks.start, "blocks": blocks.stop - blocks.start, "step": step,
-            "X_WIDTH": plan.x_width, "X_TERMS": plan.x_terms, "SPLIT_TERMS": plan.split_terms, "OUTPUTS": self.outputs,
-            "GROUP": plan.group, "Y_WIDTH": plan.y_width if holds_leaves else SIZE, "LEAF_TERMS": plan.leaf_terms,
+            # What a kernel does not use is None, so that layers of other sizes can share its binary.
+            "X": plan.x if plan.holds_splits else None, "SPLITS": plan.splits if plan.holds_splits else None,
+            "LEAVES": plan.leaves if has_leaves else None, "OUTPUTS": self.outputs if has_leaves else None,
+            "GROUP": plan.group,
             "HEIGHT": tier.height, "IS_TOP": tier.first == 0, "ORDER": plan.order, "SUM_ORDER": plan.sum_order,
             # A list must have every row whose probability is not truly 0.
             "SPLIT": formula.text(self.problem.routing, "split" if is_last else "exact_split"),

@@ -12,7 +12,7 @@ from . import block, lists, mild
 from .job import Job, if_within
 from .launch import cdiv, power_of_2, round_up, with_registers
 from .sparse_launch import TAPE_BYTES, Budget, Walk
-from .terms import TERMS
+from .terms import TERMS, Packing
 from .turns import Demand, Turn, best_turn
 
 SIZE = block.SIZE.value
@@ -61,11 +61,11 @@ class Plan:
     def __init__(self, job: Job) -> None:
         self.job = job
         _, features, outputs, _, depth = job.shape
-        self.x_terms, self.split_terms, self.leaf_terms = (TERMS[dtype] for dtype in job.dtypes[:3])
-        self.y_terms = min(2, TERMS[job.dtypes.y])
+        x_terms, split_terms, leaf_terms = (TERMS[dtype] for dtype in job.dtypes[:3])
+        y_terms = min(2, TERMS[job.dtypes.y])
         # Logits are divided by gamma, and values are subtracted from one another, so those need the higher order.
         self.order = 2 if job.allows_tf32 else 3
-        self.sum_order = min(2, max(self.split_terms, self.leaf_terms, self.y_terms))
+        self.sum_order = min(2, max(split_terms, leaf_terms, y_terms))
         # Of a block's share of grad_x, whose factors are rounded to it anyway. Those of y may be exact.
         self.part_dtype = torch.bfloat16 if self.sum_order == 1 else torch.float32
 
@@ -84,13 +84,15 @@ class Plan:
         self.top_trees, self.group = SIZE >> self.top_height, 1
         if not job.sum_trees and depth < block.FULL_HEIGHT:  # a block's trees share its outputs
             self.top_trees = self.group = max(1, min(self.top_trees, HELD_OUTPUTS // 2 // outputs))
-        self.x_width = max(16, power_of_2(features)) if splits_fit and not self.streams else round_up(features, SIZE)
-        self.y_width = round_up(outputs, SIZE)
+        x_width = max(16, power_of_2(features)) if splits_fit and not self.streams else round_up(features, SIZE)
+        y_width = round_up(outputs, SIZE)
         if self.holds_leaves:  # a product's 16 columns may be two terms of 8
-            self.y_width = max(16 // self.y_terms, power_of_2(self.group * outputs))
+            y_width = max(16 // y_terms, power_of_2(self.group * outputs))
+        self.x, self.splits = (Packing(terms, x_width, self.holds_splits) for terms in (x_terms, split_terms))
+        self.leaves, self.grad_y = (Packing(terms, y_width, self.holds_leaves) for terms in (leaf_terms, y_terms))
         # Narrower rows have few products to spare, and wider ones, or more outputs, leave backward no room.
-        has_six_products = self.x_terms == self.split_terms == self.order == 3
-        self.may_be_mild = has_six_products and job.card.has_wgmma and self.x_width == SIZE and self.y_width <= 16
+        has_six_products = x_terms == split_terms == self.order == 3
+        self.may_be_mild = has_six_products and job.card.has_wgmma and x_width == SIZE and y_width <= 16
         self.x_pitch, self.y_pitch = round_up(features, 4), round_up(self.group * outputs, 4)
         self.walk_tape_bytes = TAPE_BYTES if self.has_lists and not self.streams else TAPE_BYTES // 2
 
@@ -125,9 +127,9 @@ class Plan:
         tiers, rows = self.tiers(trees), round_up(rows, SIZE)
         columns, leaves = tiers[-1].stop * SIZE, tiers[-1].blocks * SIZE
         buffers: Buffers = {
-            "x": (torch.bfloat16, (rows, self.x_terms, self.x_width)),
-            "split": (torch.bfloat16, (columns, self.split_terms, self.x_width)),
-            "leaf": (torch.bfloat16, (leaves, self.leaf_terms, self.y_width)),
+            "x": (torch.bfloat16, (rows, self.x.terms, self.x.width)),
+            "split": (torch.bfloat16, (columns, self.splits.terms, self.splits.width)),
+            "leaf": (torch.bfloat16, (leaves, self.leaves.terms, self.leaves.width)),
             "offset": (torch.float32, (columns,)),
             "split_map": (torch.int32, (columns,)),
             "leaf_map": (torch.int32, (leaves,)),
@@ -136,7 +138,7 @@ class Plan:
             "mark": (torch.int16, (tiers[-1].first, SIZE // lists.MARKS.value, rows)),
         }
         if self.may_be_mild:
-            buffers["mild"] = torch.float16, (rows, 2, self.x_width)
+            buffers["mild"] = torch.float16, (rows, 2, self.x.width)
             buffers["size"] = torch.float32, (rows // mild.SIZED_ROWS.value,)
         if self.has_lists:
             buffers["list"] = torch.int32, (tiers[-1].blocks, rows)
@@ -151,7 +153,7 @@ class Plan:
         """What backward needs besides."""
         tiers, rows = self.tiers(trees), round_up(rows, SIZE)
         buffers: Buffers = {
-            "grad_y": (torch.bfloat16, (self.groups(trees), rows, self.y_terms, self.y_width)),
+            "grad_y": (torch.bfloat16, (self.groups(trees), rows, self.grad_y.terms, self.grad_y.width)),
             "value": (torch.float32, (tiers[-1].first, rows, SIZE)),
         }
         if not self.holds_splits:
@@ -195,49 +197,49 @@ class Plan:
         """A program waits for each product, and only others can route meanwhile: four of them, if the rows allow."""
         if self.streams:
             return {"PREFETCHES": False, "num_stages": self._stream_stages}
-        is_light = not self.holds_splits or self.x_width <= SIZE
+        is_light = not self.holds_splits or self.x.width <= SIZE
         # Other products hold the splits in registers too.
         registers = with_registers(128) if is_light and self.job.card.has_wgmma else {}
-        return {"PREFETCHES": is_light and self.x_terms == 1, "num_stages": 1, **registers}
+        return {"PREFETCHES": is_light and self.x.terms == 1, "num_stages": 1, **registers}
 
     def backward_options(self, is_last: bool) -> dict[str, Any]:
         """What it does with the shared memory that is left once a second program has its half."""
-        x_sums, y_sums = self._sums(self.x_width, self.x_terms), self._sums(self.y_width, self.y_terms)
-        sums = {"X_SUMS": x_sums, "Y_SUMS": y_sums}
+        x, grad_y, has_leaves = self.x, self.grad_y, is_last and self.backward_holds_leaves
+        sums = {"X_SUMS": self._sums(x), "Y_SUMS": self._sums(grad_y) if has_leaves else 0}
         if self.streams:
             return {"X_IN_REGISTERS": False, "LEAVES_LAST": False, "num_stages": self._stream_stages, **sums}
-        x_bytes, computed_bytes = 2 * SIZE * self.x_width * self.holds_splits, 2 * SIZE * SIZE * self.sum_order
-        y_bytes = 2 * SIZE * self.y_width * (is_last and self.backward_holds_leaves)
-        takes_x = is_last and self.x_width >= SIZE  # a narrower one would no longer be loaded ahead
-        held = x_bytes * self.split_terms + y_bytes * self.leaf_terms * (1 + (self.y_width < 16)) + computed_bytes
-        held += y_bytes * self.y_terms + (not takes_x) * x_bytes * self.x_terms  # the products read these in place
-        tile = x_bytes * self.x_terms + (y_bytes * self.y_terms or 4 * SIZE * SIZE)  # or else the leaves' values
-        again = 2 * SIZE * SIZE * ((self.x_width < x_sums) + (y_bytes > 0 and self.y_width < y_sums == SIZE))
-        held, tile = held + again, tile + again
-        room = max(0, self.job.card.shared_bytes // 2 - held)
-        ahead = min(room // tile, 1 if self.x_terms > 1 and self.x_width >= SIZE else 2)  # the fastest on an H100
+        takes_x = is_last and x.width >= SIZE  # a narrower one would no longer be loaded ahead
+        # Sizes are in columns of 64 rows of bfloat16. These are what Triton 3.6 was seen to allocate.
+        x_tile, y_tile = x.terms * x.width * self.holds_splits, grad_y.terms * grad_y.width * has_leaves
+        stacked = SIZE * ((x.width < sums["X_SUMS"]) + (grad_y.width < sums["Y_SUMS"] == SIZE))
+        splits, leaves = self.splits.terms * x.width * self.holds_splits, self.leaves.terms * max(16, grad_y.width)
+        computed = SIZE * self.sum_order
+        held = splits + leaves * has_leaves + computed + stacked + y_tile + x_tile * (not takes_x)
+        tile = x_tile + (y_tile or 2 * SIZE) + stacked  # or else the leaves' values
+        room = max(0, self.job.card.shared_bytes // 2 // (2 * SIZE) - held)
+        ahead = min(room // tile, 1 if x.terms > 1 and x.width >= SIZE else 2)  # the fastest on an H100
         return {
             "X_IN_REGISTERS": takes_x and ahead > 0,
             # The probabilities then wait in shared memory, where two terms of them would spill.
-            "LEAVES_LAST": self.holds_splits and self.sum_order > 1 and 0 < ahead * tile <= room - computed_bytes,
+            "LEAVES_LAST": self.holds_splits and self.sum_order > 1 and 0 < ahead * tile <= room - computed,
             "num_stages": 1 + ahead * (1 + (is_last and self.has_lists)),  # Triton reads a list as far ahead again
             **sums,
         }
 
-    def _sums(self, width: int, terms: int) -> int:
+    def _sums(self, packing: Packing) -> int:
         """The height of a weight's gradient in registers. wgmma needs 64, and other products spill at 32."""
-        may_stack = min(terms, self.sum_order) > 1 and self.job.card.has_wgmma and not self.streams
-        return SIZE if may_stack and width == SIZE // 2 else max(16, width)
+        may_stack = min(packing.terms, self.sum_order) > 1 and self.job.card.has_wgmma and not self.streams
+        return SIZE if may_stack and packing.width == SIZE // 2 else max(16, packing.width)
 
     @property
     def _stream_stages(self) -> int:
         """As many as shared memory has room for."""
-        return 2 if self.y_width < SIZE and not self.is_small else 1
+        return 2 if self.grad_y.width < SIZE and not self.is_small else 1
 
     def step(self, rows: int, tier: Tier) -> int:
         """Tiles of rows to a program."""
         if self.has_lists and tier.first > 0 and tier.blocks * cdiv(rows, SIZE) > 64 * self.job.card.multiprocessors:
-            is_halved = self.x_width > SIZE and not self.streams  # its tiles are long
+            is_halved = self.x.width > SIZE and not self.streams  # its tiles are long
             return cdiv(self.job.settings.list_step, 1 + is_halved)
         tiles, programs = cdiv(rows, SIZE), self.job.settings.block_programs * self.job.card.multiprocessors
         if self.has_lists and tier.first > 0:

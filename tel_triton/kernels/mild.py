@@ -54,7 +54,7 @@ def _counted(size: tl.tensor) -> tl.tensor:
 @triton.jit
 def try_mild(
     size_ptr: tl.tensor, split_ptr: tl.tensor, list_ptr: tl.tensor, block: tl.tensor, first: tl.tensor,
-    rows: tl.tensor, scale: tl.tensor,
+    rows: tl.tensor, scale: tl.tensor, SPLITS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Whether the program is mild, its splits for `load_mild`'s rows, and what takes its products to positions.
 
@@ -63,7 +63,7 @@ def try_mild(
     first = first if list_ptr is None else first // SEGMENT_TILES * SEGMENT_TILES  # any of whose rows may be listed
     place = first * (SIZE // SIZED_ROWS) + tl.arange(0, SEGMENT_TILES * SIZE // SIZED_ROWS)
     sizes = tl.load(size_ptr + place, place < tl.cdiv(rows, SIZED_ROWS), 0)
-    high, middle, low = load_operand(split_ptr, stored_rows(block), SIZE, 3)
+    high, middle, low = load_operand(split_ptr, stored_rows(block), SPLITS)
     split = high.to(tl.float32) + (middle.to(tl.float32) + low.to(tl.float32))
     is_mild = _counted(tl.max(sizes)) * _counted(tl.sqrt(tl.max(tl.sum(split * split, 1)))) * scale <= MOST_GAMMAS
     return is_mild, transposed(_to_terms(split)), tl.where(is_mild, scale / (SCALE * SCALE), scale)

@@ -14,7 +14,7 @@ ROWS = SIZED_ROWS  # to a program
 @triton.jit
 def _pack(
     source: tl.tensor, first: tl.tensor, stop: tl.tensor, target_ptr: tl.tensor, row: tl.tensor,
-    WIDTH: tl.constexpr, TERMS: tl.constexpr, SHUFFLE: tl.constexpr, CLEAN: tl.constexpr,
+    PACKING: tl.constexpr, CLEAN: tl.constexpr,
     ONE: tl.constexpr = -1, mild_ptr: tl.tensor = None, size_ptr: tl.tensor = None,
 ) -> tl.tensor:  # fmt: skip
     """Pack the columns [first, stop) of the rows at `source`. Returns 1 for a finite row, and NaN for any other.
@@ -22,6 +22,7 @@ def _pack(
     With CLEAN, what is not finite becomes 0, since on a tensor core it would spoil rows that never get to it.
     Column ONE, if there is one, holds 1.
     """
+    WIDTH: tl.constexpr = PACKING.width
     CHUNK: tl.constexpr = min(WIDTH & -WIDTH, 256)
     flaws = tl.zeros([ROWS, CHUNK], tl.float32)
     for start in range(0, WIDTH, CHUNK):
@@ -36,8 +37,8 @@ def _pack(
         if mild_ptr is not None:  # such rows are one chunk
             store_mild(mild_ptr, size_ptr, row, shuffled(values))
         values = tl.where(column == ONE, 1, values)
-        target = target_ptr + row[:, None] * (TERMS * WIDTH) + column
-        store_terms(target, WIDTH, to_terms(shuffled(values) if SHUFFLE else values, TERMS))
+        target = target_ptr + row[:, None] * (PACKING.terms * WIDTH) + column
+        store_terms(target, WIDTH, to_terms(shuffled(values) if PACKING.is_shuffled else values, PACKING.terms))
     return 1 + tl.sum(flaws, 1)
 
 
@@ -45,13 +46,12 @@ def _pack(
 def pack_grad_y(
     gate_ptr: tl.tensor, source_ptr: tl.tensor, target_ptr: tl.tensor,
     rows: tl.tensor, trees: tl.tensor, pitch: tl.tensor,
-    OUTPUTS: tl.constexpr, GROUP: tl.constexpr, Y_WIDTH: tl.constexpr, Y_TERMS: tl.constexpr, Y_SHUFFLE: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    OUTPUTS: tl.constexpr, GROUP: tl.constexpr, GRAD_Y: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program packs ROWS rows of one GROUP of trees.
 
     The source is [rows, trees, OUTPUTS], with `pitch` trees from row to row, and a sum counts as one tree. The
-    target is [groups, whole tiles of rows, terms, Y_WIDTH].
+    target is [groups, whole tiles of rows, terms, width].
     """
     if is_shut(gate_ptr, OVERLAPS):
         return
@@ -59,7 +59,7 @@ def pack_grad_y(
     first_tree, row = tl.program_id(0) // (padded // ROWS) * GROUP, place % padded
     stop = tl.where(row < rows, tl.minimum(trees - first_tree, GROUP), 0)[:, None] * OUTPUTS
     source = source_ptr + (row * pitch + first_tree) * OUTPUTS
-    _pack(source, 0, stop, target_ptr, place, Y_WIDTH, Y_TERMS, Y_SHUFFLE, False)
+    _pack(source, 0, stop, target_ptr, place, GRAD_Y, False)
 
 
 @triton.jit
@@ -76,9 +76,8 @@ def pack_inputs(
     mild_ptr: tl.tensor, size_ptr: tl.tensor,
     rows: tl.tensor, trees: tl.tensor, depth: tl.tensor, top_trees: tl.tensor,
     gamma_ptr: tl.tensor, copy_ptr: tl.tensor, gamma: tl.float64,
-    FEATURES: tl.constexpr, X_WIDTH: tl.constexpr, X_TERMS: tl.constexpr, SPLIT_TERMS: tl.constexpr,
-    X_SHUFFLE: tl.constexpr, OUTPUTS: tl.constexpr, Y_WIDTH: tl.constexpr, LEAF_TERMS: tl.constexpr,
-    GROUP: tl.constexpr, Y_SHUFFLE: tl.constexpr, OVERLAPS: tl.constexpr,
+    FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, GROUP: tl.constexpr,
+    X: tl.constexpr, SPLITS: tl.constexpr, LEAVES: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first programs each pack ROWS rows of x, and the rest ROWS columns of a block.
 
@@ -95,7 +94,7 @@ def pack_inputs(
     block, place = tl.program_id(0) // (SIZE // ROWS), tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     if block < tl.cdiv(rows, SIZE):
         x, width = x_ptr + place * FEATURES, tl.where(place < rows, FEATURES, 0)[:, None]
-        root = _pack(x, 0, width, packed_x_ptr, place, X_WIDTH, X_TERMS, X_SHUFFLE, True, FEATURES, mild_ptr, size_ptr)
+        root = _pack(x, 0, width, packed_x_ptr, place, X, True, FEATURES, mild_ptr, size_ptr)
         tl.store(root_ptr + place, root)
         return
 
@@ -110,7 +109,7 @@ def pack_inputs(
     node = ((subtree & (1 << top) - 1 | 1 << top) << height | leaf & (1 << height) - 1) >> levels
     split = (subtree >> top) * ((1 << depth) - 1) + node - 1
     source, stop = split_ptr + split.to(tl.int64) * FEATURES, tl.where(is_split, FEATURES, 0)[:, None]
-    offset = 0.5 * _pack(source, 0, stop, packed_split_ptr, place, X_WIDTH, SPLIT_TERMS, X_SHUFFLE, True)
+    offset = 0.5 * _pack(source, 0, stop, packed_split_ptr, place, SPLITS, True)
     bias = 0.0 if bias_ptr is None else tl.load(bias_ptr + split, is_split, 0).to(tl.float32)
     tl.store(offset_ptr + place, offset + bias * scale)
     tl.store(split_map_ptr + place, tl.where(is_split & ~is_copy, split, -1))
@@ -120,7 +119,5 @@ def pack_inputs(
         is_leaf = (leaf_at(column) >> height < subtrees) & (leaf >> depth < trees)
         first = (leaf >> depth) % GROUP * OUTPUTS
         leaf_source, leaf_stop = leaf_ptr + leaf.to(tl.int64) * OUTPUTS - first, tl.where(is_leaf, first + OUTPUTS, 0)
-        _pack(
-            leaf_source, first[:, None], leaf_stop[:, None], packed_leaf_ptr, own, Y_WIDTH, LEAF_TERMS, Y_SHUFFLE, False
-        )
+        _pack(leaf_source, first[:, None], leaf_stop[:, None], packed_leaf_ptr, own, LEAVES, False)
         tl.store(leaf_map_ptr + own, tl.where(is_leaf, leaf, -1))

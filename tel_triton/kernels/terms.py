@@ -7,6 +7,8 @@ its precision. A product of order n multiplies the pairs of terms whose ranks ad
     order 1: 1 product, 9 bits      order 2: 3 products, 18 bits      order 3: 6 products, as good as float32
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -14,6 +16,14 @@ import triton.language as tl
 from .launch import INTERPRETED, rounded
 
 TERMS = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
+
+
+class Packing(NamedTuple):
+    """Of a matrix that is stored as [rows, terms, width]."""
+
+    terms: int
+    width: int
+    is_shuffled: bool  # for a block that holds it: see `block.shuffled`
 
 
 @triton.jit

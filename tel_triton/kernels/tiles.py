@@ -10,41 +10,38 @@ from .terms import load_terms, multiply, transposed
 
 
 @triton.jit
-def load_packed(
-    matrix_ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, TERMS: tl.constexpr, COPIES: tl.constexpr = 1
-) -> tl.tuple:
-    column = tl.arange(0, COPIES * WIDTH) % WIDTH
-    return load_terms(matrix_ptr + row[:, None] * (TERMS * WIDTH) + column[None, :], WIDTH, TERMS)
+def load_columns(matrix_ptr: tl.tensor, row: tl.tensor, column: tl.tensor, PACKING: tl.constexpr) -> tl.tuple:
+    pointers = matrix_ptr + row[:, None] * (PACKING.terms * PACKING.width) + column[None, :]
+    return load_terms(pointers, PACKING.width, PACKING.terms)
 
 
 @triton.jit
-def load_stacked(matrix_ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, TERMS: tl.constexpr) -> tl.tuple:
-    """The first two terms side by side, as one term of twice the WIDTH."""
-    return (tl.load(matrix_ptr + row[:, None] * (TERMS * WIDTH) + tl.arange(0, 2 * WIDTH)[None, :]),)
+def load_packed(matrix_ptr: tl.tensor, row: tl.tensor, PACKING: tl.constexpr) -> tl.tuple:
+    """A product sums at least 16 columns, so 8 come twice, to meet those of `load_stacked`."""
+    return load_columns(matrix_ptr, row, tl.arange(0, max(16, PACKING.width)) % PACKING.width, PACKING)
+
+
+@triton.jit
+def load_stacked(matrix_ptr: tl.tensor, row: tl.tensor, PACKING: tl.constexpr) -> tl.tuple:
+    """The first two terms side by side, as one term of twice the width."""
+    column = tl.arange(0, 2 * PACKING.width)
+    return (tl.load(matrix_ptr + row[:, None] * (PACKING.terms * PACKING.width) + column[None, :]),)
 
 
 @triton.jit
 def add_outer(
-    total: tl.tensor, matrix_ptr: tl.tensor, row: tl.tensor, loaded: tl.tuple, factors: tl.tuple,
-    WIDTH: tl.constexpr, TERMS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """total + loaded.T @ factors, for these rows of a packed matrix. A total of twice the WIDTH takes them stacked."""
+    total: tl.tensor, matrix_ptr: tl.tensor, row: tl.tensor, loaded: tl.tuple, factors: tl.tuple, PACKING: tl.constexpr
+) -> tl.tensor:
+    """total + loaded.T @ factors, for these rows of a packed matrix. A total of twice the width takes them stacked."""
     if total.shape[0] > loaded[0].shape[1]:
-        loaded = load_stacked(matrix_ptr, row, WIDTH, TERMS)
+        loaded = load_stacked(matrix_ptr, row, PACKING)
     return multiply(transposed(loaded), factors, len(loaded), len(factors), total)
 
 
 @triton.jit
-def folded(total: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def folded(total: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
     """The sum of its halves, if `add_outer` has used two."""
-    return total if total.shape[0] == WIDTH else tl.sum(tl.reshape(total, [2, WIDTH, SIZE]), 0)
-
-
-@triton.jit
-def load_slice(
-    matrix_ptr: tl.tensor, row: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, TERMS: tl.constexpr
-) -> tl.tuple:
-    return load_terms(matrix_ptr + start + row[:, None] * (TERMS * WIDTH) + tl.arange(0, SIZE)[None, :], WIDTH, TERMS)
+    return total if total.shape[0] == PACKING.width else tl.sum(tl.reshape(total, [2, PACKING.width, SIZE]), 0)
 
 
 @triton.jit
@@ -76,11 +73,13 @@ def load_rows(
 
 
 @triton.jit
-def load_operand(matrix_ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, TERMS: tl.constexpr) -> tl.tuple:
+def load_operand(matrix_ptr: tl.tensor, row: tl.tensor, PACKING: tl.constexpr) -> tl.tuple:
     """As `load_packed`, but straight into registers, so with the columns in another order."""
-    terms = ()
+    WIDTH: tl.constexpr = PACKING.width
+    TERMS: tl.constexpr = PACKING.terms
+    start, terms = row * (TERMS * WIDTH), ()
     for rank in tl.static_range(TERMS):
-        terms = terms + (load_rows(matrix_ptr + rank * WIDTH, row * (TERMS * WIDTH), WIDTH, min(WIDTH, 32), 32),)
+        terms = terms + (load_rows(matrix_ptr + rank * WIDTH, start, WIDTH, min(WIDTH, 32), 32),)
     return terms
 
 

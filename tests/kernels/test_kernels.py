@@ -212,8 +212,8 @@ def test_rows_in_registers_are_loaded_ahead(dtype, monkeypatch, launches):
 def test_two_terms_share_a_product_at_32_columns(dtype, launches):
     tensors = make(70, 27, 21, 1, 7, dtype=dtype)
     assert_close(run(tensors, "triton_dense", gamma=3), exact(tensors, gamma=3), max(1e-5, torch.finfo(dtype).eps))
-    heights = {(each["X_SUMS"], each["Y_SUMS"]) for name, _, each in launches if name == "block_backward"}
-    assert heights == {(64, 64) if card.current_card().has_wgmma else (32, 32)}
+    heights = next((each["X_SUMS"], each["Y_SUMS"]) for name, _, each in launches if name == "block_backward")
+    assert heights == ((64, 64) if card.current_card().has_wgmma else (32, 32))
 
 
 @pytest.mark.parametrize(("outputs", "width"), [(1, 8), (8, 8), (9, 16)])
@@ -222,7 +222,7 @@ def test_two_terms_share_a_product_at_8_outputs(outputs, width, launches):
     tensors = make(70, 5, outputs, 1, 7)
     tensors[2] += 100  # only the differences between leaves have a gradient
     assert_accurate(tensors, "triton_dense", gamma=3)
-    assert next(each["Y_WIDTH"] for name, _, each in launches if name == "block_backward") == width
+    assert next(each["LEAVES"].width for name, _, each in launches if name == "block_backward") == width
 
 
 def test_partial_sums_that_end_inside_a_word_of_marks(sum_trees, monkeypatch):
