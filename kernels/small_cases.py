@@ -10,6 +10,8 @@ CASES = [
     (Workload("a tape that fills", 3, 5, 3, 1, 8, 100), "triton_sparse", False),
     (Workload("blocks, per tree", 19, 5, 3, 3, 2, 1), "triton_dense", False),
     (Workload("lists", 70, 5, 3, 1, 7, 1), "triton", True),
+    (Workload("lists, in float16 terms", 70, 37, 3, 1, 7, 1), "triton", True),
+    (Workload("the same, too hard for those", 70, 37, 3, 1, 7, 0.01), "triton", True),
     (Workload("narrow rows, probed", 70, 5, 33, 1, 10, 0.1), "triton", True),
     (Workload("products, probed", 5, 130, 65, 1, 7, 0.1), "triton", True),
     (Workload("the same, going dense", 5, 130, 65, 1, 7, 100), "triton", True),

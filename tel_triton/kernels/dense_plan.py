@@ -91,8 +91,8 @@ class Plan:
         self.x, self.splits = (Packing(terms, x_width, self.holds_splits) for terms in (x_terms, split_terms))
         self.leaves, self.grad_y = (Packing(terms, y_width, self.holds_leaves) for terms in (leaf_terms, y_terms))
         # Narrower rows have few products to spare, and wider ones, or more outputs, leave backward no room.
-        has_six_products = x_terms == split_terms == self.order == 3
-        self.may_be_mild = has_six_products and job.card.has_wgmma and x_width == SIZE and y_width <= 16
+        has_six_products, has_room = x_terms == split_terms == self.order == 3, x_width == SIZE and y_width <= 16
+        self.may_be_mild = has_six_products and has_room and job.card.has_wgmma and job.routing.is_gentle
         self.x_pitch, self.y_pitch = round_up(features, 4), round_up(self.group * outputs, 4)
         self.walk_tape_bytes = TAPE_BYTES if self.has_lists and not self.streams else TAPE_BYTES // 2
 

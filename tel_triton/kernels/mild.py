@@ -2,8 +2,8 @@
 
 Two scaled float16 terms hold a number of up to LARGEST with an error of 2^-23 times it, or of 2^-32 if that is more. A
 row's size is its largest entry, and a split's is its length. A program is *mild* if no product of the two passes
-MOST_GAMMAS: the gradients' error is then about 3e-5 at worst, where a bias cancels a split on one feature.
-Any other program multiplies bfloat16 terms, which suit every scale.
+MOST_GAMMAS. Under a gentle routing, the gradients' error is then 4e-5 in the worst case found, where a bias cancels a
+split on one feature. Any other program multiplies bfloat16 terms, which suit every scale.
 """
 
 import triton

@@ -15,6 +15,7 @@ from tel_triton.kernels import card, dense_plan, job, lists, sparse_launch, turn
 
 pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore::RuntimeWarning")]  # NumPy's, on NaN
 ON_TRITON = [each for each in KERNELS if not isinstance(each, str) and each.values[0].startswith("triton")]
+STEEP = tel.Routing(lambda u: u**16 / (u**16 + (1 - u) ** 16))
 MILD = 40  # features, for which the blocks try float16 terms
 
 
@@ -80,13 +81,14 @@ def test_float16_terms_never_meet_numbers_beyond_their_range(depth, units, gamma
     assert_close(run(tensors, "triton_dense", gamma=gamma), exact(tensors, gamma=gamma), 2e-5)
 
 
-@pytest.mark.parametrize("gamma", [0.41, 0.1, 0.01])  # the first is barely mild
+@pytest.mark.parametrize("gamma", [0.27, 0.1, 0.01])  # the first is barely mild
+@pytest.mark.parametrize("routing", ["smooth_step", STEEP], ids=["usual", "steep"])
 @pytest.mark.emulated
-def test_a_bias_that_cancels_a_split_on_one_feature(gamma):
-    x, split_weight, leaf_weight, split_bias = make(256, MILD, 3, 2, 5)
-    x, split_weight = 17 + x * gamma / 2, (0.9 + torch.rand(2, 31, 1) / 2) * torch.eye(MILD)[0]
-    tensors = [x, split_weight, leaf_weight, split_bias * gamma - 17 * split_weight[..., 0]]
-    assert_accurate(tensors, "triton_dense", gamma=gamma)
+def test_a_bias_that_cancels_a_split_on_one_feature(routing, gamma):
+    x, split_weight, leaf_weight, split_bias = make(1024, MILD, 3, 2, 5)
+    x, split_weight = 16.5 + x * gamma / 4, torch.linspace(0.9, 0.95, 62).view(2, 31, 1) * torch.eye(MILD)[0]
+    tensors = [x, split_weight, leaf_weight, split_bias * gamma - 16.5 * split_weight[..., 0]]
+    assert_accurate(tensors, "triton_dense", gamma=gamma, routing=routing)
 
 
 @pytest.mark.parametrize(("row", "depth"), [(0, 3), (-1, 3), (0, 7), (-1, 7)])
