@@ -21,11 +21,10 @@ kernels have four, and sum the weights' gradients transposed.
 import triton
 import triton.language as tl
 
-from .block import SIZE, ascend, descend, leaf_at, shuffled, to_columns, to_levels, to_slots, unshuffled
+from .block import SIZE, ascend, descend, inverse, leaf_at, shuffled, to_columns, to_positions, to_slots, unshuffled
 from .launch import checked, is_shut, launchable
 from .lists import is_marked, mark, own_tiles, rows_at
 from .mild import load_mild, try_mild
-from .pack import inverse
 from .terms import in_registers, multiply, store_terms, to_terms, transposed
 from .tiers import load_root, store_value
 from .tiles import (
@@ -64,7 +63,7 @@ def _numbers(map_ptr: tl.tensor, column: tl.tensor, IN_ORDER: tl.constexpr) -> t
 @launchable
 def block_forward(
     gate_ptr: tl.tensor, gamma_ptr: tl.tensor, x_ptr: tl.tensor, split_ptr: tl.tensor, logit_ptr: tl.tensor,
-    offset_ptr: tl.tensor, root_ptr: tl.tensor, list_ptr: tl.tensor, count_ptr: tl.tensor,
+    bias_ptr: tl.tensor, root_ptr: tl.tensor, list_ptr: tl.tensor, count_ptr: tl.tensor,
     mild_ptr: tl.tensor, size_ptr: tl.tensor,
     leaf_ptr: tl.tensor, leaf_side_ptr: tl.tensor, below_ptr: tl.tensor, mark_ptr: tl.tensor, y_ptr: tl.tensor,
     rows: tl.tensor, blocks_below: tl.tensor, block_stride: tl.tensor, split_stride: tl.tensor, leaf_stride: tl.tensor,
@@ -80,7 +79,7 @@ def block_forward(
     if is_idle | (first >= stop):
         return
     own, column = block * block_stride, block * SIZE + tl.arange(0, SIZE)
-    offset, scale = tl.load(offset_ptr + column), inverse(checked(tl.load(gamma_ptr)))
+    bias, scale = tl.load(bias_ptr + column), inverse(checked(tl.load(gamma_ptr)))
     IS_DIRECT: tl.constexpr = x_ptr is not None and not STREAMS and below_ptr is None
     if IS_DIRECT:
         split = transposed(load_operand(split_ptr, stored_rows(block), SPLITS))
@@ -90,9 +89,10 @@ def block_forward(
         split = transposed(load_packed(split_ptr, column, SPLITS))
     if leaf_ptr is not None:
         leaf = load_columns(leaf_ptr, column, tl.arange(0, LEAVES.width), LEAVES)
+    gain = 1.0
     if mild_ptr is not None:
-        is_mild, mild_split, scale = try_mild(size_ptr, split_ptr, list_ptr, block, first, rows, scale, SPLITS)
-    is_flawed = tl.min((offset == offset).to(tl.int32)) == 0  # last, since no load can pass its barrier
+        is_mild, mild_split, gain = try_mild(size_ptr, split_ptr, list_ptr, block, first, rows, scale, SPLITS)
+    is_flawed = tl.min((bias == bias).to(tl.int32)) == 0  # last, since no load can pass its barrier
     for tile in tl.range(first, stop, disable_licm=mild_ptr is not None):  # two kinds of address would spill
         row, is_row = rows_at(list_ptr, own, tl.arange(0, SIZE) + tile * SIZE, rows)
         if STREAMS:
@@ -112,7 +112,7 @@ def block_forward(
         else:
             logits = read_product(logit_ptr + block * SIZE, tile, split_stride)
         root = load_root(root_ptr, block, row, is_row, block_stride, IS_TOP)
-        positions = to_levels(to_slots(logits * scale + offset[None, :]))
+        positions = to_positions(logits * gain, bias, scale)
         leaves = descend(positions, root, is_flawed, HEIGHT, SPLIT)[-1]
         probability = to_columns(leaves)
         if below_ptr is not None:
@@ -138,7 +138,7 @@ def block_forward(
 @launchable
 def block_backward(
     gate_ptr: tl.tensor, gamma_ptr: tl.tensor, x_ptr: tl.tensor, split_ptr: tl.tensor, logit_ptr: tl.tensor,
-    offset_ptr: tl.tensor, root_ptr: tl.tensor, list_ptr: tl.tensor, count_ptr: tl.tensor,
+    bias_ptr: tl.tensor, root_ptr: tl.tensor, list_ptr: tl.tensor, count_ptr: tl.tensor,
     mild_ptr: tl.tensor, size_ptr: tl.tensor,
     leaf_ptr: tl.tensor, leaf_side_ptr: tl.tensor, below_ptr: tl.tensor, grad_y_ptr: tl.tensor, value_ptr: tl.tensor,
     mark_ptr: tl.tensor, split_map_ptr: tl.tensor, leaf_map_ptr: tl.tensor, grad_logit_ptr: tl.tensor,
@@ -167,17 +167,17 @@ def block_backward(
         return
     PITCH: tl.constexpr = (FEATURES + 3) // 4 * 4
     own, column = block * block_stride, block * SIZE + tl.arange(0, SIZE)
-    offset, scale = tl.load(offset_ptr + column), inverse(checked(tl.load(gamma_ptr)))
+    bias, scale = tl.load(bias_ptr + column), inverse(checked(tl.load(gamma_ptr)))
     if x_ptr is not None and not STREAMS:
         split, grad_split = load_packed(split_ptr, column, SPLITS), tl.zeros([X_SUMS, SIZE], tl.float32)
     if leaf_ptr is not None:
         leaf, grad_leaf = load_packed(leaf_ptr, column, LEAVES), tl.zeros([Y_SUMS, SIZE], tl.float32)
         grad_y_ptr += block // group_blocks * block_stride * (GRAD_Y.terms * GRAD_Y.width)
-    gain = scale  # from a product to a position
+    gain = 1.0
     if mild_ptr is not None:
         mild_x = load_mild(mild_ptr, stored_at(list_ptr, own, first, rows))
         is_mild, mild_split, gain = try_mild(size_ptr, split_ptr, list_ptr, block, first, rows, scale, SPLITS)
-    is_flawed = tl.min((offset == offset).to(tl.int32)) == 0
+    is_flawed = tl.min((bias == bias).to(tl.int32)) == 0
     if grad_x_ptr is not None and IN_ORDER:
         grad_x_ptr += ((block - first_block) * (tl.num_programs(0) // blocks * step) - first_tile) * (SIZE * PITCH)
     grad_bias = tl.zeros([4, 8, SIZE], tl.float32)  # by warp and thread, so that the loop needs no shuffle
@@ -200,7 +200,7 @@ def block_backward(
         else:
             logits = read_product(logit_ptr + block * SIZE, tile, split_stride)
         root = load_root(root_ptr, block, row, is_row, block_stride, IS_TOP)
-        positions = to_levels(to_slots(logits * gain + offset[None, :]))
+        positions = to_positions(logits * gain, bias, scale)
         heap = descend(positions, root, is_flawed, HEIGHT, SPLIT)
         if leaf_ptr is not None:
             grad_y = (load_stacked if GRAD_Y.width < 16 else load_packed)(grad_y_ptr, row, GRAD_Y)

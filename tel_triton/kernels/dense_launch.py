@@ -72,7 +72,7 @@ class Chunk:
         plan, problem, buffers, last = self.plan, self.problem, self.buffers, self.tiers[-1]
         launch(
             pack.pack_inputs, (self.padded + last.stop * SIZE) // pack.ROWS.value, self.gate, *problem.inputs,
-            *(buffers[name] for name in ("x", "root", "split", "offset", "split_map", "leaf", "leaf_map")),
+            *(buffers[name] for name in ("x", "root", "split", "bias", "split_map", "leaf", "leaf_map")),
             buffers.get("mild"), buffers.get("size"),
             self.rows, self.trees, self.depth, plan.top_trees, **gamma_arguments(problem.gamma, copy),
             FEATURES=self.features, OUTPUTS=self.outputs, GROUP=plan.group, X=plan.x, SPLITS=plan.splits,
@@ -232,7 +232,7 @@ class Chunk:
             "gate_ptr": self.gate, "gamma_ptr": self.problem.gamma,
             "x_ptr": buffers["x"] if plan.holds_splits else None,
             "split_ptr": self._of_columns("split", tier), "logit_ptr": self._of_columns("logit", tier, -1),
-            "offset_ptr": self._of_columns("offset", tier),
+            "bias_ptr": self._of_columns("bias", tier),
             "root_ptr": self._of_parents("below", tier) if tier.first else buffers["root"],
             "list_ptr": of_leaves.get("list"), "count_ptr": of_leaves.get("count"),
             "leaf_ptr": buffers["leaf"] if has_leaves else None, "leaf_side_ptr": of_leaves.get(leaf_side),

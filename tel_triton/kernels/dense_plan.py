@@ -130,7 +130,7 @@ class Plan:
             "x": (torch.bfloat16, (rows, self.x.terms, self.x.width)),
             "split": (torch.bfloat16, (columns, self.splits.terms, self.splits.width)),
             "leaf": (torch.bfloat16, (leaves, self.leaves.terms, self.leaves.width)),
-            "offset": (torch.float32, (columns,)),
+            "bias": (torch.float32, (columns,)),
             "split_map": (torch.int32, (columns,)),
             "leaf_map": (torch.int32, (leaves,)),
             "root": (torch.float32, (rows,)),  # the top tier's blocks share it

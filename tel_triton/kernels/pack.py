@@ -62,16 +62,10 @@ def pack_grad_y(
     _pack(source, 0, stop, target_ptr, place, GRAD_Y, False)
 
 
-@triton.jit
-def inverse(gamma: tl.tensor) -> tl.tensor:
-    """Rounded up, so that the band's edges lie outside it."""
-    return tl.div_rn(1 + 2.0**-23, gamma)
-
-
 @launchable
 def pack_inputs(
     gate_ptr: tl.tensor, x_ptr: tl.tensor, split_ptr: tl.tensor, leaf_ptr: tl.tensor, bias_ptr: tl.tensor,
-    packed_x_ptr: tl.tensor, root_ptr: tl.tensor, packed_split_ptr: tl.tensor, offset_ptr: tl.tensor,
+    packed_x_ptr: tl.tensor, root_ptr: tl.tensor, packed_split_ptr: tl.tensor, packed_bias_ptr: tl.tensor,
     split_map_ptr: tl.tensor, packed_leaf_ptr: tl.tensor, leaf_map_ptr: tl.tensor,
     mild_ptr: tl.tensor, size_ptr: tl.tensor,
     rows: tl.tensor, trees: tl.tensor, depth: tl.tensor, top_trees: tl.tensor,
@@ -84,13 +78,13 @@ def pack_inputs(
     A row's root is the probability with which it enters a tree: 1, or NaN if it is not finite. Its padding starts with
     a 1, so that the product for the splits' gradient gives the biases' too. `mild` and `size` are as mild.py has them.
 
-    Blocks are counted tier by tier, and a top one has `top_trees` trees. A column's offset is bias / gamma + 1/2, or
-    NaN for a split that is not finite. The maps give its split and its leaf, counted over all trees, or -1. Where a
+    Blocks are counted tier by tier, and a top one has `top_trees` trees. A column's bias is NaN if its split is not
+    finite, or gamma is not positive. The maps give its split and its leaf, counted over all trees, or -1. Where a
     block's GROUP trees each have outputs of their own, its leaves are block-diagonal.
     """
     if is_shut(gate_ptr, OVERLAPS):
         return
-    scale = inverse(take_gamma(gamma_ptr, copy_ptr, gamma, tl.float32))
+    band = take_gamma(gamma_ptr, copy_ptr, gamma, tl.float32)
     block, place = tl.program_id(0) // (SIZE // ROWS), tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     if block < tl.cdiv(rows, SIZE):
         x, width = x_ptr + place * FEATURES, tl.where(place < rows, FEATURES, 0)[:, None]
@@ -109,9 +103,9 @@ def pack_inputs(
     node = ((subtree & (1 << top) - 1 | 1 << top) << height | leaf & (1 << height) - 1) >> levels
     split = (subtree >> top) * ((1 << depth) - 1) + node - 1
     source, stop = split_ptr + split.to(tl.int64) * FEATURES, tl.where(is_split, FEATURES, 0)[:, None]
-    offset = 0.5 * _pack(source, 0, stop, packed_split_ptr, place, SPLITS, True)
+    flaw = _pack(source, 0, stop, packed_split_ptr, place, SPLITS, True)
     bias = 0.0 if bias_ptr is None else tl.load(bias_ptr + split, is_split, 0).to(tl.float32)
-    tl.store(offset_ptr + place, offset + bias * scale)
+    tl.store(packed_bias_ptr + place, tl.where(band > 0, bias * flaw, band))
     tl.store(split_map_ptr + place, tl.where(is_split & ~is_copy, split, -1))
 
     if top + height == depth:
