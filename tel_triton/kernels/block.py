@@ -71,12 +71,9 @@ def inverse(gamma: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def to_positions(products: tl.tensor, bias: tl.tensor, scale: tl.tensor) -> tl.tuple:
-    """In the band, by levels: slot 0, and then the heap's slot 1, slots 2 and 3, 4 to 7, and 8 to 15.
-
-    The bias is not scaled beforehand, since its rounding would then be magnified where it cancels a large product.
-    """
-    slots, levels = to_slots((products + bias[None, :]) * scale + 0.5), ()
+def to_levels(slots: tl.tensor) -> tl.tuple:
+    """Slot 0, and then the heap's four levels: slot 1, slots 2 and 3, 4 to 7, and 8 to 15."""
+    levels = ()
     for _ in tl.static_range(4):
         slots, level = halves(slots)
         levels = (level,) + levels

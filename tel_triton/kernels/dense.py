@@ -21,11 +21,11 @@ kernels have four, and sum the weights' gradients transposed.
 import triton
 import triton.language as tl
 
-from .block import SIZE, ascend, descend, inverse, leaf_at, shuffled, to_columns, to_positions, to_slots, unshuffled
+from .block import SIZE, ascend, descend, inverse, leaf_at, shuffled, to_columns, to_levels, to_slots, unshuffled
 from .launch import checked, is_shut, launchable
 from .lists import is_marked, mark, own_tiles, rows_at
 from .mild import load_mild, try_mild
-from .terms import in_registers, multiply, store_terms, to_terms, transposed
+from .terms import add_apart, add_to_bias, in_registers, multiply, store_terms, to_terms, transposed
 from .tiers import load_root, store_value
 from .tiles import (
     add_outer,
@@ -43,15 +43,15 @@ from .tiles import (
 
 
 @triton.jit
-def _streamed_logits(
+def _streamed_products(
     x_ptr: tl.tensor, split_ptr: tl.tensor, row: tl.tensor, column: tl.tensor,
     X: tl.constexpr, SPLITS: tl.constexpr, ORDER: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    logits = tl.zeros([SIZE, SIZE], tl.float32)
-    for start in range(0, X.width, SIZE):  # tensor cores truncate, so they do not keep the running total
-        split = load_columns(split_ptr, column, start + tl.arange(0, SIZE), SPLITS)
-        logits += multiply(load_columns(x_ptr, row, start + tl.arange(0, SIZE), X), transposed(split), X.terms, ORDER)
-    return logits
+    total = tl.zeros([SIZE, SIZE], tl.float32)
+    for start in range(0, X.width, SIZE):
+        split = transposed(load_columns(split_ptr, column, start + tl.arange(0, SIZE), SPLITS))
+        total = add_apart(total, load_columns(x_ptr, row, start + tl.arange(0, SIZE), X), split, X.terms, ORDER)
+    return total
 
 
 @triton.jit
@@ -89,30 +89,31 @@ def block_forward(
         split = transposed(load_packed(split_ptr, column, SPLITS))
     if leaf_ptr is not None:
         leaf = load_columns(leaf_ptr, column, tl.arange(0, LEAVES.width), LEAVES)
-    gain = 1.0
+    gain = scale
     if mild_ptr is not None:
-        is_mild, mild_split, gain = try_mild(size_ptr, split_ptr, list_ptr, block, first, rows, scale, SPLITS)
+        is_mild, mild_split, unit = try_mild(size_ptr, split_ptr, list_ptr, block, first, rows, scale, SPLITS)
+        bias, gain = bias * unit, scale / unit
     is_flawed = tl.min((bias == bias).to(tl.int32)) == 0  # last, since no load can pass its barrier
     for tile in tl.range(first, stop, disable_licm=mild_ptr is not None):  # two kinds of address would spill
         row, is_row = rows_at(list_ptr, own, tl.arange(0, SIZE) + tile * SIZE, rows)
         if STREAMS:
-            logits = _streamed_logits(x_ptr, split_ptr, row, column, X, SPLITS, ORDER)
+            logits = _streamed_products(x_ptr, split_ptr, row, column, X, SPLITS, ORDER) + bias[None, :]
         elif IS_DIRECT and PREFETCHES:
             next_row = stored_at(list_ptr, own, tl.minimum(tile + 1, stop - 1), rows)
-            logits = multiply(in_registers(x), split, X.terms, ORDER)
+            logits = add_to_bias(bias, in_registers(x), split, X.terms, ORDER)
             x = load_operand(x_ptr, next_row, X)  # it arrives while this tile is routed
         elif IS_DIRECT:
             stored = stored_at(list_ptr, own, tile, rows)
             if mild_ptr is not None and is_mild:
-                logits = multiply(load_mild(mild_ptr, stored), mild_split, 2, 2)
+                logits = add_to_bias(bias, load_mild(mild_ptr, stored), mild_split, 2, 2)
             else:
-                logits = multiply(load_operand(x_ptr, stored, X), split, X.terms, ORDER)
+                logits = add_to_bias(bias, load_operand(x_ptr, stored, X), split, X.terms, ORDER)
         elif x_ptr is not None:
-            logits = multiply(load_packed(x_ptr, row, X), split, X.terms, ORDER)
+            logits = add_to_bias(bias, load_packed(x_ptr, row, X), split, X.terms, ORDER)
         else:
-            logits = read_product(logit_ptr + block * SIZE, tile, split_stride)
+            logits = read_product(logit_ptr + block * SIZE, tile, split_stride) + bias[None, :]
         root = load_root(root_ptr, block, row, is_row, block_stride, IS_TOP)
-        positions = to_positions(logits * gain, bias, scale)
+        positions = to_levels(to_slots(logits * gain + 0.5))
         leaves = descend(positions, root, is_flawed, HEIGHT, SPLIT)[-1]
         probability = to_columns(leaves)
         if below_ptr is not None:
@@ -173,10 +174,11 @@ def block_backward(
     if leaf_ptr is not None:
         leaf, grad_leaf = load_packed(leaf_ptr, column, LEAVES), tl.zeros([Y_SUMS, SIZE], tl.float32)
         grad_y_ptr += block // group_blocks * block_stride * (GRAD_Y.terms * GRAD_Y.width)
-    gain = 1.0
+    gain = scale
     if mild_ptr is not None:
         mild_x = load_mild(mild_ptr, stored_at(list_ptr, own, first, rows))
-        is_mild, mild_split, gain = try_mild(size_ptr, split_ptr, list_ptr, block, first, rows, scale, SPLITS)
+        is_mild, mild_split, unit = try_mild(size_ptr, split_ptr, list_ptr, block, first, rows, scale, SPLITS)
+        bias, gain = bias * unit, scale / unit
     is_flawed = tl.min((bias == bias).to(tl.int32)) == 0
     if grad_x_ptr is not None and IN_ORDER:
         grad_x_ptr += ((block - first_block) * (tl.num_programs(0) // blocks * step) - first_tile) * (SIZE * PITCH)
@@ -185,22 +187,22 @@ def block_backward(
     for tile in tl.range(first, stop, disable_licm=True):
         row, is_row = rows_at(list_ptr, own, tl.arange(0, SIZE) + tile * SIZE, rows)
         if STREAMS:
-            logits = _streamed_logits(x_ptr, split_ptr, row, column, X, SPLITS, ORDER)
+            logits = _streamed_products(x_ptr, split_ptr, row, column, X, SPLITS, ORDER) + bias[None, :]
         elif mild_ptr is not None:
             next_row = stored_at(list_ptr, own, tl.minimum(tile + 1, stop - 1), rows)
             if is_mild:
-                logits = multiply(in_registers(mild_x), mild_split, 2, 2)
+                logits = add_to_bias(bias, in_registers(mild_x), mild_split, 2, 2)
             else:  # nothing else needs the third terms, so they are given no room
                 whole = transposed(split[:2] + load_packed(split_ptr, column, SPLITS)[2:])
-                logits = multiply(in_registers(load_packed(x_ptr, row, X)), whole, X.terms, ORDER)
+                logits = add_to_bias(bias, in_registers(load_packed(x_ptr, row, X)), whole, X.terms, ORDER)
             x = load_packed(x_ptr, row, X)
         elif x_ptr is not None:
             x = load_packed(x_ptr, row, X)
-            logits = multiply(in_registers(x) if X_IN_REGISTERS else x, transposed(split), X.terms, ORDER)
+            logits = add_to_bias(bias, in_registers(x) if X_IN_REGISTERS else x, transposed(split), X.terms, ORDER)
         else:
-            logits = read_product(logit_ptr + block * SIZE, tile, split_stride)
+            logits = read_product(logit_ptr + block * SIZE, tile, split_stride) + bias[None, :]
         root = load_root(root_ptr, block, row, is_row, block_stride, IS_TOP)
-        positions = to_positions(logits * gain, bias, scale)
+        positions = to_levels(to_slots(logits * gain + 0.5))
         heap = descend(positions, root, is_flawed, HEIGHT, SPLIT)
         if leaf_ptr is not None:
             grad_y = (load_stacked if GRAD_Y.width < 16 else load_packed)(grad_y_ptr, row, GRAD_Y)

@@ -56,7 +56,7 @@ def try_mild(
     size_ptr: tl.tensor, split_ptr: tl.tensor, list_ptr: tl.tensor, block: tl.tensor, first: tl.tensor,
     rows: tl.tensor, scale: tl.tensor, SPLITS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Whether the program is mild, its splits for `load_mild`'s rows, and the factor that undoes SCALE.
+    """Whether the program is mild, its splits for `load_mild`'s rows, and what its products make of a logit of 1.
 
     The splits' terms are made here and not packed, since a deep layer has many more splits than rows.
     """
@@ -66,4 +66,4 @@ def try_mild(
     high, middle, low = load_operand(split_ptr, stored_rows(block), SPLITS)
     split = high.to(tl.float32) + (middle.to(tl.float32) + low.to(tl.float32))
     is_mild = _counted(tl.max(sizes)) * _counted(tl.sqrt(tl.max(tl.sum(split * split, 1)))) * scale <= MOST_GAMMAS
-    return is_mild, transposed(_to_terms(split)), tl.where(is_mild, 1 / (SCALE * SCALE), 1.0)
+    return is_mild, transposed(_to_terms(split)), tl.where(is_mild, SCALE * SCALE, 1.0)

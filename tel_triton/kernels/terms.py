@@ -68,15 +68,16 @@ def in_registers(terms: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def multiply(
-    a: tl.tuple, b: tl.tuple, A_TERMS: tl.constexpr, ORDER: tl.constexpr, total: tl.tensor = None
-) -> tl.tensor:
+    a: tl.tuple, b: tl.tuple, A_TERMS: tl.constexpr, ORDER: tl.constexpr, total: tl.tensor = None,
+    LEAST_RANK: tl.constexpr = 0,
+) -> tl.tensor:  # fmt: skip
     """a @ b + total. The small products come first, because tensor cores truncate each sum.
 
     Triton 3.6 tells calls apart by their tuples' contents alone. Without A_TERMS, it would take a product of three
     terms by two for one of two by three, and be wrong in the third digit.
     """
     tl.static_assert(len(a) == A_TERMS)
-    for rank in tl.static_range(ORDER - 1, -1, -1):
+    for rank in tl.static_range(ORDER - 1, LEAST_RANK - 1, -1):
         for i in tl.static_range(rank + 1):
             if i < len(a) and rank - i < len(b):
                 if INTERPRETED:  # it cannot multiply bfloat16
@@ -84,3 +85,22 @@ def multiply(
                 else:
                     total = tl.dot(a[i], b[rank - i], total)
     return total
+
+
+@triton.jit
+def add_to_bias(bias: tl.tensor, a: tl.tuple, b: tl.tuple, A_TERMS: tl.constexpr, ORDER: tl.constexpr) -> tl.tensor:
+    """bias + a @ b, where only a result near 0 must be exact.
+
+    Truncation errs always toward 0, which no sum over rows averages away. So the large product first cancels the
+    bias, and the small ones then join a small total.
+    """
+    total = tl.broadcast_to(bias[None, :], [a[0].shape[0], bias.shape[0]])
+    return multiply(a, b, A_TERMS, ORDER, multiply(a, b, A_TERMS, 1, total), 1)
+
+
+@triton.jit
+def add_apart(total: tl.tensor, a: tl.tuple, b: tl.tuple, A_TERMS: tl.constexpr, ORDER: tl.constexpr) -> tl.tensor:
+    """total + a @ b, for a long logit. The large product has few bits, so alone it loses few to truncation."""
+    if len(a) * len(b) > 1:
+        total += multiply(a, b, A_TERMS, ORDER, None, 1)
+    return tl.fma(multiply(a, b, A_TERMS, 1), 1.0, total)  # Triton would hand a plain sum to the tensor cores
