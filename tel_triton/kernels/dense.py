@@ -24,7 +24,7 @@ import triton.language as tl
 from .block import SIZE, ascend, descend, inverse, leaf_at, shuffled, to_columns, to_levels, to_slots, unshuffled
 from .launch import checked, is_shut, launchable
 from .lists import is_marked, mark, own_tiles, rows_at
-from .mild import load_mild, try_mild
+from .mild import load_mild, mild_logits, try_mild
 from .terms import add_apart, add_to_bias, in_registers, multiply, store_terms, to_terms, transposed
 from .tiers import load_root, store_value
 from .tiles import (
@@ -89,10 +89,9 @@ def block_forward(
         split = transposed(load_packed(split_ptr, column, SPLITS))
     if leaf_ptr is not None:
         leaf = load_columns(leaf_ptr, column, tl.arange(0, LEAVES.width), LEAVES)
-    gain = scale
+    gain = scale  # from a logit to its place in the band
     if mild_ptr is not None:
-        is_mild, mild_split, unit = try_mild(size_ptr, split_ptr, list_ptr, block, first, rows, scale, SPLITS)
-        bias, gain = bias * unit, scale / unit
+        is_mild, mild_split, gain = try_mild(size_ptr, split_ptr, list_ptr, block, first, rows, scale, SPLITS)
     is_flawed = tl.min((bias == bias).to(tl.int32)) == 0  # last, since no load can pass its barrier
     for tile in tl.range(first, stop, disable_licm=mild_ptr is not None):  # two kinds of address would spill
         row, is_row = rows_at(list_ptr, own, tl.arange(0, SIZE) + tile * SIZE, rows)
@@ -105,7 +104,7 @@ def block_forward(
         elif IS_DIRECT:
             stored = stored_at(list_ptr, own, tile, rows)
             if mild_ptr is not None and is_mild:
-                logits = add_to_bias(bias, load_mild(mild_ptr, stored), mild_split, 2, 2)
+                logits = mild_logits(bias, load_mild(mild_ptr, stored), mild_split)
             else:
                 logits = add_to_bias(bias, load_operand(x_ptr, stored, X), split, X.terms, ORDER)
         elif x_ptr is not None:
@@ -174,11 +173,10 @@ def block_backward(
     if leaf_ptr is not None:
         leaf, grad_leaf = load_packed(leaf_ptr, column, LEAVES), tl.zeros([Y_SUMS, SIZE], tl.float32)
         grad_y_ptr += block // group_blocks * block_stride * (GRAD_Y.terms * GRAD_Y.width)
-    gain = scale
+    gain = scale  # from a logit to its place in the band
     if mild_ptr is not None:
         mild_x = load_mild(mild_ptr, stored_at(list_ptr, own, first, rows))
-        is_mild, mild_split, unit = try_mild(size_ptr, split_ptr, list_ptr, block, first, rows, scale, SPLITS)
-        bias, gain = bias * unit, scale / unit
+        is_mild, mild_split, gain = try_mild(size_ptr, split_ptr, list_ptr, block, first, rows, scale, SPLITS)
     is_flawed = tl.min((bias == bias).to(tl.int32)) == 0
     if grad_x_ptr is not None and IN_ORDER:
         grad_x_ptr += ((block - first_block) * (tl.num_programs(0) // blocks * step) - first_tile) * (SIZE * PITCH)
@@ -191,7 +189,7 @@ def block_backward(
         elif mild_ptr is not None:
             next_row = stored_at(list_ptr, own, tl.minimum(tile + 1, stop - 1), rows)
             if is_mild:
-                logits = add_to_bias(bias, in_registers(mild_x), mild_split, 2, 2)
+                logits = mild_logits(bias, in_registers(mild_x), mild_split)
             else:  # nothing else needs the third terms, so they are given no room
                 whole = transposed(split[:2] + load_packed(split_ptr, column, SPLITS)[2:])
                 logits = add_to_bias(bias, in_registers(load_packed(x_ptr, row, X)), whole, X.terms, ORDER)
@@ -248,6 +246,7 @@ def block_backward(
                 mild_x = load_mild(mild_ptr, tl.where(is_mild, next_row, 0))
             if grad_split_ptr is not None and SUM_ORDER > 1:
                 grad_split = add_outer(grad_split, x_ptr, row, x, terms, X)
+        bias = tl.load(bias_ptr + column)  # again, since to keep it through the turn would take 16 registers
         if grad_leaf_ptr is not None and LEAVES_LAST:
             grad_leaf = add_outer(grad_leaf, grad_y_ptr, row, grad_y, probability, GRAD_Y)
 

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from .block import SIZE
 from .lists import SEGMENT_TILES
-from .terms import store_terms, transposed
+from .terms import add_to_bias, store_terms, transposed
 from .tiles import load_operand, load_rows, stored_rows
 
 SIZED_ROWS = tl.constexpr(16)  # that share one entry of the sizes
@@ -46,6 +46,12 @@ def load_mild(mild_ptr: tl.tensor, row: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def mild_logits(bias: tl.tensor, x: tl.tuple, split: tl.tuple) -> tl.tensor:
+    """Times SCALE²."""
+    return add_to_bias(bias * (SCALE * SCALE), x, split, 2, 2)
+
+
+@triton.jit
 def _counted(size: tl.tensor) -> tl.tensor:
     """The addend stands for the error of small numbers, over a row of 64."""
     return tl.where(size <= LARGEST, size + 2.0**-6, float("inf"))
@@ -56,7 +62,7 @@ def try_mild(
     size_ptr: tl.tensor, split_ptr: tl.tensor, list_ptr: tl.tensor, block: tl.tensor, first: tl.tensor,
     rows: tl.tensor, scale: tl.tensor, SPLITS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Whether the program is mild, its splits for `load_mild`'s rows, and what its products make of a logit of 1.
+    """Whether the program is mild, its splits for `load_mild`'s rows, and the `scale` for its logits.
 
     The splits' terms are made here and not packed, since a deep layer has many more splits than rows.
     """
@@ -66,4 +72,4 @@ def try_mild(
     high, middle, low = load_operand(split_ptr, stored_rows(block), SPLITS)
     split = high.to(tl.float32) + (middle.to(tl.float32) + low.to(tl.float32))
     is_mild = _counted(tl.max(sizes)) * _counted(tl.sqrt(tl.max(tl.sum(split * split, 1)))) * scale <= MOST_GAMMAS
-    return is_mild, transposed(_to_terms(split)), tl.where(is_mild, SCALE * SCALE, 1.0)
+    return is_mild, transposed(_to_terms(split)), tl.where(is_mild, scale / (SCALE * SCALE), scale)

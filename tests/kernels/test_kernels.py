@@ -91,6 +91,18 @@ def test_a_bias_that_cancels_a_split_on_one_feature(routing, gamma):
     assert_accurate(tensors, "triton_dense", gamma=gamma, routing=routing)
 
 
+@pytest.mark.parametrize(
+    ("features", "stream_depth"), [(8, 9), (200, 9), (200, 7)], ids=["held", "product", "streamed"]
+)
+@pytest.mark.emulated
+def test_truncation_does_not_push_every_rows_logit_one_way(features, stream_depth, monkeypatch):
+    use_settings(monkeypatch, stream_depth=stream_depth, dense_share=0)
+    x, split_weight, leaf_weight, split_bias = make(1024, features, 2, 1, 7 if stream_depth == 7 else 5)
+    split_weight = torch.linspace(1.1, 1.15, split_weight.shape[1])[None, :, None] * torch.eye(features)[0]
+    tensors = [23 + x * 0.003, split_weight, leaf_weight, split_bias * 0.003 - 23 * split_weight[..., 0]]
+    assert_accurate(tensors, "triton", gamma=0.003, grad_y=torch.ones(1024, 2))
+
+
 @pytest.mark.parametrize(("row", "depth"), [(0, 3), (-1, 3), (0, 7), (-1, 7)])
 @pytest.mark.emulated
 def test_one_large_row_is_seen_by_the_program_that_takes_it(row, depth, either_mode):
