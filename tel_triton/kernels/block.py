@@ -128,8 +128,10 @@ def descend(
     roots = tl.broadcast_to(root, positions[FIRST].shape)
     if is_flawed:
         heap = _descend(positions, roots, HEIGHT, SPLIT)
+        parent, grandparent = _above(positions, HEIGHT)
+        met = (tl.where(grandparent == grandparent, parent, grandparent),) + positions[1:]
         for level in tl.static_range(FIRST - (HEIGHT > 4), 5):
-            flaws = tl.where((positions[level] == positions[level]) | (heap[level - FIRST + 1] == 0), 0, float("nan"))
+            flaws = tl.where((met[level] == met[level]) | (heap[level - FIRST + 1] == 0), 0, float("nan"))
             roots += tl.sum(tl.reshape(flaws, roots.shape + [flaws.shape[2] // roots.shape[2]]), 3)
     return _descend(positions, roots, HEIGHT, SPLIT)
 
@@ -145,6 +147,7 @@ def ascend(
         left, right = tl.split(tl.reshape(values, positions[level].shape + [2]))
         values, gradient = run(MERGE, (positions[level], heap[level - FIRST + 1], left, right))
         levels = (gradient,) + levels
+    values += 0 * heap[1]  # so that the splits above a flaw get NaN too
     upper, gradients = _above(positions, HEIGHT), tl.zeros_like(values)
     for above in tl.static_range(1, HEIGHT - 3):
         parent = heap[0] if above == 1 else root

@@ -91,6 +91,7 @@ def block_forward(
         leaf = load_columns(leaf_ptr, column, tl.arange(0, LEAVES.width), LEAVES)
     gain = scale  # from a logit to its place in the band
     if mild_ptr is not None:
+        tl.static_assert(IS_DIRECT and not PREFETCHES)
         is_mild, mild_split, gain = try_mild(size_ptr, split_ptr, list_ptr, block, first, rows, scale, SPLITS)
     is_flawed = tl.min((bias == bias).to(tl.int32)) == 0  # last, since no load can pass its barrier
     for tile in tl.range(first, stop, disable_licm=mild_ptr is not None):  # two kinds of address would spill
@@ -187,7 +188,6 @@ def block_backward(
         if STREAMS:
             logits = _streamed_products(x_ptr, split_ptr, row, column, X, SPLITS, ORDER) + bias[None, :]
         elif mild_ptr is not None:
-            next_row = stored_at(list_ptr, own, tl.minimum(tile + 1, stop - 1), rows)
             if is_mild:
                 logits = mild_logits(bias, in_registers(mild_x), mild_split)
             else:  # nothing else needs the third terms, so they are given no room
@@ -243,6 +243,7 @@ def block_backward(
                 grad_x = multiply(terms, split, SUM_ORDER, SUM_ORDER)
                 add_rows(grad_x_ptr, grad_x, list_ptr, own, tile, rows, PITCH, not IN_ORDER)
             if mild_ptr is not None:  # here it has registers, and the wait for the atomics hides it; row 0 costs least
+                next_row = stored_at(list_ptr, own, tl.minimum(tile + 1, stop - 1), rows)
                 mild_x = load_mild(mild_ptr, tl.where(is_mild, next_row, 0))
             if grad_split_ptr is not None and SUM_ORDER > 1:
                 grad_split = add_outer(grad_split, x_ptr, row, x, terms, X)

@@ -228,6 +228,7 @@ class Chunk:
         """What the two kernels share."""
         plan, buffers, is_last = self.plan, self.buffers, tier is self.tiers[-1]
         of_leaves, has_leaves = buffers if is_last else {}, is_last and holds_leaves
+        of_mild = of_leaves if plan.may_be_mild else {}
         return {
             "gate_ptr": self.gate, "gamma_ptr": self.problem.gamma,
             "x_ptr": buffers["x"] if plan.holds_splits else None,
@@ -236,7 +237,7 @@ class Chunk:
             "root_ptr": self._of_parents("below", tier) if tier.first else buffers["root"],
             "list_ptr": of_leaves.get("list"), "count_ptr": of_leaves.get("count"),
             "leaf_ptr": buffers["leaf"] if has_leaves else None, "leaf_side_ptr": of_leaves.get(leaf_side),
-            "mild_ptr": of_leaves.get("mild"), "size_ptr": of_leaves.get("size"),
+            "mild_ptr": of_mild.get("mild"), "size_ptr": of_mild.get("size"),
             "mark_ptr": self._of_blocks("mark", tier), "rows": self.rows, "block_stride": self.padded,
             "split_stride": len(buffers["split"]), "leaf_stride": len(buffers["leaf"]),
             "first_block": blocks.start, "blocks": blocks.stop - blocks.start, "step": step,

@@ -91,8 +91,9 @@ class Plan:
         self.x, self.splits = (Packing(terms, x_width, self.holds_splits) for terms in (x_terms, split_terms))
         self.leaves, self.grad_y = (Packing(terms, y_width, self.holds_leaves) for terms in (leaf_terms, y_terms))
         # Narrower rows have few products to spare, and wider ones, or more outputs, leave backward no room.
-        has_six_products, has_room = x_terms == split_terms == self.order == 3, x_width == SIZE and y_width <= 16
-        self.may_be_mild = has_six_products and has_room and job.card.has_wgmma and job.routing.is_gentle
+        is_float32, has_room = x_terms == split_terms == 3, x_width == SIZE and y_width <= 16
+        self.packs_mild = is_float32 and has_room and job.card.has_wgmma and job.routing.is_gentle
+        self.may_be_mild = self.packs_mild and self.order == 3
         self.x_pitch, self.y_pitch = round_up(features, 4), round_up(self.group * outputs, 4)
         self.walk_tape_bytes = TAPE_BYTES if self.has_lists and not self.streams else TAPE_BYTES // 2
 
@@ -123,7 +124,10 @@ class Plan:
         return 1 if self.job.sum_trees else cdiv(trees, self.group)
 
     def kept(self, rows: int, trees: int) -> Buffers:
-        """What forward leaves for backward. Columns are those of all tiers, one after another."""
+        """What forward leaves for backward. Columns are those of all tiers, one after another.
+
+        It must not depend on PyTorch's flags, such as TF32's, which may change between the passes.
+        """
         tiers, rows = self.tiers(trees), round_up(rows, SIZE)
         columns, leaves = tiers[-1].stop * SIZE, tiers[-1].blocks * SIZE
         buffers: Buffers = {
@@ -137,8 +141,8 @@ class Plan:
             "below": (torch.float32, (tiers[-1].first, rows, SIZE)),
             "mark": (torch.int16, (tiers[-1].first, SIZE // lists.MARKS.value, rows)),
         }
-        if self.may_be_mild:
-            buffers["mild"] = torch.float16, (rows, 2, self.x.width)
+        if self.packs_mild:
+            buffers["mild"] = torch.float16, (rows // 2, 2, 2, 2, SIZE // 2)
             buffers["size"] = torch.float32, (rows // mild.SIZED_ROWS.value,)
         if self.has_lists:
             buffers["list"] = torch.int32, (tiers[-1].blocks, rows)

@@ -1,9 +1,9 @@
 """Float32 logits in three products instead of six, where the sizes of the rows and splits allow float16.
 
-Two scaled float16 terms hold a number of up to LARGEST with an error of 2^-23 times it, or of 2^-32 if that is more. A
-row's size is its largest entry, and a split's is its length. A program is *mild* if no product of the two passes
-MOST_GAMMAS. Under a gentle routing, the gradients' error is then 4e-5 in the worst case found, where a bias cancels a
-split on one feature. Any other program multiplies bfloat16 terms, which suit every scale.
+A row's size is its largest entry, and a split's is its length. A program is *mild* if its sizes fit float16 once they
+are scaled, and no row's size · split's size / gamma passes MOST_GAMMAS. Under a gentle routing, the gradients' error is
+then 4e-5 in the worst case found, where a bias cancels a split on one feature. Any other program multiplies bfloat16
+terms, which suit every scale.
 """
 
 import triton
@@ -15,28 +15,35 @@ from .terms import add_to_bias, store_terms, transposed
 from .tiles import load_operand, load_rows, stored_rows
 
 SIZED_ROWS = tl.constexpr(16)  # that share one entry of the sizes
-SCALE = tl.constexpr(2.0**7)  # of both factors
-LARGEST, MOST_GAMMAS = tl.constexpr(256.0), tl.constexpr(64.0)
+MOST_GAMMAS = tl.constexpr(64.0)
+
+# Two terms hold a number to 2^-23 of itself, or to 2^-25 / its scale if that is more. Over 64 features, a row's small
+# errors add up to 8 times the split's size, and a split's to 64 times the row's. With these scales, either is as if the
+# size were larger by LEAST_SIZE.
+X_SCALE, SPLIT_SCALE, LEAST_SIZE = tl.constexpr(2.0**7), tl.constexpr(2.0**10), tl.constexpr(2.0**-6)
 
 
 @triton.jit
 def _to_terms(values: tl.tensor) -> tl.tuple:
-    high = (values * SCALE).to(tl.float16)
-    return high, (values * SCALE - high.to(tl.float32)).to(tl.float16)
+    high = values.to(tl.float16)
+    return high, (values - high.to(tl.float32)).to(tl.float16)
 
 
 @triton.jit
 def _start(row: tl.tensor) -> tl.tensor:
-    """In [rows / 2, terms, 2, 2 rows, 32]. A load takes 32 columns of each row, so two rows share each cache line."""
+    """A load takes half the columns of each row, so a cache line holds that half of two rows.
+
+    The buffer is [pairs of rows, terms, halves, the two rows, 32 columns].
+    """
     return row // 2 * (4 * SIZE) + row % 2 * 32
 
 
 @triton.jit
-def store_mild(mild_ptr: tl.tensor, size_ptr: tl.tensor, row: tl.tensor, values: tl.tensor) -> None:
+def store_mild(mild_ptr: tl.tensor, size_ptr: tl.tensor, row: tl.tensor, x: tl.tensor) -> None:
     """For a program that packs SIZED_ROWS rows."""
     column = tl.arange(0, SIZE)[None, :]
-    store_terms(mild_ptr + _start(row)[:, None] + column // 32 * SIZE + column % 32, 2 * SIZE, _to_terms(values))
-    tl.store(size_ptr + tl.program_id(0), tl.max(tl.abs(values)))
+    store_terms(mild_ptr + _start(row)[:, None] + column // 32 * SIZE + column % 32, 2 * SIZE, _to_terms(x * X_SCALE))
+    tl.store(size_ptr + tl.program_id(0), tl.max(tl.abs(x)))
 
 
 @triton.jit
@@ -47,14 +54,8 @@ def load_mild(mild_ptr: tl.tensor, row: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def mild_logits(bias: tl.tensor, x: tl.tuple, split: tl.tuple) -> tl.tensor:
-    """Times SCALE²."""
-    return add_to_bias(bias * (SCALE * SCALE), x, split, 2, 2)
-
-
-@triton.jit
-def _counted(size: tl.tensor) -> tl.tensor:
-    """The addend stands for the error of small numbers, over a row of 64."""
-    return tl.where(size <= LARGEST, size + 2.0**-6, float("inf"))
+    """Times both scales."""
+    return add_to_bias(bias * (X_SCALE * SPLIT_SCALE), x, split, 2, 2)
 
 
 @triton.jit
@@ -62,14 +63,18 @@ def try_mild(
     size_ptr: tl.tensor, split_ptr: tl.tensor, list_ptr: tl.tensor, block: tl.tensor, first: tl.tensor,
     rows: tl.tensor, scale: tl.tensor, SPLITS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Whether the program is mild, its splits for `load_mild`'s rows, and the `scale` for its logits.
+    """Whether the program is mild, its splits for `mild_logits`, and the `scale` for whichever logits it gets.
 
-    The splits' terms are made here and not packed, since a deep layer has many more splits than rows.
+    It reads a segment's worth of sizes, which covers any program's rows. The splits' terms are made here and not
+    packed, since a deep layer has many more splits than rows.
     """
-    first = first if list_ptr is None else first // SEGMENT_TILES * SEGMENT_TILES  # any of whose rows may be listed
+    first = first if list_ptr is None else first // SEGMENT_TILES * SEGMENT_TILES
     place = first * (SIZE // SIZED_ROWS) + tl.arange(0, SEGMENT_TILES * SIZE // SIZED_ROWS)
     sizes = tl.load(size_ptr + place, place < tl.cdiv(rows, SIZED_ROWS), 0)
     high, middle, low = load_operand(split_ptr, stored_rows(block), SPLITS)
     split = high.to(tl.float32) + (middle.to(tl.float32) + low.to(tl.float32))
-    is_mild = _counted(tl.max(sizes)) * _counted(tl.sqrt(tl.max(tl.sum(split * split, 1)))) * scale <= MOST_GAMMAS
-    return is_mild, transposed(_to_terms(split)), tl.where(is_mild, scale / (SCALE * SCALE), scale)
+    x_size, split_size = tl.max(sizes) + LEAST_SIZE, tl.sqrt(tl.max(tl.sum(split * split, 1))) + LEAST_SIZE
+    fits = tl.maximum(x_size * X_SCALE, split_size * SPLIT_SCALE) <= 2.0**15
+    is_mild = fits & (x_size * split_size * scale <= MOST_GAMMAS)
+    gain = tl.where(is_mild, scale / (X_SCALE * SPLIT_SCALE), scale)
+    return is_mild, transposed(_to_terms(split * SPLIT_SCALE)), gain

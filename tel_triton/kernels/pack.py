@@ -15,12 +15,12 @@ ROWS = SIZED_ROWS  # to a program
 def _pack(
     source: tl.tensor, first: tl.tensor, stop: tl.tensor, target_ptr: tl.tensor, row: tl.tensor,
     PACKING: tl.constexpr, CLEAN: tl.constexpr,
-    ONE: tl.constexpr = -1, mild_ptr: tl.tensor = None, size_ptr: tl.tensor = None,
+    ONES_AT: tl.constexpr = -1, mild_ptr: tl.tensor = None, size_ptr: tl.tensor = None,
 ) -> tl.tensor:  # fmt: skip
     """Pack the columns [first, stop) of the rows at `source`. Returns 1 for a finite row, and NaN for any other.
 
     With CLEAN, what is not finite becomes 0, since on a tensor core it would spoil rows that never get to it.
-    Column ONE, if there is one, holds 1.
+    The column ONES_AT is set to 1.
     """
     WIDTH: tl.constexpr = PACKING.width
     CHUNK: tl.constexpr = min(WIDTH & -WIDTH, 256)
@@ -36,7 +36,7 @@ def _pack(
             values = bits.to(tl.float32, bitcast=True)
         if mild_ptr is not None:  # such rows are one chunk
             store_mild(mild_ptr, size_ptr, row, shuffled(values))
-        values = tl.where(column == ONE, 1, values)
+        values = tl.where(column == ONES_AT, 1, values)
         target = target_ptr + row[:, None] * (PACKING.terms * WIDTH) + column
         store_terms(target, WIDTH, to_terms(shuffled(values) if PACKING.is_shuffled else values, PACKING.terms))
     return 1 + tl.sum(flaws, 1)

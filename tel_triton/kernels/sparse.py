@@ -84,22 +84,23 @@ def walk_forward(
         leaves, is_final = counts(tape, ROWS)[0], (tl.min(done) >= stop) & (step >= trees)
         for start in range(0, OUTPUTS, 1024 // ROWS):
             column, is_column = _columns(start, OUTPUTS, ROWS)
-            y, tree = tl.zeros([ROWS, column.shape[1]], SUM), tl.full([ROWS, 1], -1, tl.int32)
+            y, tree = tl.zeros([ROWS, column.shape[1]], SUM), tl.full([ROWS], -1, tl.int32)
             first_y = lane.to(tl.int64) * trees  # where each tree has its own
             for i in tl.range(tl.max(leaves), num_stages=_stages(OUTPUTS, ROWS)):
                 leaf, reach = read_leaf(tape, i, i < leaves, SUM)
                 is_live = ~(reach[:, None] == 0)
                 if not SUM_TREES:  # only this thread adds here, so the order is fixed
-                    moves_on = is_live & (leaf[:, None] >> DEPTH != tree)
-                    _add(y_ptr + (first_y + tree) * OUTPUTS, column, y, moves_on & (tree >= 0) & is_column)
-                    y, tree = tl.where(moves_on, 0, y), tl.where(moves_on, leaf[:, None] >> DEPTH, tree)
+                    moves_on = ~(reach == 0) & (leaf >> DEPTH != tree)  # as a column, Triton 3.6 may fail on it
+                    is_done = (moves_on & (tree >= 0))[:, None] & is_column
+                    _add(y_ptr + (first_y + tree[:, None]) * OUTPUTS, column, y, is_done)
+                    y, tree = tl.where(moves_on[:, None], 0, y), tl.where(moves_on, leaf >> DEPTH, tree)
                 weights = tl.load(_rows_of(leaf_ptr, leaf, OUTPUTS, DEPTH) + column, is_live & is_column, 0)
                 y += reach[:, None] * weights.to(SUM)
             if SUM_TREES:
                 place = lane * OUTPUTS + column
                 _put(y_ptr + place, part_ptr + place, y, (lane < rows) & is_column, tapefuls == 0, is_final)
             else:
-                _add(y_ptr + (first_y + tree) * OUTPUTS, column, y, (tree >= 0) & is_column)
+                _add(y_ptr + (first_y + tree[:, None]) * OUTPUTS, column, y, (tree[:, None] >= 0) & is_column)
         tapefuls += 1
         tl.debug_barrier()
 

@@ -22,6 +22,7 @@ CASES = {  # shape, backend, dtype, changes to the problem, wanted gradients, de
         (1, 1, 1, 1, 1), "triton", torch.float16, {"routing": routing.LOGISTIC, "sum_trees": False}, "xslb", True,
     ),
     "one feature to a thread": ((9, 3, 200, 1, 3), "triton_sparse", torch.float32, {}, "x", False),
+    "mild, with two terms of grad_y in a product": ((8192, 50, 8, 32, 8), "triton", torch.float32, {}, "xslb", False),
     "a curve's penalty in float64, deterministic": (
         (33, 57, 1, 5, 5), "triton", torch.float64,
         {"routing": routing.Routing(CURVES["entmax"]).squared, "sum_trees": False}, "xsb", True,

@@ -43,6 +43,7 @@ def test_the_first_backward_may_be_batched():
 
 
 @pytest.mark.skipif(not guard.INTERPRETED, reason="it watches the interpreter")
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")  # of the terms that are not used
 @pytest.mark.parametrize("depth", [3, 6, 7])
 def test_the_check_takes_both_kinds_of_terms(depth, monkeypatch):
     seen, try_mild = set(), mild.try_mild

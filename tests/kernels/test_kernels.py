@@ -81,6 +81,29 @@ def test_float16_terms_never_meet_numbers_beyond_their_range(depth, units, gamma
     assert_close(run(tensors, "triton_dense", gamma=gamma), exact(tensors, gamma=gamma), 2e-5)
 
 
+@pytest.mark.emulated
+def test_the_errors_of_tiny_equal_weights_do_not_add_up():
+    x, split_weight, leaf_weight, split_bias = make(64, 64, 3, 1, 5)
+    tensors = [200 + 10 * x, torch.full_like(split_weight, 1e-6), leaf_weight, split_bias / 20 - 200 * 64e-6]
+    assert_accurate(tensors, "triton_dense", gamma=0.075)
+
+
+@pytest.mark.parametrize("precisions", [("highest", "high"), ("high", "highest")], ids=" then ".join)
+@pytest.mark.parametrize("shape", [(70, MILD, 3, 1, 7), (9, MILD, 3, 1, 8), (9, 131, 70, 2, 3)], ids=str)
+@pytest.mark.emulated
+def test_the_precision_may_change_between_the_passes(shape, precisions):
+    tensors, grad_y = make(*shape), torch.randn(shape[0], shape[2])
+    inputs = [tensor.to(DEVICE).detach().requires_grad_() for tensor in tensors]
+    try:
+        torch.set_float32_matmul_precision(precisions[0])
+        y = tel.tree_ensemble(*inputs, gamma=3, backend="triton")
+        torch.set_float32_matmul_precision(precisions[1])
+        gradients = torch.autograd.grad(y, inputs, grad_y.to(DEVICE))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert_close([y, *gradients], exact(tensors, gamma=3, grad_y=grad_y))
+
+
 @pytest.mark.parametrize("gamma", [0.27, 0.1, 0.01])  # the first is barely mild
 @pytest.mark.parametrize("routing", ["smooth_step", STEEP], ids=["usual", "steep"])
 @pytest.mark.emulated
@@ -174,6 +197,15 @@ def test_a_nan_split_spoils_just_the_rows_that_reach_it(split):
     found, expected = (run(tensors, backend, gamma=1.5)[0] for backend in ("triton_dense", "cpu"))
     assert 0 < expected.isnan().sum() < expected.numel()
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize(("depth", "split"), [(6, 0), (6, 1), (6, 2), (6, 20), (5, 4), (8, 2), (8, 40)])
+def test_a_nan_split_leaves_no_wrong_gradient(depth, split):
+    tensors = make(9, 5, 2, 1, depth)
+    tensors[1][0, split, 0] = torch.nan
+    for found, expected in zip(*(run(tensors, name, gamma=9) for name in ("triton_dense", "cpu")), strict=True):
+        is_claimed = found.isfinite() & (found != 0)
+        torch.testing.assert_close(found[is_claimed], expected[is_claimed], rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("bits", [0x7FFFFFFF, -1], ids=["as a GPU makes it", "negative"])
@@ -313,6 +345,13 @@ def test_blocks_in_chunks_of_rows_and_trees(backend, sum_trees, monkeypatch, lau
     monkeypatch.setattr(dense_plan, "WORKSPACE_BYTES", 1)
     assert_accurate(make(70, 5, 2, 2, 7), backend, sum_trees=sum_trees)
     assert [name for name, *_ in launches].count("pack_grad_y") == 4
+
+
+@pytest.mark.emulated
+def test_eight_outputs_of_each_tree_in_half_precision():
+    """Triton 3.6 compiles the walk for just these only if its tiles have the right rank."""
+    tensors = make(9, 16, 8, 3, 4, dtype=torch.bfloat16)
+    assert_close(run(tensors, "triton_sparse", sum_trees=False), exact(tensors, sum_trees=False), 2**-8)
 
 
 @pytest.mark.parametrize(("size", "rows"), [(1, 40), (400, 9)])  # the second keeps its tape
