@@ -134,7 +134,7 @@ def list_terms(
             if GRADIENT is not None:
                 weigh_leaves(
                     tape, leaves, masses, leaf_ptr, grad_y_ptr, None, None, 0, first_row, own_rows, tree, trees,
-                    OUTPUTS, DEPTH, SUM_TREES, SUM,
+                    OUTPUTS, DEPTH, TEAM, SUM_TREES, SUM,
                 )  # fmt: skip
                 fold(tape, masses, band, room, tapefuls, DEPTH, ROWS, GRADIENT)
                 first = _reserve(size_ptr + 1, forks)

@@ -23,8 +23,8 @@ def _own(rows: tl.tensor, trees: tl.tensor, step: tl.tensor, DEPTH: tl.constexpr
 
 
 @triton.jit
-def _columns(start: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
-    column = start + tl.arange(0, min(1024 // ROWS, triton.next_power_of_2(WIDTH)))[None, :]
+def _columns(start: tl.tensor, WIDTH: tl.constexpr, TEAM: tl.constexpr) -> tl.tuple:
+    column = start + tl.arange(0, min(TEAM.span, triton.next_power_of_2(WIDTH)))[None, :]
     return column, column < WIDTH
 
 
@@ -82,8 +82,8 @@ def walk_forward(
     while tl.min(done) < stop:
         done = walk(x_ptr, split_ptr, bias_ptr, band, tape, room, rows, done, stop, FEATURES, DEPTH, TEAM, BRANCHES)
         leaves, is_final = counts(tape, ROWS)[0], (tl.min(done) >= stop) & (step >= trees)
-        for start in range(0, OUTPUTS, 1024 // ROWS):
-            column, is_column = _columns(start, OUTPUTS, ROWS)
+        for start in range(0, OUTPUTS, TEAM.span):
+            column, is_column = _columns(start, OUTPUTS, TEAM)
             y, tree = tl.zeros([ROWS, column.shape[1]], SUM), tl.full([ROWS], -1, tl.int32)
             first_y = lane.to(tl.int64) * trees  # where each tree has its own
             for i in tl.range(tl.max(leaves), num_stages=_stages(OUTPUTS, ROWS)):
@@ -123,14 +123,14 @@ def weigh_leaves(
     tape: tl.tensor, leaves: tl.tensor, masses: tl.tensor, leaf_ptr: tl.tensor, grad_y_ptr: tl.tensor,
     grad_leaf_ptr: tl.tensor, most_y_ptr: tl.tensor, all_rows: tl.tensor, first_row: tl.tensor, rows: tl.tensor,
     first_tree: tl.tensor, trees: tl.tensor,
-    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, SUM_TREES: tl.constexpr, SUM: tl.constexpr,
+    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, TEAM: tl.constexpr, SUM_TREES: tl.constexpr, SUM: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write the masses of a tape's leaves, and add to their gradient. Either may be None."""
-    ROWS: tl.constexpr = leaves.shape[0]
+    ROWS: tl.constexpr = TEAM.rows
     lane, first = tl.arange(0, ROWS)[:, None], (first_tree << DEPTH) * OUTPUTS
     grad_y_ptr += (first_row if SUM_TREES else first_row * trees + first_tree) * OUTPUTS
-    for start in range(0, OUTPUTS, 1024 // ROWS):
-        column, is_column = _columns(start, OUTPUTS, ROWS)
+    for start in range(0, OUTPUTS, TEAM.span):
+        column, is_column = _columns(start, OUTPUTS, TEAM)
         bound = None if most_y_ptr is None else tl.load(most_y_ptr + column, is_column).to(tl.float64) * all_rows
         if SUM_TREES:
             grad_y = tl.load(grad_y_ptr + lane * OUTPUTS + column, (lane < rows) & is_column, 0).to(SUM)
@@ -147,7 +147,7 @@ def weigh_leaves(
             if masses is not None:
                 place, mass = leaf_masses(masses, i, DEPTH, ROWS), reach * tl.sum(grad_y * weights.to(SUM), 1)
                 tl.store(place, mass, (i < leaves) & (start == 0))
-                if OUTPUTS > 1024 // ROWS:  # only this warp adds here, so the order is fixed
+                if TEAM.span < OUTPUTS:  # only this warp adds here, so the order is fixed
                     tl.atomic_add(place, mass, (i < leaves) & (start > 0), sem="relaxed")
         tl.debug_barrier()
 
@@ -195,13 +195,13 @@ def walk_backward(
         weigh_leaves(
             tape, leaves, None if GRADIENT is None else masses, leaf_ptr, grad_y_ptr, grad_leaf_ptr,
             most_y_ptr, all_rows, first_row, rows, first_tree, y_trees,
-            OUTPUTS, DEPTH, SUM_TREES, SUM,
+            OUTPUTS, DEPTH, TEAM, SUM_TREES, SUM,
         )  # fmt: skip
         if GRADIENT is not None:
             peak = tl.maximum(peak, fold(tape, masses, gamma, room, tapefuls, DEPTH, ROWS, GRADIENT))
             is_final = (tl.min(done) >= stop) & (step >= trees)
-            for start in range(0, FEATURES, 1024 // ROWS):
-                feature, is_feature = _columns(start, FEATURES, ROWS)
+            for start in range(0, FEATURES, TEAM.span):
+                feature, is_feature = _columns(start, FEATURES, TEAM)
                 place, has_forks = lane * FEATURES + feature, (forks[:, None] > 0) & is_feature
                 x = tl.load(x_ptr + place, has_forks, 0).to(SUM)
                 grad_x = tl.zeros(x.shape, SUM)

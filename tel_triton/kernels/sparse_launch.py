@@ -62,7 +62,7 @@ class Walk:
         self.registers = 128 if lanes == 2 else 255  # one row where two would fit leaves room for twice the warps
         vector = gcd(features, 16 // itemsize)
         threads = max(32 // self.lanes, min(TEAM_THREADS, power_of_2(features // vector)))
-        self.team = Team(self.lanes, threads, vector, min(features, held))
+        self.team = Team(self.lanes, threads, vector, min(features, held), held // 2 // self.lanes)
 
         self.tree_bytes = 8 * (features + outputs + 1) << depth  # of its sums in float64
         self.most_trees = max(1, min(most_trees, 2**30 // (max(features, outputs) << depth)))  # so offsets are 32 bits

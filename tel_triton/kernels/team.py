@@ -15,6 +15,7 @@ class Team(NamedTuple):
     threads: int  # to a team
     vector: int  # elements to a load
     held: int  # columns of x that stay in registers
+    span: int  # columns of y or of a gradient that the warp sums at a time
 
 
 @triton.jit
