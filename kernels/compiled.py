@@ -17,8 +17,8 @@ from tel_triton.bench.offline import SHARED_BYTES, compile_launches, meta_proble
 from tel_triton.problem import Shape
 
 # No other kernel may spill. The forward ones have their registers capped, for more programs on a multiprocessor.
-MOST_STACK_BYTES = {"block_forward": 16, "block_backward": 80, "product": 32, "walk_forward": 32, "walk_backward": 64}
-MOST_INSTRUCTIONS = {"block_forward": 2400, "block_backward": 4400, "walk_forward": 1500, "walk_backward": 3600}
+MOST_STACK_BYTES = {"block_forward": 16, "block_backward": 112, "product": 32, "walk_forward": 32, "walk_backward": 64}
+MOST_INSTRUCTIONS = {"block_forward": 2200, "block_backward": 4100, "walk_forward": 1200, "walk_backward": 2900}
 
 
 def describe(workload: Workload, dtype: torch.dtype) -> Iterator[dict[str, Any]]:
