@@ -25,7 +25,7 @@ from .block import SIZE, ascend, descend, inverse, leaf_at, shuffled, to_columns
 from .launch import checked, is_shut, launchable
 from .lists import is_marked, mark, own_tiles, rows_at
 from .mild import load_mild, mild_logits, try_mild
-from .terms import add_apart, add_to_bias, in_registers, multiply, store_terms, to_terms, transposed
+from .terms import add_logits, in_registers, multiply, store_terms, to_terms, transposed
 from .tiers import load_root, store_value
 from .tiles import (
     add_outer,
@@ -50,7 +50,7 @@ def _streamed_products(
     total = tl.zeros([SIZE, SIZE], tl.float32)
     for start in range(0, X.width, SIZE):
         split = transposed(load_columns(split_ptr, column, start + tl.arange(0, SIZE), SPLITS))
-        total = add_apart(total, load_columns(x_ptr, row, start + tl.arange(0, SIZE), X), split, X.terms, ORDER)
+        total = add_logits(total, load_columns(x_ptr, row, start + tl.arange(0, SIZE), X), split, X.terms, ORDER)
     return total
 
 
@@ -100,16 +100,16 @@ def block_forward(
             logits = _streamed_products(x_ptr, split_ptr, row, column, X, SPLITS, ORDER) + bias[None, :]
         elif IS_DIRECT and PREFETCHES:
             next_row = stored_at(list_ptr, own, tl.minimum(tile + 1, stop - 1), rows)
-            logits = add_to_bias(bias, in_registers(x), split, X.terms, ORDER)
+            logits = add_logits(bias[None, :], in_registers(x), split, X.terms, ORDER)
             x = load_operand(x_ptr, next_row, X)  # it arrives while this tile is routed
         elif IS_DIRECT:
             stored = stored_at(list_ptr, own, tile, rows)
             if mild_ptr is not None and is_mild:
                 logits = mild_logits(bias, load_mild(mild_ptr, stored), mild_split)
             else:
-                logits = add_to_bias(bias, load_operand(x_ptr, stored, X), split, X.terms, ORDER)
+                logits = add_logits(bias[None, :], load_operand(x_ptr, stored, X), split, X.terms, ORDER)
         elif x_ptr is not None:
-            logits = add_to_bias(bias, load_packed(x_ptr, row, X), split, X.terms, ORDER)
+            logits = add_logits(bias[None, :], load_packed(x_ptr, row, X), split, X.terms, ORDER)
         else:
             logits = read_product(logit_ptr + block * SIZE, tile, split_stride) + bias[None, :]
         root = load_root(root_ptr, block, row, is_row, block_stride, IS_TOP)
@@ -192,11 +192,13 @@ def block_backward(
                 logits = mild_logits(bias, in_registers(mild_x), mild_split)
             else:  # nothing else needs the third terms, so they are given no room
                 whole = transposed(split[:2] + load_packed(split_ptr, column, SPLITS)[2:])
-                logits = add_to_bias(bias, in_registers(load_packed(x_ptr, row, X)), whole, X.terms, ORDER)
+                logits = add_logits(bias[None, :], in_registers(load_packed(x_ptr, row, X)), whole, X.terms, ORDER)
             x = load_packed(x_ptr, row, X)
         elif x_ptr is not None:
             x = load_packed(x_ptr, row, X)
-            logits = add_to_bias(bias, in_registers(x) if X_IN_REGISTERS else x, transposed(split), X.terms, ORDER)
+            logits = add_logits(
+                bias[None, :], in_registers(x) if X_IN_REGISTERS else x, transposed(split), X.terms, ORDER
+            )
         else:
             logits = read_product(logit_ptr + block * SIZE, tile, split_stride) + bias[None, :]
         root = load_root(root_ptr, block, row, is_row, block_stride, IS_TOP)

@@ -2,7 +2,7 @@
 
 A row's size is its largest entry, and a split's is its length. A program is *mild* if its sizes fit float16 once they
 are scaled, and no row's size · split's size / gamma passes MOST_GAMMAS. Under a gentle routing, the gradients' error is
-then 4e-5 in the worst case found, where a bias cancels a split on one feature. Any other program multiplies bfloat16
+then about 5e-5 in the worst case found, where a bias cancels one large feature. Any other program multiplies bfloat16
 terms, which suit every scale.
 """
 
@@ -11,7 +11,7 @@ import triton.language as tl
 
 from .block import SIZE
 from .lists import SEGMENT_TILES
-from .terms import add_to_bias, store_terms, transposed
+from .terms import add_logits, store_terms, transposed
 from .tiles import load_operand, load_rows, stored_rows
 
 SIZED_ROWS = tl.constexpr(16)  # that share one entry of the sizes
@@ -55,7 +55,7 @@ def load_mild(mild_ptr: tl.tensor, row: tl.tensor) -> tl.tuple:
 @triton.jit
 def mild_logits(bias: tl.tensor, x: tl.tuple, split: tl.tuple) -> tl.tensor:
     """Times both scales."""
-    return add_to_bias(bias * (X_SCALE * SPLIT_SCALE), x, split, 2, 2)
+    return add_logits(bias[None, :] * (X_SCALE * SPLIT_SCALE), x, split, 2, 2)
 
 
 @triton.jit

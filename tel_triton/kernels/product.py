@@ -12,7 +12,7 @@ from .card import Card
 from .launch import cdiv, is_shut, launchable
 from .replay import launch
 from .sums import Target, add_parts, write
-from .terms import add_apart, load_terms, multiply
+from .terms import add_logits, load_terms, multiply
 
 ROWS = 128
 
@@ -77,7 +77,7 @@ def product(
         if A_TERMS * B_TERMS == 1:
             total = multiply(a_terms, b_terms, A_TERMS, ORDER, total)
         elif FOR_BLOCKS:
-            total = add_apart(total, a_terms, b_terms, A_TERMS, ORDER)
+            total = add_logits(total, a_terms, b_terms, A_TERMS, ORDER)
         else:  # tensor cores truncate: left to them, a sum of 4,096 has 13 times float32's error
             total += multiply(a_terms, b_terms, A_TERMS, ORDER)
         a, b = a + STEP * a_inner_stride, b + STEP * b_inner_stride

@@ -90,7 +90,8 @@ def walk_forward(
                 leaf, reach = read_leaf(tape, i, i < leaves, SUM)
                 is_live = ~(reach[:, None] == 0)
                 if not SUM_TREES:  # only this thread adds here, so the order is fixed
-                    moves_on = ~(reach == 0) & (leaf >> DEPTH != tree)  # as a column, Triton 3.6 may fail on it
+                    # With `tree` as [ROWS, 1], Triton 3.6 fails to compile this for 8 outputs in half precision.
+                    moves_on = ~(reach == 0) & (leaf >> DEPTH != tree)
                     is_done = (moves_on & (tree >= 0))[:, None] & is_column
                     _add(y_ptr + (first_y + tree[:, None]) * OUTPUTS, column, y, is_done)
                     y, tree = tl.where(moves_on[:, None], 0, y), tl.where(moves_on, leaf >> DEPTH, tree)

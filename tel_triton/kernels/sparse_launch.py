@@ -57,8 +57,9 @@ class Walk:
         self.sum_dtype, self.word = (torch.float64, torch.int64) if is_double else (torch.float32, torch.int32)
         held, itemsize = HELD_COLUMNS >> is_double, max(dtype.itemsize for dtype in job.dtypes[:2])
         lanes = held // power_of_2(max(features, outputs))
-        # By the counts, four wide rows do as well as eight in hard trees, and in soft ones wait less for the slowest.
-        self.lanes = min(job.settings.walk_rows, {0: 1, 2: 1, 8: 4}.get(lanes, lanes))
+        if lanes == 8:  # by the counts, four do as well in hard trees, and in soft ones wait less for the slowest
+            lanes = 4
+        self.lanes = min(job.settings.walk_rows, lanes) if lanes > 2 else 1
         self.registers = 128 if lanes == 2 else 255  # one row where two would fit leaves room for twice the warps
         vector = gcd(features, 16 // itemsize)
         threads = max(32 // self.lanes, min(TEAM_THREADS, power_of_2(features // vector)))

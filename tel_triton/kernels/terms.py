@@ -73,6 +73,8 @@ def multiply(
 ) -> tl.tensor:  # fmt: skip
     """a @ b + total. The small products come first, because tensor cores truncate each sum.
 
+    With LEAST_RANK 1, the largest product is left out.
+
     Triton 3.6 tells calls apart by their tuples' contents alone. Without A_TERMS, it would take a product of three
     terms by two for one of two by three, and be wrong in the third digit.
     """
@@ -88,19 +90,14 @@ def multiply(
 
 
 @triton.jit
-def add_to_bias(bias: tl.tensor, a: tl.tuple, b: tl.tuple, A_TERMS: tl.constexpr, ORDER: tl.constexpr) -> tl.tensor:
-    """bias + a @ b, where only a result near 0 must be exact.
+def add_logits(total: tl.tensor, a: tl.tuple, b: tl.tuple, A_TERMS: tl.constexpr, ORDER: tl.constexpr) -> tl.tensor:
+    """total + a @ b, with as little truncation as can be: it errs always toward 0, so rows do not average it away.
 
-    Truncation errs always toward 0, which no sum over rows averages away. So the large product first cancels the
-    bias, and the small ones then join a small total.
+    The total, the large product and the small ones are added outside the tensor cores, by fma, since Triton would hand
+    a plain sum back to them. Alone, the large product has few bits to lose, and it may cancel a bias exactly.
     """
-    total = tl.broadcast_to(bias[None, :], [a[0].shape[0], bias.shape[0]])
-    return multiply(a, b, A_TERMS, ORDER, multiply(a, b, A_TERMS, 1, total), 1)
-
-
-@triton.jit
-def add_apart(total: tl.tensor, a: tl.tuple, b: tl.tuple, A_TERMS: tl.constexpr, ORDER: tl.constexpr) -> tl.tensor:
-    """total + a @ b, for a long logit. The large product has few bits, so alone it loses few to truncation."""
-    if len(a) * len(b) > 1:
-        total += multiply(a, b, A_TERMS, ORDER, None, 1)
-    return tl.fma(multiply(a, b, A_TERMS, 1), 1.0, total)  # Triton would hand a plain sum to the tensor cores
+    if len(a) * len(b) == 1:
+        return tl.fma(multiply(a, b, A_TERMS, 1), 1.0, total)
+    else:
+        small = multiply(a, b, A_TERMS, ORDER, None, 1)
+        return tl.fma(small, 1.0, tl.fma(multiply(a, b, A_TERMS, 1), 1.0, total))

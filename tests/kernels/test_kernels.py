@@ -126,6 +126,22 @@ def test_truncation_does_not_push_every_rows_logit_one_way(features, stream_dept
     assert_accurate(tensors, "triton", gamma=0.003, grad_y=torch.ones(1024, 2))
 
 
+@pytest.mark.parametrize(("features", "column"), [(64, 0), (64, -1), (128, -1)])
+@pytest.mark.emulated
+def test_a_year_among_ordinary_features(features, column):
+    x, split_weight, leaf_weight, split_bias = make(1024, features, 3, 2, 5)
+    x[:, column] = 1990 + torch.arange(1024) % 20
+    assert_accurate([x, split_weight, leaf_weight, split_bias - 2000 * split_weight[..., column]], "triton_dense")
+
+
+@pytest.mark.emulated
+def test_logistic_splits_far_from_zero():
+    x, split_weight, leaf_weight, split_bias = make(256, 128, 3, 2, 5)
+    tensors = [x, split_weight / 10, leaf_weight, 8.2 * split_bias.sign()]
+    options = {"gamma": 1, "routing": "logistic"}
+    assert_close(run(tensors, "triton_dense", **options), exact(tensors, **options), 2e-5)
+
+
 @pytest.mark.parametrize(("row", "depth"), [(0, 3), (-1, 3), (0, 7), (-1, 7)])
 @pytest.mark.emulated
 def test_one_large_row_is_seen_by_the_program_that_takes_it(row, depth, either_mode):
