@@ -196,9 +196,8 @@ def block_backward(
             x = load_packed(x_ptr, row, X)
         elif x_ptr is not None:
             x = load_packed(x_ptr, row, X)
-            logits = add_logits(
-                bias[None, :], in_registers(x) if X_IN_REGISTERS else x, transposed(split), X.terms, ORDER
-            )
+            operand = in_registers(x) if X_IN_REGISTERS else x
+            logits = add_logits(bias[None, :], operand, transposed(split), X.terms, ORDER)
         else:
             logits = read_product(logit_ptr + block * SIZE, tile, split_stride) + bias[None, :]
         root = load_root(root_ptr, block, row, is_row, block_stride, IS_TOP)
@@ -266,9 +265,8 @@ def block_backward(
     if grad_bias_ptr is not None:
         tl.atomic_add(grad_bias_ptr + number, grad_bias, number >= 0, sem="relaxed")
     if grad_leaf_ptr is not None:
-        output = (
-            tl.arange(0, LEAVES.width)[None, :] - (leaf_at(tl.arange(0, SIZE)) >> HEIGHT)[:, None] % GROUP * OUTPUTS
-        )
+        tree = (leaf_at(tl.arange(0, SIZE)) >> HEIGHT)[:, None] % GROUP
+        output = tl.arange(0, LEAVES.width)[None, :] - tree * OUTPUTS
         leaf_pointers = grad_leaf_ptr + leaf_number.to(tl.int64) * OUTPUTS + output
         is_output = (leaf_number >= 0) & (output >= 0) & (output < OUTPUTS)
         grad_leaf = tl.trans(folded(grad_leaf, GRAD_Y))
