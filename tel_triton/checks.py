@@ -89,6 +89,25 @@ def check_leaf_shape(split_weight: Tensor, leaf_weight: Tensor) -> None:
         )
 
 
+def check_devices(x: Tensor, gamma: float | Tensor, **others: Tensor | None) -> None:
+    check_gamma(gamma, x.device)
+    for name, tensor in others.items():
+        if tensor is not None:
+            _check_device(name, tensor, x)
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    """Whether work on this tensor is being recorded into a CUDA graph, whose replays will run no Python."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def cause_of(error: Exception) -> str:
+    """One line for a warning, since a compiler's message may quote a whole kernel."""
+    lines = str(error).strip().splitlines() or [""]
+    reasons = [line for line in lines if "error" in line.lower()]
+    return f"{type(error).__name__}: {(reasons or lines)[-1].strip()}"
+
+
 def is_autocast(x: Tensor) -> bool:
     """Whether autocast applies to x. As in PyTorch's own operators, it leaves float64 alone."""
     kind = "cpu" if x.is_cpu else x.device.type  # reading the name takes several microseconds
@@ -104,10 +123,14 @@ def _check_tensor(name: str, tensor: Tensor, x: Tensor) -> None:
         raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}")
     if tensor.dtype not in FLOATS:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
-    if not (tensor.is_cpu and x.is_cpu) and tensor.device != x.device:
-        raise ValueError(f"{name} must be on the device of x, {x.device}, got {tensor.device}")
+    _check_device(name, tensor, x)
     if tensor.dtype != x.dtype and not (is_autocast(x) and is_autocast(tensor)):
         raise TypeError(f"{name} must have the dtype of x, {x.dtype}, got {tensor.dtype}")
+
+
+def _check_device(name: str, tensor: Tensor, x: Tensor) -> None:
+    if not (tensor.is_cpu and x.is_cpu) and tensor.device != x.device:
+        raise ValueError(f"{name} must be on the device of x, {x.device}, got {tensor.device}")
 
 
 def is_sharded(tensor: Tensor | None) -> bool:

@@ -1,6 +1,6 @@
 """Every routing, defined once: how a split's logit becomes the factors on its two branches.
 
-A routing is a few formulas, which each backend runs on its own primitives, and four facts that tell a backend
+A routing is a few formulas, which each backend runs on its own primitives, and a few facts that tell a backend
 which algorithms suit it. No other file knows one routing from another.
 """
 
@@ -17,7 +17,6 @@ CURVE = "curve: "  # a user's routing is named by this and its formula
 NAME_STARTS = (CURVE, "counting of ", "squared of ")
 FLOOR = 2.0**-60  # the least factor inside the band: a curve that rounds to 0 there would lose a branch's gradient
 TOLERANCE = 1e-6  # of a curve's ends and symmetry, which leaves room for constants typed to seven digits
-GENTLE_BEND = 4.5  # smooth-step's is 3.2
 
 
 class Routing:
@@ -31,11 +30,10 @@ class Routing:
         has_gradient: whether the splits have one.
         reaches_everything: whether no branch is ever left out.
         is_probability: whether the two factors add up to 1.
-        is_gentle: whether an error in a logit harms the gradient about as little as under smooth-step.
         bare_curve: its curve, if that is exact at both ends and precise near 0 with none of the guards below.
     """
 
-    has_gradient, reaches_everything, is_probability, is_gentle = True, False, True, True
+    has_gradient, reaches_everything, is_probability = True, False, True
     bare_curve: Formula | None = None
 
     def __init__(self, curve: Callable[[Any], Any]) -> None:
@@ -49,7 +47,6 @@ class Routing:
             ) from error
         self.name = f"{CURVE}{self._curve}"
         self._check_curve()
-        self.is_gentle = self._bend() <= GENTLE_BEND
         _ = self.branches, self.gradient, self.split, self.exact_split, self.merge  # too long a one fails now
         self._trace_ahead()
 
@@ -185,11 +182,6 @@ class Routing:
             results = self._curve.run(NUMPY, u)[0], Formula.trace(self._with_slope, 1).run(NUMPY, u)[1]
         return [np.broadcast_to(result, u.shape) for result in results]
 
-    def _bend(self) -> float:
-        """The size of S'' over that of S', counting any jump in S', at the band's edges too."""
-        slope = np.pad(self._sample(np.linspace(0, 1, 4097)[1:-1])[1], 1)
-        return float(4096 * np.linalg.norm(np.diff(slope)) / np.linalg.norm(slope))
-
     def _check_curve(self) -> None:
         u = np.linspace(0, 1, 4097)
         s, slope = self._sample(u)
@@ -267,7 +259,7 @@ class _Squared(Routing):
     is_probability = False
 
     def __init__(self, base: Routing) -> None:
-        self.name, self._base, self.is_gentle = f"squared of {base.name}", base, base.is_gentle
+        self.name, self._base = f"squared of {base.name}", base
         self.has_gradient, self.reaches_everything = base.has_gradient, base.reaches_everything
 
     def _branches(self, logit: Value, gamma: Any) -> Pair:

@@ -14,10 +14,7 @@ if IS_INTERPRETED:
     if find_spec("triton"):
         import interpreter_patches
 
-        from tel_triton.kernels import card
-
         interpreter_patches.skip_idle_work()
-        card.STAND_IN = card.Card("sm_90", 132, 232_448)  # an H100, so that what is tested is what ships
 os.environ.setdefault("MPLBACKEND", "Agg")
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core
     torch.set_num_threads(1)
@@ -68,7 +65,7 @@ def launches(monkeypatch):
     """The (kernel's name, grid, keyword arguments) of every Triton launch in the test."""
     interface = pytest.importorskip("triton.runtime.jit").KernelInterface
     seen, subscript = [], interface.__getitem__
-    monkeypatch.setattr("tel_triton.kernels.guard._fault", lambda *_: None)  # its launches are not the test's
+    monkeypatch.setattr("tel_triton.kernels.guard._result_fault", lambda *_: None)  # its launches are not the test's
 
     def record(kernel, grid):
         def launch(*args, **options):

@@ -19,7 +19,15 @@ from .. import dispatch
 from ..problem import Problem, Shape, sum_dtype
 from ..routing import SMOOTH_STEP
 
-SHARED_BYTES = {"sm_75": 65_536, "sm_80": 166_912, "sm_86": 101_376, "sm_90": 232_448, "gfx942": 65_536}
+SHARED_BYTES = {  # that one program may have
+    "sm_75": 65_536,
+    "sm_80": 166_912,
+    "sm_86": 101_376,
+    "sm_90": 232_448,
+    "sm_100": 232_448,
+    "sm_120": 101_376,
+    "gfx942": 65_536,
+}
 
 
 class Binary(NamedTuple):
@@ -29,6 +37,7 @@ class Binary(NamedTuple):
     registers: int = 0
     stack_bytes: int = 0
     opcodes: tuple[str, ...] = ()
+    tensor_memory_columns: int = 0
 
 
 class Driver(NamedTuple):
@@ -85,4 +94,12 @@ def _disassemble(kernel: Any) -> Binary:
         listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     usage = {name: int(amount) for name, amount in re.findall(r"\b(REG|STACK):(\d+)", listing)}
     opcodes = re.findall(r"^\s+/\*[0-9a-f]+\*/\s+(?:@\w*!?\w+ )?\s*([\w.]+)[^;]*;", listing, re.MULTILINE)
-    return Binary(kernel.name, kernel.metadata.shared, kernel.asm["ptx"], usage["REG"], usage["STACK"], tuple(opcodes))
+    return Binary(
+        name=kernel.name,
+        shared_bytes=kernel.metadata.shared,
+        assembly=kernel.asm["ptx"],
+        registers=usage["REG"],
+        stack_bytes=usage["STACK"],
+        opcodes=tuple(opcodes),
+        tensor_memory_columns=kernel.metadata.tmem_size or 0,
+    )

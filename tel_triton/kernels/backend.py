@@ -11,8 +11,10 @@ from ..problem import NO_GRADIENTS, Gradients, Memo, Problem, Shape, Wanted, sum
 from . import guard, passes, replay, row_sparse
 from .card import launch_context, on_device_of
 from .dense_launch import Blocks
+from .dense_plan import HELD_SHARES
+from .guard import Verdict
 from .job import Job, if_within
-from .launch import round_up, settle_hashes
+from .launch import larger, round_up, settle_hashes, smaller
 from .passes import Algorithms
 from .probe import VOTE_BYTES, chose_blocks
 from .sparse_launch import TAPE_BYTES, Walk
@@ -20,6 +22,7 @@ from .sparse_launch import TAPE_BYTES, Walk
 DEEP = 12  # two whole tiers of blocks
 MOST_TREE_BYTES = 16 * 10**6  # of a deeper tree's sums in float64, which the walk must fit beside the blocks' tape
 FEW_ROWS = 63  # they do not fill a tile, so packing the trees is most of the blocks' work
+TAPE_UNIT = 256  # bytes; see `_tape_bytes`
 MOST_STREAMED_ROWS = 2**18  # each tile of them adds to the splits' gradients, and longer sums would be inexact
 
 settle_hashes()
@@ -35,17 +38,16 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
 
 def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wanted) -> Gradients:
     with on_device_of(problem.x, name):
-        algorithms, _ = _choose(Job.of(problem, is_backward=True), name)
+        algorithms, _ = _choose(_backward_job(problem, memo), name)
         return Gradients._make(_run(algorithms, problem, memo[1] if memo else None, grad_y, wanted))
 
 
 def sparse_backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wanted) -> Gradients | None:
     with on_device_of(problem.x, name):
-        walk, blocks = _choose(Job.of(problem, is_backward=True), name)[0]
+        (walk, blocks), tape_bytes = _choose(_backward_job(problem, memo), name)
         # Shallow trees have few weights to pass over, a large tape of the blocks leaves no room to list terms, and
         # soft trees have too many terms.
-        tape_bytes = _choose(Job.of(problem), name)[1] - VOTE_BYTES
-        is_dense = problem.shape.depth < DEEP or tape_bytes > TAPE_BYTES
+        is_dense = problem.shape.depth < DEEP or tape_bytes > TAPE_BYTES + VOTE_BYTES + 2 * TAPE_UNIT
         if not walk or (blocks and (is_dense or (memo and chose_blocks(memo[1])))):
             return backward(problem, name, memo, grad_y, wanted)
         gradients = row_sparse.weight_gradients(walk, problem, grad_y, wanted) if any(wanted[1:]) else NO_GRADIENTS
@@ -58,32 +60,65 @@ def memo_like(problem: Problem, name: str) -> Memo:
     rows, *others = problem.shape
     with torch.cuda.device_of(problem.x):
         job = Job.of(problem)._replace(shape=Shape(rows, *map(int, others)))
-    tape = problem.x.new_empty(_tape_bytes(job, *_candidates(job, name)), dtype=torch.uint8)
+        tape_bytes = _tape_bytes(job, *_fitting_candidates(job, name))
+    tape = problem.x.new_empty(tape_bytes, dtype=torch.uint8)
     return problem.x.new_empty((), dtype=sum_dtype(problem.x)), tape
 
 
+def _backward_job(problem: Problem, memo: Memo) -> Job:
+    """A tape is laid out for forward's precision, so backward keeps that, even if PyTorch's switch has moved since."""
+    job = Job.of(problem, is_backward=True)
+    tape_bytes = len(memo[1]) if memo else 0
+    if tape_bytes == 0:
+        return job
+    return job._replace(allows_tf32=tape_bytes // TAPE_UNIT % 2 == 1)
+
+
 def _run(
-    chosen: Algorithms,
+    algorithms: Algorithms,
     problem: Problem,
     tape: Tensor | None,
     grad_y: Tensor | None = None,
     wanted: Wanted | None = None,
 ) -> Any:
-    algorithms = guard.trusted(chosen, problem, wanted)
-    tape = tape if algorithms is chosen and tape is not None and tape.numel() else None
+    if tape is not None and tape.numel() == 0:
+        tape = None
     work = partial(passes.run, algorithms, problem, tape, grad_y, wanted)
-    if algorithms is not chosen or problem.x.is_meta or not algorithms.is_replayable:
+    verdict = guard.verdict(algorithms, problem, wanted)
+    if verdict is not Verdict.PASSED:
+        assert algorithms.blocks is not None
+        if verdict is Verdict.POSTPONED and wanted is None and tape is not None:
+            work()  # only for the tape, which backward will read if it runs outside the graph and passes its check
+        return passes.run(Algorithms(algorithms.blocks.rival, None), problem, None, grad_y, wanted)
+    if problem.x.is_meta or not algorithms.is_replayable:
         return work()
     return replay.run((algorithms, wanted, launch_context()), (*problem.inputs, problem.gamma, grad_y, tape), work)
 
 
 @lru_cache(maxsize=1024)
 def _choose(job: Job, name: str) -> tuple[Algorithms, int]:
-    blocks, walk_rows = _candidates(job, name)
+    blocks, walk_rows = _fitting_candidates(job, name)
     tape_bytes, rows = _tape_bytes(job, blocks, walk_rows), job.shape.rows
     if blocks is None or (walk_rows is None and not _suits_probe(blocks)):
         return Algorithms(Walk(job), None), tape_bytes
     return Algorithms(blocks.rival if walk_rows is None or rows <= walk_rows else None, blocks), tape_bytes
+
+
+def _fitting_candidates(job: Job, name: str) -> tuple[Blocks | None, int | None]:
+    """`_candidates`, with the widest blocks that fit the card. If none do, it warns and leaves the walk."""
+    for narrowing in range(len(HELD_SHARES)):
+        blocks, walk_rows = _candidates(job._replace(narrowing=narrowing), name)
+        if blocks is None:
+            return None, None
+        is_probed = walk_rows is None
+        if is_probed and job.shape.depth > DEEP and type(job.shape.rows) is int and not _suits_probe(blocks):
+            return None, None  # narrower blocks would not suit these rows either, so nothing need be compiled
+        fault = guard.fit_fault(blocks, is_gated=is_probed)
+        if fault is None:
+            return blocks, walk_rows
+        if narrowing == len(HELD_SHARES) - 1:
+            guard.warn_of_walk(blocks, fault)
+    return None, None
 
 
 def _candidates(job: Job, name: str) -> tuple[Blocks | None, int | None]:
@@ -106,7 +141,7 @@ def _candidates(job: Job, name: str) -> tuple[Blocks | None, int | None]:
         return None, None
     if blocks.break_even(rows=1) <= depth:  # tensor cores do every node sooner than the walk does one path
         return blocks, 0
-    is_probed = not blocks.has_lists or blocks.streams or depth + 2 * blocks.sum_order > job.settings.probe_depth + 1
+    is_probed = not blocks.has_lists or blocks.streams or depth + 2 * blocks.cost > job.settings.probe_depth + 1
     return blocks, None if is_probed else FEW_ROWS
 
 
@@ -115,15 +150,25 @@ def _suits_probe(blocks: Blocks) -> int:
     rows, _, _, _, depth = blocks.job.shape
     are_sums_short = if_within(rows, MOST_STREAMED_ROWS) if blocks.streams else 1
     # Past two tiers, the idle launches of several chunks would take longer than a walk through hard trees.
-    are_launches_few = torch.sym_min(1, blocks.tape_bytes) if depth > DEEP else 1
+    are_launches_few = smaller(1, blocks.tape_bytes) if depth > DEEP else 1
     return are_sums_short * are_launches_few
 
 
 def _tape_bytes(job: Job, blocks: Blocks | None, walk_rows: int | None) -> int:
+    """An odd number of TAPE_UNITs under TF32, and otherwise an even number.
+
+    That tells backward which precision forward had. The host must know it, and cannot read the tape without waiting.
+    """
+    needed = _needed_tape_bytes(job, blocks, walk_rows)
+    mark = TAPE_UNIT if job.allows_tf32 else 0
+    return round_up(needed, 2 * TAPE_UNIT) + mark * smaller(1, needed)
+
+
+def _needed_tape_bytes(job: Job, blocks: Blocks | None, walk_rows: int | None) -> int:
     """Only one algorithm does any work, so they share a tape, even one that is not kept."""
     if blocks is None:
         return Walk(job).tape_bytes
     walks = 1 if walk_rows is None else if_within(job.shape.rows, walk_rows)
-    shared = round_up(torch.sym_max(walks * blocks.rival.tape_bytes, blocks.tape_bytes), VOTE_BYTES) + VOTE_BYTES
+    shared = round_up(larger(walks * blocks.rival.tape_bytes, blocks.tape_bytes), VOTE_BYTES) + VOTE_BYTES
     has_blocks = _suits_probe(blocks) if walk_rows is None else 1
-    return torch.sym_max(has_blocks * shared, (1 - has_blocks) * Walk(job).tape_bytes)
+    return larger(has_blocks * shared, (1 - has_blocks) * Walk(job).tape_bytes)

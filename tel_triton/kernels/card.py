@@ -6,15 +6,18 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 
 @triton.jit
-def _nothing() -> None:
-    pass
+def _add_one(total_ptr: tl.tensor) -> None:
+    """It needs of the GPU what every backward pass does: an atomic add with relaxed order."""
+    tl.atomic_add(total_ptr, 1.0, sem="relaxed")
 
 
-INTERPRETED = not isinstance(_nothing, triton.JITFunction)
+INTERPRETED = not isinstance(_add_one, triton.JITFunction)
+RESERVED_BYTES = 1024  # of shared memory, which the driver keeps for each program
 
 
 class Card(NamedTuple):
@@ -40,12 +43,21 @@ class Card(NamedTuple):
         return self.capability == 90
 
     @property
+    def has_tensor_memory(self) -> bool:
+        """Blackwell's data-centre cards have it, and its consumer cards, from sm_120, do not."""
+        return 100 <= self.capability < 120
+
+    def resident_programs(self, shared_bytes: int) -> int:
+        """How many programs of this much shared memory fit on a multiprocessor."""
+        return (self.shared_bytes + RESERVED_BYTES) // (shared_bytes + RESERVED_BYTES)
+
+    @property
     def suits_blocks(self) -> bool:
         """The blocks need bfloat16 tensor cores, and are laid out for NVIDIA's."""
         return self.capability >= 80
 
 
-STAND_IN = Card("sm_90", 132, 101_376)  # where there is none; with the least shared memory, its launches suit any card
+STAND_IN = Card("sm_90", 132, 232_448)  # an H100, for the interpreter and for meta tensors
 
 
 def current_card() -> Card:
@@ -59,6 +71,13 @@ def launch_context() -> tuple[Any, int] | None:
         return None if INTERPRETED else (driver := triton.runtime.driver.active, driver.get_current_device())
     except RuntimeError:  # Triton found no driver, and meta tensors need none
         return None
+
+
+def load_a_kernel() -> None:
+    """Raises if Triton cannot run on the current device, as without a C compiler or before sm_70. Launches nothing."""
+    if not INTERPRETED:
+        compiled = _add_one.warmup(torch.float32, grid=(1,))
+        compiled[1, 1, 1]  # this builds the launcher and loads the binary
 
 
 def current_stream() -> int | None:

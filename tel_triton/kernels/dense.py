@@ -4,15 +4,14 @@ Each side of a block is in one of these states, which the pointers that are not 
 
     splits    x and split: the kernel multiplies them.        logit: `product` has, since the rows are wide.
               With STREAMS it holds no splits, and reads both 64 features at a time.
-              With mild and size, each program asks whether float16 terms will do.
     leaves    leaf: the kernel multiplies them.               leaf_side: `product` does, since the outputs are wide.
               below: they are the roots of the next tier's blocks.
 
 x, split, leaf and grad_y are as `pack` leaves them. Matrices shared with `product` are [rows, (terms,) columns].
 The pitches of y and grad_x are multiples of 4, so that a thread writes vectors.
 
-Both passes must agree on which blocks a row reaches. So an upper tier is never mild, and never takes x from registers,
-which may add the features in another order.
+Both passes must agree on which blocks a row reaches. So an upper tier never takes x from registers, which may add
+the features in another order.
 
 Some Triton releases miscompile wgmma on a computed tile that is transposed, or on more than four warps. So these
 kernels have four, and sum the weights' gradients transposed.
@@ -24,8 +23,17 @@ import triton.language as tl
 from .block import SIZE, ascend, descend, inverse, leaf_at, shuffled, to_columns, to_levels, to_slots, unshuffled
 from .launch import checked, is_shut, launchable
 from .lists import is_marked, mark, own_tiles, rows_at
-from .mild import load_mild, mild_logits, try_mild
-from .terms import add_logits, in_registers, multiply, store_terms, to_terms, transposed
+from .terms import (
+    FULL_ORDER,
+    add_logits,
+    compensated_product,
+    in_registers,
+    multiply,
+    slices,
+    store_terms,
+    to_terms,
+    transposed,
+)
 from .tiers import load_root, store_value
 from .tiles import (
     add_outer,
@@ -43,14 +51,28 @@ from .tiles import (
 
 
 @triton.jit
+def _add_logits(
+    total: tl.tensor, x: tl.tuple, split: tl.tuple, split_slices: tl.tuple,
+    X_TERMS: tl.constexpr, ORDER: tl.constexpr, SUM_ORDER: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """total + x @ split.T, where `split_slices` are the slices of the splits' first term."""
+    if SUM_ORDER == FULL_ORDER:
+        large, small = compensated_product(x, transposed(split), transposed(split_slices), X_TERMS)
+        return (total + large) + small
+    else:
+        return add_logits(total, x, transposed(split), X_TERMS, ORDER)
+
+
+@triton.jit
 def _streamed_products(
     x_ptr: tl.tensor, split_ptr: tl.tensor, row: tl.tensor, column: tl.tensor,
-    X: tl.constexpr, SPLITS: tl.constexpr, ORDER: tl.constexpr,
+    X: tl.constexpr, SPLITS: tl.constexpr, ORDER: tl.constexpr, SUM_ORDER: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     total = tl.zeros([SIZE, SIZE], tl.float32)
     for start in range(0, X.width, SIZE):
-        split = transposed(load_columns(split_ptr, column, start + tl.arange(0, SIZE), SPLITS))
-        total = add_logits(total, load_columns(x_ptr, row, start + tl.arange(0, SIZE), X), split, X.terms, ORDER)
+        split = load_columns(split_ptr, column, start + tl.arange(0, SIZE), SPLITS)
+        x = load_columns(x_ptr, row, start + tl.arange(0, SIZE), X)
+        total = _add_logits(total, x, split, slices(split[0]), X.terms, ORDER, SUM_ORDER)
     return total
 
 
@@ -64,7 +86,6 @@ def _numbers(map_ptr: tl.tensor, column: tl.tensor, IN_ORDER: tl.constexpr) -> t
 def block_forward(
     gate_ptr: tl.tensor, gamma_ptr: tl.tensor, x_ptr: tl.tensor, split_ptr: tl.tensor, logit_ptr: tl.tensor,
     bias_ptr: tl.tensor, root_ptr: tl.tensor, list_ptr: tl.tensor, count_ptr: tl.tensor,
-    mild_ptr: tl.tensor, size_ptr: tl.tensor,
     leaf_ptr: tl.tensor, leaf_side_ptr: tl.tensor, below_ptr: tl.tensor, mark_ptr: tl.tensor, y_ptr: tl.tensor,
     rows: tl.tensor, blocks_below: tl.tensor, block_stride: tl.tensor, split_stride: tl.tensor, leaf_stride: tl.tensor,
     first_block: tl.tensor, blocks: tl.tensor, step: tl.tensor,
@@ -82,38 +103,34 @@ def block_forward(
     bias, scale = tl.load(bias_ptr + column), inverse(checked(tl.load(gamma_ptr)))
     IS_DIRECT: tl.constexpr = x_ptr is not None and not STREAMS and below_ptr is None
     if IS_DIRECT:
-        split = transposed(load_operand(split_ptr, stored_rows(block), SPLITS))
+        split = load_operand(split_ptr, stored_rows(block), SPLITS)
         if PREFETCHES:
             x = load_operand(x_ptr, stored_at(list_ptr, own, first, rows), X)
     elif x_ptr is not None and not STREAMS:
-        split = transposed(load_packed(split_ptr, column, SPLITS))
+        split = load_packed(split_ptr, column, SPLITS)
+    if x_ptr is not None and not STREAMS:
+        split_slices = slices(split[0])
     if leaf_ptr is not None:
         leaf = load_columns(leaf_ptr, column, tl.arange(0, LEAVES.width), LEAVES)
-    gain = scale  # from a logit to its place in the band
-    if mild_ptr is not None:
-        tl.static_assert(IS_DIRECT and not PREFETCHES)
-        is_mild, mild_split, gain = try_mild(size_ptr, split_ptr, list_ptr, block, first, rows, scale, SPLITS)
     is_flawed = tl.min((bias == bias).to(tl.int32)) == 0  # last, since no load can pass its barrier
-    for tile in tl.range(first, stop, disable_licm=mild_ptr is not None):  # two kinds of address would spill
+    for tile in tl.range(first, stop, disable_licm=SUM_ORDER == FULL_ORDER):  # hoisted, its addresses would spill
         row, is_row = rows_at(list_ptr, own, tl.arange(0, SIZE) + tile * SIZE, rows)
         if STREAMS:
-            logits = _streamed_products(x_ptr, split_ptr, row, column, X, SPLITS, ORDER) + bias[None, :]
+            logits = _streamed_products(x_ptr, split_ptr, row, column, X, SPLITS, ORDER, SUM_ORDER) + bias[None, :]
         elif IS_DIRECT and PREFETCHES:
             next_row = stored_at(list_ptr, own, tl.minimum(tile + 1, stop - 1), rows)
-            logits = add_logits(bias[None, :], in_registers(x), split, X.terms, ORDER)
+            logits = _add_logits(bias[None, :], in_registers(x), split, split_slices, X.terms, ORDER, SUM_ORDER)
             x = load_operand(x_ptr, next_row, X)  # it arrives while this tile is routed
         elif IS_DIRECT:
-            stored = stored_at(list_ptr, own, tile, rows)
-            if mild_ptr is not None and is_mild:
-                logits = mild_logits(bias, load_mild(mild_ptr, stored), mild_split)
-            else:
-                logits = add_logits(bias[None, :], load_operand(x_ptr, stored, X), split, X.terms, ORDER)
+            x = load_operand(x_ptr, stored_at(list_ptr, own, tile, rows), X)
+            logits = _add_logits(bias[None, :], x, split, split_slices, X.terms, ORDER, SUM_ORDER)
         elif x_ptr is not None:
-            logits = add_logits(bias[None, :], load_packed(x_ptr, row, X), split, X.terms, ORDER)
+            x = load_packed(x_ptr, row, X)
+            logits = _add_logits(bias[None, :], x, split, split_slices, X.terms, ORDER, SUM_ORDER)
         else:
             logits = read_product(logit_ptr + block * SIZE, tile, split_stride) + bias[None, :]
         root = load_root(root_ptr, block, row, is_row, block_stride, IS_TOP)
-        positions = to_levels(to_slots(logits * gain + 0.5))
+        positions = to_levels(to_slots(logits * scale + 0.5))
         leaves = descend(positions, root, is_flawed, HEIGHT, SPLIT)[-1]
         probability = to_columns(leaves)
         if below_ptr is not None:
@@ -140,7 +157,6 @@ def block_forward(
 def block_backward(
     gate_ptr: tl.tensor, gamma_ptr: tl.tensor, x_ptr: tl.tensor, split_ptr: tl.tensor, logit_ptr: tl.tensor,
     bias_ptr: tl.tensor, root_ptr: tl.tensor, list_ptr: tl.tensor, count_ptr: tl.tensor,
-    mild_ptr: tl.tensor, size_ptr: tl.tensor,
     leaf_ptr: tl.tensor, leaf_side_ptr: tl.tensor, below_ptr: tl.tensor, grad_y_ptr: tl.tensor, value_ptr: tl.tensor,
     mark_ptr: tl.tensor, split_map_ptr: tl.tensor, leaf_map_ptr: tl.tensor, grad_logit_ptr: tl.tensor,
     grad_x_ptr: tl.tensor, grad_split_ptr: tl.tensor, grad_leaf_ptr: tl.tensor, grad_bias_ptr: tl.tensor,
@@ -171,13 +187,10 @@ def block_backward(
     bias, scale = tl.load(bias_ptr + column), inverse(checked(tl.load(gamma_ptr)))
     if x_ptr is not None and not STREAMS:
         split, grad_split = load_packed(split_ptr, column, SPLITS), tl.zeros([X_SUMS, SIZE], tl.float32)
+        split_slices = slices(split[0])
     if leaf_ptr is not None:
         leaf, grad_leaf = load_packed(leaf_ptr, column, LEAVES), tl.zeros([Y_SUMS, SIZE], tl.float32)
         grad_y_ptr += block // group_blocks * block_stride * (GRAD_Y.terms * GRAD_Y.width)
-    gain = scale  # from a logit to its place in the band
-    if mild_ptr is not None:
-        mild_x = load_mild(mild_ptr, stored_at(list_ptr, own, first, rows))
-        is_mild, mild_split, gain = try_mild(size_ptr, split_ptr, list_ptr, block, first, rows, scale, SPLITS)
     is_flawed = tl.min((bias == bias).to(tl.int32)) == 0
     if grad_x_ptr is not None and IN_ORDER:
         grad_x_ptr += ((block - first_block) * (tl.num_programs(0) // blocks * step) - first_tile) * (SIZE * PITCH)
@@ -186,22 +199,15 @@ def block_backward(
     for tile in tl.range(first, stop, disable_licm=True):
         row, is_row = rows_at(list_ptr, own, tl.arange(0, SIZE) + tile * SIZE, rows)
         if STREAMS:
-            logits = _streamed_products(x_ptr, split_ptr, row, column, X, SPLITS, ORDER) + bias[None, :]
-        elif mild_ptr is not None:
-            if is_mild:
-                logits = mild_logits(bias, in_registers(mild_x), mild_split)
-            else:  # nothing else needs the third terms, so they are given no room
-                whole = transposed(split[:2] + load_packed(split_ptr, column, SPLITS)[2:])
-                logits = add_logits(bias[None, :], in_registers(load_packed(x_ptr, row, X)), whole, X.terms, ORDER)
-            x = load_packed(x_ptr, row, X)
+            logits = _streamed_products(x_ptr, split_ptr, row, column, X, SPLITS, ORDER, SUM_ORDER) + bias[None, :]
         elif x_ptr is not None:
             x = load_packed(x_ptr, row, X)
             operand = in_registers(x) if X_IN_REGISTERS else x
-            logits = add_logits(bias[None, :], operand, transposed(split), X.terms, ORDER)
+            logits = _add_logits(bias[None, :], operand, split, split_slices, X.terms, ORDER, SUM_ORDER)
         else:
             logits = read_product(logit_ptr + block * SIZE, tile, split_stride) + bias[None, :]
         root = load_root(root_ptr, block, row, is_row, block_stride, IS_TOP)
-        positions = to_levels(to_slots(logits * gain + 0.5))
+        positions = to_levels(to_slots(logits * scale + 0.5))
         heap = descend(positions, root, is_flawed, HEIGHT, SPLIT)
         if leaf_ptr is not None:
             grad_y = (load_stacked if GRAD_Y.width < 16 else load_packed)(grad_y_ptr, row, GRAD_Y)
@@ -243,9 +249,6 @@ def block_backward(
             if grad_x_ptr is not None:
                 grad_x = multiply(terms, split, SUM_ORDER, SUM_ORDER)
                 add_rows(grad_x_ptr, grad_x, list_ptr, own, tile, rows, PITCH, not IN_ORDER)
-            if mild_ptr is not None:  # here it has registers, and the wait for the atomics hides it; row 0 costs least
-                next_row = stored_at(list_ptr, own, tl.minimum(tile + 1, stop - 1), rows)
-                mild_x = load_mild(mild_ptr, tl.where(is_mild, next_row, 0))
             if grad_split_ptr is not None and SUM_ORDER > 1:
                 grad_split = add_outer(grad_split, x_ptr, row, x, terms, X)
         bias = tl.load(bias_ptr + column)  # again, since to keep it through the turn would take 16 registers

@@ -73,7 +73,6 @@ class Chunk:
         launch(
             pack.pack_inputs, (self.padded + last.stop * SIZE) // pack.ROWS.value, self.gate, *problem.inputs,
             *(buffers[name] for name in ("x", "root", "split", "bias", "split_map", "leaf", "leaf_map")),
-            buffers.get("mild"), buffers.get("size"),
             self.rows, self.trees, self.depth, plan.top_trees, **gamma_arguments(problem.gamma, copy),
             FEATURES=self.features, OUTPUTS=self.outputs, GROUP=plan.group, X=plan.x, SPLITS=plan.splits,
             LEAVES=plan.leaves,
@@ -82,7 +81,9 @@ class Chunk:
             self.problem = problem._replace(gamma=copy)
         if not plan.holds_splits:
             logits = Target(buffers["logit"], last.stop * SIZE, False, SIZE, has_blocks=True)
-            self._multiply(_by_term(buffers["x"]), _by_term(buffers["split"]).mT, logits, plan.order)
+            self._multiply(
+                _by_term(buffers["x"]), _by_term(buffers["split"]).mT, logits, plan.order, plan.is_full_precision
+            )
         for tier in self.tiers[:-1] if plan.holds_leaves else self.tiers:
             self._forward(tier, slice(0, tier.blocks), None)
         if plan.has_lists:
@@ -197,7 +198,7 @@ class Chunk:
             **self._arguments(tier, blocks, step, plan.holds_leaves, "probability"),
             below_ptr=self._of_blocks("below", tier), y_ptr=y,
             blocks_below=0 if tier is self.tiers[-1] else self.tiers[self.tiers.index(tier) + 1].blocks,
-            **plan.forward_options(),
+            choices=plan.forward_choices(tier is self.tiers[-1]),
         )  # fmt: skip
 
     def _backward(
@@ -221,14 +222,13 @@ class Chunk:
             group_blocks=self.tiers[-1].blocks // self.groups, first_tile=tiles.start, segment=segment,
             FEATURES=self.features, GRAD_Y=plan.grad_y if has_leaves else None, IN_ORDER=plan.job.is_deterministic,
             MERGE=formula.text(self.problem.routing, "merge"),
-            **plan.backward_options(is_last),
+            choices=plan.backward_choices(is_last),
         )  # fmt: skip
 
     def _arguments(self, tier: Tier, blocks: slice, step: int, holds_leaves: bool, leaf_side: str) -> dict[str, Any]:
         """What the two kernels share."""
         plan, buffers, is_last = self.plan, self.buffers, tier is self.tiers[-1]
         of_leaves, has_leaves = buffers if is_last else {}, is_last and holds_leaves
-        of_mild = of_leaves if plan.may_be_mild else {}
         return {
             "gate_ptr": self.gate, "gamma_ptr": self.problem.gamma,
             "x_ptr": buffers["x"] if plan.holds_splits else None,
@@ -237,7 +237,6 @@ class Chunk:
             "root_ptr": self._of_parents("below", tier) if tier.first else buffers["root"],
             "list_ptr": of_leaves.get("list"), "count_ptr": of_leaves.get("count"),
             "leaf_ptr": buffers["leaf"] if has_leaves else None, "leaf_side_ptr": of_leaves.get(leaf_side),
-            "mild_ptr": of_mild.get("mild"), "size_ptr": of_mild.get("size"),
             "mark_ptr": self._of_blocks("mark", tier), "rows": self.rows, "block_stride": self.padded,
             "split_stride": len(buffers["split"]), "leaf_stride": len(buffers["leaf"]),
             "first_block": blocks.start, "blocks": blocks.stop - blocks.start, "step": step,
@@ -251,8 +250,8 @@ class Chunk:
             "STREAMS": plan.streams, "num_warps": 4,
         }  # fmt: skip
 
-    def _multiply(self, a: Tensor, b: Tensor, target: Target, order: int) -> None:
-        multiply_into(self.gate, a, b, target, order, self.plan.job.card)
+    def _multiply(self, a: Tensor, b: Tensor, target: Target, order: int, is_compensated: bool = False) -> None:
+        multiply_into(self.gate, a, b, target, order, self.plan.job.card, is_compensated)
 
     def _carve(self, buffers: Buffers, arena: Tensor | None) -> dict[str, Tensor]:
         return carve(self.problem.x.new_empty(size_of(buffers), dtype=torch.uint8) if arena is None else arena, buffers)

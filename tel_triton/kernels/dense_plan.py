@@ -2,23 +2,26 @@
 
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..problem import WORKSPACE_BYTES, Wanted
-from . import block, lists, mild
+from . import block, lists
+from .compiler import Choices
 from .job import Job, if_within
 from .launch import cdiv, power_of_2, round_up, with_registers
 from .sparse_launch import TAPE_BYTES, Budget, Walk
-from .terms import TERMS, Packing
+from .terms import FULL_ORDER, TERMS, Packing
 from .turns import Demand, Turn, best_turn
 
 SIZE = block.SIZE.value
 CHUNK_BYTES = WORKSPACE_BYTES * 39 // 64  # a walk that is launched too has the rest, or else partial sums do
 PRODUCT_BYTES = 18 * 10**6
-HELD_FEATURES, HELD_OUTPUTS = 128, 64  # or half, on a card with 99 KB of shared memory
+HELD_FEATURES = 128
+HELD_OUTPUTS = 64
+HELD_SHARES = (1, 0.5, 0.25, 0)  # of those, by `Job.narrowing`. At the last, `product` does all the multiplying.
 MAX_STEP = 32  # tensor cores truncate, so a program sums no more tiles than this
 
 Buffers = dict[str, tuple[torch.dtype, tuple[int, ...]]]
@@ -62,23 +65,30 @@ class Plan:
         self.job = job
         _, features, outputs, _, depth = job.shape
         x_terms, split_terms, leaf_terms = (TERMS[dtype] for dtype in job.dtypes[:3])
-        y_terms = min(2, TERMS[job.dtypes.y])
-        # Logits are divided by gamma, and values are subtracted from one another, so those need the higher order.
-        self.order = 2 if job.allows_tf32 else 3
-        self.sum_order = min(2, max(split_terms, leaf_terms, y_terms))
+        # Under autocast y is in half precision, and so is grad_y, so more terms would gain nothing.
+        self.is_full_precision = job.dtypes.y == job.dtypes.split_weight == torch.float32 and not job.allows_tf32
+        most_terms = FULL_ORDER.value if self.is_full_precision else 2
+        y_terms = min(most_terms, TERMS[job.dtypes.y])
+        # Logits are divided by gamma, and values are subtracted from one another, so those may need the higher order.
+        self.order = 2 if job.allows_tf32 else FULL_ORDER.value
+        self.sum_order = min(most_terms, max(split_terms, leaf_terms, y_terms))
+        # A tile's time, relative to bfloat16's, as the choice of algorithm counts it. Full precision takes longer
+        # still, but to probe more layers for that would slow their eager calls.
+        self.cost = 1 if self.sum_order == 1 else 2
         # Of a block's share of grad_x, whose factors are rounded to it anyway. Those of y may be exact.
         self.part_dtype = torch.bfloat16 if self.sum_order == 1 else torch.float32
 
-        self.is_small = is_small = job.card.shared_bytes < 160_000
-        splits_fit, leaves_fit = features <= HELD_FEATURES >> is_small, outputs <= HELD_OUTPUTS >> is_small
-        leaves_fit_alone = outputs <= 2 * HELD_OUTPUTS  # a block that keeps no splits has the registers for more
+        held_features = HELD_FEATURES * HELD_SHARES[job.narrowing]
+        held_outputs = HELD_OUTPUTS * HELD_SHARES[job.narrowing]
+        splits_fit = features <= held_features
+        leaves_fit = outputs <= held_outputs
+        leaves_fit_alone = outputs <= 2 * held_outputs  # a block that keeps no splits has the registers for more
         # Streaming costs a tile twice what `product` does, or four times in bfloat16, but it can follow lists.
-        is_deep = depth + self.sum_order > job.settings.stream_depth
+        is_deep = depth + self.cost > job.settings.stream_depth
         self.streams = is_deep and leaves_fit_alone and not (splits_fit and leaves_fit)
         self.holds_splits, self.holds_leaves = splits_fit or self.streams, leaves_fit or self.streams
-        self.backward_holds_leaves = self.holds_leaves or (  # it has no share of y to store
-            leaves_fit_alone and not splits_fit and job.card.shared_bytes > 200_000
-        )
+        # Backward has no share of y to store, so it may hold more leaves.
+        self.backward_holds_leaves = self.holds_leaves or (leaves_fit_alone and not splits_fit)
         self.has_lists = depth > block.FULL_HEIGHT and self.holds_splits and self.holds_leaves
         self.top_height = (depth - 1) % block.FULL_HEIGHT + 1
         self.top_trees, self.group = SIZE >> self.top_height, 1
@@ -87,13 +97,9 @@ class Plan:
         x_width = max(16, power_of_2(features)) if splits_fit and not self.streams else round_up(features, SIZE)
         y_width = round_up(outputs, SIZE)
         if self.holds_leaves:  # a product's 16 columns may be two terms of 8
-            y_width = max(16 // y_terms, power_of_2(self.group * outputs))
+            y_width = max(8 if y_terms == 2 else 16, power_of_2(self.group * outputs))
         self.x, self.splits = (Packing(terms, x_width, self.holds_splits) for terms in (x_terms, split_terms))
         self.leaves, self.grad_y = (Packing(terms, y_width, self.holds_leaves) for terms in (leaf_terms, y_terms))
-        # Narrower rows have few products to spare, and wider ones, or more outputs, leave backward no room.
-        is_float32, has_room = x_terms == split_terms == 3, x_width == SIZE and y_width <= 16
-        self.packs_mild = is_float32 and has_room and job.card.has_wgmma and job.routing.is_gentle
-        self.may_be_mild = self.packs_mild and self.order == 3
         self.x_pitch, self.y_pitch = round_up(features, 4), round_up(self.group * outputs, 4)
         self.walk_tape_bytes = TAPE_BYTES if self.has_lists and not self.streams else TAPE_BYTES // 2
 
@@ -107,7 +113,7 @@ class Plan:
         """The splits that a row must reach in a tree for the blocks to be faster than the walk."""
         share, (_, _, _, trees, depth) = self.job.settings.dense_share, self.job.shape
         if not self.has_lists:
-            return self.sum_order * share * 2**depth
+            return self.cost * share * 2**depth
         # Once many rows share the packing, lists cost little more than one path does. A walk gains nothing from
         # having too few rows to give each multiprocessor four warps.
         rows = max(rows, 4 * self.job.card.multiprocessors * self.rival.lanes // trees)
@@ -124,10 +130,7 @@ class Plan:
         return 1 if self.job.sum_trees else cdiv(trees, self.group)
 
     def kept(self, rows: int, trees: int) -> Buffers:
-        """What forward leaves for backward. Columns are those of all tiers, one after another.
-
-        It must not depend on PyTorch's flags, such as TF32's, which may change between the passes.
-        """
+        """What forward leaves for backward. Columns are those of all tiers, one after another."""
         tiers, rows = self.tiers(trees), round_up(rows, SIZE)
         columns, leaves = tiers[-1].stop * SIZE, tiers[-1].blocks * SIZE
         buffers: Buffers = {
@@ -141,9 +144,6 @@ class Plan:
             "below": (torch.float32, (tiers[-1].first, rows, SIZE)),
             "mark": (torch.int16, (tiers[-1].first, SIZE // lists.MARKS.value, rows)),
         }
-        if self.packs_mild:
-            buffers["mild"] = torch.float16, (rows // 2, 2, 2, 2, SIZE // 2)
-            buffers["size"] = torch.float32, (rows // mild.SIZED_ROWS.value,)
         if self.has_lists:
             buffers["list"] = torch.int32, (tiers[-1].blocks, rows)
             buffers["count"] = torch.int32, (tiers[-1].blocks, cdiv(rows, lists.SEGMENT_TILES.value * SIZE))
@@ -170,17 +170,25 @@ class Plan:
         one_part = 4 * rows * (self.x_pitch * self.holds_splits + self.y_pitch * self.holds_leaves)
         return size_of(self.kept(rows, trees)) + size_of(self.scratch(rows, trees)) + one_part
 
+    def _is_one_chunk(self, rows: int, trees: int) -> int:
+        """1 or 0, as from `if_within`."""
+        if self.holds_leaves or self.holds_splits:
+            return if_within(self._bytes(rows, trees), CHUNK_BYTES)
+        # There are no partial sums, so backward's scratch may have their room. A walk runs before it is allocated.
+        most_bytes = WORKSPACE_BYTES - PRODUCT_BYTES - self.walk_tape_bytes
+        return if_within(size_of(self.kept(rows, trees)), CHUNK_BYTES) * if_within(self._bytes(rows, trees), most_bytes)
+
     @cached_property
     def tape_bytes(self) -> int:
         """Nothing is kept unless the job is one chunk."""
         rows, trees = self.job.shape.rows, self.job.shape.trees
-        return size_of(self.kept(rows, trees)) * if_within(self._bytes(rows, trees), CHUNK_BYTES)
+        return size_of(self.kept(rows, trees)) * self._is_one_chunk(rows, trees)
 
     @cached_property
     def chunk(self) -> tuple[int, int]:
         """Rows and trees."""
         rows, trees = self.job.shape.rows, self.job.shape.trees
-        while self._bytes(rows, trees) > CHUNK_BYTES and (rows > SIZE or trees > 1):
+        while not self._is_one_chunk(rows, trees) and (rows > SIZE or trees > 1):
             if trees == 1 or rows > 4096:  # with fewer rows, packing the trees would take much of the time
                 rows = round_up(cdiv(rows, 2), SIZE)
             else:
@@ -197,48 +205,46 @@ class Plan:
         idle = max(0, self.walk_tape_bytes - self.tape_bytes)  # a walk that is launched too may have the longer tape
         return max(0, WORKSPACE_BYTES - PRODUCT_BYTES - idle - self._bytes(*self.chunk))
 
-    def forward_options(self) -> dict[str, Any]:
+    def forward_choices(self, is_last: bool) -> Choices:
         """A program waits for each product, and only others can route meanwhile: four of them, if the rows allow."""
         if self.streams:
-            return {"PREFETCHES": False, "num_stages": self._stream_stages}
+            return Choices([{"PREFETCHES": False, "num_stages": stages} for stages in (2, 1)])
         is_light = not self.holds_splits or self.x.width <= SIZE
-        # Other products hold the splits in registers too.
-        registers = with_registers(128) if is_light and self.job.card.has_wgmma else {}
-        return {"PREFETCHES": is_light and self.x.terms == 1, "num_stages": 1, **registers}
+        options = {"PREFETCHES": is_light and self.x.terms == 1, "num_stages": 1}
+        # Products other than wgmma hold the splits in registers too, and an upper tier's compensated ones would spill.
+        if is_light and self.job.card.has_wgmma and (is_last or not self.is_full_precision):
+            options |= with_registers(128)
+        return Choices([options])
 
-    def backward_options(self, is_last: bool) -> dict[str, Any]:
-        """What it does with the shared memory that is left once a second program has its half."""
-        x, grad_y, has_leaves = self.x, self.grad_y, is_last and self.backward_holds_leaves
-        sums = {"X_SUMS": self._sums(x), "Y_SUMS": self._sums(grad_y) if has_leaves else 0}
-        if self.streams:
-            return {"X_IN_REGISTERS": False, "LEAVES_LAST": False, "num_stages": self._stream_stages, **sums}
-        takes_x = is_last and x.width >= SIZE  # a narrower one would no longer be loaded ahead
-        # Sizes are in columns of 64 rows of bfloat16. These are what Triton 3.6 was seen to allocate.
-        x_tile, y_tile = x.terms * x.width * self.holds_splits, grad_y.terms * grad_y.width * has_leaves
-        stacked = SIZE * ((x.width < sums["X_SUMS"]) + (grad_y.width < sums["Y_SUMS"] == SIZE))
-        splits, leaves = self.splits.terms * x.width * self.holds_splits, self.leaves.terms * max(16, grad_y.width)
-        computed = SIZE * self.sum_order
-        held = splits + leaves * has_leaves + computed + stacked + y_tile + x_tile * (not takes_x)
-        tile = x_tile + (y_tile or 2 * SIZE) + stacked  # or else the leaves' values
-        room = max(0, self.job.card.shared_bytes // 2 // (2 * SIZE) - held)
-        ahead = min(room // tile, 1 if x.terms > 1 and x.width >= SIZE else 2)  # the fastest on an H100
-        return {
-            "X_IN_REGISTERS": takes_x and ahead > 0,
-            # The probabilities then wait in shared memory, where two terms of them would spill.
-            "LEAVES_LAST": self.holds_splits and self.sum_order > 1 and 0 < ahead * tile <= room - computed,
-            "num_stages": 1 + ahead * (1 + (is_last and self.has_lists)),  # Triton reads a list as far ahead again
-            **sums,
+    def backward_choices(self, is_last: bool) -> Choices:
+        """Backward spends what shared memory it can on loading ahead, while a second program still has room."""
+        has_leaves = is_last and self.backward_holds_leaves
+        plain = {
+            "X_SUMS": self._sums(self.x),
+            "Y_SUMS": self._sums(self.grad_y) if has_leaves else 0,
+            "X_IN_REGISTERS": False,
+            "LEAVES_LAST": False,
+            "num_stages": 1,
         }
+        if self.streams:
+            return Choices([plain | {"num_stages": 2}, plain])
+        is_wide = self.x.width >= SIZE
+        stages_per_tile = 2 if is_last and self.has_lists else 1  # Triton reads a list as far ahead again
+        options = []
+        for tiles_ahead in (1,) if is_wide and self.x.terms > 1 else (2, 1):  # more were no faster on an H100
+            # A narrow x in registers would no longer be loaded ahead.
+            ahead = plain | {"X_IN_REGISTERS": is_last and is_wide, "num_stages": 1 + tiles_ahead * stages_per_tile}
+            if has_leaves and self.holds_splits and self.sum_order > 1:
+                # The probabilities then wait in shared memory. In registers, two terms of them would spill.
+                options.append(ahead | {"LEAVES_LAST": True})
+            options.append(ahead)
+        return Choices([*options, plain], resident=2)
 
     def _sums(self, packing: Packing) -> int:
         """The height of a weight's gradient in registers. wgmma needs 64, and other products spill at 32."""
-        may_stack = min(packing.terms, self.sum_order) > 1 and self.job.card.has_wgmma and not self.streams
+        has_two_terms = self.sum_order == 2 and packing.terms > 1
+        may_stack = has_two_terms and self.job.card.has_wgmma and not self.streams
         return SIZE if may_stack and packing.width == SIZE // 2 else max(16, packing.width)
-
-    @property
-    def _stream_stages(self) -> int:
-        """As many as shared memory has room for."""
-        return 2 if self.grad_y.width < SIZE and not self.is_small else 1
 
     def step(self, rows: int, tier: Tier) -> int:
         """Tiles of rows to a program."""

@@ -11,6 +11,7 @@ import triton
 from ..problem import Problem, Shape
 from ..routing import Routing
 from .card import Card, current_card
+from .launch import larger, smaller
 
 TABLE = Path(__file__).with_name("tuned.json")  # by `table_key`, and written by kernels/adopt.py
 
@@ -55,6 +56,7 @@ class Job(NamedTuple):
     is_deterministic: bool  # only backward can be anything else
     card: Card
     settings: Settings
+    narrowing: int = 0  # steps down from the widest rows and outputs that a block holds, until the kernels fit
 
     @staticmethod
     def of(problem: Problem, is_backward: bool = False) -> "Job":
@@ -72,5 +74,5 @@ class Job(NamedTuple):
 
 
 def if_within(size: int, limit: int) -> int:
-    """1 or 0, with no branch, since torch.compile asks for the size of a tape with a symbolic number of rows."""
-    return torch.sym_min(1, limit // torch.sym_max(size, 1))
+    """1 or 0, with no branch, so that the size may be symbolic."""
+    return smaller(1, limit // larger(size, 1))

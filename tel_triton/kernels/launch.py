@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,6 +16,10 @@ INTERPRETED = tl.constexpr(card.INTERPRETED)
 VOTES = tl.constexpr(32)  # numbers in a gate
 
 _kernels: list[Any] = []
+
+# min and max with no branch, since torch.compile asks for the size of a tape with a symbolic number of rows.
+smaller = cast(Callable[[int, int], int], torch.sym_min)
+larger = cast(Callable[[int, int], int], torch.sym_max)
 
 
 def launchable(kernel: Callable[..., None]) -> Any:
@@ -48,7 +53,7 @@ def power_of_2(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-def with_registers(count: int) -> dict[str, int]:
+def with_registers(count: int) -> dict[str, Any]:
     """A launch's option. Unless told how many it may take, ptxas saves registers by waiting for each load in turn."""
     return {"maxnreg": count} if card.current_card().is_nvidia else {}
 

@@ -5,17 +5,15 @@ import triton.language as tl
 
 from .block import SIZE, leaf_at, shuffled, split_at
 from .launch import is_shut, launchable, take_gamma
-from .mild import SIZED_ROWS, store_mild
 from .terms import store_terms, to_terms
 
-ROWS = SIZED_ROWS  # to a program
+ROWS = tl.constexpr(16)  # to a program
 
 
 @triton.jit
 def _pack(
     source: tl.tensor, first: tl.tensor, stop: tl.tensor, target_ptr: tl.tensor, row: tl.tensor,
-    PACKING: tl.constexpr, CLEAN: tl.constexpr,
-    ONES_AT: tl.constexpr = -1, mild_ptr: tl.tensor = None, size_ptr: tl.tensor = None,
+    PACKING: tl.constexpr, CLEAN: tl.constexpr, ONES_AT: tl.constexpr = -1,
 ) -> tl.tensor:  # fmt: skip
     """Pack the columns [first, stop) of the rows at `source`. Returns 1 for a finite row, and NaN for any other.
 
@@ -34,8 +32,6 @@ def _pack(
         else:  # a GPU's own NaN has every bit set, and rounding would carry it out of the first term
             bits = tl.where(values == values, values.to(tl.int32, bitcast=True), 0x7FC00000)
             values = bits.to(tl.float32, bitcast=True)
-        if mild_ptr is not None:  # such rows are one chunk
-            store_mild(mild_ptr, size_ptr, row, shuffled(values))
         values = tl.where(column == ONES_AT, 1, values)
         target = target_ptr + row[:, None] * (PACKING.terms * WIDTH) + column
         store_terms(target, WIDTH, to_terms(shuffled(values) if PACKING.is_shuffled else values, PACKING.terms))
@@ -67,7 +63,6 @@ def pack_inputs(
     gate_ptr: tl.tensor, x_ptr: tl.tensor, split_ptr: tl.tensor, leaf_ptr: tl.tensor, bias_ptr: tl.tensor,
     packed_x_ptr: tl.tensor, root_ptr: tl.tensor, packed_split_ptr: tl.tensor, packed_bias_ptr: tl.tensor,
     split_map_ptr: tl.tensor, packed_leaf_ptr: tl.tensor, leaf_map_ptr: tl.tensor,
-    mild_ptr: tl.tensor, size_ptr: tl.tensor,
     rows: tl.tensor, trees: tl.tensor, depth: tl.tensor, top_trees: tl.tensor,
     gamma_ptr: tl.tensor, copy_ptr: tl.tensor, gamma: tl.float64,
     FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, GROUP: tl.constexpr,
@@ -76,7 +71,7 @@ def pack_inputs(
     """The first programs each pack ROWS rows of x, and the rest ROWS columns of a block.
 
     A row's root is the probability with which it enters a tree: 1, or NaN if it is not finite. Its padding starts with
-    a 1, so that the product for the splits' gradient gives the biases' too. `mild` and `size` are as mild.py has them.
+    a 1, so that the product for the splits' gradient gives the biases' too.
 
     Blocks are counted tier by tier, and a top one has `top_trees` trees. A column's bias is NaN if its split is not
     finite, or gamma is not positive. The maps give its split and its leaf, counted over all trees, or -1. Where a
@@ -88,7 +83,7 @@ def pack_inputs(
     block, place = tl.program_id(0) // (SIZE // ROWS), tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     if block < tl.cdiv(rows, SIZE):
         x, width = x_ptr + place * FEATURES, tl.where(place < rows, FEATURES, 0)[:, None]
-        root = _pack(x, 0, width, packed_x_ptr, place, X, True, FEATURES, mild_ptr, size_ptr)
+        root = _pack(x, 0, width, packed_x_ptr, place, X, True, FEATURES)
         tl.store(root_ptr + place, root)
         return
 

@@ -9,16 +9,25 @@ from torch import Tensor
 
 from .block import unshuffled
 from .card import Card
+from .compiler import Choices
 from .launch import cdiv, is_shut, launchable
 from .replay import launch
 from .sums import Target, add_parts, write
-from .terms import add_logits, load_terms, multiply
+from .terms import SLICE, add_logits, compensated_product, load_terms, multiply
 
 ROWS = 128
+# The columns that a step of the sum takes, of which 64 are a cache line, and the steps that are loaded at once.
+PIPELINES = ((64, 4), (64, 3), (64, 2), (32, 3), (32, 2), (32, 1))
+COMPENSATED_PIPELINES = ((SLICE.value, 4), (SLICE.value, 2))  # a step of several slices would spill
 
 
-def multiply_into(gate: Tensor | None, a: Tensor, b: Tensor, target: Target, order: int, card: Card) -> None:
-    """a @ b, for views [groups, terms, rows, length] and [groups, terms, length, columns] of packed matrices."""
+def multiply_into(
+    gate: Tensor | None, a: Tensor, b: Tensor, target: Target, order: int, card: Card, is_compensated: bool = False
+) -> None:
+    """a @ b, for views [groups, terms, rows, length] and [groups, terms, length, columns] of packed matrices.
+
+    With `is_compensated`, it is `terms.compensated_product`.
+    """
     groups, a_terms, rows, length = a.shape
     a_terms, b_terms, columns = min(a_terms, order), min(b.shape[1], order), b.shape[3]
     is_plain = a_terms == b_terms == 1
@@ -26,9 +35,6 @@ def multiply_into(gate: Tensor | None, a: Tensor, b: Tensor, target: Target, ord
     # addresses of a target that cannot be written in vectors.
     is_broad = (target.unit > 128 and target.unit % 4 == 0) or target.has_blocks
     tile_columns = 256 if is_plain and is_broad and a.stride(3) == 1 else 128
-    room = card.shared_bytes // (2 * (ROWS * a_terms + tile_columns * b_terms))  # of the sum's length
-    step = 64 if room >= 128 else 32  # 64 are a cache line
-    stages = min(4, room // step)
     tiles = groups * cdiv(rows, ROWS) * cdiv(columns, tile_columns)
     shares = 1 if groups > 1 else max(1, min(card.multiprocessors // tiles, length // 256))
     parts, own = None, target
@@ -37,11 +43,19 @@ def multiply_into(gate: Tensor | None, a: Tensor, b: Tensor, target: Target, ord
         own = Target(parts.flatten(0, 1), target.width, False, target.unit)
     launch(
         product, tiles * shares, gate, a, b, *a.stride(), *b.stride(), rows, columns, length, shares, **own.arguments,
-        A_TERMS=a_terms, B_TERMS=b_terms, ORDER=order, ROWS=ROWS, COLUMNS=tile_columns, STEP=step,
-        FOR_BLOCKS=target.has_blocks, num_warps=8, num_stages=stages,
+        A_TERMS=a_terms, B_TERMS=b_terms, ORDER=order, ROWS=ROWS, COLUMNS=tile_columns,
+        FOR_BLOCKS=target.has_blocks, IS_COMPENSATED=is_compensated, num_warps=8,
+        choices=_choices(ROWS * a_terms + tile_columns * b_terms, is_compensated, card),
     )  # fmt: skip
     if parts is not None:
         add_parts(gate, parts, target)
+
+
+def _choices(tile_rows: int, is_compensated: bool, card: Card) -> Choices:
+    """A pipeline whose bfloat16 tiles alone would overflow shared memory is not worth compiling."""
+    pipelines = COMPENSATED_PIPELINES if is_compensated else PIPELINES
+    fitting = [(step, stages) for step, stages in pipelines if 2 * tile_rows * step * stages <= card.shared_bytes]
+    return Choices([{"STEP": step, "num_stages": stages} for step, stages in fitting or pipelines[-1:]])
 
 
 @launchable
@@ -53,7 +67,7 @@ def product(
     out_ptr: tl.tensor, map_ptr: tl.tensor, out_rows: tl.tensor, out_columns: tl.tensor, pitch: tl.tensor,
     width: tl.tensor, adds: tl.tensor, UNIT: tl.constexpr, A_TERMS: tl.constexpr, B_TERMS: tl.constexpr,
     ORDER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, FOR_BLOCKS: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    IS_COMPENSATED: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns one tile of one group, and one of the sum's shares, which lie one below another in the target.
 
@@ -76,6 +90,9 @@ def product(
         b_terms = load_terms(b, b_term_stride, B_TERMS, (column < columns)[None, :])
         if A_TERMS * B_TERMS == 1:
             total = multiply(a_terms, b_terms, A_TERMS, ORDER, total)
+        elif IS_COMPENSATED:
+            large, small = compensated_product(a_terms, b_terms, b_terms[:1], A_TERMS)
+            total = (total + large) + small
         elif FOR_BLOCKS:
             total = add_logits(total, a_terms, b_terms, A_TERMS, ORDER)
         else:  # tensor cores truncate: left to them, a sum of 4,096 has 13 times float32's error

@@ -5,17 +5,16 @@ each tensor as a place in an argument, in a result, or in one arena for all the 
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import Context, ContextVar
+from contextvars import ContextVar
 from functools import lru_cache
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
-from .card import current_card, current_stream, takes_addresses
+from .card import current_stream, takes_addresses
+from .compiler import NO_CHOICES, Call, Choices, card_options, choose
 
 Results = Sequence[Tensor | None]
 
@@ -27,31 +26,32 @@ class Launch(NamedTuple):
 
 
 _noted: ContextVar[list[Launch] | None] = ContextVar("noted", default=None)
-_only_compiles = ContextVar("only_compiles", default=False)
+_collected: ContextVar[list[Call] | None] = ContextVar("collected", default=None)
 
 
-def launch(kernel: Any, programs: int, *arguments: Any, **named: Any) -> None:
-    named["enable_fp_fusion"] = True  # Triton 3.10 will stop fusing multiplies and adds unless asked
-    if "OVERLAPS" in kernel.arg_names:
-        named |= {"OVERLAPS": True, "launch_pdl": True} if current_card().overlaps_launches else {"OVERLAPS": False}
-    if _only_compiles.get():
-        kernel.warmup(*arguments, grid=(programs,), **named)
+def launch(kernel: Any, programs: int, *arguments: Any, choices: Choices = NO_CHOICES, **named: Any) -> None:
+    """Launch a one-dimensional grid, with the first of the choices that fits the card."""
+    named |= card_options(kernel)
+    if (collected := _collected.get()) is not None:
+        collected.append(Call(kernel, arguments, named, choices))
         return
+    if choices is not NO_CHOICES:
+        named |= choose(Call(kernel, arguments, named, choices))
     compiled = kernel[(programs,)](*arguments, **named)
     if (noted := _noted.get()) is not None:
         rest = [named[name] for name in kernel.arg_names[len(arguments) :]]
         noted.append(Launch(compiled or kernel, (programs, 1, 1), [*arguments, *rest]))
 
 
-def compile_together(work: Callable[[], object]) -> None:
-    """Compile the kernels of `work()` side by side, and launch none. A launch will raise any error."""
-
-    def rehearse() -> None:
-        _only_compiles.set(True)
-        with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
-            work()
-
-    Context().run(rehearse)
+def calls_of(work: Callable[[], object]) -> list[Call]:
+    """What `work()` would launch. Nothing is launched."""
+    calls: list[Call] = []
+    token = _collected.set(calls)
+    try:
+        work()
+    finally:
+        _collected.reset(token)
+    return calls
 
 
 def run(key: Hashable, given: Sequence[Any], work: Callable[[], Results]) -> Results:

@@ -12,7 +12,7 @@ from ..problem import SLAB_ROWS, WORKSPACE_BYTES, Gradients, Problem, Wanted
 from . import chunks, formula
 from .chunks import ALL, cut
 from .job import Job, if_within
-from .launch import cdiv, gamma_arguments, power_of_2, round_up, with_registers
+from .launch import cdiv, gamma_arguments, power_of_2, round_up, smaller, with_registers
 from .replay import launch
 from .sparse import walk_backward, walk_forward
 from .sums import Four, Target, add_parts, copy_all
@@ -81,7 +81,7 @@ class Walk:
         """
         _, _, _, trees, depth = self.job.shape
         wanted = round_up(rows, self.lanes) * trees * ((3 << min(depth, max(9, depth // 2))) + self.least_room)
-        return torch.sym_min(wanted, max(self.records, 32 * cdiv(trees, self.most_trees) * self.least_room))
+        return smaller(wanted, max(self.records, 32 * cdiv(trees, self.most_trees) * self.least_room))
 
     @cached_property
     def tape_bytes(self) -> int:

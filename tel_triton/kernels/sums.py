@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -29,7 +29,7 @@ class Target(NamedTuple):
     has_blocks: bool = False  # its columns are those of blocks: usually many, and stored `unshuffled`
 
     @property
-    def arguments(self) -> dict[str, object]:
+    def arguments(self) -> dict[str, Any]:
         rows, columns = self.matrix.shape
         return {
             "out_ptr": self.matrix, "map_ptr": self.row_map, "out_rows": rows, "out_columns": columns,

@@ -16,6 +16,8 @@ import triton.language as tl
 from .launch import INTERPRETED, rounded
 
 TERMS = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
+FULL_ORDER = tl.constexpr(3)
+SLICE = tl.constexpr(16)  # one tensor-core instruction sums this many products, and truncates once
 
 
 class Packing(NamedTuple):
@@ -90,14 +92,57 @@ def multiply(
 
 
 @triton.jit
-def add_logits(total: tl.tensor, a: tl.tuple, b: tl.tuple, A_TERMS: tl.constexpr, ORDER: tl.constexpr) -> tl.tensor:
-    """total + a @ b, with as little truncation as can be: it errs always toward 0, so rows do not average it away.
+def add_product(total: tl.tensor, a: tl.tuple, b: tl.tuple, A_TERMS: tl.constexpr, ORDER: tl.constexpr) -> tl.tensor:
+    """total + a @ b, where the total may hold any number of such products.
 
-    The total, the large product and the small ones are added outside the tensor cores, by fma, since Triton would hand
-    a plain sum back to them. Alone, the large product has few bits to lose, and it may cancel a bias exactly.
+    Tensor cores would truncate the total at every instruction, always toward 0. So at full order it is added outside
+    them, by fma, since Triton would hand a plain sum back to them.
+    """
+    if ORDER == FULL_ORDER:
+        return tl.fma(multiply(a, b, A_TERMS, ORDER), 1.0, total)
+    else:
+        return multiply(a, b, A_TERMS, ORDER, total)
+
+
+@triton.jit
+def add_logits(total: tl.tensor, a: tl.tuple, b: tl.tuple, A_TERMS: tl.constexpr, ORDER: tl.constexpr) -> tl.tensor:
+    """total + a @ b, with the large product apart from the small ones.
+
+    Alone, the large product has few bits to lose to truncation, and it may cancel a bias exactly.
     """
     if len(a) * len(b) == 1:
         return tl.fma(multiply(a, b, A_TERMS, 1), 1.0, total)
     else:
         small = multiply(a, b, A_TERMS, ORDER, None, 1)
         return tl.fma(small, 1.0, tl.fma(multiply(a, b, A_TERMS, 1), 1.0, total))
+
+
+@triton.jit
+def slices(tile: tl.tensor) -> tl.tuple:
+    """[rows, columns] as tiles of up to SLICE columns."""
+    if tile.shape[1] <= SLICE:
+        return (tile,)
+    else:
+        halves = tl.reshape(tile, [tile.shape[0], 2, tile.shape[1] // 2])
+        low, high = tl.split(tl.permute(halves, (0, 2, 1)))
+        return slices(low) + slices(high)
+
+
+@triton.jit
+def compensated_product(a: tl.tuple, b: tl.tuple, b_slices: tl.tuple, A_TERMS: tl.constexpr) -> tl.tuple:
+    """a @ b at full order as (large, small), with what the tensor cores truncate put back.
+
+    Truncation errs toward 0. Where a bias cancels a large feature, it would move every row's logit the same way, and
+    the error would not average out over rows as rounding does. So the first terms are multiplied a slice at a time,
+    twice. The second time starts from minus the first result, which leaves the part that was cut off.
+
+    `b_slices` are those of b's first term, which a loop need make only once.
+    """
+    small = multiply(a, b, A_TERMS, FULL_ORDER, None, 1)
+    large = tl.zeros_like(small)
+    a_slices = slices(a[0])
+    for i in tl.static_range(len(a_slices)):
+        truncated = multiply((a_slices[i],), (b_slices[i],), 1, 1)
+        large = truncated if i == 0 else tl.fma(truncated, 1.0, large)
+        small = multiply((a_slices[i],), (b_slices[i],), 1, 1, tl.fma(truncated, -1.0, small))
+    return large, small

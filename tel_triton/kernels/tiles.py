@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from .block import SIZE, halves, shuffled, unshuffled
+from .block import SIZE, shuffled, unshuffled
 from .launch import rounded
 from .lists import rows_at
-from .terms import load_terms, multiply, transposed
+from .terms import add_product, load_terms, slices, transposed
 
 
 @triton.jit
@@ -35,7 +35,7 @@ def add_outer(
     """total + loaded.T @ factors, for these rows of a packed matrix. A total of twice the width takes them stacked."""
     if total.shape[0] > loaded[0].shape[1]:
         loaded = load_stacked(matrix_ptr, row, PACKING)
-    return multiply(transposed(loaded), factors, len(loaded), len(factors), total)
+    return add_product(total, transposed(loaded), factors, len(loaded), len(factors))
 
 
 @triton.jit
@@ -90,16 +90,6 @@ def read_product(matrix_ptr: tl.tensor, tile: tl.tensor, stride: tl.tensor) -> t
 
 
 @triton.jit
-def _pieces(tile: tl.tensor) -> tl.tuple:
-    """[rows, 1, columns] as tiles of up to 16 columns."""
-    if tile.shape[2] <= 16:
-        return (tl.reshape(tile, [SIZE, tile.shape[2]]),)
-    else:
-        low, high = halves(tile)
-        return _pieces(low) + _pieces(high)
-
-
-@triton.jit
 def add_rows(
     target_ptr: tl.tensor, values: tl.tensor, list_ptr: tl.tensor, own: tl.tensor, tile: tl.tensor, rows: tl.tensor,
     PITCH: tl.constexpr, ATOMIC: tl.constexpr, start: tl.tensor = 0,
@@ -107,7 +97,7 @@ def add_rows(
     """Add, or store, a product with shuffled columns straight from its accumulators, 16 columns at a time."""
     row, is_row = rows_at(list_ptr, own, stored_rows(tile), rows)
     values = tl.reshape(unshuffled(values), [4, 2, 8, values.shape[1]])
-    pieces = _pieces(tl.reshape(tl.permute(values, (1, 0, 2, 3)), [SIZE, 1, values.shape[3]]))
+    pieces = slices(tl.reshape(tl.permute(values, (1, 0, 2, 3)), [SIZE, values.shape[3]]))
     for j in tl.static_range(min(len(pieces), (PITCH + 15) // 16)):
         column = start + 16 * j + tl.arange(0, pieces[j].shape[1])[None, :]
         pointers, mask = target_ptr + row[:, None] * PITCH + column, is_row[:, None] & (column < PITCH)
