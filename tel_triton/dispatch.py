@@ -27,14 +27,16 @@ This file cannot be called backends.py: torch.compile skips any path that ends i
 
 import importlib
 import importlib.util
+import warnings
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import cpu, kernels
-from .checks import check_choice
+from .checks import cause_of, check_choice
 from .problem import NO_GRADIENTS, Gradients, Memo, Problem, Wanted
 
 # Modules are imported on first use, so that a GPU run does not wait for Numba and a laptop needs no Triton.
@@ -53,7 +55,7 @@ def resolve(name: str, x: Tensor) -> str:
         return name
     check_choice("backend", name, BACKENDS)
     if name == "auto":
-        return "triton" if x.is_cuda and HAS_TRITON else "reference"
+        return "triton" if x.is_cuda and triton_runs_on(x.device) else "reference"
     if name.startswith("cpu") and not (x.is_cpu or x.is_meta):
         raise ValueError(f"backend {name!r} needs tensors on the CPU, got x on {x.device}")
     if name.startswith("triton") and not HAS_TRITON:
@@ -61,6 +63,32 @@ def resolve(name: str, x: Tensor) -> str:
     if name == "triton_dense" and x.dtype == torch.float64:
         raise TypeError("backend 'triton_dense' takes float16, bfloat16 or float32, got x in torch.float64")
     return name
+
+
+def triton_runs_on(gpu: torch.device) -> bool:
+    """If Triton is installed but cannot run there, the first call warns with the cause."""
+    if not HAS_TRITON:
+        return False
+    if not torch.cuda.is_available():  # the tensors are fake, as when a program is exported for another machine
+        return True
+    return _try_triton(gpu)
+
+
+@cache
+def _try_triton(gpu: torch.device) -> bool:
+    try:
+        from .kernels import card
+
+        with torch.cuda.device(gpu):
+            card.load_a_kernel()
+    except Exception as error:
+        warnings.warn(
+            f"Triton cannot run on {gpu} ({cause_of(error)}). tel_triton uses plain PyTorch there instead, which "
+            "visits every node of a tree, and so takes far more time and memory.",
+            stacklevel=2,
+        )
+        return False
+    return True
 
 
 def _module(name: str) -> Any:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .checks import check_not_negative
+from .checks import check_not_negative, is_capturing
 from .layer import GAMMA_KEY, POWER_KEY, TreeEnsemble, own_rate
 
 Group = dict[str, Any]
@@ -89,8 +89,14 @@ class _Follower:
             if group["params"] and (layer := self.owners.get(group["params"][0])) is not None:
                 gamma, lr, power = float(layer.given_gamma), group["lr"], group.get(POWER_KEY, 1)
                 factor = (gamma / group.setdefault(GAMMA_KEY, gamma)) ** power
+                is_rate_on_device = isinstance(lr, Tensor) and lr.device == layer.gamma_value.device
+                if is_capturing(layer.gamma_value) and (not is_rate_on_device or group.get("weight_decay")):
+                    raise RuntimeError(
+                        "in a CUDA graph, the splits' rate can follow gamma only if their lr is a tensor on the GPU "
+                        "and they have no weight_decay. Otherwise step the optimiser outside the graph"
+                    )
                 self.unscaled.append((group, {name: group[name] for name in ("lr", "weight_decay") if name in group}))
-                if isinstance(lr, Tensor) and lr.device == layer.gamma_value.device:  # a graph's replay follows this
+                if is_rate_on_device:  # a graph's replay follows this
                     group["lr"] = (lr * (layer.gamma_value / group[GAMMA_KEY]) ** power).to(lr.dtype)
                 else:
                     group["lr"] = lr * factor

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from . import op
+from .checks import is_capturing
 
 MOST_CHANGES = 256  # between a forward pass and its backward
 UNNUMBERED = float("inf")
@@ -29,6 +30,7 @@ class History:
         self.changed_in_flight = False
         self.is_lost = False  # whether the changes that such a call needs were numbered by another thread
         self.serves_compiled_code = False
+        self.captured: Tensor | None = None  # the gamma of the last call, if a CUDA graph recorded it
         self.recomputing: tuple[op.Backward, Tensor] | None = None  # the latest in the running backward, and its gamma
 
     def record_change(self, gamma: Tensor) -> None:
@@ -54,13 +56,15 @@ class History:
             self.changes.clear()
         self.is_used, self.recomputing = True, None
         self.is_in_flight |= op.may_be_recomputed()
+        # Backward may be a graph of its own, and a change of gamma between the two replays is filed under no node.
+        self.captured = gamma.detach().clone() if is_capturing(gamma) and op.may_be_recomputed() else None
         return gamma
 
     def _recall(self, backward: op.Backward, present: Tensor) -> Tensor:
         # Nested checkpoints start a backward of their own, over nodes that the outer recomputation has just made.
         if self.recomputing and (self.recomputing[0] == backward or self.recomputing[0].task != backward.task):
             return self.recomputing[1]
-        gamma: Tensor | None = present
+        gamma: Tensor | None = self.captured if self.captured is not None and is_capturing(present) else present
         for next_node, before in reversed(self.changes):
             if next_node <= backward.node:
                 break
@@ -138,9 +142,12 @@ def _record_change(gamma: Tensor, value: Tensor) -> Tensor:
     return value.clone()  # a compiler drops an operator whose result is not used
 
 
-torch.library.define("tel_triton::gamma_in_force", "(Tensor gamma) -> Tensor")
+# A CUDA graph's replay would skip their bookkeeping, so mode="reduce-overhead" must leave them out of its graphs.
+_RUNS_PYTHON = (torch.Tag.cudagraph_unsafe,)
+
+torch.library.define("tel_triton::gamma_in_force", "(Tensor gamma) -> Tensor", tags=_RUNS_PYTHON)
 torch.library.impl("tel_triton::gamma_in_force", "default", _gamma_in_force)
 torch.library.register_fake("tel_triton::gamma_in_force", lambda gamma: torch.empty_like(gamma))
-torch.library.define("tel_triton::record_change", "(Tensor gamma, Tensor value) -> Tensor")
+torch.library.define("tel_triton::record_change", "(Tensor gamma, Tensor value) -> Tensor", tags=_RUNS_PYTHON)
 torch.library.impl("tel_triton::record_change", "default", _record_change)
 torch.library.register_fake("tel_triton::record_change", lambda gamma, value: torch.empty_like(value))

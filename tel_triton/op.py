@@ -21,9 +21,12 @@ from torch.nn import Parameter
 from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 
 from . import dispatch, export, kernels, reference, row_sparse
-from .checks import PLAIN, check_leaf_shape, check_split_shapes
+from .checks import PLAIN, check_devices, check_leaf_shape, check_split_shapes
 from .problem import NO_GRADIENTS, Gradients, Memo, Problem, Wanted, sum_dtype
 from .routing import STORED, Routing
+
+# torch.compile must call this and not trace it. `assume_constant_result` would import Dynamo, which takes a second.
+dispatch.triton_runs_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def tree_ensemble(problem: Problem, backend: str, sparse_grad: bool = False) -> Tensor:
@@ -105,12 +108,18 @@ def _unflatten(arguments: Sequence[Any]) -> tuple[Problem, list[Any]]:
     ), rest
 
 
+def _check_traced(problem: Problem) -> None:
+    """A traced graph comes straight to the operator with whatever it is given, and the kernels trust their inputs."""
+    x, split_weight, leaf_weight, split_bias = problem.inputs
+    check_devices(x, problem.gamma, split_weight=split_weight, leaf_weight=leaf_weight, split_bias=split_bias)
+    check_split_shapes(x, split_weight, split_bias)
+    check_leaf_shape(split_weight, leaf_weight)
+
+
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     _refuse_tangents()
     problem, (backend, keep) = _unflatten(arguments)
-    # A traced graph comes straight here with whatever it is given, and the kernels trust the shapes.
-    check_split_shapes(problem.x, problem.split_weight, problem.split_bias)
-    check_leaf_shape(problem.split_weight, problem.leaf_weight)
+    _check_traced(problem)
     return _forward_outputs(problem, *dispatch.forward(problem, backend, keep > 0 and dispatch.has_fixed_memo(backend)))
 
 
@@ -130,10 +139,11 @@ def _forward_outputs(problem: Problem, y: Tensor, memo: Memo) -> tuple[Tensor, T
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     """The gradients have their inputs' dtypes and share no storage. An unwanted one is empty."""
     problem, (backend, tape, grad_y, *wanted) = _unflatten(arguments)
+    check_devices(problem.x, problem.gamma, grad_y=grad_y, tape=tape)
     memo = (problem.gamma_tensor(), tape) if tape is not None and tape.numel() else ()
     gradients = _run_backward(problem, backend, memo, grad_y, Wanted(*wanted))
     return tuple(
-        grad_y.new_empty(0) if tensor is None or found is None else found.to(tensor, copy=found.storage_offset() > 0)
+        grad_y.new_empty(0) if tensor is None or found is None else found.to(tensor, copy=bool(found.storage_offset()))
         for tensor, found in zip(problem.inputs, gradients, strict=True)
     )
 

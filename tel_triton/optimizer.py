@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from .checks import check_not_negative
-from .dispatch import HAS_TRITON
+from .checks import check_not_negative, is_capturing
+from .dispatch import triton_runs_on
 
 
 class Rates(NamedTuple):
@@ -54,7 +54,11 @@ class LazyAdam(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:
-            rates = Rates._make(map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"])))
+            is_captured = bool(group["params"]) and is_capturing(group["params"][0])
+            if is_captured:
+                self._check_capturable(group)
+            lr = group["lr"] if is_captured else float(group["lr"])  # a replay reads the tensor again
+            rates = Rates(lr, *map(float, (*group["betas"], group["eps"], group["weight_decay"])))
             dense: dict[bool, list[tuple[Tensor, ...]]] = {}
             for parameter in group["params"]:
                 if (gradient := parameter.grad) is None:
@@ -69,8 +73,27 @@ class LazyAdam(Optimizer):
             for fused, members in dense.items():
                 parameters, gradients, averages, squares, counts = map(list, zip(*members, strict=True))
                 options: dict[str, Any] = {"fused": fused, "foreach": False, "amsgrad": False, "maximize": False}
+                options["capturable"] = is_captured
                 adamw(parameters, gradients, averages, squares, [], counts, **options, **rates._asdict())
         return loss
+
+    def _check_capturable(self, group: dict[str, Any]) -> None:
+        """A replay runs no Python, so whatever changes between steps must already be a tensor on the GPU."""
+        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+        lr = group["lr"]
+        for parameter in parameters:
+            state = self.state[parameter]
+            if parameter.grad.is_sparse or (state and state["step"].dim() > 0):
+                fault = "sparse gradients, whose size changes from step to step"
+            elif not state:
+                fault = "its first step, which every replay would repeat: take one step before the capture"
+            elif not isinstance(lr, Tensor) or lr.device != parameter.device:
+                fault = f"a rate that no scheduler could change: pass lr=torch.tensor(lr, device='{parameter.device}')"
+            elif "max_momentum" in group:
+                fault = "betas that a scheduler changes: give the scheduler cycle_momentum=False"
+            else:
+                continue
+            raise RuntimeError(f"a CUDA graph cannot capture LazyAdam with {fault}")
 
     def _state_of(self, parameter: Any) -> dict[str, Tensor]:
         state, gradient = self.state[parameter], parameter.grad
@@ -131,7 +154,7 @@ def row_update_for(parameter: Tensor) -> Callable[..., None]:
         from .cpu import adam as numba_adam
 
         return numba_adam.update_rows
-    if parameter.is_cuda and HAS_TRITON:
+    if parameter.is_cuda and triton_runs_on(parameter.device):
         from .kernels import adam as triton_adam
 
         return triton_adam.update_rows

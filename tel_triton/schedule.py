@@ -6,7 +6,7 @@ import numpy as np
 from torch import nn
 from torch.optim import Optimizer
 
-from .checks import check_count
+from .checks import check_count, is_capturing
 from .groups import follow_gamma, layers_of
 from .layer import fixed_gamma
 
@@ -44,6 +44,8 @@ class GammaScheduler:
         return [float(self.get_gamma(base_gamma, self.last_step)) for base_gamma in self.base_gammas]
 
     def step(self) -> None:
+        if is_capturing(self.layers[0].gamma_value):
+            raise RuntimeError("call GammaScheduler.step() outside the CUDA graph: every replay would set one gamma")
         self.last_step += 1
         self._set_gammas(self.get_last_gamma())
 
