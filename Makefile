@@ -4,9 +4,9 @@ OUT ?= out
 BUDGET ?= standard
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test lint suite adopt headline experiments figures
+.PHONY: demo test lint suite adopt publish headline experiments figures
 
-demo: .venv/installed
+demo: .venv/minimal
 	$(PYTHON) -m tel_triton speed --out $(OUT)
 
 test: .venv/installed
@@ -24,6 +24,9 @@ suite: .venv/installed
 adopt: .venv/installed
 	$(PYTHON) kernels/adopt.py $(OUT)
 
+publish: .venv/minimal
+	$(PYTHON) kernels/publish.py $(OUT)
+
 headline: .venv/installed
 	$(PYTHON) -m experiments speed --fresh
 	$(PYTHON) -m paper_figures speed
@@ -33,8 +36,16 @@ experiments: .venv/installed
 
 figures: .venv/installed
 	$(PYTHON) -m paper_figures
+	$(PYTHON) kernels/publish.py
 
+# The library alone. On Linux, PyTorch's GPU builds bring the Triton that they were released with.
+.venv/minimal: pyproject.toml
+	python3 -m venv .venv
+	$(PYTHON) -m pip install --editable . $(PINS)
+	touch $@
+
+# The development extras too. They include the library, so a later demo has nothing to install.
 .venv/installed: pyproject.toml
 	python3 -m venv .venv
 	$(PYTHON) -m pip install --editable ".[dev]" $(PINS)
-	touch $@
+	touch .venv/minimal $@

@@ -102,6 +102,45 @@ def describe_map(rows: pd.DataFrame) -> str:
     )
 
 
+def commits(rows: pd.DataFrame) -> str:
+    return ", ".join(rows.commit.unique())
+
+
+def figure_name(part: str, dtype: str) -> str:
+    if dtype == "float32":
+        return f"{part}.png"
+    return f"{part}-{dtype}.png"
+
+
+def write(suite: pd.DataFrame, out: Path) -> str:
+    """Write report.md and its plots into the folder `out`, and return the page."""
+    sections = [f"# Kernel suite: {suite.device[0]}\n"]
+    sections.append(f"Forward and backward, from `suite.csv`. Commit: {commits(suite)}.\n")
+    with matplotlib.rc_context(STYLE):
+        for (part, dtype), rows in suite.groupby(["part", "dtype"], sort=False):
+            cells = judged(rows)
+            if cells.empty:
+                continue
+            sections.append(f"## {part.capitalize()}, {dtype}\n")
+            if suite.commit.nunique() > 1:
+                sections.append(f"Commit: {commits(rows)}.\n")
+            if part == "scaling":
+                sections.append(markdown(scaling_table(rows)))
+            elif part == "map":
+                sections.append(describe_map(rows))
+                draw_map(rows).savefig(out / figure_name(part, dtype))
+            else:
+                sections.append(markdown(targets_table(rows)))
+                draw_targets(cells).savefig(out / figure_name(part, dtype))
+    untimed = suite[suite.status != "ok"]
+    if len(untimed):
+        columns = ["part", "workload", "dtype", "method", "status", "reason"]
+        sections.append(f"## Not timed\n\n{markdown(untimed.filter(columns).drop_duplicates())}")
+    page = "\n".join(sections)
+    (out / "report.md").write_text(page, encoding="utf-8")
+    return page
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
@@ -110,23 +149,7 @@ def main(argv: list[str] | None = None) -> None:
         suite = archive.read(out, "suite.csv")
     except FileNotFoundError as error:
         parser.error(str(error))
-    commits = ", ".join(suite.commit.unique())
-    sections = [f"# Kernel suite: {suite.device[0]}\n", f"Forward and backward, from `suite.csv`. Commit: {commits}.\n"]
-    with matplotlib.rc_context(STYLE):
-        for (part, dtype), rows in suite.groupby(["part", "dtype"], sort=False):
-            if (cells := judged(rows)).empty:
-                continue
-            tabulate = scaling_table if part == "scaling" else targets_table
-            body = describe_map(rows) if part == "map" else markdown(tabulate(rows))
-            sections.append(f"## {str(part).capitalize()}, {dtype}\n\n{body}")
-            if part != "scaling":
-                figure = draw_map(rows) if part == "map" else draw_targets(cells)
-                figure.savefig(out / f"{part}{'' if dtype == 'float32' else f'-{dtype}'}.png")
-    if len(untimed := suite[suite.status != "ok"]):
-        columns = ["part", "workload", "dtype", "method", "status", "reason"]
-        sections.append(f"## Not timed\n\n{markdown(untimed.filter(columns).drop_duplicates())}")
-    (out / "report.md").write_text(page := "\n".join(sections), encoding="utf-8")
-    print(page)
+    print(write(suite, out))
 
 
 if __name__ == "__main__":

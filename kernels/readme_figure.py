@@ -1,0 +1,123 @@
+"""The README's figure, with one panel for CUDA graphs and one for eager calls."""
+
+from typing import Any
+
+import matplotlib
+import numpy as np
+from comparison import Comparison, sizes_in_words, speed_up_in_words, trees_in_words
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
+
+from tel_triton.bench.speed_figure import LINES, MODES, PLAIN
+from tel_triton.style import GREY, STYLE
+
+# A README is about 830 pixels wide. At 9 inches, type of 11 points is then as large as the page's own.
+WIDTH_INCHES = 9
+README_STYLE: dict[Any, Any] = {"font.size": 11, "axes.titlesize": 11, "figure.titlesize": 11, "lines.markersize": 7}
+TIME_LABEL = "Forward + backward (ms)"
+
+
+def draw(comparison: Comparison) -> Figure:
+    """Time against depth for the main job, and time on each shape for the suite."""
+    with matplotlib.rc_context(STYLE | README_STYLE):
+        figure = _draw_depths(comparison) if comparison.is_main_job else _draw_shapes(comparison)
+        handles, labels = figure.axes[0].get_legend_handles_labels()
+        figure.legend(handles, labels, loc="outside lower center", ncols=2)
+    return figure
+
+
+def _draw_shapes(comparison: Comparison) -> Figure:
+    cases = comparison.cases
+    figure = Figure(figsize=(WIDTH_INCHES, 1.5 + 0.43 * len(cases)))
+    (panels,) = figure.subplots(1, len(comparison.modes), sharex=True, sharey=True, squeeze=False)
+    lines = range(len(cases))
+    for axes, mode in zip(panels, comparison.modes, strict=True):
+        layer_ms = cases[f"{mode}_ms"]
+        dense_ms = cases[f"{mode}_dense_ms"]
+        axes.hlines(lines, layer_ms, dense_ms, color="#BBBBBB", linewidth=2)
+        axes.plot(layer_ms, lines, linestyle="none", zorder=3, **_layer_look())
+        axes.plot(dense_ms, lines, linestyle="none", **_dense_look(comparison))
+        for line in lines:
+            _mark_shape(axes, comparison, mode, line)
+        axes.set(xscale="log", xlabel=TIME_LABEL, title=MODES[mode])
+        axes.xaxis.set(major_formatter=PLAIN, minor_formatter=NullFormatter())
+        axes.grid(False, axis="y")
+        axes.tick_params(axis="y", length=0)
+
+    first = panels[0]
+    low, high = first.get_xlim()
+    first.set_xlim(low, 6 * high)  # room for the speed-up beside the slowest time
+    first.set_ylim(len(cases) - 0.5, -0.5)
+    first.set_yticks([])
+    for line, case in cases.iterrows():
+        _name_shape(first, line, trees_in_words(case), points_up=6)
+        _name_shape(first, line, sizes_in_words(case), points_up=-6, color=GREY, size=9.5)
+    figure.suptitle(_title(comparison, comparison.weights.capitalize()), wrap=True)
+    return figure
+
+
+def _name_shape(axes: Axes, line: int, words: str, points_up: float, **look: Any) -> None:
+    """A tick's label would do, but it cannot have two sizes of type."""
+    axes.annotate(
+        words,
+        xy=(0, line),
+        xycoords=("axes fraction", "data"),
+        xytext=(-6, points_up),
+        textcoords="offset points",
+        ha="right",
+        va="center",
+        **look,
+    )
+
+
+def _mark_shape(axes: Axes, comparison: Comparison, mode: str, line: int) -> None:
+    """Write the speed-up to the right of a shape's two times, or why one of them is missing."""
+    case = comparison.cases.iloc[line]
+    layer_ms = case[f"{mode}_ms"]
+    dense_ms = case[f"{mode}_dense_ms"]
+    place: dict[str, Any] = {"xytext": (8, 0), "textcoords": "offset points", "va": "center"}
+    note: dict[str, Any] = place | {"color": GREY, "size": 9.5}
+    if np.isnan(layer_ms):
+        axes.annotate(f"tel-triton: {case.status}", (0, line), xycoords=("axes fraction", "data"), **note)
+    elif np.isnan(dense_ms):
+        axes.annotate(f"dense: {case.dense_status}", (layer_ms, line), **note)
+    else:
+        words = speed_up_in_words(case[f"{mode}_speed_up"])
+        axes.annotate(words, (max(layer_ms, dense_ms), line), weight="bold", **place)
+
+
+def _draw_depths(comparison: Comparison) -> Figure:
+    cases = comparison.cases[comparison.cases.sweep == "depth"]
+    figure = Figure(figsize=(WIDTH_INCHES, 4.4))
+    (panels,) = figure.subplots(1, len(comparison.modes), sharex=True, sharey=True, squeeze=False)
+    for axes, mode in zip(panels, comparison.modes, strict=True):
+        axes.plot(cases.depth, cases[f"{mode}_ms"], zorder=3, **_layer_look())
+        axes.plot(cases.depth, cases[f"{mode}_dense_ms"], **_dense_look(comparison))
+        for _, case in cases.dropna(subset=f"{mode}_speed_up").iterrows():
+            words = speed_up_in_words(case[f"{mode}_speed_up"])
+            above = (case.depth, max(case[f"{mode}_ms"], case[f"{mode}_dense_ms"]))
+            axes.annotate(words, above, xytext=(-5, 8), textcoords="offset points", ha="center", weight="bold")
+        axes.set(xlabel="Tree depth", xticks=cases.depth, yscale="log", title=MODES[mode])
+        axes.yaxis.set(major_formatter=PLAIN, minor_formatter=NullFormatter())
+        axes.margins(x=0.1, y=0.12)
+    panels[0].set_ylabel(TIME_LABEL)
+
+    first = cases.iloc[0]
+    setup = f"{first.trees:,} trees, γ = {first.gamma:g}, {sizes_in_words(first)}, {comparison.weights}"
+    figure.suptitle(_title(comparison, setup), wrap=True)
+    return figure
+
+
+def _title(comparison: Comparison, setup: str) -> str:
+    commits = ", ".join(comparison.commits)
+    return f"{comparison.device}, {comparison.dtype}, with the speed-up in bold\n{setup}. Commit timed: {commits}"
+
+
+def _layer_look() -> dict[str, Any]:
+    return LINES["smooth_step"] | {"label": "tel-triton"}
+
+
+def _dense_look(comparison: Comparison) -> dict[str, Any]:
+    label = comparison.baseline[0].upper() + comparison.baseline[1:]
+    return LINES["dense_compiled"] | {"label": label}
