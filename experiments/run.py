@@ -46,6 +46,7 @@ class Run:
             self._environment = describe(device) | versions
         # Code that is in no script, as in a notebook, may have changed unseen, so no other run takes its trials.
         self._identity = self._environment | {"commit": code.digest if script.is_file() else uuid4().hex}
+        del self._identity["source"]  # it changes with any edit to the package, even one that no trial depends on
 
     def sweep(self, trial: Trial, **settings: Any) -> Results:
         """Run `trial(device, **settings)` once for every combination. A tuple, list or range holds values to try."""

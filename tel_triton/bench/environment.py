@@ -2,7 +2,6 @@
 
 import platform
 import re
-import subprocess
 from contextlib import suppress
 from functools import cache
 from importlib import import_module, metadata
@@ -12,6 +11,10 @@ import numba
 import torch
 
 from ..dispatch import HAS_TRITON
+from . import provenance
+
+# A history without this commit is not the project's. A machine that is sent the files alone may start one of its own.
+FIRST_COMMIT = "32d085c1376142a3280de8758875f1471fba5b32"
 
 
 def default_device() -> torch.device:
@@ -35,6 +38,7 @@ def describe(device: torch.device) -> dict[str, str]:
         "triton": metadata.version("triton") if HAS_TRITON else "none",
         "numba": numba.__version__,
         "commit": _commit(),
+        "source": _source(),
     }
 
 
@@ -49,12 +53,20 @@ def device_name(device: torch.device) -> str:
 
 
 @cache
+def _source() -> str:
+    """It is read once, since a file that is edited during a run is not the code that runs."""
+    return provenance.source_hash()
+
+
+@cache
 def _commit() -> str:
-    root = Path(__file__).parents[2]
-    with suppress(OSError, subprocess.CalledProcessError):
-        if (root / ".git").exists():  # an installed copy may lie inside somebody else's repository
-            command = ["git", "describe", "--always", "--abbrev=12"]
-            commit = subprocess.check_output(command, cwd=root, text=True, stderr=subprocess.DEVNULL).strip()
-            is_changed = subprocess.call(["git", "diff", "--quiet", "HEAD", "--", "*.py"], cwd=root)
-            return f"{commit}-modified" if is_changed else commit
-    return "unknown"
+    """HEAD, with "-modified" if the code differs from it, or "unknown" if HEAD cannot be shown to be the project's."""
+    history = provenance.git_lines("rev-list", "HEAD")
+    if FIRST_COMMIT not in history:
+        return "unknown"
+    head = history[0]
+    label = head[: provenance.HASH_DIGITS]
+    changed_scripts = provenance.git_lines("diff", "--name-only", head, "--", "*.py")
+    if changed_scripts or provenance.source_hash_at(head) != _source():
+        return f"{label}-modified"
+    return label

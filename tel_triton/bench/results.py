@@ -15,7 +15,7 @@ from . import environment
 Row = dict[str, Any]
 
 # Read as numbers, the version 3.10 would become 3.1, and a commit such as 1234e56 a float.
-TEXT_COLUMNS = ("python", "torch", "triton", "numba", "commit")
+TEXT_COLUMNS = ("python", "torch", "triton", "numba", "commit", "source")
 
 
 def write(path: Path, rows: Iterable[Row], device: torch.device, *, key: Sequence[str] = ()) -> pd.DataFrame:
