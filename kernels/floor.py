@@ -27,8 +27,11 @@ def reach(case: Case) -> Reach:
 
 
 @cache
-def ceilings(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
-    """Bytes a second of a large copy, counting both ways, and flops a second of a large matrix product."""
+def ceilings(device: torch.device, dtype: torch.dtype, matmul_precision: str) -> tuple[float, float]:
+    """Bytes a second of a large copy, counting both ways, and flops a second of a large matrix product.
+
+    `matmul_precision` is PyTorch's present setting. It keeps TF32's rate and float32's apart in the cache.
+    """
     size, side = (2**28, 8192) if device.type == "cuda" else (2**24, 1024)
     source, matrix = torch.randn(size, device=device), torch.randn(side, side, device=device, dtype=dtype)
     target = torch.empty_like(source)
@@ -50,6 +53,6 @@ def floor(case: Case, reached: Reach, step: str) -> dict[str, float]:
         flops += 4 * (rows * trees * (reached.leaves - 1) * features + leaf_terms)
     if step == "training_step":  # Adam reads four numbers for each weight, and writes three
         numbers += 7 * weights
-    bandwidth, rate = ceilings(x.device, x.dtype)
+    bandwidth, rate = ceilings(x.device, x.dtype, torch.get_float32_matmul_precision())
     work = {"bytes": numbers * x.itemsize, "flops": flops, "bytes_per_s": bandwidth, "flops_per_s": rate}
     return work | {"floor_ms": 1e3 * max(work["bytes"] / bandwidth, flops / rate)}

@@ -15,8 +15,9 @@ WATCHED = ["sh", "-c", 'exec 3<&0; (read _ <&3; kill -9 0) & exec "$@" </dev/nul
 class Job(NamedTuple):
     name: str
     command: Sequence[str]
-    warm_ups: Sequence[Sequence[str]] = ()  # commands that compile what it needs, and may run beside any others
+    warm_ups: Sequence["Job"] = ()  # they compile what it needs, and may run beside any others
     most_seconds: float = 300
+    planned_seconds: float = 0  # an estimate, where the plan needs one
 
 
 class Outcome(NamedTuple):

@@ -9,7 +9,6 @@ import time
 STARTED = time.monotonic()  # importing PyTorch counts towards the time limit
 
 import argparse
-import hashlib
 import json
 import os
 import shlex
@@ -32,11 +31,15 @@ import torch
 from jobs import ROOT, Job
 from stages import Stage
 
-from tel_triton.bench import results
+from tel_triton.bench import provenance, results
 
 CLOSING_SECONDS = 5  # to stop the jobs and write the archive
-WARM_UP_SECONDS = 150
+# For all of a stage's warm-ups. With any job's own limit it fits in a command of ten minutes, so a job that comes
+# first in a command always gets a verdict, and is not started again in every later one.
+WARM_UP_SECONDS = 210
 GPU_BYTES_FOR_A_WORKER = 4e9
+# After these warnings the library goes on with a slower backend, whose times must not pass for the kernels'.
+FALLBACK_FILTERS = ("error:The tensor-core kernels", "error:Triton cannot run")
 
 
 class Run:
@@ -44,9 +47,8 @@ class Run:
 
     def __init__(self, out: Path, folder: Path, scratch: Path, plan: dict[str, Stage], device: str) -> None:
         self.out, self.folder, self.scratch, self.plan, self.device = out, folder, scratch, plan, device
-        sources = sorted(path for part in ("tel_triton", "kernels") for path in (ROOT / part).rglob("*.*"))
-        code = b"".join(path.read_bytes() for path in sources if path.suffix in (".py", ".json"))
-        self.code = hashlib.sha256(code).hexdigest()[:8]  # a borrowed machine may have no Git history
+        self.code = provenance.source_hash()
+        self.warmed_up: set[str] = set()  # by this command, since the compilers' caches do not travel to the next
         self.finished: dict[str, results.Row] = {}  # by job
         if (folder / "progress.json").exists():
             progress = json.loads((folder / "progress.json").read_text())
@@ -68,23 +70,39 @@ class Run:
             if is_finished or self.finished[job]["code"] != self.code:
                 del self.finished[job]
 
-    def run_stage(self, name: str, cores: int, deadline: float, environment: dict[str, str]) -> None:
-        left, logs, caches = self.left(name), self.folder / "logs", self.scratch / "inductor"
+    def warm_ups_left(self, name: str) -> list[Job]:
+        """Each one once, though jobs share some. The longest come first, so that all end at about the same time."""
+        by_name = {}
+        for job in self.left(name):
+            for warm_up in job.warm_ups:
+                if warm_up.name not in self.warmed_up:
+                    by_name[warm_up.name] = warm_up._replace(most_seconds=WARM_UP_SECONDS)
+        return sorted(by_name.values(), key=lambda warm_up: warm_up.planned_seconds, reverse=True)
+
+    def run_stage(self, name: str, cores: int, deadline: float, environment: dict[str, str], chosen: list[str]) -> None:
+        """`chosen` names all the stages that this command may run."""
+        stage = self.plan[name]
+        logs = self.folder / "logs"
+        caches = self.scratch / "inductor"
         environment = environment | {"TORCHINDUCTOR_CACHE_DIR": str(caches)}
-        # The compilers' caches do not travel, so these run again in each command that has the job left to do.
-        warm_ups = [
-            Job(f"{job.name}-warm-up-{index}", command, most_seconds=WARM_UP_SECONDS)
-            for job in left
-            for index, command in enumerate(job.warm_ups)
-        ]
-        list(jobs.run(warm_ups, cores, deadline, logs, environment))  # what fails here fails again in its job
+
+        # What fails in a warm-up fails again in its job, so the outcomes are not kept.
+        warm_up_deadline = min(deadline, time.monotonic() + WARM_UP_SECONDS)
+        list(jobs.run(self.warm_ups_left(name), cores, warm_up_deadline, logs, environment))
         # The baseline chose these tiles by timing them on a busy GPU. It must choose again, alone.
         for choice in caches.rglob("*.best_config"):
             choice.unlink()
-        with closing(jobs.run(left, self.plan[name].workers, deadline, logs, environment)) as outcomes:
+
+        later_warm_ups = []
+        if stage.warms_up in chosen:
+            later_warm_ups = self.warm_ups_left(stage.warms_up)
+        self.warmed_up.update(warm_up.name for warm_up in later_warm_ups)
+        queue = self.left(name) + later_warm_ups
+        with closing(jobs.run(queue, stage.workers, deadline, logs, environment)) as outcomes:
             for job, fault, seconds in outcomes:
-                self.finished[job] = {"fault": fault, "seconds": seconds, "code": self.code}
-                self.save()
+                if job not in self.warmed_up:
+                    self.finished[job] = {"fault": fault, "seconds": seconds, "code": self.code}
+                    self.save()
 
     def verdict(self, name: str) -> str:
         planned, left, failed = self.plan[name].jobs, len(self.left(name)), len(self.faults(name))
@@ -99,7 +117,7 @@ class Run:
         table = pd.DataFrame(
             {"stage": name, "verdict": self.verdict(name), "jobs' seconds": seconds(name)} for name in self.plan
         )
-        sections = [f"# GPU run: {self.device}\n", results.markdown(table)]
+        sections = [f"# GPU run: {self.device}\n", f"Source: {self.code}\n", results.markdown(table)]
         for name in self.plan:
             for job in self.faults(name)[:3]:
                 last_line = (self.folder / f"logs/{job}.log").read_text(errors="replace").strip().split("\n")[-1]
@@ -121,6 +139,7 @@ class Run:
 def job_environment(is_interpreted: bool) -> dict[str, str]:
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        "PYTHONWARNINGS": ",".join(filter(None, [os.environ.get("PYTHONWARNINGS"), *FALLBACK_FILTERS])),
         "PYTHONUNBUFFERED": "1",  # or a job that is stopped leaves an empty log
         "TRITON_INTERPRET": str(int(is_interpreted)),
         # Unless this is set, torch.compile moves Triton's cache in mid-process, and our kernels compile twice.
@@ -177,7 +196,7 @@ def main(argv: list[str] | None = None) -> None:
         with suppress(KeyboardInterrupt):
             for name in chosen:
                 if run.left(name) and (not has_worked or deadline - time.monotonic() > plan[name].least_seconds):
-                    run.run_stage(name, cores, deadline, environment)
+                    run.run_stage(name, cores, deadline, environment, chosen)
                     print(f"{name}: {run.verdict(name)}, at {time.monotonic() - STARTED:.0f} s", flush=True)
                     has_worked = True
         run.save()

@@ -2,6 +2,7 @@
 
 `run_gpu.py --stage sweep` compiles all of `CANDIDATES` side by side, and then tries each in a process of its own: a
 miscompiled kernel may give wrong gradients, or spoil the CUDA context for whatever runs after it.
+The times are under TF32, for which the default settings were chosen.
 """
 
 import argparse
@@ -12,7 +13,7 @@ from unittest.mock import patch
 import rehearsal
 import workloads
 
-from tel_triton.bench.measure import Method, measure
+from tel_triton.bench.measure import Method, measure, precision
 
 SPARSE, DENSE = "triton_sparse", "triton_dense"
 WORKLOADS = {SPARSE: ("very-deep", "transformer"), DENSE: ("many-trees", "deep", "middle")}
@@ -34,7 +35,7 @@ def try_candidate(out: Path, candidate: int, only_compile: bool, is_rehearsal: b
     device = rehearsal.pick_device(is_rehearsal)
     labels = {"changes": json.dumps(changes), "table_key": job.table_key(card.current_card())}
     rows = []
-    with patch.object(job, "settings_for", lambda _: job.Settings(**changes)):
+    with patch.object(job, "settings_for", lambda _: job.Settings(**changes)), precision("tf32"):
         for backend in backends:
             for workload in (workloads.find(name, workloads.GPU) for name in WORKLOADS[backend]):
                 case = (workload.tiny() if is_rehearsal else workload).case(device)

@@ -8,6 +8,8 @@ import torch
 from tel_triton.bench.measure import Case
 from tel_triton.checks import MAX_DEPTH, check_count, check_gamma
 
+FLOAT32_TARGET = 2  # the same on every workload, since at full precision accuracy comes before speed
+
 
 class Workload(NamedTuple):
     workload: str
@@ -42,8 +44,8 @@ class Workload(NamedTuple):
         return self._replace(rows=4, features=3, outputs=2, trees=1, depth=2)
 
 
-def _targets(float32: float, bfloat16: float) -> dict[str, float]:
-    return {"float32": float32, "bfloat16": bfloat16}
+def _targets(tf32: float, bfloat16: float) -> dict[str, float]:
+    return {"bfloat16": bfloat16, "tf32": tf32, "float32": FLOAT32_TARGET}
 
 
 GPU = [  # the targets are for an H100

@@ -54,7 +54,9 @@ def main(argv: list[str] | None = None) -> None:
     add("--gamma-depth", type=_option(depth), metavar="D", help="default: 10")
     add("--dtype", choices=TOLERANCES, help="default: float32")
     add("--backend", choices=BACKENDS, help="default: auto")
-    add("--check-only", action="store_true", default=False, help="train and compare with float64; time nothing")
+    add_untimed = command.add_mutually_exclusive_group().add_argument
+    add_untimed("--check-only", action="store_true", default=False, help="train and compare with float64; time nothing")
+    add_untimed("--only-compile", action="store_true", help="fill the cache of the layer's kernels; time nothing")
     options = vars(parser.parse_args(argv))
 
     from .bench import speed  # after parsing, so that --help does not wait for scikit-learn and Matplotlib

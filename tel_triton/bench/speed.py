@@ -21,6 +21,8 @@ from .training import random_batches, train
 
 TRAINING_ROWS, LEARNING_RATE = 256, 0.01
 DEFAULT_SIZES = {"cpu": (256, 10), "cuda": (8192, 32)}  # rows and trees; fewer would leave a GPU waiting for Python
+# A GPU's times vary little, so it needs fewer runs of each cell than a CPU does.
+MOST_GPU_SECONDS_EACH = 0.05
 WEIGHT_COPIES = 15  # the weights and, for each of three methods, a copy, a gradient and Adam's state; and some slack
 
 
@@ -41,6 +43,12 @@ class Settings(NamedTuple):
     dtype: str = "float32"
     backend: str = "auto"
     check_only: bool = False
+    only_compile: bool = False  # run each of the layer's kernels, so that a later run finds them in Triton's cache
+    rehearsal_label: str = ""  # with one, emulated kernels may be timed, and the files give it in place of the device
+
+    @property
+    def is_timed(self) -> bool:
+        return not (self.check_only or self.only_compile)
 
 
 RIVALS = (*measure.VARIANTS, *measure.BASELINES)
@@ -59,23 +67,33 @@ class Data(NamedTuple):
     outputs: int
 
 
-def run(out: Path, settings: Settings) -> pd.DataFrame:
-    """Print a table, and write to `out` speed.csv and its two figures, or check.csv if nothing is timed."""
-    device = _device(settings)
-    rows, trees = DEFAULT_SIZES[device.type]
+def for_device(settings: Settings, device_type: str) -> Settings:
+    """The settings, with the sizes and the time for each cell that suit a "cpu" or a "cuda" device."""
+    rows, trees = DEFAULT_SIZES[device_type]
     settings = settings._replace(rows=settings.rows or rows, trees=settings.trees or trees)
+    if device_type == "cuda":
+        settings = settings._replace(seconds_each=min(settings.seconds_each, MOST_GPU_SECONDS_EACH))
+    return settings
+
+
+def run(out: Path, settings: Settings) -> pd.DataFrame:
+    """Print a table, and write to `out` speed.csv and its two figures, or else check.csv or compile.csv."""
+    device = _device(settings)
+    settings = for_device(settings, device.type)
     points = [("depth", depth, 1.0) for depth in settings.depths]
     points += [("gamma", settings.gamma_depth, gamma) for gamma in settings.gammas]
     if not points:
         raise ValueError("--depths and --gammas are both empty")
-    data, path = _load(settings, device), out / ("check.csv" if settings.check_only else "speed.csv")
+    data = _load(settings, device)
+    path = out / _file_name(settings)
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ValueError(f"--out must be a folder: {error}") from error
     facts = {name: getattr(settings, name) for name in ("dataset", "dtype", "rows", "trees")}
     facts |= {"features": data.x_train.shape[1], "outputs": data.outputs}
-    print(f"{settings.dataset}, {settings.dtype}, backend {settings.backend}, on {environment.device_name(device)}")
+    facts["device"] = settings.rehearsal_label or environment.device_name(device)
+    print(f"{settings.dataset}, {settings.dtype}, backend {settings.backend}, on {facts['device']}")
     done: list[Row] = []
     try:
         for sweep, depth, gamma in (progress := tqdm(points, unit="model")):
@@ -93,10 +111,18 @@ def run(out: Path, settings: Settings) -> pd.DataFrame:
     return frame
 
 
+def _file_name(settings: Settings) -> str:
+    if settings.only_compile:
+        return "compile.csv"
+    if settings.check_only:
+        return "check.csv"
+    return "speed.csv"
+
+
 def _device(settings: Settings) -> torch.device:
     device = torch.device("cpu") if settings.backend.startswith("cpu") else environment.timing_device()
     is_emulated = settings.backend.startswith("triton") and device.type == "cpu"
-    if is_emulated and not settings.check_only:
+    if is_emulated and settings.is_timed and not settings.rehearsal_label:
         raise ValueError(f"--backend {settings.backend} can be timed only on a GPU; without one, add --check-only")
     if settings.dtype == "tf32" and device.type == "cpu" and not is_emulated:
         raise ValueError("--dtype tf32 needs a GPU")
@@ -167,12 +193,24 @@ def _measure_point(data: Data, settings: Settings, depth: int, gamma: float, tra
                 yield failure
         # Logistic routing costs the same on any weights, so it is timed on these too.
         case, names = measure.Case(tensors, gamma, settings.backend), [settings.backend, *settings.rivals]
-        if settings.check_only:
-            rows: Iterator[Row] = (measure.check(case, name) for name in names if name not in measure.BASELINES)
+        own_names = [name for name in names if name not in measure.BASELINES]
+        rows: Iterator[Row]
+        if settings.only_compile:
+            rows = (_compile(case, name, settings.steps) for name in own_names)
+        elif settings.check_only:
+            rows = (measure.check(case, name) for name in own_names)
         else:
             rows = measure.measure(case, names, settings.steps, settings.seconds_each, settings.most_seconds)
         for row in rows:
             yield row | {"leaves": 2**depth} | facts.get(row["method"], {})
+
+
+def _compile(case: measure.Case, name: str, steps: tuple[str, ...]) -> Row:
+    with measure.noting_failure({"method": name, "status": "ok"}) as row:
+        method = measure.Method(case, name)
+        for step in steps:
+            method.call(step)()
+    return row
 
 
 def _present(frame: pd.DataFrame, path: Path) -> None:

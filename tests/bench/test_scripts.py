@@ -10,7 +10,7 @@ import pytest
 import torch
 from cases import DEVICE, ROOT, needs_triton, python
 
-from tel_triton.bench import measure, results
+from tel_triton.bench import measure, results, speed
 
 sys.path.append(str(ROOT / "kernels"))
 
@@ -82,6 +82,43 @@ def test_a_rehearsal_runs_the_kernels_and_says_that_it_is_no_timing(tmp_path, la
     frame = results.read(tmp_path / "suite.csv")
     assert frame[["device", "status", "target"]].drop_duplicates().to_numpy().tolist() == [[rehearsal.LABEL, "ok", 30]]
     assert "verdict" not in report.targets_table(frame)
+
+
+@without_gpu
+def test_under_tf32_the_baseline_and_the_ceiling_use_it_too(tmp_path, monkeypatch):
+    seen = set()
+
+    def spy_on(module, name, function):
+        def spy(*arguments, **options):
+            seen.add((name, torch.get_float32_matmul_precision()))
+            return function(*arguments, **options)
+
+        monkeypatch.setattr(module, name, spy)
+
+    layer = measure.tree_ensemble
+    spy_on(measure, "tree_ensemble", lambda *a, **k: layer(*a, **k | {"backend": "reference"}))
+    spy_on(measure.baseline, "dense", measure.baseline.dense)
+    spy_on(suite.floor, "ceilings", suite.floor.ceilings)
+    for dtype, switch, target in [("tf32", "high", 50), ("float32", "highest", 2)]:
+        seen.clear()
+        options = "--rehearse", "--part=targets", "--workload=deep", f"--dtype={dtype}"
+        assert not exit_status(suite.main, tmp_path, *options)
+        assert seen == {(name, switch) for name in ("tree_ensemble", "dense", "ceilings")}
+        frame = results.read(tmp_path / "suite.csv")
+        assert set(frame[frame["dtype"] == dtype].target) == {target}
+    assert set(frame["dtype"]) == {"tf32", "float32"}
+
+
+@without_gpu
+@pytest.mark.kernels
+def test_the_main_jobs_rehearsal_writes_its_files_and_says_that_it_is_no_timing(tmp_path, launches, monkeypatch):
+    monkeypatch.setattr(speed, "SMOKE", speed.SMOKE._replace(batches=1, rivals=("dense_eager",), steps=("forward",)))
+    rehearsal.main([str(tmp_path), "--dtype=tf32"])
+    assert launches
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["speed.csv", "speed.png", "speed_details.png"]
+    frame = results.read(tmp_path / "speed.csv")
+    facts = frame[["device", "dtype", "status"]].drop_duplicates()
+    assert facts.to_numpy().tolist() == [[rehearsal.LABEL, "tf32", "ok"]]
 
 
 @pytest.mark.kernels

@@ -1,6 +1,7 @@
 """`tel-triton speed` and its figures."""
 
 import os
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -150,6 +151,38 @@ def test_check_only_fails_on_a_wrong_result(command, tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match=r"^1$"):
         command("--check-only")
     assert results.read(tmp_path / "check.csv").status.tolist() == ["ok", "ok", "inaccurate"]
+
+
+def test_only_compile_makes_the_timed_calls_of_the_layer_and_nothing_else(command, tmp_path, calls, monkeypatch):
+    monkeypatch.setattr(speed, "_present", lambda *_: None)
+    command("--depths=3", "--dtype=bfloat16")
+    timed_calls = {call for call in calls if call[-1] != "reference"}
+    (tmp_path / "speed.csv").unlink()
+    calls.clear()
+    monkeypatch.delattr(measure.timing, "seconds")
+    monkeypatch.delattr(measure.baseline, "dense")
+    command("--depths=3", "--dtype=bfloat16", "--only-compile")
+    assert set(calls) == timed_calls
+    assert [path.name for path in tmp_path.iterdir()] == ["compile.csv"]
+    assert set(results.read(tmp_path / "compile.csv").method) == {"auto", "logistic", "sparse_grad"}
+
+
+def test_a_run_with_graphs_ends_well_where_the_baseline_does_not_fit(command, tmp_path, monkeypatch, capsys):
+    """The rows of a GPU's run: two modes, and no baseline for the deepest trees."""
+
+    def as_graph(call):
+        return measure.timing.Replay(SimpleNamespace(replay=call), pool_bytes=10**6, call=call)
+
+    monkeypatch.setattr(measure.timing, "modes", lambda device: ("eager", "graph"))
+    monkeypatch.setattr(measure.timing, "as_cuda_graph", as_graph)
+    monkeypatch.setattr(measure, "_is_too_large_for_baseline", lambda case: case.tensors[2].shape[1] > 4)
+    command("--depths=2,3", "--gammas=1")
+    frame = results.read(tmp_path / "speed.csv")
+    untimed = frame[frame.status != "ok"]
+    assert untimed[["depth", "method", "status"]].to_numpy().tolist() == [[3, "dense_eager", "too large"]]
+    printed = capsys.readouterr().out
+    assert all(heading in printed for heading in speed_figure.MODES.values())
+    assert (tmp_path / "speed_details.png").exists()
 
 
 def marks(axes):
