@@ -95,7 +95,7 @@ def speed_up_in_words(speed_up: float) -> str:
     if np.isnan(speed_up):
         return ""
     if speed_up < 1:
-        return f"{speed_up:.2f}×"  # or a loss of 4% would read as a draw
+        return f"{speed_up:#.2g}×"  # or a loss of 4% would read as a draw
     if speed_up < 10:
         return f"{speed_up:.1f}×"
     return f"{speed_up:,.0f}×"

@@ -23,7 +23,7 @@ GENERATED = re.compile(
 
 # The README's table has these cases, and also whichever gains least, so that it cannot show only the best.
 README_WORKLOADS = ("head", "all-soft", "middle", "deep", "very-deep")
-README_DEPTHS = (6, 10, 14)
+README_DEPTHS = (6, 10, 12)  # past 12, the baseline does not fit in 80 GB
 
 MODE_HEADINGS = {"graph": "CUDA graph:<br>speed-up, and ms", "eager": "Eager call:<br>speed-up, and ms"}
 MODE_PHRASES = {"graph": "in a CUDA graph", "eager": "in eager calls"}

@@ -62,9 +62,7 @@ def read_archive(path: Path) -> tuple[str, dict[str, pd.DataFrame]]:
         raise ValueError(f"{path} is not the archive of a GPU run: {error}") from error
     files = {name: pd.read_csv(io.BytesIO(text), dtype=str, na_filter=False) for name, text in contents.items()}
     for name, table in files.items():
-        if device == rehearsal.LABEL:
-            table["device"] = device  # `tel-triton speed` does not know of rehearsals, and names the CPU
-        elif set(table.device) != {device}:
+        if set(table.device) != {device}:
             raise ValueError(f"the run was on {device}, but its {name} is from {', '.join(table.device.unique())}")
     return device, files
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+import pandas as pd
 from comparison import Comparison, sizes_in_words, speed_up_in_words, trees_in_words
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -89,6 +90,7 @@ def _mark_shape(axes: Axes, comparison: Comparison, mode: str, line: int) -> Non
 
 def _draw_depths(comparison: Comparison) -> Figure:
     cases = comparison.cases[comparison.cases.sweep == "depth"]
+    first = cases.iloc[0]
     figure = Figure(figsize=(WIDTH_INCHES, 4.4))
     (panels,) = figure.subplots(1, len(comparison.modes), sharex=True, sharey=True, squeeze=False)
     for axes, mode in zip(panels, comparison.modes, strict=True):
@@ -97,16 +99,24 @@ def _draw_depths(comparison: Comparison) -> Figure:
         for _, case in cases.dropna(subset=f"{mode}_speed_up").iterrows():
             words = speed_up_in_words(case[f"{mode}_speed_up"])
             above = (case.depth, max(case[f"{mode}_ms"], case[f"{mode}_dense_ms"]))
-            axes.annotate(words, above, xytext=(-5, 8), textcoords="offset points", ha="center", weight="bold")
-        axes.set(xlabel="Tree depth", xticks=cases.depth, yscale="log", title=MODES[mode])
+            axes.annotate(words, above, xytext=(-9, 8), textcoords="offset points", ha="center", weight="bold")
+        _note_missing_baseline(axes, cases[cases[f"{mode}_dense_ms"].isna()])
+        axes.set(xlabel=f"Tree depth, at γ = {first.gamma:g}", xticks=cases.depth, yscale="log", title=MODES[mode])
         axes.yaxis.set(major_formatter=PLAIN, minor_formatter=NullFormatter())
         axes.margins(x=0.1, y=0.12)
     panels[0].set_ylabel(TIME_LABEL)
 
-    first = cases.iloc[0]
-    setup = f"{first.trees:,} trees, γ = {first.gamma:g}, {sizes_in_words(first)}, {comparison.weights}"
+    setup = f"{first.trees:,} trees, {sizes_in_words(first)}, {comparison.weights}"
     figure.suptitle(_title(comparison, setup), wrap=True)
     return figure
+
+
+def _note_missing_baseline(axes: Axes, cases: pd.DataFrame) -> None:
+    notes = []
+    for reason, depths in cases.groupby("dense_status").depth:
+        notes.append(f"dense: {reason} at depth {', '.join(map(str, depths))}")
+    if notes:
+        axes.text(0.98, 0.02, "\n".join(notes), transform=axes.transAxes, ha="right", color=GREY, size=9.5)
 
 
 def _title(comparison: Comparison, setup: str) -> str:

@@ -212,7 +212,7 @@ def test_another_gpu_gets_its_own_folder_and_the_readme(run, repository):
 
 def test_a_rehearsal_goes_only_into_another_folder(run, repository, tmp_path, capsys):
     table = suite(rehearsal.LABEL).query("mode == 'eager'")
-    files = {"suite.csv": table, "speed-bfloat16/speed.csv": main_job("bfloat16", "A processor (CPU, 1 thread)")}
+    files = {"suite.csv": table, "speed-bfloat16/speed.csv": main_job("bfloat16", rehearsal.LABEL)}
     before = contents(repository)
     for options in ([], ["--into", repository / "docs/.."], ["--into", repository / "kernels/results/h100"]):
         with pytest.raises(SystemExit):
@@ -259,6 +259,11 @@ def test_the_figures_plot_each_modes_times():
     assert graphs.lines[0].get_xydata().tolist() == [[2, 0.5], [6, 0.5], [10, 0.5]]
     assert eager.lines[1].get_xydata().tolist() == [[2, 4], [6, 12], [10, 20]]
     assert [text.get_text() for text in graphs.texts] == ["4.0×", "12×", "20×"]
+
+    table = main_job("bfloat16")
+    table.loc[(table.depth == 10) & table.method.str.startswith("dense"), "status"] = "too large"
+    graphs, eager = readme_figure.draw(comparison.of_main_job(table)).axes
+    assert [text.get_text() for text in graphs.texts] == ["4.0×", "12×", "dense: too large at depth 10"]
 
     graphs, eager = readme_figure.draw(comparison.of_suite(suite())[0]).axes
     assert graphs.lines[0].get_xydata().tolist() == [[1.0, 0], [0.2, 1], [8.0, 2]]
