@@ -81,6 +81,13 @@ def assert_accurate(tensors, backend, **options):
         assert error(got, double) <= max(1e-4, 4 * error(single, double))
 
 
+def use_settings(monkeypatch, **changes):
+    """Change the GPU kernels' tuned settings."""
+    from tel_triton.kernels import job
+
+    monkeypatch.setattr(job, "settings_for", lambda _: job.Settings(**changes))
+
+
 def python(*arguments, **options):
     """Run a fresh interpreter in the repository, and return its output."""
     done = subprocess.run(

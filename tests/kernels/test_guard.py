@@ -4,13 +4,13 @@ import warnings
 
 import pytest
 import torch
-from cases import DEVICE, assert_accurate, assert_close, make
+from cases import DEVICE, assert_accurate, assert_close, exact, make
 from torch.autograd.functional import jacobian
 
 import tel_triton as tel
 
 pytest.importorskip("triton")
-from tel_triton.kernels import dense, dense_launch, guard, mild
+from tel_triton.kernels import dense_launch, guard, replay
 
 pytestmark = pytest.mark.kernels
 
@@ -19,12 +19,13 @@ pytestmark = pytest.mark.kernels
 def _unchecked(monkeypatch):
     for name, value in {"INTERPRETED": False, "_passed": set(), "_failed": set(), "ROWS": 9}.items():
         monkeypatch.setattr(guard, name, value)
+    guard._warn_once.cache_clear()
 
 
 @pytest.mark.emulated
 def test_right_kernels_are_checked_once_and_in_silence(monkeypatch):
-    state, checks, fault = torch.get_rng_state(), [], guard._fault
-    monkeypatch.setattr(guard, "_fault", lambda *args: checks.append(args) or fault(*args))
+    state, checks, fault = torch.get_rng_state(), [], guard._result_fault
+    monkeypatch.setattr(guard, "_result_fault", lambda *args: checks.append(args) or fault(*args))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for rows, trees in [(5, 2), (7, 3)]:
@@ -42,14 +43,46 @@ def test_the_first_backward_may_be_batched():
     assert_close([found], [right])
 
 
-@pytest.mark.skipif(not guard.INTERPRETED, reason="it watches the interpreter")
-@pytest.mark.filterwarnings("ignore:overflow encountered in cast")  # of the terms that are not used
-@pytest.mark.parametrize("depth", [3, 6, 7])
-def test_the_check_takes_both_kinds_of_terms(depth, monkeypatch):
-    seen, try_mild = set(), mild.try_mild
-    monkeypatch.setattr(dense, "try_mild", lambda *args: seen.add(bool((found := try_mild(*args))[0])) or found)
-    tel.tree_ensemble(*make(5, 40, 2, 1, depth), backend="triton_dense")
-    assert seen == {False, True}
+def blocks_launched(launches):
+    return [name for name, *_ in launches if name.startswith("block")]
+
+
+def test_a_check_that_a_capture_prevents_is_made_by_a_later_call(monkeypatch, launches):
+    tensors = make(5, 4, 2, 2, 5)
+    with monkeypatch.context() as capture:
+        capture.setattr(guard, "is_capturing", lambda _: True)
+        with pytest.warns(UserWarning, match="Run one step before the capture"):
+            y = tel.tree_ensemble(*(tensor.to(DEVICE) for tensor in tensors), backend="triton")
+    assert_close([y], exact(tensors)[:1])
+    assert blocks_launched(launches) == []
+
+    assert_accurate(tensors, "triton")
+    assert blocks_launched(launches) == ["block_forward", "block_backward"]
+
+
+def test_a_backward_outside_the_capture_finds_its_tape_written(monkeypatch, deterministic):
+    tensors = make(5, 4, 2, 2, 5)
+    inputs = [tensor.to(DEVICE).detach().requires_grad_() for tensor in tensors]
+    with monkeypatch.context() as capture:
+        capture.setattr(guard, "is_capturing", lambda _: True)
+        with pytest.warns(UserWarning, match="Run one step before the capture"):
+            y = tel.tree_ensemble(*inputs, backend="triton")
+    gradients = torch.autograd.grad(y.sum(), inputs)
+    assert_close([y, *gradients], exact(tensors, grad_y=torch.ones(5, 2)))
+
+
+def test_a_kernel_that_does_not_compile_gives_a_warning_and_the_right_result(monkeypatch):
+    launch = dense_launch.launch
+
+    def refused(kernel, *args, **named):
+        if "MERGE" in named and replay._collected.get() is None:
+            raise RuntimeError("PassManager::run failed")
+        launch(kernel, *args, **named)
+
+    monkeypatch.setattr(dense_launch, "launch", refused)
+    with pytest.warns(UserWarning, match="do not compile .* PassManager::run failed") as caught:
+        assert_accurate(make(5, 4, 2, 2, 5), "triton")
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("formula", ["SPLIT", "MERGE"])  # the second is in backward alone

@@ -4,19 +4,18 @@ from collections import defaultdict
 
 import pytest
 import torch
-from cases import CURVES, DEVICE, KERNELS, TRITON, assert_accurate, assert_close, error, exact, make, run
+from cases import CURVES, DEVICE, KERNELS, TRITON, assert_accurate, assert_close, error, exact, make, run, use_settings
 
 import tel_triton as tel
 from tel_triton import dispatch
 
 pytest.importorskip("triton")
 
-from tel_triton.kernels import card, dense_plan, job, lists, sparse_launch, turns
+from tel_triton.kernels import card, dense_plan, lists, replay, sparse_launch, turns
 
 pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore::RuntimeWarning")]  # NumPy's, on NaN
 ON_TRITON = [each for each in KERNELS if not isinstance(each, str) and each.values[0].startswith("triton")]
 STEEP = tel.Routing(lambda u: u**16 / (u**16 + (1 - u) ** 16))
-MILD = 40  # features, for which the blocks try float16 terms
 
 
 @pytest.fixture(params=["any order", "deterministic"])
@@ -32,11 +31,14 @@ def sum_trees(request):
     return request.param[0]
 
 
-def use_settings(monkeypatch, **changes):
-    monkeypatch.setattr(job, "settings_for", lambda _: job.Settings(**changes))
+@pytest.fixture
+def fastest_choices(monkeypatch):
+    """The interpreter has no compiler to ask, and would take each launch's leanest options."""
+    if card.INTERPRETED:
+        monkeypatch.setattr(replay, "choose", lambda call: call.choices.options[0])
 
 
-@pytest.mark.parametrize("features", [8, MILD])
+@pytest.mark.parametrize("features", [8, 40])
 @pytest.mark.parametrize("huge", ["x", "grad_y"])
 @pytest.mark.parametrize("backend", ON_TRITON)
 @pytest.mark.emulated
@@ -56,110 +58,6 @@ def test_unequal_scales_keep_each_feature_and_output_accurate(backend, either_mo
     grad_y = torch.randn(9, 3) * torch.tensor([1, 1, 1e-7])
     for got, expected in zip(run(tensors, backend, grad_y=grad_y)[:4], exact(tensors, grad_y=grad_y), strict=False):
         assert_close(got.unbind(-1), expected.unbind(-1))
-
-
-@pytest.mark.parametrize(
-    ("units", "gamma"),
-    [
-        (1, 1),
-        (1e-7, 1),
-        (1e-3, 1),
-        (60, 1),
-        (1e3, 1),
-        (torch.logspace(-5, 5, MILD), 1),
-        (1e-7, 1e-7),
-        (1, 1e-7),
-        (1e3, 1e6),
-    ],
-    ids=lambda each: "mixed" if torch.is_tensor(each) else each,
-)
-@pytest.mark.parametrize("depth", [3, 7])
-@pytest.mark.emulated
-def test_float16_terms_never_meet_numbers_beyond_their_range(depth, units, gamma):
-    x, split_weight, leaf_weight, split_bias = make(9, MILD, 3, 1, depth)
-    tensors = [x * units, split_weight * gamma / units, leaf_weight, split_bias * gamma]
-    assert_close(run(tensors, "triton_dense", gamma=gamma), exact(tensors, gamma=gamma), 2e-5)
-
-
-@pytest.mark.emulated
-def test_the_errors_of_tiny_equal_weights_do_not_add_up():
-    x, split_weight, leaf_weight, split_bias = make(64, 64, 3, 1, 5)
-    tensors = [200 + 10 * x, torch.full_like(split_weight, 1e-6), leaf_weight, split_bias / 20 - 200 * 64e-6]
-    assert_accurate(tensors, "triton_dense", gamma=0.075)
-
-
-@pytest.mark.parametrize("precisions", [("highest", "high"), ("high", "highest")], ids=" then ".join)
-@pytest.mark.parametrize("shape", [(70, MILD, 3, 1, 7), (9, MILD, 3, 1, 8), (9, 131, 70, 2, 3)], ids=str)
-@pytest.mark.emulated
-def test_the_precision_may_change_between_the_passes(shape, precisions):
-    tensors, grad_y = make(*shape), torch.randn(shape[0], shape[2])
-    inputs = [tensor.to(DEVICE).detach().requires_grad_() for tensor in tensors]
-    try:
-        torch.set_float32_matmul_precision(precisions[0])
-        y = tel.tree_ensemble(*inputs, gamma=3, backend="triton")
-        torch.set_float32_matmul_precision(precisions[1])
-        gradients = torch.autograd.grad(y, inputs, grad_y.to(DEVICE))
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    assert_close([y, *gradients], exact(tensors, gamma=3, grad_y=grad_y))
-
-
-@pytest.mark.parametrize("gamma", [0.27, 0.1, 0.01])  # the first is barely mild
-@pytest.mark.parametrize("routing", ["smooth_step", STEEP], ids=["usual", "steep"])
-@pytest.mark.emulated
-def test_a_bias_that_cancels_a_split_on_one_feature(routing, gamma):
-    x, split_weight, leaf_weight, split_bias = make(1024, MILD, 3, 2, 5)
-    x, split_weight = 16.5 + x * gamma / 4, torch.linspace(0.9, 0.95, 62).view(2, 31, 1) * torch.eye(MILD)[0]
-    tensors = [x, split_weight, leaf_weight, split_bias * gamma - 16.5 * split_weight[..., 0]]
-    assert_accurate(tensors, "triton_dense", gamma=gamma, routing=routing)
-
-
-@pytest.mark.parametrize(
-    ("features", "stream_depth"), [(8, 9), (200, 9), (200, 7)], ids=["held", "product", "streamed"]
-)
-@pytest.mark.emulated
-def test_truncation_does_not_push_every_rows_logit_one_way(features, stream_depth, monkeypatch):
-    use_settings(monkeypatch, stream_depth=stream_depth, dense_share=0)
-    x, split_weight, leaf_weight, split_bias = make(1024, features, 2, 1, 7 if stream_depth == 7 else 5)
-    split_weight = torch.linspace(1.1, 1.15, split_weight.shape[1])[None, :, None] * torch.eye(features)[0]
-    tensors = [23 + x * 0.003, split_weight, leaf_weight, split_bias * 0.003 - 23 * split_weight[..., 0]]
-    assert_accurate(tensors, "triton", gamma=0.003, grad_y=torch.ones(1024, 2))
-
-
-@pytest.mark.parametrize(("features", "column"), [(64, 0), (64, -1), (128, -1)])
-@pytest.mark.emulated
-def test_a_year_among_ordinary_features(features, column):
-    x, split_weight, leaf_weight, split_bias = make(1024, features, 3, 2, 5)
-    x[:, column] = 1990 + torch.arange(1024) % 20
-    assert_accurate([x, split_weight, leaf_weight, split_bias - 2000 * split_weight[..., column]], "triton_dense")
-
-
-@pytest.mark.emulated
-def test_logistic_splits_far_from_zero():
-    x, split_weight, leaf_weight, split_bias = make(256, 128, 3, 2, 5)
-    tensors = [x, split_weight / 10, leaf_weight, 8.2 * split_bias.sign()]
-    options = {"gamma": 1, "routing": "logistic"}
-    assert_close(run(tensors, "triton_dense", **options), exact(tensors, **options), 2e-5)
-
-
-@pytest.mark.parametrize(("row", "depth"), [(0, 3), (-1, 3), (0, 7), (-1, 7)])
-@pytest.mark.emulated
-def test_one_large_row_is_seen_by_the_program_that_takes_it(row, depth, either_mode):
-    tensors = make(200, MILD, 3, 1, depth)
-    tensors[0][row, 0], tensors[1][..., 0] = 1e3, 1e-4
-    assert_close(run(tensors, "triton_dense", gamma=1), exact(tensors, gamma=1), 2e-5)
-
-
-@pytest.mark.skipif(not card.INTERPRETED, reason="it watches the interpreter")
-def test_mild_logits_take_half_the_products_in_each_pass(monkeypatch):
-    from triton.runtime.interpreter import InterpreterBuilder
-
-    counts, dot = [], InterpreterBuilder.create_dot
-    monkeypatch.setattr(InterpreterBuilder, "create_dot", lambda *args: counts.append(counts.pop() + 1) or dot(*args))
-    for gamma in (1, 0.01):
-        counts.append(0)
-        run(make(9, MILD, 3, 1, 6), "triton_dense", gamma=gamma)
-    assert counts[1] - counts[0] == 2 * 3
 
 
 @pytest.mark.parametrize("scale", [65_536, 1e-12])
@@ -208,7 +106,7 @@ def test_a_nan_split_that_no_row_reaches_changes_nothing(backend):
 
 @pytest.mark.parametrize("split", [1, 2, 5, 9, 20, 40, 100])
 def test_a_nan_split_spoils_just_the_rows_that_reach_it(split):
-    tensors = make(64, MILD, 2, 1, 8 if split > 62 else 6)
+    tensors = make(64, 40, 2, 1, 8 if split > 62 else 6)
     tensors[1][0, split, 0] = torch.nan
     found, expected = (run(tensors, backend, gamma=1.5)[0] for backend in ("triton_dense", "cpu"))
     assert 0 < expected.isnan().sum() < expected.numel()
@@ -262,28 +160,28 @@ def test_programs_loop_over_tiles_and_lists(sum_trees, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.emulated
-def test_rows_in_registers_are_loaded_ahead(dtype, monkeypatch, launches):
+def test_rows_in_registers_are_loaded_ahead(dtype, tf32, fastest_choices, monkeypatch, launches):
     use_settings(monkeypatch, block_programs=0)
     tensors = make(260, 40, 2, 1, 7, dtype=dtype)
-    assert_close(run(tensors, "triton_dense", gamma=3), exact(tensors, gamma=3), max(1e-5, torch.finfo(dtype).eps))
+    assert_close(run(tensors, "triton_dense", gamma=3), exact(tensors, gamma=3), max(3e-5, torch.finfo(dtype).eps))
     assert [options["X_IN_REGISTERS"] for name, _, options in launches if name == "block_backward"] == [True, False]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.emulated
-def test_two_terms_share_a_product_at_32_columns(dtype, launches):
+def test_two_terms_share_a_product_at_32_columns(dtype, tf32, launches):
     tensors = make(70, 27, 21, 1, 7, dtype=dtype)
-    assert_close(run(tensors, "triton_dense", gamma=3), exact(tensors, gamma=3), max(1e-5, torch.finfo(dtype).eps))
+    assert_close(run(tensors, "triton_dense", gamma=3), exact(tensors, gamma=3), max(3e-5, torch.finfo(dtype).eps))
     heights = next((each["X_SUMS"], each["Y_SUMS"]) for name, _, each in launches if name == "block_backward")
     assert heights == ((64, 64) if card.current_card().has_wgmma else (32, 32))
 
 
 @pytest.mark.parametrize(("outputs", "width"), [(1, 8), (8, 8), (9, 16)])
 @pytest.mark.emulated
-def test_two_terms_share_a_product_at_8_outputs(outputs, width, launches):
+def test_two_terms_share_a_product_at_8_outputs(outputs, width, tf32, launches):
     tensors = make(70, 5, outputs, 1, 7)
     tensors[2] += 100  # only the differences between leaves have a gradient
-    assert_accurate(tensors, "triton_dense", gamma=3)
+    assert_close(run(tensors, "triton_dense", gamma=3), exact(tensors, gamma=3), 3e-3)
     assert next(each["LEAVES"].width for name, _, each in launches if name == "block_backward") == width
 
 

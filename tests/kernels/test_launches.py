@@ -19,7 +19,7 @@ pytest.importorskip("triton")
 from triton.runtime.jit import KernelInterface, mangle_type
 
 from tel_triton.bench import offline
-from tel_triton.kernels import backend, card, job, probe, replay, sparse_launch
+from tel_triton.kernels import backend, card, compiler, guard, job, probe, replay, sparse_launch
 from tel_triton.kernels.dense_launch import Blocks
 from tel_triton.kernels.sparse_launch import Walk
 
@@ -37,7 +37,8 @@ def dry(monkeypatch):
         return launch
 
     monkeypatch.setattr(KernelInterface, "__getitem__", record)
-    monkeypatch.setattr(job, "current_card", lambda: card.Card("sm_90", 132, 232_448))
+    for module in (card, compiler, guard):  # with no driver, the card is the stand-in and nothing is compiled
+        monkeypatch.setattr(module, "launch_context", lambda: None)
     return seen
 
 
