@@ -30,7 +30,7 @@ def redraw(name: str, results: Path, out: Path) -> None:
     else:
         module = import_module(f"paper_figures.{name}")
         tables = module.tables(frame) if hasattr(module, "tables") else {}
-        for suffix in (suffix for suffix in ("", "_details", "_headline") if hasattr(module, f"draw{suffix}")):
+        for suffix in (suffix for suffix in ("", "_details") if hasattr(module, f"draw{suffix}")):
             with matplotlib.rc_context(STYLE):
                 figure = getattr(module, f"draw{suffix}")(frame)
                 figure.savefig(picture := out / "figures" / f"{name}{suffix}.png")

@@ -7,8 +7,6 @@ from tel_triton.bench import speed_figure
 from tel_triton.bench.measure import main_mode
 from tel_triton.bench.results import text
 
-from .common import finish, look, panels
-
 CELL = ["sweep", "depth", "gamma", "method", "status", "step", "mode"]
 TIMES = ["q1_ms", "median_ms", "q3_ms"]
 COLUMNS = {
@@ -19,23 +17,6 @@ COLUMNS = {
 
 def draw(frame: pd.DataFrame) -> Figure:
     return speed_figure.draw(_medians(frame))
-
-
-def draw_headline(frame: pd.DataFrame) -> Figure:
-    """The README's: forward and backward against depth."""
-    cells, mode, first = speed_figure.compared(_medians(frame)), main_mode(frame), frame.iloc[0]
-    line = cells[(cells.sweep == "depth") & (cells.step == "forward_backward") & (cells["mode"] == mode)]
-    figure, ((axes,),) = panels(1, 1, height=2.9)
-    axes.plot(line.depth, line.median_ms, **look("smooth_step") | {"label": "This library"})
-    axes.plot(line.depth, line.baseline_ms, **look("dense_compiled") | {"label": "Dense PyTorch, compiled if faster"})
-    for point in line.dropna(subset="speed_up").itertuples():
-        gain = f"{point.speed_up:,.{int(point.speed_up < 10)}f}×"
-        axes.annotate(gain, (point.depth, point.baseline_ms), (-4, 6), textcoords="offset points", ha="center")
-    axes.set(xlabel="Tree depth", ylabel="Forward + backward (ms)", xticks=line.depth, yscale="log")
-    axes.margins(0.07, 0.12)
-    axes.yaxis.set_major_formatter("{x:,g}")
-    setup = f"{first.trees} trees trained on {first.dataset}, batch {first.rows:,}"
-    return finish(figure, f"{first.device}. {setup}." + f" {speed_figure.MODES[mode]}." * (mode == "graph"))
 
 
 def draw_details(frame: pd.DataFrame) -> Figure:
