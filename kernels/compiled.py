@@ -12,21 +12,28 @@ import triton
 import workloads
 from workloads import Workload
 
-from tel_triton.bench import results
+from tel_triton.bench import measure, results
 from tel_triton.bench.offline import SHARED_BYTES, compile_launches, meta_problem
 from tel_triton.problem import Shape
 
+PRECISIONS = ("float32", "tf32", "bfloat16")
 # No other kernel may spill. The forward ones have their registers capped, for more programs on a multiprocessor.
 MOST_STACK_BYTES = {"block_forward": 16, "block_backward": 112, "product": 32, "walk_forward": 32, "walk_backward": 64}
 MOST_INSTRUCTIONS = {"block_forward": 2200, "block_backward": 4100, "walk_forward": 1200, "walk_backward": 2900}
+# At full precision the blocks take twice the products, on operands that are half as large again.
+FLOAT32_MOST_STACK_BYTES = MOST_STACK_BYTES | {"block_forward": 48, "block_backward": 400}
+FLOAT32_MOST_INSTRUCTIONS = MOST_INSTRUCTIONS | {"block_forward": 2500, "block_backward": 5100}
+FLOAT32_WITH_ONE_PROGRAM = ("head", "uneven")  # their operands leave a second program no room
 
 
-def describe(workload: Workload, dtype: torch.dtype) -> Iterator[dict[str, Any]]:
-    for binary in compile_launches(meta_problem(Shape(*workload[1:6]), dtype), "triton", "sm_90"):
+def describe(workload: Workload, precision: str) -> Iterator[dict[str, Any]]:
+    with measure.precision(precision) as dtype:
+        binaries = compile_launches(meta_problem(Shape(*workload[1:6]), dtype), "triton", "sm_90")
+    for binary in binaries:
         atomics = [opcode for opcode in binary.opcodes if re.match(r"(RED|ATOM)G\S*\.ADD", opcode)]  # not the flags'
         yield {
             "workload": workload.workload,
-            "dtype": str(dtype).removeprefix("torch."),
+            "dtype": precision,
             "kernel": binary.name,
             "registers": binary.registers,
             "stack_bytes": binary.stack_bytes,
@@ -42,12 +49,17 @@ def describe(workload: Workload, dtype: torch.dtype) -> Iterator[dict[str, Any]]
 
 def faults(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
     blocks = table[table.kernel.str.startswith("block")]
+    may_be_alone = (blocks.dtype == "float32") & blocks.workload.isin(FLOAT32_WITH_ONE_PROGRAM)
+
+    def limits(usual: dict[str, int], in_float32: dict[str, int]) -> pd.Series:
+        return table.kernel.map(in_float32).where(table.dtype == "float32", table.kernel.map(usual))
+
     return {
-        "spills": table[table.stack_bytes > table.kernel.map(MOST_STACK_BYTES).fillna(0)],
-        "too long": table[table.instructions > table.kernel.map(MOST_INSTRUCTIONS)],
+        "spills": table[table.stack_bytes > limits(MOST_STACK_BYTES, FLOAT32_MOST_STACK_BYTES).fillna(0)],
+        "too long": table[table.instructions > limits(MOST_INSTRUCTIONS, FLOAT32_MOST_INSTRUCTIONS)],
         "no tensor cores": table[(table.kernel == "product") & (table.wgmma == 0)],
         "a product still in flight, which some releases of ptxas get wrong": blocks[blocks.loose_waits > 0],
-        "no room for a second program": blocks[2 * blocks.shared_bytes > SHARED_BYTES["sm_90"]],
+        "no room for a second program": blocks[(2 * blocks.shared_bytes > SHARED_BYTES["sm_90"]) & ~may_be_alone],
         "narrow atomics": table[(table.atomics > 8) & (table.atomics_of_16_bytes == 0)],
     }
 
@@ -55,9 +67,9 @@ def faults(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--csv", type=Path)
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], action="append", help="default: both")
+    parser.add_argument("--dtype", choices=PRECISIONS, action="append", help="default: all")
     arguments = parser.parse_args()
-    dtypes = [getattr(torch, name) for name in arguments.dtype or ("float32", "bfloat16")]
+    dtypes = arguments.dtype or PRECISIONS
     table = pd.DataFrame(row for dtype in dtypes for workload in workloads.GPU for row in describe(workload, dtype))
     print(table.to_string(index=False))
     if arguments.csv:

@@ -237,6 +237,8 @@ class Plan:
             if has_leaves and self.holds_splits and self.sum_order > 1:
                 # The probabilities then wait in shared memory. In registers, two terms of them would spill.
                 options.append(ahead | {"LEAVES_LAST": True})
+                if self.x.width > SIZE:  # beside such rows, the spills would cost what loading ahead gains
+                    continue
             options.append(ahead)
         return Choices([*options, plain], resident=2)
 
