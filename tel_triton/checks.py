@@ -98,6 +98,8 @@ def check_devices(x: Tensor, gamma: float | Tensor, **others: Tensor | None) -> 
 
 def is_capturing(tensor: Tensor) -> bool:
     """Whether work on this tensor is being recorded into a CUDA graph, whose replays will run no Python."""
+    if torch.compiler.is_compiling():  # the question would break the compiled graph
+        return False
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 

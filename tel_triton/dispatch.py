@@ -65,6 +65,15 @@ def resolve(name: str, x: Tensor) -> str:
     return name
 
 
+def check_resolved(name: str, x: Tensor) -> None:
+    """A traced program keeps the backend that `resolve` gave it, wherever its tensors go afterwards."""
+    if not (x.is_cpu or x.is_meta) and name in ("auto", "cpu", "cpu_dense"):
+        raise ValueError(
+            f"this program was traced with tensors on the CPU, and got x on {x.device}. Move the model, and then trace "
+            "or export it again"
+        )
+
+
 def triton_runs_on(gpu: torch.device) -> bool:
     """If Triton is installed but cannot run there, the first call warns with the cause."""
     if not HAS_TRITON:
@@ -82,6 +91,8 @@ def _try_triton(gpu: torch.device) -> bool:
         with torch.cuda.device(gpu):
             card.load_a_kernel()
     except Exception as error:
+        if "out of memory" in str(error):  # there may be room later, so this must not settle the answer
+            raise
         warnings.warn(
             f"Triton cannot run on {gpu} ({cause_of(error)}). tel_triton uses plain PyTorch there instead, which "
             "visits every node of a tree, and so takes far more time and memory.",

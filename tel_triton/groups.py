@@ -85,28 +85,47 @@ class _Follower:
 
     def scale(self, optimizer: Optimizer, *_: Any) -> None:
         self.restore()  # the last step may have raised
-        for group in optimizer.param_groups:
-            if group["params"] and (layer := self.owners.get(group["params"][0])) is not None:
-                gamma, lr, power = float(layer.given_gamma), group["lr"], group.get(POWER_KEY, 1)
-                factor = (gamma / group.setdefault(GAMMA_KEY, gamma)) ** power
-                is_rate_on_device = isinstance(lr, Tensor) and lr.device == layer.gamma_value.device
-                if is_capturing(layer.gamma_value) and (not is_rate_on_device or group.get("weight_decay")):
-                    raise RuntimeError(
-                        "in a CUDA graph, the splits' rate can follow gamma only if their lr is a tensor on the GPU "
-                        "and they have no weight_decay. Otherwise step the optimiser outside the graph"
-                    )
-                self.unscaled.append((group, {name: group[name] for name in ("lr", "weight_decay") if name in group}))
-                if is_rate_on_device:  # a graph's replay follows this
-                    group["lr"] = (lr * (layer.gamma_value / group[GAMMA_KEY]) ** power).to(lr.dtype)
-                else:
-                    group["lr"] = lr * factor
-                if group.get("weight_decay"):
-                    group["weight_decay"] = group["weight_decay"] / factor
+        groups = [group for group in optimizer.param_groups if group["params"] and group["params"][0] in self.owners]
+        layers = [self.owners[group["params"][0]] for group in groups]
+        for group, layer in zip(groups, layers, strict=True):  # first, so that a refusal leaves no group scaled
+            if is_capturing(layer.gamma_value):
+                _check_capturable(group, layer)
+        for group, layer in zip(groups, layers, strict=True):
+            self._scale_group(group, layer)
+
+    def _scale_group(self, group: Group, layer: TreeEnsemble) -> None:
+        if GAMMA_KEY not in group:
+            group[GAMMA_KEY] = float(layer.given_gamma)
+        self.unscaled.append((group, {name: group[name] for name in ("lr", "weight_decay") if name in group}))
+        lr = group["lr"]
+        if _has_rate_on_device(group, layer):  # a graph's replay follows this
+            group["lr"] = (lr * _factor(group, layer.gamma_value)).to(lr.dtype)
+        else:
+            group["lr"] = lr * _factor(group, float(layer.given_gamma))
+        if group.get("weight_decay"):
+            group["weight_decay"] = group["weight_decay"] / _factor(group, float(layer.given_gamma))
 
     def restore(self, *_: Any) -> None:
         while self.unscaled:
             group, values = self.unscaled.pop()
             group.update(values)
+
+
+def _factor(group: Group, gamma: float | Tensor) -> float | Tensor:
+    return (gamma / group[GAMMA_KEY]) ** group.get(POWER_KEY, 1)
+
+
+def _has_rate_on_device(group: Group, layer: TreeEnsemble) -> bool:
+    return isinstance(group["lr"], Tensor) and group["lr"].device == layer.gamma_value.device
+
+
+def _check_capturable(group: Group, layer: TreeEnsemble) -> None:
+    """A replay would keep any Python number as it was in the capture, and optimisers take weight_decay as one."""
+    if not _has_rate_on_device(group, layer) or group.get("weight_decay"):
+        raise RuntimeError(
+            "in a CUDA graph, the splits' rate can follow gamma only if their lr is a tensor on the GPU "
+            "and they have no weight_decay. Otherwise step the optimiser outside the graph"
+        )
 
 
 _followers: WeakKeyDictionary[Optimizer, _Follower] = WeakKeyDictionary()

@@ -5,10 +5,14 @@ number, and the node that asks for a recomputation tells by its own number which
 
     nodes 0-9: batch A | gamma 1 -> 0.5 | nodes 10-19: batch B | gamma 0.5 -> 0.2
     changes = [(10, 1), (20, 0.5)]: node 7 gets 1, node 12 gets 0.5, and node 25 the present 0.2.
+
+A CUDA graph's replay runs no Python, so it files no change and makes no node. A call that a graph records therefore
+copies gamma as part of the graph, and a recomputation that a graph records reads that snapshot.
 """
 
 from collections import deque
 from threading import get_ident
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -21,6 +25,13 @@ MOST_CHANGES = 256  # between a forward pass and its backward
 UNNUMBERED = float("inf")
 
 
+class Snapshot(NamedTuple):
+    """The gamma of one call."""
+
+    node: int  # the number of the call's first node
+    gamma: Tensor | None  # None stands for all the calls that have been forgotten
+
+
 class History:
     def __init__(self) -> None:
         self.changes: deque[tuple[float, Tensor | None]] = deque()  # (next node, gamma before it, if still known)
@@ -30,11 +41,13 @@ class History:
         self.changed_in_flight = False
         self.is_lost = False  # whether the changes that such a call needs were numbered by another thread
         self.serves_compiled_code = False
-        self.captured: Tensor | None = None  # the gamma of the last call, if a CUDA graph recorded it
+        self.snapshots: deque[Snapshot] = deque()
+        self.is_set_by_graph = False  # whether a CUDA graph has recorded a change, which any replay may repeat
         self.recomputing: tuple[op.Backward, Tensor] | None = None  # the latest in the running backward, and its gamma
 
     def record_change(self, gamma: Tensor) -> None:
         """Call this before gamma is overwritten."""
+        self.is_set_by_graph |= is_capturing(gamma)
         if self.is_used:
             if self.thread != get_ident():
                 self.thread = None
@@ -54,23 +67,53 @@ class History:
             self.is_lost |= self.changed_in_flight
             self.thread = get_ident()
             self.changes.clear()
+            self.snapshots.clear()
         self.is_used, self.recomputing = True, None
         self.is_in_flight |= op.may_be_recomputed()
-        # Backward may be a graph of its own, and a change of gamma between the two replays is filed under no node.
-        self.captured = gamma.detach().clone() if is_capturing(gamma) and op.may_be_recomputed() else None
+        if self._needs_snapshots(gamma) and op.may_be_recomputed():
+            self._take_snapshot(gamma)
+        return gamma
+
+    def _needs_snapshots(self, gamma: Tensor) -> bool:
+        return self.is_set_by_graph or is_capturing(gamma)
+
+    def _take_snapshot(self, gamma: Tensor) -> None:
+        node = op.next_node()
+        if not torch.is_grad_enabled():  # the call is inside an autograd Function, whose node has already been made
+            node -= 1
+        self.snapshots.append(Snapshot(node, gamma.detach().clone()))
+        if len(self.snapshots) > MOST_CHANGES + 1:
+            self.snapshots.popleft()
+            self.snapshots[0] = Snapshot(self.snapshots[0].node, None)
+
+    def _snapshot_for(self, node: int) -> Snapshot | None:
+        """A reentrant checkpoint's node comes before its calls. Any other node that asks comes after them."""
+        if op.is_in_reentrant_checkpoint():
+            return next((each for each in self.snapshots if each.node >= node), None)
+        return next((each for each in reversed(self.snapshots) if each.node <= node or each.gamma is None), None)
+
+    def _gamma_at(self, node: int, present: Tensor) -> Tensor | None:
+        if self._needs_snapshots(present) and (snapshot := self._snapshot_for(node)):
+            return snapshot.gamma
+        gamma: Tensor | None = present
+        for next_node, before in reversed(self.changes):
+            if next_node <= node:
+                break
+            gamma = before
+            if next_node == UNNUMBERED:
+                break
         return gamma
 
     def _recall(self, backward: op.Backward, present: Tensor) -> Tensor:
         # Nested checkpoints start a backward of their own, over nodes that the outer recomputation has just made.
         if self.recomputing and (self.recomputing[0] == backward or self.recomputing[0].task != backward.task):
             return self.recomputing[1]
-        gamma: Tensor | None = self.captured if self.captured is not None and is_capturing(present) else present
-        for next_node, before in reversed(self.changes):
-            if next_node <= backward.node:
-                break
-            gamma = before
-            if next_node == UNNUMBERED:
-                break
+        gamma = self._gamma_at(backward.node, present)
+        if gamma is None and self._needs_snapshots(present):
+            raise RuntimeError(
+                f"with CUDA graphs, a checkpointed forward pass and its backward can be at most {MOST_CHANGES} calls "
+                "of the layer apart. The gamma that this pass had is no longer known"
+            )
         is_lost = self.is_lost
         self.is_in_flight = self.changed_in_flight = self.is_lost = False
         if gamma is None or is_lost:
@@ -113,16 +156,20 @@ def gamma_in_force(gamma: Tensor) -> Tensor:
     return gamma if _cannot_ask(gamma) else torch.ops.tel_triton.gamma_in_force(gamma)
 
 
-def change_gamma(gamma: Tensor, value: float | Tensor) -> None:
+def change_gamma(gamma: Tensor, value: float | Tensor) -> float | Tensor:
+    """Returns the value in a form that can be kept. What a compiled CUDA graph computes lasts only until its replay."""
     if not torch.compiler.is_compiling():
         (history := history_of(gamma)).record_change(gamma)
         # A compiled backward may ask for gamma again, and autograd would refuse it one that it saw change.
         (gamma.data if history.serves_compiled_code else gamma).fill_(value)
-        return
-    value = torch.ones_like(gamma) * value
+        return value
+    new_gamma = torch.ones_like(gamma) * value
     if not _cannot_ask(gamma):
-        value = torch.ops.tel_triton.record_change(gamma, value)
-    gamma.view(1).copy_(value)  # PyTorch 2.13 compiles away a write to a 0-d float64 tensor on the CPU
+        new_gamma = torch.ops.tel_triton.record_change(gamma, new_gamma)  # it runs outside the graphs and their pool
+    gamma.view(1).copy_(new_gamma)  # PyTorch 2.13 compiles away a write to a 0-d float64 tensor on the CPU
+    if isinstance(value, Tensor) and value.device == gamma.device:
+        return new_gamma
+    return value
 
 
 # Compiled code runs none of the layer's Python, so it reaches the history through operators.

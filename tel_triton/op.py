@@ -108,23 +108,27 @@ def _unflatten(arguments: Sequence[Any]) -> tuple[Problem, list[Any]]:
     ), rest
 
 
-def _check_traced(problem: Problem) -> None:
-    """A traced graph comes straight to the operator with whatever it is given, and the kernels trust their inputs."""
+def _check_devices(problem: Problem, **others: Tensor | None) -> None:
+    """A kernel may be given only a tensor's address, and would read it as if it were on x's device."""
     x, split_weight, leaf_weight, split_bias = problem.inputs
-    check_devices(x, problem.gamma, split_weight=split_weight, leaf_weight=leaf_weight, split_bias=split_bias)
-    check_split_shapes(x, split_weight, split_bias)
-    check_leaf_shape(split_weight, leaf_weight)
+    check_devices(x, problem.gamma, split_weight=split_weight, leaf_weight=leaf_weight, split_bias=split_bias, **others)
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     _refuse_tangents()
     problem, (backend, keep) = _unflatten(arguments)
-    _check_traced(problem)
+    dispatch.check_resolved(backend, problem.x)
+    # A traced graph comes straight here with whatever it is given, and the kernels trust their inputs.
+    _check_devices(problem)
+    check_split_shapes(problem.x, problem.split_weight, problem.split_bias)
+    check_leaf_shape(problem.split_weight, problem.leaf_weight)
     return _forward_outputs(problem, *dispatch.forward(problem, backend, keep > 0 and dispatch.has_fixed_memo(backend)))
 
 
 def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     problem, (backend, keep) = _unflatten(arguments)
+    dispatch.check_resolved(backend, problem.x)
+    _check_devices(problem)  # one weight on the meta device brings a real call here, and y would hold garbage
     y = problem.x.new_empty(problem.output_shape, dtype=problem.output_dtype)
     return _forward_outputs(problem, y, dispatch.memo_like(problem, backend) if keep else ())
 
@@ -139,7 +143,6 @@ def _forward_outputs(problem: Problem, y: Tensor, memo: Memo) -> tuple[Tensor, T
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     """The gradients have their inputs' dtypes and share no storage. An unwanted one is empty."""
     problem, (backend, tape, grad_y, *wanted) = _unflatten(arguments)
-    check_devices(problem.x, problem.gamma, grad_y=grad_y, tape=tape)
     memo = (problem.gamma_tensor(), tape) if tape is not None and tape.numel() else ()
     gradients = _run_backward(problem, backend, memo, grad_y, Wanted(*wanted))
     return tuple(
@@ -149,7 +152,8 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
-    problem, (_backend, _tape, grad_y, *wanted) = _unflatten(arguments)
+    problem, (_backend, tape, grad_y, *wanted) = _unflatten(arguments)
+    _check_devices(problem, grad_y=grad_y, tape=tape)
     return tuple(
         tensor.new_empty(tensor.shape) if want and tensor is not None else grad_y.new_empty(0)
         for tensor, want in zip(problem.inputs, wanted, strict=True)
@@ -160,6 +164,9 @@ def _run_backward(
     problem: Problem, backend: str, memo: Memo, grad_y: Tensor, wanted: Wanted, is_sparse: bool = False
 ) -> Gradients:
     _refuse_tangents()
+    tape = memo[1] if len(memo) > 1 and dispatch.has_fixed_memo(backend) else None
+    dispatch.check_resolved(backend, problem.x)
+    _check_devices(problem, grad_y=grad_y, tape=tape)  # even in eager code, the layer may have moved since forward
     run = row_sparse.backward if is_sparse else dispatch.backward
     return run(problem, backend, memo, None if grad_y._is_zerotensor() else grad_y, wanted)  # lazy zeros have no memory
 
@@ -350,6 +357,11 @@ def running_backward() -> Backward | None:
     if (node := torch._C._current_autograd_node()) is None:  # type: ignore[attr-defined]
         return None
     return Backward(torch._C._current_graph_task_id(), node._sequence_nr())
+
+
+def is_in_reentrant_checkpoint() -> bool:
+    """Whether the running node is such a checkpoint's. PyTorch, DeepSpeed and Megatron give it the same name."""
+    return "CheckpointFunction" in torch._C._current_autograd_node().name()  # type: ignore[attr-defined]
 
 
 def after_backward(callback: Callable[[], None]) -> None:

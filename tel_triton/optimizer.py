@@ -54,10 +54,14 @@ class LazyAdam(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:
-            is_captured = bool(group["params"]) and is_capturing(group["params"][0])
+            if all(parameter.grad is None for parameter in group["params"]):
+                continue
+            is_captured = is_capturing(group["params"][0])
             if is_captured:
                 self._check_capturable(group)
-            lr = group["lr"] if is_captured else float(group["lr"])  # a replay reads the tensor again
+                lr = group["lr"].float()  # a replay reads the tensor again, and the fused kernel reads it as float32
+            else:
+                lr = float(group["lr"])
             rates = Rates(lr, *map(float, (*group["betas"], group["eps"], group["weight_decay"])))
             dense: dict[bool, list[tuple[Tensor, ...]]] = {}
             for parameter in group["params"]:
@@ -72,8 +76,14 @@ class LazyAdam(Optimizer):
                     dense.setdefault(can_fuse, []).append((parameter, gradient, *moments, steps))
             for fused, members in dense.items():
                 parameters, gradients, averages, squares, counts = map(list, zip(*members, strict=True))
-                options: dict[str, Any] = {"fused": fused, "foreach": False, "amsgrad": False, "maximize": False}
-                options["capturable"] = is_captured
+                options: dict[str, Any] = {
+                    "fused": fused,
+                    "capturable": is_captured,
+                    "amsgrad": False,
+                    "maximize": False,
+                }
+                # The capturable step for single tensors gives NaN at a rate of 0, where a warm-up may start.
+                options["foreach"] = is_captured and not fused
                 adamw(parameters, gradients, averages, squares, [], counts, **options, **rates._asdict())
         return loss
 
@@ -87,6 +97,8 @@ class LazyAdam(Optimizer):
                 fault = "sparse gradients, whose size changes from step to step"
             elif not state:
                 fault = "its first step, which every replay would repeat: take one step before the capture"
+            elif not _is_in_place(state, parameter):
+                fault = "a state that every replay would convert again: take one step after loading, moving or casting"
             elif not isinstance(lr, Tensor) or lr.device != parameter.device:
                 fault = f"a rate that no scheduler could change: pass lr=torch.tensor(lr, device='{parameter.device}')"
             elif "max_momentum" in group:
@@ -109,6 +121,12 @@ class LazyAdam(Optimizer):
             shape = parameter.shape[: gradient.sparse_dim()]
             state["step"] = steps.view(*steps.shape, *[1] * (len(shape) - steps.dim())).expand(shape).contiguous()
         return state
+
+
+def _is_in_place(state: dict[str, Tensor], parameter: Tensor) -> bool:
+    """Whether `LazyAdam._state_of` would leave the state's tensors as they are."""
+    dtypes = {"step": torch.float32, "exp_avg": parameter.dtype, "exp_avg_sq": parameter.dtype}
+    return all(state[name].dtype == dtype and state[name].device == parameter.device for name, dtype in dtypes.items())
 
 
 def _step_rows(
