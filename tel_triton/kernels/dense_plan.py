@@ -230,15 +230,14 @@ class Plan:
             return Choices([plain | {"num_stages": 2}, plain])
         is_wide = self.x.width >= SIZE
         stages_per_tile = 2 if is_last and self.has_lists else 1  # Triton reads a list as far ahead again
+        spills_anyway = self.x.width > SIZE and not self.is_full_precision  # and more so with the leaves last
         options = []
         for tiles_ahead in (1,) if is_wide and self.x.terms > 1 else (2, 1):  # more were no faster on an H100
             # A narrow x in registers would no longer be loaded ahead.
             ahead = plain | {"X_IN_REGISTERS": is_last and is_wide, "num_stages": 1 + tiles_ahead * stages_per_tile}
-            if has_leaves and self.holds_splits and self.sum_order > 1:
+            if has_leaves and self.holds_splits and self.sum_order > 1 and not spills_anyway:
                 # The probabilities then wait in shared memory. In registers, two terms of them would spill.
                 options.append(ahead | {"LEAVES_LAST": True})
-                if self.x.width > SIZE:  # beside such rows, the spills would cost what loading ahead gains
-                    continue
             options.append(ahead)
         return Choices([*options, plain], resident=2)
 

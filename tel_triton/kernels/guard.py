@@ -68,8 +68,8 @@ def verdict(algorithms: Algorithms, problem: Problem, wanted: Wanted | None) -> 
         )
         return Verdict.POSTPONED
     if fault := _result_fault(*check, problem):
+        warn_of_walk(algorithms.blocks, fault)  # first, so that where warnings are errors no later call walks unseen
         _failed.add(kind)
-        warn_of_walk(algorithms.blocks, fault)
         return Verdict.FAILED
     _passed.add(check)
     return Verdict.PASSED
