@@ -88,8 +88,8 @@ class TreeEnsemble(nn.Module):
         _check_fixed(value, self.gamma_value.device)
         if self.gamma_value.dtype != torch.float64:
             self._place_buffers(self.gamma_value)
-        self.given_gamma = value.to(torch.float64, copy=True) if isinstance(value, Tensor) else float(value)
-        change_gamma(self.gamma_value, self.given_gamma)
+        given = value.to(torch.float64, copy=True) if isinstance(value, Tensor) else float(value)
+        self.given_gamma = change_gamma(self.gamma_value, given)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "gamma":  # nn.Module would register a Parameter under this name, where forward would never see it

@@ -7,7 +7,9 @@ import os
 import re
 import sys
 import warnings
+from contextlib import suppress
 from typing import NamedTuple
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -90,6 +92,11 @@ def test_a_card_that_nothing_fits_warns_once_and_walks():
     assert "block" not in kernels
 
 
+@pytest.mark.parametrize(("architecture", "can_run"), [("sm_60", False), ("sm_80", True)])
+def test_the_trial_kernel_tells_where_triton_can_run(architecture, can_run):
+    assert in_a_fresh_process(__file__, "compile_the_trial_kernel", architecture).endswith(f"{can_run}\n")
+
+
 def test_a_users_kernel_keeps_blackwells_tensor_memory():
     ours, users = map(int, in_a_fresh_process(__file__, "compile_beside_a_users_kernel").split())
     assert ours == 0
@@ -163,6 +170,19 @@ def compile_for_a_tiny_card():
     (warning,) = caught
     print(warning.message)
     print([binary.name for binary in binaries])
+
+
+def compile_the_trial_kernel(architecture):
+    import triton
+
+    from tel_triton.bench import offline
+    from tel_triton.kernels import card
+
+    triton.runtime.driver.set_active(offline.Driver(architecture))
+    with patch.object(triton.compiler.CompiledKernel, "_init_handles") as load:  # that alone needs the GPU
+        with suppress(triton.TritonError):
+            card.load_a_kernel()
+        print(load.called)
 
 
 def compile_beside_a_users_kernel():
