@@ -47,11 +47,17 @@ def train(folder: Path, last_step: int, device: torch.device) -> None:
 
     def checkpoint() -> dict:
         model_state, optimizer_state = get_state_dict(model, optimizer)
-        return {"model": model_state, "optimizer": optimizer_state, "scheduler": scheduler.state_dict()}
+        return {
+            "model": model_state,
+            "optimizer": optimizer_state,
+            "scheduler": scheduler.state_dict(),
+        }
 
     if folder.exists():
         dcp.load(state := checkpoint(), checkpoint_id=folder)
-        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+        set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+        )
         scheduler.load_state_dict(state["scheduler"])
 
     for step in range(scheduler.last_step, last_step):
@@ -75,7 +81,9 @@ def finish() -> None:
 
 
 if __name__ == "__main__":
-    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
+    device = torch.device(
+        f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu"
+    )
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     train(Path(sys.argv[1]), int(sys.argv[2]), device)
     finish()

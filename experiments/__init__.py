@@ -7,6 +7,10 @@ from pathlib import Path
 
 FOLDER = Path(__file__).parent
 RESULTS = FOLDER / "results"
-NAMES = tuple(script.stem for script in sorted(FOLDER.glob("*.py")) if b"\ndef measure(" in script.read_bytes())
+NAMES = tuple(
+    script.stem
+    for script in sorted(FOLDER.glob("*.py"))
+    if b"\ndef measure(" in script.read_bytes()
+)
 # These run alone and on every thread, whatever `--jobs` says.
 TIMINGS = ("depth_scaling", "estimator_speed", "speed", "training_time")

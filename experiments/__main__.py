@@ -17,12 +17,22 @@ from .run import Run
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m experiments", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(NAMES)} (default: all)")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"{', '.join(NAMES)} (default: all)"
+    )
     parser.add_argument("--budget", choices=BUDGETS, default="standard", help="default: standard")
-    parser.add_argument("--out", type=Path, help="default: experiments/results if standard, else out/BUDGET")
-    parser.add_argument("--device", choices=("cpu", "cuda"), help="default: the GPU if there is one")
-    parser.add_argument("--fresh", action="store_true", help="forget finished trials, as to time them again")
-    parser.add_argument("--jobs", type=int, default=1, help="processes of one thread each; timings run alone")
+    parser.add_argument(
+        "--out", type=Path, help="default: experiments/results if standard, else out/BUDGET"
+    )
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda"), help="default: the GPU if there is one"
+    )
+    parser.add_argument(
+        "--fresh", action="store_true", help="forget finished trials, as to time them again"
+    )
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="processes of one thread each; timings run alone"
+    )
     args = parser.parse_args(argv)
     if args.jobs < 1:
         parser.error(f"--jobs must be at least 1, got {args.jobs}")

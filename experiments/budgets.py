@@ -29,14 +29,18 @@ class Budget:
     # reached_leaves and training_time
     timing_datasets: tuple[str, ...] = ("yeast", "spambase", "churn")
     timing_depths: tuple[int, ...] = (2, 4, 6, 8, 10, 12)
-    timing_extra_depths: tuple[int, ...] = ()  # at which only the two routings are timed, and at one learning rate
+    timing_extra_depths: tuple[
+        int, ...
+    ] = ()  # at which only the two routings are timed, and at one learning rate
     timing_epochs: int = 50
     timing_seeds: int = 15  # in place of `seeds`, in training_time
     # speed
     speed: str = "FULL"  # the name of a preset in tel_triton.bench.speed
     speed_processes: int = 3
     # the estimators' experiments, and training_advice
-    variant_seeds: int = 15  # in place of `seeds`, in greedy_refinement, missing_values and single_tree
+    variant_seeds: int = (
+        15  # in place of `seeds`, in greedy_refinement, missing_values and single_tree
+    )
     regression_datasets: tuple[str, ...] = PMLB_REGRESSION
     synthetic_tables: tuple[str, ...] = tuple(TABLES)
     catboost_rows: int | None = None  # of a PMLB set, in estimator_catboost and estimator_speed

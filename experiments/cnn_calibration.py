@@ -29,7 +29,9 @@ BINS = 15
 def space(head: str, budget: Budget) -> Space:
     if head == "tel":
         return cnn_head.space("tel", budget, 0)
-    rate = Float(budget.min_learning_rate / 5, 0.01, log=True)  # a stack of wide layers needs a lower one
+    rate = Float(
+        budget.min_learning_rate / 5, 0.01, log=True
+    )  # a stack of wide layers needs a lower one
     large = {"layers": Int(2, 5), "width": Int(512, 1024, log=True), "learning_rate": rate}
     return cnn_head.space("dense", budget, 0) | large
 
@@ -71,7 +73,9 @@ def fit_and_test(run: Run, dataset: str, settings: Row, seed: int) -> Row:
 def task(run: Run, dataset: str, head: str) -> Results:
     best, labels = tune_head(run, dataset, head, space(head, run.budget), validate)
     for seed in range(run.budget.seeds):
-        row = run.once(partial(fit_and_test, run, dataset, best["settings"], seed), seed=seed, **labels)
+        row = run.once(
+            partial(fit_and_test, run, dataset, best["settings"], seed), seed=seed, **labels
+        )
         yield row | {"validation_accuracy": best["score"]} | best["cost"]
 
 

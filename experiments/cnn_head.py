@@ -23,16 +23,27 @@ from .run import Results, Row, Run
 from .training import accuracy, count_parameters, outputs, train_epochs
 from .tuning import Space, tune
 
-HEADS = ("dense", "tel", "tel_hidden", "tel_small", "dense_small")  # "dense" first: it sets the limit
+HEADS = (
+    "dense",
+    "tel",
+    "tel_hidden",
+    "tel_small",
+    "dense_small",
+)  # "dense" first: it sets the limit
 SHRINK = 8
 BATCH_SIZE = 128
 
 
 def space(head: str, budget: Budget, max_parameters: int) -> Space:
-    shared: Space = {"learning_rate": Float(budget.min_learning_rate, 0.03, log=True), "dropout": Float(0, 0.5)}
+    shared: Space = {
+        "learning_rate": Float(budget.min_learning_rate, 0.03, log=True),
+        "dropout": Float(0, 0.5),
+    }
     hidden: Space = {"hidden_dropout": Float(0, 0.5)}
     tree: Space = {
-        "depth": Int(2, 4),  # with 64 trees, 960 hyperplanes: about as many as the widest dense head
+        "depth": Int(
+            2, 4
+        ),  # with 64 trees, 960 hyperplanes: about as many as the widest dense head
         # Adam moves a logit in proportion to its hundreds of inputs, so the band must be wider than on a
         # table: Fashion-MNIST's validation loss is 0.44 at gamma 0.2, 0.36 at 1 and 0.34 at 5.
         "gamma": Float(10 * budget.min_gamma, 100, log=True),
@@ -41,7 +52,9 @@ def space(head: str, budget: Budget, max_parameters: int) -> Space:
     heads: dict[str, Space] = {
         "dense": hidden | {"width": Int(32, 1024, log=True)},
         "tel": tree | {"trees": Int(4, 64, log=True)},
-        "tel_hidden": tree | hidden | {"trees": Int(4, 64, log=True), "width": Int(16, 64, log=True)},
+        "tel_hidden": tree
+        | hidden
+        | {"trees": Int(4, 64, log=True), "width": Int(16, 64, log=True)},
         "tel_small": tree | {"max_parameters": max_parameters},
         "dense_small": hidden | {"max_parameters": max_parameters},
     }
@@ -57,12 +70,18 @@ def build(settings: Row, training: Examples, channels: tuple[int, int]) -> nn.Mo
 
     width = settings.get("width", training.classes)
     if "trees" in settings:
-        model.append(tel.TreeEnsemble(features, width, settings["trees"], settings["depth"], gamma=settings["gamma"]))
+        model.append(
+            tel.TreeEnsemble(
+                features, width, settings["trees"], settings["depth"], gamma=settings["gamma"]
+            )
+        )
     else:
         model.append(nn.Linear(features, width))
     if "width" in settings:
         for units in [width] * (settings.get("layers", 1) - 1) + [training.classes]:
-            model.extend([nn.ReLU(), nn.Dropout(settings["hidden_dropout"]), nn.Linear(width, units)])
+            model.extend(
+                [nn.ReLU(), nn.Dropout(settings["hidden_dropout"]), nn.Linear(width, units)]
+            )
     return model
 
 
@@ -92,30 +111,47 @@ def scores(logits: Tensor, y: np.ndarray) -> Row:
     return {"loss": loss, "accuracy": accuracy(y, logits.numpy())}
 
 
-def fit_and_score(run: Run, training: Examples, held_out: Examples, epochs: int, settings: Row) -> Row:
+def fit_and_score(
+    run: Run, training: Examples, held_out: Examples, epochs: int, settings: Row
+) -> Row:
     size = size_within_limit(settings, training, run.budget.channels)
     model = fit(run, training, epochs, settings | size)
     scored = scores(outputs(model, held_out.x).cpu(), held_out.y)
     return size | scored | {"score": -scored["loss"], "parameters": count_parameters(model)}
 
 
-def tune_head(run: Run, dataset: str, head: str, search: Space, validate: Callable[..., Row]) -> tuple[Row, Row]:
+def tune_head(
+    run: Run, dataset: str, head: str, search: Space, validate: Callable[..., Row]
+) -> tuple[Row, Row]:
     """The best of the trials `validate(run, fitting, validation, epochs, settings)`, and what labels its results."""
     budget = run.budget
     training, _ = data.images(dataset, budget.max_images)
     fitting, validation = training.at_most(budget.cnn_tuning_images).divide(seed=0, held_out=0.2)
-    labels: Row = {"dataset": dataset, "head": head, "channels": str(budget.channels), "batch_size": BATCH_SIZE}
+    labels: Row = {
+        "dataset": dataset,
+        "head": head,
+        "channels": str(budget.channels),
+        "batch_size": BATCH_SIZE,
+    }
     labels["train_rows"] = len(training.y)
     tuning: Row = {"tuning_rows": len(fitting.y), "tuning_epochs": budget.cnn_tuning_epochs}
     trial = partial(validate, run, fitting, validation, budget.cnn_tuning_epochs)
     best = tune(run, search, trial, seed=0, **labels, **tuning)
-    return best | {"cost": tuning | best["cost"]}, labels | {"epochs": budget.cnn_epochs} | best["settings"]
+    return best | {"cost": tuning | best["cost"]}, labels | {"epochs": budget.cnn_epochs} | best[
+        "settings"
+    ]
 
 
 def task(run: Run, dataset: str, head: str, max_parameters: int) -> Results:
     budget = run.budget
     best, labels = tune_head(run, dataset, head, space(head, budget, max_parameters), fit_and_score)
-    final = partial(fit_and_score, run, *data.images(dataset, budget.max_images), budget.cnn_epochs, best["settings"])
+    final = partial(
+        fit_and_score,
+        run,
+        *data.images(dataset, budget.max_images),
+        budget.cnn_epochs,
+        best["settings"],
+    )
     for seed in range(budget.seeds):
         row = run.once(final, seed=seed, **labels)
         del row["score"]

@@ -25,4 +25,6 @@ def task(run: Run, seed: int, dataset: str, size: tuple[str, int], depths: str) 
 
 
 def measure(run: Run) -> Results:
-    return run.each(task, range(run.budget.seeds), run.budget.compactness_datasets, sizes(run.budget), DEPTHS)
+    return run.each(
+        task, range(run.budget.seeds), run.budget.compactness_datasets, sizes(run.budget), DEPTHS
+    )

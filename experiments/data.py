@@ -24,7 +24,9 @@ def standardised(dataset: str, seed: int) -> tuple[Examples, Examples]:
 def images(dataset: str, max_rows: int | None = None) -> tuple[Examples, Examples]:
     """The set's own training and test images, with pixels in [0, 1]."""
     training, test = (part.at_most(max_rows) for part in load_images(dataset))
-    return Examples(training.x / np.float32(255), training.y), Examples(test.x / np.float32(255), test.y)
+    return Examples(training.x / np.float32(255), training.y), Examples(
+        test.x / np.float32(255), test.y
+    )
 
 
 def folds(training: Examples, validation_rows: int | None) -> list[tuple[Examples, Examples]]:

@@ -55,7 +55,9 @@ def load(dataset: str, seed: int) -> tuple[Examples, Examples]:
     image = load_sample_image("china.jpg") / np.float32(255)
     position = np.indices(image.shape[:2], np.float32).reshape(2, -1).T
     training, test = standardise(*Examples(position, image.reshape(-1, 3)).divide(seed))
-    return training._replace(y=training.y - training.y.mean(0)), test._replace(y=test.y - training.y.mean(0))
+    return training._replace(y=training.y - training.y.mean(0)), test._replace(
+        y=test.y - training.y.mean(0)
+    )
 
 
 def clock(device: torch.device) -> float:
@@ -67,7 +69,12 @@ def clock(device: torch.device) -> float:
 
 
 def fit(
-    model: nn.Module, x: Tensor, y: Tensor, groups: list[Row], batch_size: int, progress: Callable[[int], float]
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    groups: list[Row],
+    batch_size: int,
+    progress: Callable[[int], float],
 ) -> int:
     """Train on a cosine schedule until `progress(steps)` reaches 1, and return the steps."""
     optimizer, steps, rates = tel.LazyAdam(groups), 0, [group["lr"] for group in groups]
@@ -80,7 +87,14 @@ def fit(
             yield torch.randint(len(x), (batch_size,)).to(x.device)
             steps += 1
 
-    train(model, x, y, optimizer, batches(), loss=squared_error if y.is_floating_point() else cross_entropy)
+    train(
+        model,
+        x,
+        y,
+        optimizer,
+        batches(),
+        loss=squared_error if y.is_floating_point() else cross_entropy,
+    )
     return steps
 
 
@@ -96,7 +110,9 @@ def quality(model: nn.Module, examples: Examples) -> float:
     """Accuracy, or the peak signal-to-noise ratio in dB."""
     if examples.has_classes:
         return accuracy(examples.y, probabilities(model, examples.x))
-    return float(-10 * np.log10(np.square(outputs(model, examples.x).cpu().numpy() - examples.y).mean()))
+    return float(
+        -10 * np.log10(np.square(outputs(model, examples.x).cpu().numpy() - examples.y).mean())
+    )
 
 
 def trees(device: torch.device, dataset: str, seed: int, depth: int, model: str, steps: int) -> Row:
@@ -104,10 +120,19 @@ def trees(device: torch.device, dataset: str, seed: int, depth: int, model: str,
     x, y = training.to(device)
 
     def fitted(steps: int) -> tel.TreeEnsemble:
-        layer = tel.TreeEnsemble(x.shape[1], width_of(training), TREES, depth, sparse_grad=True, device=device)
+        layer = tel.TreeEnsemble(
+            x.shape[1], width_of(training), TREES, depth, sparse_grad=True, device=device
+        )
         if model == "placed":
             layer.init_from_data(x)
-        fit(layer, x, y, tel.param_groups(layer, LEARNING_RATE), recipe.batch_size, lambda step: step / steps)
+        fit(
+            layer,
+            x,
+            y,
+            tel.param_groups(layer, LEARNING_RATE),
+            recipe.batch_size,
+            lambda step: step / steps,
+        )
         return layer
 
     fitted(2)  # untimed, to compile
@@ -135,16 +160,25 @@ def mlp(device: torch.device, dataset: str, seed: int, seconds: float) -> Row:
     model, start = nn.Sequential(*first, *rest).to(device), clock(device)
     groups = tel.param_groups(model, recipe.mlp_rate)
     steps = fit(model, x, y, groups, MLP_BATCH_SIZE, lambda _: (clock(device) - start) / seconds)
-    return {"steps": steps, "test_quality": quality(model, test), "training_quality": quality(model, training)}
+    return {
+        "steps": steps,
+        "test_quality": quality(model, test),
+        "training_quality": quality(model, training),
+    }
 
 
 def measure(run: Run) -> Results:
     budget, steps = run.budget, run.budget.max_steps or STEPS
-    for seed, dataset, depth in run.grid(range(budget.variant_seeds), RECIPES, budget.scaling_depths):
+    for seed, dataset, depth in run.grid(
+        range(budget.variant_seeds), RECIPES, budget.scaling_depths
+    ):
         point: Row = {"dataset": dataset, "seed": seed, "depth": depth}
         for model in ("random", "placed"):
             settings: Row = point | {"model": model, "steps": steps}
             yield (row := run.once(partial(trees, run.device, **settings), **settings))
         yield run.once(
-            partial(mlp, run.device, dataset, seed, row["seconds"]), **point, model="mlp", seconds=row["seconds"]
+            partial(mlp, run.device, dataset, seed, row["seconds"]),
+            **point,
+            model="mlp",
+            seconds=row["seconds"],
         )

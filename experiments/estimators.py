@@ -13,7 +13,9 @@ from .run import Row
 from .training import auc
 
 
-def tel_estimator(examples: Examples, device: torch.device, max_steps: int | None, **settings: Any) -> Any:
+def tel_estimator(
+    examples: Examples, device: torch.device, max_steps: int | None, **settings: Any
+) -> Any:
     """The classifier or the regressor, as the examples need. With no `max_steps`, it keeps its own."""
     estimator = (TELClassifier if examples.has_classes else TELRegressor)(device=device, **settings)
     return estimator.set_params(max_steps=max_steps) if max_steps else estimator

@@ -10,9 +10,14 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
 # These count whether or not they are imported, since a backend is loaded at its first use.
-BACKENDS = ("tel_triton/cpu/*.py", "tel_triton/kernels/*.py", "tel_triton/kernels/*.json")
+BACKENDS = ("tel_triton/cpu/**/*.py", "tel_triton/kernels/**/*.py", "tel_triton/kernels/*.json")
 # These never count. A budget reaches a trial only through its settings, and the rest only draw.
-IGNORED = ("experiments/budgets.py", "tel_triton/*/*_figure.py", "tel_triton/*/drawing.py", "tel_triton/style.py")
+IGNORED = (
+    "experiments/budgets.py",
+    "tel_triton/*/*_figure.py",
+    "tel_triton/*/drawing.py",
+    "tel_triton/plot_style.py",
+)
 
 
 class Code(NamedTuple):
@@ -29,7 +34,11 @@ def fingerprint(script: Path) -> Code:
         if file not in found and file.is_file() and not any(map(file.match, IGNORED)):
             found[file] = _read(file.relative_to(ROOT), file.read_bytes())
             modules = [ROOT.joinpath(*name.split(".")) for name in found[file].imports]
-            waiting += [each for module in modules for each in (module.with_suffix(".py"), module / "__init__.py")]
+            waiting += [
+                each
+                for module in modules
+                for each in (module.with_suffix(".py"), module / "__init__.py")
+            ]
     digests = " ".join(found[file].digest for file in sorted(found))
     return Code(_digest(digests.encode()), set().union(*(code.imports for code in found.values())))
 
@@ -40,7 +49,9 @@ def _read(file: Path, source: bytes) -> Code:
         return Code(_digest(source), set())
     tree = ast.parse(source)
     for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
+            node
+        ):
             del node.body[0]
     return Code(_digest(ast.dump(tree).encode()), set(_imports(tree, ".".join(file.parent.parts))))
 

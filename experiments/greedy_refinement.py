@@ -27,19 +27,33 @@ def trial(device: torch.device, dataset: str, seed: int, max_steps: int | None) 
     for name, model in models.items():
         stages = {"greedy": model.fit(*training).predict_proba(test.x)}
         layer = TreeEnsemble.from_sklearn(model).to(device)
-        row = {"model": name, "conversion_error": np.abs(outputs(layer, test.x).cpu().numpy() - stages["greedy"]).max()}
+        row = {
+            "model": name,
+            "conversion_error": np.abs(
+                outputs(layer, test.x).cpu().numpy() - stages["greedy"]
+            ).max(),
+        }
         soften(layer, logits=True)
         optimizer = torch.optim.Adam(layer.param_groups(LEARNING_RATE))
         train(layer, x, y, optimizer, random_batches(x, max_steps or STEPS, BATCH_SIZE))
         stages["refined"] = probabilities(layer, test.x)
         if name == "forest":  # single_tree.py measures the estimator's one tree
-            stopped = tel_estimator(training, device, max_steps, init="greedy", encoding="linear", random_state=seed)
-            stages["stopped"] = stopped.set_params(num_trees=20, depth=6).fit(*training).predict_proba(test.x)
+            stopped = tel_estimator(
+                training, device, max_steps, init="greedy", encoding="linear", random_state=seed
+            )
+            stages["stopped"] = (
+                stopped.set_params(num_trees=20, depth=6).fit(*training).predict_proba(test.x)
+            )
         for stage, probability in stages.items():
-            row |= {f"{stage}_auc": auc(test.y, probability), f"{stage}_accuracy": accuracy(test.y, probability)}
+            row |= {
+                f"{stage}_auc": auc(test.y, probability),
+                f"{stage}_accuracy": accuracy(test.y, probability),
+            }
         yield row
 
 
 def measure(run: Run) -> Results:
     budget = run.budget
-    return run.sweep(trial, dataset=budget.datasets, seed=range(budget.variant_seeds), max_steps=budget.max_steps)
+    return run.sweep(
+        trial, dataset=budget.datasets, seed=range(budget.variant_seeds), max_steps=budget.max_steps
+    )

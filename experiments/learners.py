@@ -62,18 +62,26 @@ def spaces(budget: Budget) -> dict[str, Space]:
     }
 
 
-def fit_tel(fold: Fold, *, trees: int, depth: int, routing: str, gamma: float, **recipe: Any) -> Fitted:
+def fit_tel(
+    fold: Fold, *, trees: int, depth: int, routing: str, gamma: float, **recipe: Any
+) -> Fitted:
     features = fold.training.x.shape[1]
-    layer = tel.TreeEnsemble(features, fold.training.classes, trees, depth, gamma=gamma, routing=routing)
+    layer = tel.TreeEnsemble(
+        features, fold.training.classes, trees, depth, gamma=gamma, routing=routing
+    )
     model = nn.Sequential(nn.BatchNorm1d(features), layer).to(fold.device)
     train_epochs(model, fold.training, **recipe)
     parameters = count_parameters(model)
-    if "split_l1" in recipe:  # the normalisation can be folded into the weights that remain, and the biases
+    if (
+        "split_l1" in recipe
+    ):  # the normalisation can be folded into the weights that remain, and the biases
         parameters = sum(int(parameter.count_nonzero()) for parameter in layer.parameters())
     return Fitted(partial(probabilities, model), parameters)
 
 
-def fit_xgboost(fold: Fold, *, trees: int, depth: int, stops_early: bool = True, **settings: float) -> Fitted:
+def fit_xgboost(
+    fold: Fold, *, trees: int, depth: int, stops_early: bool = True, **settings: float
+) -> Fitted:
     validation = fold.validation if stops_early else None
     model = xgboost.XGBClassifier(
         n_estimators=trees,
@@ -89,7 +97,9 @@ def fit_xgboost(fold: Fold, *, trees: int, depth: int, stops_early: bool = True,
     dumps = model.get_booster()[:trees].get_dump()
     leaves = sum(dump.count("leaf=") for dump in dumps)
     splits = leaves - len(dumps)
-    return Fitted(model.predict_proba, 2 * splits + leaves, trees)  # a split is a feature and a threshold
+    return Fitted(
+        model.predict_proba, 2 * splits + leaves, trees
+    )  # a split is a feature and a threshold
 
 
 def fit_logistic_regression(fold: Fold, *, l2: float) -> Fitted:
@@ -98,7 +108,9 @@ def fit_logistic_regression(fold: Fold, *, l2: float) -> Fitted:
 
 
 def fit_cart(fold: Fold, *, depth: int, min_samples_leaf: int) -> Fitted:
-    model = DecisionTreeClassifier(max_depth=depth, min_samples_leaf=min_samples_leaf, random_state=fold.seed)
+    model = DecisionTreeClassifier(
+        max_depth=depth, min_samples_leaf=min_samples_leaf, random_state=fold.seed
+    )
     leaves = int(model.fit(*fold.training).get_n_leaves())
     return Fitted(model.predict_proba, 2 * (leaves - 1) + leaves * (fold.training.classes - 1))
 

@@ -14,11 +14,15 @@ class OriginalModel(nn.Module):
     The library's own initialisation scales with gamma and starts sparse, which would hide what is measured.
     """
 
-    def __init__(self, like: Examples, *, trees: int, depth: int, gamma: float, routing: str = "smooth_step") -> None:
+    def __init__(
+        self, like: Examples, *, trees: int, depth: int, gamma: float, routing: str = "smooth_step"
+    ) -> None:
         super().__init__()
         features = like.x.shape[1]
         self.normalise = nn.BatchNorm1d(features)
-        self.layer = tel.TreeEnsemble(features, like.classes, trees, depth, gamma=gamma, routing=routing, bias=False)
+        self.layer = tel.TreeEnsemble(
+            features, like.classes, trees, depth, gamma=gamma, routing=routing, bias=False
+        )
         for parameter in self.layer.parameters():
             nn.init.uniform_(parameter, -0.01, 0.01)
 

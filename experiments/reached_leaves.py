@@ -9,10 +9,24 @@ from .original import OriginalModel
 from .run import Results, Row, Run
 from .training import train_epochs
 
-SETTINGS: Row = {"gamma": (0.01, 0.1, 1.0, 10.0), "trees": 1, "depth": 10, "batch_size": 256, "learning_rate": 0.01}
+SETTINGS: Row = {
+    "gamma": (0.01, 0.1, 1.0, 10.0),
+    "trees": 1,
+    "depth": 10,
+    "batch_size": 256,
+    "learning_rate": 0.01,
+}
 
 
-def trial(device: torch.device, dataset: str, seed: int, trees: int, depth: int, gamma: float, **recipe: Any) -> Row:
+def trial(
+    device: torch.device,
+    dataset: str,
+    seed: int,
+    trees: int,
+    depth: int,
+    gamma: float,
+    **recipe: Any,
+) -> Row:
     training, _ = data.standardised(dataset, seed)
     model = OriginalModel(training, trees=trees, depth=depth, gamma=gamma).to(device)
     leaves: list[float] = []
@@ -27,4 +41,6 @@ def trial(device: torch.device, dataset: str, seed: int, trees: int, depth: int,
 
 def measure(run: Run) -> Results:
     seeds, datasets = range(run.budget.seeds), run.budget.timing_datasets
-    return run.sweep(trial, seed=seeds, dataset=datasets, **SETTINGS, epochs=run.budget.timing_epochs)
+    return run.sweep(
+        trial, seed=seeds, dataset=datasets, **SETTINGS, epochs=run.budget.timing_epochs
+    )

@@ -29,28 +29,47 @@ from .budgets import Budget
 from .fingerprint import fingerprint
 
 JOURNAL = "trials.sqlite"
-LIBRARIES = ("numpy", "sklearn", "optuna", "xgboost", "catboost")  # versioned where the script imports them
+LIBRARIES = (
+    "numpy",
+    "sklearn",
+    "optuna",
+    "xgboost",
+    "catboost",
+)  # versioned where the script imports them
 Results = Iterator[Row]
 Trial = Callable[..., Row | Iterable[Row]]
 
 
 class Run:
-    def __init__(self, name: str, budget: Budget, device: torch.device, out: Path, jobs: int = 1) -> None:
+    def __init__(
+        self, name: str, budget: Budget, device: torch.device, out: Path, jobs: int = 1
+    ) -> None:
         self.name, self.budget, self.device, self.out, self.jobs = name, budget, device, out, jobs
         self._threads = torch.get_num_threads() if jobs == 1 else 1
         self.reused_trials = 0
         # The code is read now, as it is imported: an edit made during the run is not the code that runs.
         code = fingerprint(script := FOLDER / f"{name}.py")
-        versions = {library: import_module(library).__version__ for library in LIBRARIES if library in code.imports}
+        versions = {
+            library: import_module(library).__version__
+            for library in LIBRARIES
+            if library in code.imports
+        }
         with _limited_to(self._threads):
             self._environment = describe(device) | versions
         # Code that is in no script, as in a notebook, may have changed unseen, so no other run takes its trials.
-        self._identity = self._environment | {"commit": code.digest if script.is_file() else uuid4().hex}
-        del self._identity["source"]  # it changes with any edit to the package, even one that no trial depends on
+        self._identity = self._environment | {
+            "commit": code.digest if script.is_file() else uuid4().hex
+        }
+        del self._identity[
+            "source"
+        ]  # it changes with any edit to the package, even one that no trial depends on
 
     def sweep(self, trial: Trial, **settings: Any) -> Results:
         """Run `trial(device, **settings)` once for every combination. A tuple, list or range holds values to try."""
-        axes = (value if isinstance(value, tuple | list | range) else [value] for value in settings.values())
+        axes = (
+            value if isinstance(value, tuple | list | range) else [value]
+            for value in settings.values()
+        )
 
         def task(run: Run, *values: Any) -> Results:
             chosen = dict(zip(settings, values, strict=True))
@@ -65,7 +84,9 @@ class Run:
         """
         combinations = list(product(*axes))
         tasks = (delayed(_work)(task, self, values) for values in combinations)
-        for rows, reused in tqdm(Parallel(self.jobs, return_as="generator")(tasks), self.name, len(combinations)):
+        for rows, reused in tqdm(
+            Parallel(self.jobs, return_as="generator")(tasks), self.name, len(combinations)
+        ):
             self.reused_trials += reused
             yield from rows
 
@@ -82,16 +103,22 @@ class Run:
         settings["seed"] = seed
         checksums = list(FILES.sha256.filter(like=f"{settings.get('dataset')}/"))
         key = _json([settings, self._identity, checksums], sort_keys=True)
-        if found := self._sql("SELECT result FROM trials WHERE experiment = ? AND settings = ?", key):
+        if found := self._sql(
+            "SELECT result FROM trials WHERE experiment = ? AND settings = ?", key
+        ):
             self.reused_trials += 1
             return json.loads(found[0][0])
         torch.manual_seed(seed)
         start = _cpu_seconds()
         with _limited_to(self._threads):
             measured = trial()
-            row = settings | (measured if isinstance(measured, dict) else pd.DataFrame(measured).to_dict("list"))
+            row = settings | (
+                measured if isinstance(measured, dict) else pd.DataFrame(measured).to_dict("list")
+            )
         row["cpu_seconds"] = _cpu_seconds() - start
-        result = _json(row | {name: fact for name, fact in self._environment.items() if name not in row})
+        result = _json(
+            row | {name: fact for name, fact in self._environment.items() if name not in row}
+        )
         self._sql("INSERT OR REPLACE INTO trials VALUES (?, ?, ?)", key, result)
         return json.loads(result)
 
@@ -116,7 +143,9 @@ class Run:
             return journal.execute(statement, (self.name, *values)).fetchall()
 
 
-def _work(task: Callable[..., Iterable[Row]], run: Run, values: tuple[Any, ...]) -> tuple[list[Row], int]:
+def _work(
+    task: Callable[..., Iterable[Row]], run: Run, values: tuple[Any, ...]
+) -> tuple[list[Row], int]:
     """A task's rows, and how many finished trials it reused: another process cannot add to the run's count."""
     run = copy(run)
     run.reused_trials = 0
@@ -137,4 +166,6 @@ def _cpu_seconds() -> float:
     return time.process_time() + os.times().children_user + os.times().children_system
 
 
-_json = partial(json.dumps, default=lambda array: array.tolist())  # NumPy's and PyTorch's numbers too
+_json = partial(
+    json.dumps, default=lambda array: array.tolist()
+)  # NumPy's and PyTorch's numbers too

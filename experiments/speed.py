@@ -14,14 +14,22 @@ from tel_triton.bench.measure import BASELINES
 
 from .run import Row, Run
 
-REPEATED = {"rivals": ("sparse_grad", *BASELINES), "steps": ("forward_backward", "training_step")}  # the main figure
+REPEATED = {
+    "rivals": ("sparse_grad", *BASELINES),
+    "steps": ("forward_backward", "training_step"),
+}  # the main figure
 
 
 def measure(run: Run) -> Iterator[Row]:
     device = device_name(default_device())  # the command takes the GPU if there is one
     for process in range(run.budget.speed_processes):
         settings = getattr(speed, run.budget.speed)._replace(**REPEATED if process else {})
-        yield run.once(partial(_in_new_process, settings), device=device, preset=run.budget.speed, process=process)
+        yield run.once(
+            partial(_in_new_process, settings),
+            device=device,
+            preset=run.budget.speed,
+            process=process,
+        )
 
 
 def _in_new_process(settings: speed.Settings) -> list[Row]:

@@ -20,14 +20,18 @@ def make(name: str, seed: int) -> tuple[pd.DataFrame, ndarray]:
 
 def noise_columns(rng: Generator, rows: int, columns: int = 80) -> Signal:
     x = rng.random((rows, columns))
-    return pd.DataFrame(x), 2 * np.sin(np.pi * x[:, 0] * x[:, 1]) + 4 * (x[:, 2] - 0.5) ** 2 + 2 * x[:, 3] + x[:, 4]
+    return pd.DataFrame(x), 2 * np.sin(np.pi * x[:, 0] * x[:, 1]) + 4 * (
+        x[:, 2] - 0.5
+    ) ** 2 + 2 * x[:, 3] + x[:, 4]
 
 
 def boxes(rng: Generator, rows: int) -> Signal:
     """Twenty rules, each of one to three thresholds, on half of the columns."""
     x, score = rng.random((rows, 20)), np.zeros(rows)
     for size in rng.integers(1, 4, 20):
-        sides = (x[:, rng.choice(10, size, replace=False)] > rng.uniform(0.2, 0.8, size)) ^ (rng.random(size) < 0.5)
+        sides = (x[:, rng.choice(10, size, replace=False)] > rng.uniform(0.2, 0.8, size)) ^ (
+            rng.random(size) < 0.5
+        )
         score += rng.normal() * sides.all(1)
     return pd.DataFrame(-np.log(x)), score
 
@@ -47,22 +51,31 @@ def places(rng: Generator, rows: int) -> Signal:
     """Prices on a map, with towns of many sizes."""
     x, towns = rng.random((rows, 8)), rng.random((30, 2))
     distance = np.linalg.norm(x[:, None, :2] - towns, axis=2) / rng.uniform(0.03, 0.15, len(towns))
-    return pd.DataFrame(x), np.exp(-(distance**2)) @ rng.normal(size=len(towns)) + x[:, 2] + x[:, 3] ** 3
+    return pd.DataFrame(x), np.exp(-(distance**2)) @ rng.normal(size=len(towns)) + x[:, 2] + x[
+        :, 3
+    ] ** 3
 
 
 def hours(rng: Generator, rows: int) -> Signal:
     """Demand by the hour, with another daily shape at weekends."""
-    hour, weekday, day, weather = (*rng.integers([24, 7, 730], size=(rows, 3)).T, rng.normal(size=(rows, 5)))
+    hour, weekday, day, weather = (
+        *rng.integers([24, 7, 730], size=(rows, 3)).T,
+        rng.normal(size=(rows, 5)),
+    )
     shapes = np.exp(np.cumsum(rng.normal(0, 0.4, (2, 24)), axis=1))
     season = (1 + day / 730) * (2 + np.sin(day / 58)) * (2 + np.tanh(weather[:, 0]))
-    return pd.DataFrame(np.column_stack([hour, weekday, day, weather])), shapes[weekday // 5, hour] * season
+    return pd.DataFrame(np.column_stack([hour, weekday, day, weather])), shapes[
+        weekday // 5, hour
+    ] * season
 
 
 def amounts(rng: Generator, rows: int) -> Signal:
     """Long-tailed columns, many of them mostly zero, that act through their ratios."""
     x = rng.lognormal(0, 1.5, (rows, 15)) * (rng.random((rows, 15)) < np.linspace(1, 0.2, 15))
     size = np.log(x + 0.05)
-    return pd.DataFrame(x), np.tanh(size[:, 0] - size[:, 1]) * 2 + size[:, 2] * (x[:, 8] > 0) + size[:, 12] / 2
+    return pd.DataFrame(x), np.tanh(size[:, 0] - size[:, 1]) * 2 + size[:, 2] * (
+        x[:, 8] > 0
+    ) + size[:, 12] / 2
 
 
 def classes(rng: Generator, score: ndarray) -> ndarray:
@@ -85,7 +98,9 @@ def claims(rng: Generator, score: ndarray) -> ndarray:
     return rng.gamma(rng.poisson(np.exp(0.8 * score) / 2))
 
 
-TABLES: dict[str, tuple[Callable[[Generator, int], Signal], int, Callable[[Generator, ndarray], ndarray]]] = {
+TABLES: dict[
+    str, tuple[Callable[[Generator, int], Signal], int, Callable[[Generator, ndarray], ndarray]]
+] = {
     "noise_classes": (noise_columns, 2000, classes),
     "noise_normal": (noise_columns, 2000, normal),
     "wide_classes": (lambda rng, rows: noise_columns(rng, rows, 300), 800, classes),

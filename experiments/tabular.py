@@ -32,13 +32,19 @@ def tune_and_test(run: Run, model: str, dataset: str, seed: int, **fixed: Any) -
         return {"score": mean(aucs), "loss": mean(losses), "chosen": chosen}
 
     labels: Row = {"dataset": dataset, "model": model, "seed": seed, "max_rows": budget.max_rows}
-    labels |= {"train_rows": len(training.y), "validation_rows": sum(len(held.y) for _, held in folds)}
+    labels |= {
+        "train_rows": len(training.y),
+        "validation_rows": sum(len(held.y) for _, held in folds),
+    }
     best = tune(run, spaces(budget)[model] | fixed, validate, **labels)
 
     def refit_and_test() -> Row:
         fitting, scored = standardise(training, test)
         fitted = fit(Fold(fitting, None, seed, run.device), **best["chosen"])
-        return {"test_auc": auc(scored.y, fitted.predict(scored.x)), "parameters": fitted.parameters}
+        return {
+            "test_auc": auc(scored.y, fitted.predict(scored.x)),
+            "parameters": fitted.parameters,
+        }
 
     row = run.once(refit_and_test, **labels, **best["chosen"])
     return row | {"validation_auc": best["score"]} | best["cost"]

@@ -38,8 +38,13 @@ def train_epochs(
     """
     x, y = examples.to(_device(model))
     splits = [value for name, value in model.named_parameters() if name.endswith("split_weight")]
-    others = [value for name, value in model.named_parameters() if not name.endswith("split_weight")]
-    groups: list[dict[str, Any]] = [{"params": splits, "weight_decay": split_l2}, {"params": others}]
+    others = [
+        value for name, value in model.named_parameters() if not name.endswith("split_weight")
+    ]
+    groups: list[dict[str, Any]] = [
+        {"params": splits, "weight_decay": split_l2},
+        {"params": others},
+    ]
     optimizer = adam(groups, learning_rate)
     steps_per_epoch = ceil(len(y) / batch_size)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * steps_per_epoch)

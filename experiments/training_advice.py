@@ -34,7 +34,9 @@ SETTINGS = {
     "`LayerNorm`": Setting(norm="layer"),
     "no normalisation": Setting(norm="none"),
     "gamma annealed to 0.1": Setting(final_gamma=0.1),
-    "the same, with the splits' rate following gamma": Setting(final_gamma=0.1, rate_follows_gamma=True),
+    "the same, with the splits' rate following gamma": Setting(
+        final_gamma=0.1, rate_follows_gamma=True
+    ),
     "0.1 × `routing_entropy` in the loss": Setting(penalty=0.1),
 }
 
@@ -46,7 +48,11 @@ def trial(device: torch.device, setting: str, dataset: str, seed: int, steps: in
     body = nn.Sequential(nn.Linear(x.shape[1], WIDTH), nn.ReLU(), NORMS[chosen.norm](WIDTH))
     head = tel.TreeEnsemble(WIDTH, training.classes, num_trees=10, depth=6, gamma=chosen.gamma)
     model = nn.Sequential(body, head).to(device)
-    groups = head.param_groups(chosen.lr) if chosen.uses_param_groups else [{"params": head.parameters()}]
+    groups = (
+        head.param_groups(chosen.lr)
+        if chosen.uses_param_groups
+        else [{"params": head.parameters()}]
+    )
     optimizer = torch.optim.Adam([{"params": body.parameters()}, *groups], chosen.lr, fused=True)
     follower = optimizer if chosen.rate_follows_gamma else None
     scheduler = tel.GammaScheduler(head, chosen.final_gamma or chosen.gamma, steps, follower)
@@ -56,11 +62,28 @@ def trial(device: torch.device, setting: str, dataset: str, seed: int, steps: in
         error = nn.functional.cross_entropy(head(features), y)
         return error + chosen.penalty * head.routing_entropy(features) if chosen.penalty else error
 
-    train(model, x, y, optimizer, random_batches(x, steps, BATCH_SIZE), loss=loss, after_step=scheduler.step)
-    correct, report = accuracy(test.y, probabilities(model, test.x)), head.sparsity_report(outputs(body, test.x))
+    train(
+        model,
+        x,
+        y,
+        optimizer,
+        random_batches(x, steps, BATCH_SIZE),
+        loss=loss,
+        after_step=scheduler.step,
+    )
+    correct, report = (
+        accuracy(test.y, probabilities(model, test.x)),
+        head.sparsity_report(outputs(body, test.x)),
+    )
     return {"accuracy": correct, "leaves": report.reached_leaves, "hard_gap": report.hard_gap}
 
 
 def measure(run: Run) -> Results:
     datasets, seeds = run.budget.advice_datasets, range(run.budget.seeds)
-    return run.sweep(trial, setting=list(SETTINGS), dataset=datasets, seed=seeds, steps=run.budget.max_steps or STEPS)
+    return run.sweep(
+        trial,
+        setting=list(SETTINGS),
+        dataset=datasets,
+        seed=seeds,
+        steps=run.budget.max_steps or STEPS,
+    )

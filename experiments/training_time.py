@@ -33,25 +33,40 @@ class CompiledDense(nn.Module):
         super().__init__()
         self.normalise = model.normalise
         splits, leaves = model.layer.split_weight.detach(), model.layer.leaf_weight.detach()
-        _, splits, leaves, zeros = baseline.arrange(splits, splits, leaves, splits.new_zeros(splits.shape[:2]))
+        _, splits, leaves, zeros = baseline.arrange(
+            splits, splits, leaves, splits.new_zeros(splits.shape[:2])
+        )
         self.split_weight, self.leaf_weight = nn.Parameter(splits), nn.Parameter(leaves)
         self.split_bias, self.gamma = nn.Buffer(zeros), nn.Buffer(torch.tensor(model.layer.gamma))
         self.compiled = torch.compile(baseline.dense, dynamic=False, fullgraph=True)
 
     def forward(self, x: Tensor) -> Tensor:
         dense = self.compiled if self.training else baseline.dense  # scoring is not timed
-        return dense(self.normalise(x), self.split_weight, self.leaf_weight, self.split_bias, self.gamma)
+        return dense(
+            self.normalise(x), self.split_weight, self.leaf_weight, self.split_bias, self.gamma
+        )
 
 
 def build(method: str, training: Examples, seed: int, **shape: Any) -> nn.Module:
-    torch.manual_seed(seed)  # so that every method starts from the same weights and takes the same batches
-    model = OriginalModel(training, routing="logistic" if method == "logistic" else "smooth_step", **shape)
+    torch.manual_seed(
+        seed
+    )  # so that every method starts from the same weights and takes the same batches
+    model = OriginalModel(
+        training, routing="logistic" if method == "logistic" else "smooth_step", **shape
+    )
     model.layer.sparse_grad = method == "sparse_grad"
     return CompiledDense(model) if method == "dense_compiled" else model
 
 
 def trial(
-    device: torch.device, dataset: str, seed: int, trees: int, depth: int, gamma: float, method: str, **recipe: Any
+    device: torch.device,
+    dataset: str,
+    seed: int,
+    trees: int,
+    depth: int,
+    gamma: float,
+    method: str,
+    **recipe: Any,
 ) -> Row:
     training, test = data.standardised(dataset, seed)
     new_model = partial(build, method, training, seed, trees=trees, depth=depth, gamma=gamma)
@@ -72,7 +87,17 @@ def trial(
 
 def measure(run: Run) -> Results:
     budget = run.budget
-    sweep = partial(run.sweep, trial, seed=range(budget.timing_seeds), dataset=budget.timing_datasets, **SETTINGS)
+    sweep = partial(
+        run.sweep,
+        trial,
+        seed=range(budget.timing_seeds),
+        dataset=budget.timing_datasets,
+        **SETTINGS,
+    )
     sweep = partial(sweep, epochs=budget.timing_epochs)
-    yield from sweep(depth=budget.timing_depths, learning_rate=(HARDENING_RATE, LEARNING_RATE), method=METHODS)
-    yield from sweep(depth=budget.timing_extra_depths, learning_rate=HARDENING_RATE, method=METHODS[:2])
+    yield from sweep(
+        depth=budget.timing_depths, learning_rate=(HARDENING_RATE, LEARNING_RATE), method=METHODS
+    )
+    yield from sweep(
+        depth=budget.timing_extra_depths, learning_rate=HARDENING_RATE, method=METHODS[:2]
+    )

@@ -16,7 +16,9 @@ Space = dict[str, Any]
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 
 
-def tune(run: Run, space: Space, validate: Callable[[Row], Row], *, seed: int, **labels: Any) -> Row:
+def tune(
+    run: Run, space: Space, validate: Callable[[Row], Row], *, seed: int, **labels: Any
+) -> Row:
     """The trial with the highest "score", or of equals the lowest "loss", with the whole search's "cost".
 
     The sampler is seeded, so a resumed search makes the same proposals and finds them already finished.
@@ -31,7 +33,16 @@ def tune(run: Run, space: Space, validate: Callable[[Row], Row], *, seed: int, *
     for number in range(rounds):
         proposal = study.ask(tuned)
         settings = space | proposal.params
-        trials.append(run.once(partial(validate, settings), seed=seed, round=number, settings=settings, **labels))
+        trials.append(
+            run.once(
+                partial(validate, settings), seed=seed, round=number, settings=settings, **labels
+            )
+        )
         study.tell(proposal, trials[-1]["score"])
     best = max(trials, key=lambda trial: (trial["score"], -trial["loss"]))
-    return best | {"cost": {"rounds": rounds, "tuning_cpu_seconds": sum(trial["cpu_seconds"] for trial in trials)}}
+    return best | {
+        "cost": {
+            "rounds": rounds,
+            "tuning_cpu_seconds": sum(trial["cpu_seconds"] for trial in trials),
+        }
+    }

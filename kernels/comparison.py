@@ -77,7 +77,9 @@ def of_suite(measurements: pd.DataFrame) -> list[Comparison]:
         targets = measurements[(measurements.part == "targets") & (measurements["dtype"] == dtype)]
         if len(targets):
             # From the shallowest trees to the deepest, and at each depth from soft routing to sparse.
-            targets = targets.sort_values(["depth", "gamma"], ascending=[True, False], kind="stable")
+            targets = targets.sort_values(
+                ["depth", "gamma"], ascending=[True, False], kind="stable"
+            )
             comparisons.append(_compare(targets, "workload", "random weights"))
     return comparisons
 
@@ -103,7 +105,11 @@ def speed_up_in_words(speed_up: float) -> str:
 
 def _compare(measurements: pd.DataFrame, name_column: str, weights: str) -> Comparison:
     # A file in which nothing was timed lacks these columns.
-    optional = [name for name in ("step", "mode", "median_ms", "peak_mb", "leaves") if name not in measurements]
+    optional = [
+        name
+        for name in ("step", "mode", "median_ms", "peak_mb", "leaves")
+        if name not in measurements
+    ]
     measurements = measurements.assign(**dict.fromkeys(optional, np.nan))
     cases = []
     for (name, _, _), cells in measurements.groupby([name_column, "depth", "gamma"], sort=False):

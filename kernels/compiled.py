@@ -18,11 +18,28 @@ from tel_triton.problem import Shape
 
 PRECISIONS = ("float32", "tf32", "bfloat16")
 # No other kernel may spill. The forward ones have their registers capped, for more programs on a multiprocessor.
-MOST_STACK_BYTES = {"block_forward": 16, "block_backward": 112, "product": 32, "walk_forward": 32, "walk_backward": 64}
-MOST_INSTRUCTIONS = {"block_forward": 2200, "block_backward": 4100, "walk_forward": 1200, "walk_backward": 2900}
+MOST_STACK_BYTES = {
+    "dense_forward_kernel": 16,
+    "dense_backward_kernel": 112,
+    "product": 32,
+    "sparse_forward_kernel": 32,
+    "sparse_backward_kernel": 64,
+}
+MOST_INSTRUCTIONS = {
+    "dense_forward_kernel": 2200,
+    "dense_backward_kernel": 4100,
+    "sparse_forward_kernel": 1200,
+    "sparse_backward_kernel": 2900,
+}
 # At full precision the blocks take twice the products, on operands that are half as large again.
-FLOAT32_MOST_STACK_BYTES = MOST_STACK_BYTES | {"block_forward": 48, "block_backward": 400}
-FLOAT32_MOST_INSTRUCTIONS = MOST_INSTRUCTIONS | {"block_forward": 2500, "block_backward": 5100}
+FLOAT32_MOST_STACK_BYTES = MOST_STACK_BYTES | {
+    "dense_forward_kernel": 48,
+    "dense_backward_kernel": 400,
+}
+FLOAT32_MOST_INSTRUCTIONS = MOST_INSTRUCTIONS | {
+    "dense_forward_kernel": 2500,
+    "dense_backward_kernel": 5100,
+}
 FLOAT32_WITH_ONE_PROGRAM = ("head", "uneven")  # their operands leave a second program no room
 
 
@@ -30,7 +47,9 @@ def describe(workload: Workload, precision: str) -> Iterator[dict[str, Any]]:
     with measure.precision(precision) as dtype:
         binaries = compile_launches(meta_problem(Shape(*workload[1:6]), dtype), "triton", "sm_90")
     for binary in binaries:
-        atomics = [opcode for opcode in binary.opcodes if re.match(r"(RED|ATOM)G\S*\.ADD", opcode)]  # not the flags'
+        atomics = [
+            opcode for opcode in binary.opcodes if re.match(r"(RED|ATOM)G\S*\.ADD", opcode)
+        ]  # not the flags'
         yield {
             "workload": workload.workload,
             "dtype": precision,
@@ -48,18 +67,26 @@ def describe(workload: Workload, precision: str) -> Iterator[dict[str, Any]]:
 
 
 def faults(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    blocks = table[table.kernel.str.startswith("block")]
+    blocks = table[table.kernel.str.startswith("dense")]
     may_be_alone = (blocks.dtype == "float32") & blocks.workload.isin(FLOAT32_WITH_ONE_PROGRAM)
 
     def limits(usual: dict[str, int], in_float32: dict[str, int]) -> pd.Series:
         return table.kernel.map(in_float32).where(table.dtype == "float32", table.kernel.map(usual))
 
     return {
-        "spills": table[table.stack_bytes > limits(MOST_STACK_BYTES, FLOAT32_MOST_STACK_BYTES).fillna(0)],
-        "too long": table[table.instructions > limits(MOST_INSTRUCTIONS, FLOAT32_MOST_INSTRUCTIONS)],
+        "spills": table[
+            table.stack_bytes > limits(MOST_STACK_BYTES, FLOAT32_MOST_STACK_BYTES).fillna(0)
+        ],
+        "too long": table[
+            table.instructions > limits(MOST_INSTRUCTIONS, FLOAT32_MOST_INSTRUCTIONS)
+        ],
         "no tensor cores": table[(table.kernel == "product") & (table.wgmma == 0)],
-        "a product still in flight, which some releases of ptxas get wrong": blocks[blocks.loose_waits > 0],
-        "no room for a second program": blocks[(2 * blocks.shared_bytes > SHARED_BYTES["sm_90"]) & ~may_be_alone],
+        "a product still in flight, which some releases of ptxas get wrong": blocks[
+            blocks.loose_waits > 0
+        ],
+        "no room for a second program": blocks[
+            (2 * blocks.shared_bytes > SHARED_BYTES["sm_90"]) & ~may_be_alone
+        ],
         "narrow atomics": table[(table.atomics > 8) & (table.atomics_of_16_bytes == 0)],
     }
 
@@ -70,11 +97,17 @@ def main() -> None:
     parser.add_argument("--dtype", choices=PRECISIONS, action="append", help="default: all")
     arguments = parser.parse_args()
     dtypes = arguments.dtype or PRECISIONS
-    table = pd.DataFrame(row for dtype in dtypes for workload in workloads.GPU for row in describe(workload, dtype))
+    table = pd.DataFrame(
+        row for dtype in dtypes for workload in workloads.GPU for row in describe(workload, dtype)
+    )
     print(table.to_string(index=False))
     if arguments.csv:
         results.write(arguments.csv, table.to_dict("records"), torch.device("cpu"))
-    found = [f"{fault}:\n{rows.to_string(index=False)}" for fault, rows in faults(table).items() if len(rows)]
+    found = [
+        f"{fault}:\n{rows.to_string(index=False)}"
+        for fault, rows in faults(table).items()
+        if len(rows)
+    ]
     raise SystemExit("\n".join(found) or None)
 
 

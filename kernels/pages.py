@@ -25,7 +25,10 @@ GENERATED = re.compile(
 README_WORKLOADS = ("head", "all-soft", "middle", "deep", "very-deep")
 README_DEPTHS = (6, 10, 12)  # past 12, the baseline does not fit in 80 GB
 
-MODE_HEADINGS = {"graph": "CUDA graph:<br>speed-up, and ms", "eager": "Eager call:<br>speed-up, and ms"}
+MODE_HEADINGS = {
+    "graph": "CUDA graph:<br>speed-up, and ms",
+    "eager": "Eager call:<br>speed-up, and ms",
+}
 MODE_PHRASES = {"graph": "in a CUDA graph", "eager": "in eager calls"}
 # What a reader must know about an older commit's times, by commit and dtype. A note goes when its results do.
 NOTES = {
@@ -62,7 +65,9 @@ def updated(root: Path, gpu: str) -> dict[Path, str]:
 
 def for_figure(comparisons: list[Comparison]) -> Comparison:
     """In the first dtype that has times, the main job if it has run, and else the suite."""
-    return min(comparisons, key=lambda each: (comparison.DTYPES.index(each.dtype), not each.is_main_job))
+    return min(
+        comparisons, key=lambda each: (comparison.DTYPES.index(each.dtype), not each.is_main_job)
+    )
 
 
 def _with_section(page: Path, folder: str, section: str) -> str:
@@ -86,7 +91,9 @@ def _readme_section(folder: Path) -> str:
     tabulated = next((each for each in suite if each.dtype == drawn.dtype), drawn)
 
     subject = "against tree depth" if drawn.is_main_job else f"on {len(drawn.cases)} shapes"
-    alternative = f"Time of tel-triton and of dense PyTorch {subject}: {drawn.device}, {drawn.dtype}"
+    alternative = (
+        f"Time of tel-triton and of dense PyTorch {subject}: {drawn.device}, {drawn.dtype}"
+    )
     figure = f"![{alternative}]({RESULTS}/{folder.name}/{FIGURE})\n"
     table = _table(tabulated, _readme_cases(tabulated), has_names=False)
     caption = [
@@ -130,7 +137,9 @@ def _speed_up_range(shown: Comparison) -> list[str]:
 
 
 def _notes(shown: Comparison) -> list[str]:
-    return [NOTES[commit, shown.dtype] for commit in shown.commits if (commit, shown.dtype) in NOTES]
+    return [
+        NOTES[commit, shown.dtype] for commit in shown.commits if (commit, shown.dtype) in NOTES
+    ]
 
 
 def _benchmarks_section(folder: Path) -> str:
@@ -143,13 +152,17 @@ def _benchmarks_section(folder: Path) -> str:
             f"{shown.versions}. From [{file}]({link}/{file}).",
         ]
         if not shown.is_main_job:
-            caption.append(f"[The suite's report]({link}/report.md) has each goal as met or missed.")
+            caption.append(
+                f"[The suite's report]({link}/report.md) has each goal as met or missed."
+            )
         caption += _notes(shown)
         paragraphs.append(f"### {shown.device}: {shown.dtype}, {shown.weights}\n")
         paragraphs.append("\n".join(caption) + "\n")
         paragraphs.append(_table(shown, shown.cases, has_names=not shown.is_main_job))
         if shown.is_main_job:
-            paragraphs.append(f"![Time against depth and gamma]({link}/{Path(file).with_suffix('.png').as_posix()})\n")
+            paragraphs.append(
+                f"![Time against depth and gamma]({link}/{Path(file).with_suffix('.png').as_posix()})\n"
+            )
     return "\n".join(paragraphs)
 
 

@@ -39,11 +39,15 @@ def profile(workload: workloads.Workload) -> dict[str, float]:
 
     calls = {
         "whole": ours.forward_backward,
-        "idle operator": lambda: torch.autograd.grad(Idle.apply(ours.grad_y, *ours.tensors), ours.tensors, ours.grad_y),
+        "idle operator": lambda: torch.autograd.grad(
+            Idle.apply(ours.grad_y, *ours.tensors), ours.tensors, ours.grad_y
+        ),
         "baseline": baseline.forward_backward,
     }
     with patch.object(threads, "run", timed_run):
-        times = {name: quartiles[1] for name, quartiles in timing.quartiles(calls, device, 2).items()}
+        times = {
+            name: quartiles[1] for name, quartiles in timing.quartiles(calls, device, 2).items()
+        }
     times["kernels"] = pd.DataFrame(launches).groupby([0, 1])[2].median().sum()
     times["our Python"] = times["whole"] - times["kernels"] - times["idle operator"]
     times["target allows"] = times.pop("baseline") / workload.targets["float32"]
@@ -52,4 +56,8 @@ def profile(workload: workloads.Workload) -> dict[str, float]:
 
 if __name__ == "__main__":
     print(environment.device_name(torch.device("cpu")))
-    print(pd.DataFrame({workload.workload: profile(workload) for workload in workloads.CPU}).T.to_string())
+    print(
+        pd.DataFrame(
+            {workload.workload: profile(workload) for workload in workloads.CPU}
+        ).T.to_string()
+    )

@@ -32,10 +32,14 @@ def publish(out: Path, root: Path) -> str:
     """Copy the results of the archive in `out` to their GPU's folder under `root`, and return that folder's name."""
     device, files = read_archive(out / archive.NAME)
     if device == rehearsal.LABEL and root == ROOT:
-        raise ValueError("a rehearsal's times must not reach the committed results; name another folder with --into")
+        raise ValueError(
+            "a rehearsal's times must not reach the committed results; name another folder with --into"
+        )
     files = {name: table for name, table in files.items() if is_worth_publishing(name, table)}
     if not files.keys() - {"rates.csv"}:
-        raise ValueError(f"{out / archive.NAME} has no times of the main job or of the targets; carry the run on first")
+        raise ValueError(
+            f"{out / archive.NAME} has no times of the main job or of the targets; carry the run on first"
+        )
 
     folder = folder_for(device, root)
     labels = commit_labels(list(files.values()))
@@ -60,10 +64,15 @@ def read_archive(path: Path) -> tuple[str, dict[str, pd.DataFrame]]:
             contents = {name: packed.read(name) for name in FILES if name in packed.namelist()}
     except (OSError, KeyError, zipfile.BadZipFile) as error:
         raise ValueError(f"{path} is not the archive of a GPU run: {error}") from error
-    files = {name: pd.read_csv(io.BytesIO(text), dtype=str, na_filter=False) for name, text in contents.items()}
+    files = {
+        name: pd.read_csv(io.BytesIO(text), dtype=str, na_filter=False)
+        for name, text in contents.items()
+    }
     for name, table in files.items():
         if set(table.device) != {device}:
-            raise ValueError(f"the run was on {device}, but its {name} is from {', '.join(table.device.unique())}")
+            raise ValueError(
+                f"the run was on {device}, but its {name} is from {', '.join(table.device.unique())}"
+            )
     return device, files
 
 
@@ -72,7 +81,11 @@ def is_worth_publishing(name: str, table: pd.DataFrame) -> bool:
     if name == "rates.csv":
         return True
     measurements = results.read(io.StringIO(table.to_csv(index=False)))  # type: ignore[arg-type]
-    comparisons = comparison.of_suite(measurements) if name == "suite.csv" else [comparison.of_main_job(measurements)]
+    comparisons = (
+        comparison.of_suite(measurements)
+        if name == "suite.csv"
+        else [comparison.of_main_job(measurements)]
+    )
     if any(each.modes for each in comparisons):
         return True
     print(f"Left out {name}, which has no time of the layer on the main job or the targets.")
@@ -94,7 +107,9 @@ def commit_labels(tables: list[pd.DataFrame]) -> dict[str, str]:
         commit = provenance.commit_with_source(source)
         if commit is None:
             labels[source] = f"none (no commit has the source {source})"
-            print(f"No commit has the code that ran (source {source}). Commit that code, and publish again.")
+            print(
+                f"No commit has the code that ran (source {source}). Commit that code, and publish again."
+            )
         else:
             labels[source] = commit
     return labels
@@ -105,7 +120,9 @@ def folder_for(device: str, root: Path) -> Path:
     if device == rehearsal.LABEL:
         return root / pages.RESULTS / "rehearsal"
     words = re.findall(r"[a-z0-9]+", device.lower())
-    model = [word for word in words if not re.fullmatch(r"nvidia|geforce|tesla|amd|\d+gb|hbm\w*", word)]
+    model = [
+        word for word in words if not re.fullmatch(r"nvidia|geforce|tesla|amd|\d+gb|hbm\w*", word)
+    ]
     folder = root / pages.RESULTS / "-".join(model)
     for name in FILES:
         if (folder / name).exists() and results.read(folder / name).device[0] != device:
@@ -125,7 +142,9 @@ def redraw(folder: Path) -> None:
         if path.exists():
             measurements = results.read(path)
             speed_figure.draw(measurements).savefig(path.with_name("speed.png"), dpi=DPI)
-            speed_figure.draw_details(measurements).savefig(path.with_name("speed_details.png"), dpi=DPI)
+            speed_figure.draw_details(measurements).savefig(
+                path.with_name("speed_details.png"), dpi=DPI
+            )
     comparisons = comparison.read_all(folder)
     if comparisons:
         readme_figure.draw(pages.for_figure(comparisons)).savefig(folder / pages.FIGURE, dpi=DPI)
@@ -135,7 +154,9 @@ def redraw(folder: Path) -> None:
 def prepare(root: Path) -> None:
     """Give another folder than the repository its own copy of both pages, and check that they have their markers."""
     if root != ROOT and root.is_relative_to(ROOT / pages.RESULTS):
-        raise ValueError(f"--into must be outside {ROOT / pages.RESULTS}, which holds the committed results")
+        raise ValueError(
+            f"--into must be outside {ROOT / pages.RESULTS}, which holds the committed results"
+        )
     for name in (pages.README, pages.BENCHMARKS):
         page = root / name
         if not page.exists():
@@ -146,8 +167,16 @@ def prepare(root: Path) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path, nargs="?", metavar="OUT", help=f"the folder with the run's {archive.NAME}")
-    parser.add_argument("--into", type=Path, default=ROOT, metavar="FOLDER", help="write here, not in the repository")
+    parser.add_argument(
+        "out", type=Path, nargs="?", metavar="OUT", help=f"the folder with the run's {archive.NAME}"
+    )
+    parser.add_argument(
+        "--into",
+        type=Path,
+        default=ROOT,
+        metavar="FOLDER",
+        help="write here, not in the repository",
+    )
     options = parser.parse_args(argv)
     root = options.into.resolve()
     try:

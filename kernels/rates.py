@@ -18,7 +18,9 @@ LAUNCHES_IN_GRAPH = 100
 
 
 @triton.jit
-def read_blocks(source: tl.tensor, sums: tl.tensor, blocks: int, TURNS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def read_blocks(
+    source: tl.tensor, sums: tl.tensor, blocks: int, TURNS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     """Each program adds up TURNS blocks of `source`, which wraps round after `blocks`. The loads bypass L1."""
     total = tl.zeros([BLOCK], tl.float32)
     for turn in range(TURNS):
@@ -51,7 +53,10 @@ def rates(device: torch.device) -> Iterator[tuple[str, float, str]]:
         return timing.quartiles({"": call}, device, 0.2 * is_gpu)[""][1]
 
     def reading(size: int) -> float:
-        source, sums = torch.randint(1, 8, (size,), device=device).float(), torch.zeros(programs, device=device)
+        source, sums = (
+            torch.randint(1, 8, (size,), device=device).float(),
+            torch.zeros(programs, device=device),
+        )
 
         def call() -> None:
             read_blocks[(programs,)](source, sums, size // BLOCK, turns, BLOCK)
@@ -74,19 +79,31 @@ def rates(device: torch.device) -> Iterator[tuple[str, float, str]]:
     yield "reads from L2", 4 * numbers / reading(cached_bytes // 4) / 1e9, "GB/s"
     for dtype in (torch.float32, torch.int64):
         name, width = str(dtype).removeprefix("torch."), dtype.itemsize
-        yield f"{name} atomics in L2", width * numbers / adding(cached_bytes // width, dtype) / 1e9, "GB/s"
-        yield f"{name} atomics on the same addresses", adding(BLOCK, dtype) / (programs * turns) * 1e9, "ns each"
+        yield (
+            f"{name} atomics in L2",
+            width * numbers / adding(cached_bytes // width, dtype) / 1e9,
+            "GB/s",
+        )
+        yield (
+            f"{name} atomics on the same addresses",
+            adding(BLOCK, dtype) / (programs * turns) * 1e9,
+            "ns each",
+        )
     flag = torch.zeros(1, device=device)
     yield "a launch from Python", seconds(lambda: store_one[(1,)](flag)) * 1e6, "µs"
     expect(flag, 1)
     if is_gpu:
-        replay = timing.as_cuda_graph(lambda: [store_one[(1,)](flag) for _ in range(LAUNCHES_IN_GRAPH)])
+        replay = timing.as_cuda_graph(
+            lambda: [store_one[(1,)](flag) for _ in range(LAUNCHES_IN_GRAPH)]
+        )
         yield "a launch in a CUDA graph", seconds(replay) / LAUNCHES_IN_GRAPH * 1e6, "µs"
 
 
 def expect(got: Tensor, right: float) -> None:
     if not (got == right).all():
-        raise ArithmeticError(f"a kernel gave {got} in place of {right}, so its time would mean nothing")
+        raise ArithmeticError(
+            f"a kernel gave {got} in place of {right}, so its time would mean nothing"
+        )
 
 
 if __name__ == "__main__":

@@ -11,11 +11,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
 from tel_triton.bench.speed_figure import LINES, MODES, PLAIN
-from tel_triton.style import GREY, STYLE
+from tel_triton.plot_style import GREY, STYLE
 
 # A README is about 830 pixels wide. At 9 inches, type of 11 points is then as large as the page's own.
 WIDTH_INCHES = 9
-README_STYLE: dict[Any, Any] = {"font.size": 11, "axes.titlesize": 11, "figure.titlesize": 11, "lines.markersize": 7}
+README_STYLE: dict[Any, Any] = {
+    "font.size": 11,
+    "axes.titlesize": 11,
+    "figure.titlesize": 11,
+    "lines.markersize": 7,
+}
 TIME_LABEL = "Forward + backward (ms)"
 
 
@@ -80,7 +85,9 @@ def _mark_shape(axes: Axes, comparison: Comparison, mode: str, line: int) -> Non
     place: dict[str, Any] = {"xytext": (8, 0), "textcoords": "offset points", "va": "center"}
     note: dict[str, Any] = place | {"color": GREY, "size": 9.5}
     if np.isnan(layer_ms):
-        axes.annotate(f"tel-triton: {case.status}", (0, line), xycoords=("axes fraction", "data"), **note)
+        axes.annotate(
+            f"tel-triton: {case.status}", (0, line), xycoords=("axes fraction", "data"), **note
+        )
     elif np.isnan(dense_ms):
         axes.annotate(f"dense: {case.dense_status}", (layer_ms, line), **note)
     else:
@@ -99,9 +106,16 @@ def _draw_depths(comparison: Comparison) -> Figure:
         for _, case in cases.dropna(subset=f"{mode}_speed_up").iterrows():
             words = speed_up_in_words(case[f"{mode}_speed_up"])
             above = (case.depth, max(case[f"{mode}_ms"], case[f"{mode}_dense_ms"]))
-            axes.annotate(words, above, xytext=(-9, 8), textcoords="offset points", ha="center", weight="bold")
+            axes.annotate(
+                words, above, xytext=(-9, 8), textcoords="offset points", ha="center", weight="bold"
+            )
         _note_missing_baseline(axes, cases[cases[f"{mode}_dense_ms"].isna()])
-        axes.set(xlabel=f"Tree depth, at γ = {first.gamma:g}", xticks=cases.depth, yscale="log", title=MODES[mode])
+        axes.set(
+            xlabel=f"Tree depth, at γ = {first.gamma:g}",
+            xticks=cases.depth,
+            yscale="log",
+            title=MODES[mode],
+        )
         axes.yaxis.set(major_formatter=PLAIN, minor_formatter=NullFormatter())
         axes.margins(x=0.1, y=0.12)
     panels[0].set_ylabel(TIME_LABEL)
@@ -116,7 +130,9 @@ def _note_missing_baseline(axes: Axes, cases: pd.DataFrame) -> None:
     for reason, depths in cases.groupby("dense_status").depth:
         notes.append(f"dense: {reason} at depth {', '.join(map(str, depths))}")
     if notes:
-        axes.text(0.98, 0.02, "\n".join(notes), transform=axes.transAxes, ha="right", color=GREY, size=9.5)
+        axes.text(
+            0.98, 0.02, "\n".join(notes), transform=axes.transAxes, ha="right", color=GREY, size=9.5
+        )
 
 
 def _title(comparison: Comparison, setup: str) -> str:

@@ -24,12 +24,16 @@ def record(path: Path, rows: list[results.Row], is_rehearsal: bool, key: list[st
 
 
 def main(argv: list[str] | None = None) -> None:
-    from tel_triton.bench import speed  # the other scripts import this module, and need not wait for scikit-learn
+    from tel_triton.bench import (
+        speed,  # the other scripts import this module, and need not wait for scikit-learn
+    )
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--dtype", choices=measure.TOLERANCES, default="float32")
-    parser.add_argument("--only-compile", action="store_true", help="fill Triton's cache; time nothing")
+    parser.add_argument(
+        "--only-compile", action="store_true", help="fill Triton's cache; time nothing"
+    )
     options = parser.parse_args(argv)
     settings = speed.SMOKE._replace(
         depths=(2,),

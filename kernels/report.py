@@ -13,13 +13,34 @@ from matplotlib.figure import Figure
 
 from tel_triton.bench.measure import main_mode, with_speed_up
 from tel_triton.bench.results import markdown, text
-from tel_triton.style import STYLE
+from tel_triton.plot_style import STYLE
 
-CHOOSERS, SPARSE, DENSE = ["triton", "auto"], ["triton_sparse", "cpu"], ["triton_dense", "cpu_dense"]
+CHOOSERS, SPARSE, DENSE = (
+    ["triton", "auto"],
+    ["triton_sparse", "cpu"],
+    ["triton_dense", "cpu_dense"],
+)
 CASE = ["workload", "dtype", "depth", "gamma"]
-MAY_BE_MISSING = ("target", "most_mb", "leaves", "inputs_mb", "peak_mb", "share_of_floor")  # as where nothing was timed
-HEADINGS = {"leaves": "leaves", "median_ms": "ms", "baseline_ms": "baseline, ms", "speed_up": "speed-up"}
-HEADINGS |= {"target": "target", "verdict": "verdict", "over_best": "over the best backend", "peak_mb": "peak MB"}
+MAY_BE_MISSING = (
+    "target",
+    "most_mb",
+    "leaves",
+    "inputs_mb",
+    "peak_mb",
+    "share_of_floor",
+)  # as where nothing was timed
+HEADINGS = {
+    "leaves": "leaves",
+    "median_ms": "ms",
+    "baseline_ms": "baseline, ms",
+    "speed_up": "speed-up",
+}
+HEADINGS |= {
+    "target": "target",
+    "verdict": "verdict",
+    "over_best": "over the best backend",
+    "peak_mb": "peak MB",
+}
 HEADINGS |= {"share_of_floor": "share of floor"}
 
 
@@ -32,7 +53,10 @@ def judged(rows: pd.DataFrame) -> pd.DataFrame:
 
 def compare(rows: pd.DataFrame) -> pd.DataFrame:
     """A line for each case, timed or not: the cell of the backend that chooses, and the named backends' times."""
-    cells, cases = judged(rows).set_index(CASE), pd.MultiIndex.from_frame(rows[CASE].drop_duplicates())
+    cells, cases = (
+        judged(rows).set_index(CASE),
+        pd.MultiIndex.from_frame(rows[CASE].drop_duplicates()),
+    )
     table = cells[cells.method.isin(CHOOSERS)].groupby(CASE).first().reindex(cases)
     for kind, names in (("sparse_ms", SPARSE), ("dense_ms", DENSE)):
         table[kind] = cells[cells.method.isin(names)].groupby(CASE).median_ms.min()
@@ -44,8 +68,12 @@ def compare(rows: pd.DataFrame) -> pd.DataFrame:
 def targets_table(rows: pd.DataFrame) -> pd.DataFrame:
     rows = rows.assign(**{name: np.nan for name in MAY_BE_MISSING if name not in rows})
     table, cases = compare(rows), rows.drop_duplicates(CASE).reset_index()
-    margin = (table.speed_up / cases.target).fillna(cases.most_mb / (table.inputs_mb + table.peak_mb))
-    target = cases.target.map("{:g}×".format).where(cases.target.notna(), cases.most_mb.map("{:g} MB".format))
+    margin = (table.speed_up / cases.target).fillna(
+        cases.most_mb / (table.inputs_mb + table.peak_mb)
+    )
+    target = cases.target.map("{:g}×".format).where(
+        cases.target.notna(), cases.most_mb.map("{:g} MB".format)
+    )
     verdict = pd.Series(np.select([margin >= 1, margin < 1], ["met", "missed"], "not measured"))
     has_target = cases.target.notna() | cases.most_mb.notna()
     table["target"] = target.where(has_target)
@@ -70,7 +98,13 @@ def draw_targets(cells: pd.DataFrame) -> Figure:
     for i, method in enumerate(methods):
         own = cells[cells.method == method]
         at = own.workload.map(names.index) + (i - len(methods) / 2 + 0.5) * width
-        axes.bar(at, own.median_ms, width, yerr=[own.median_ms - own.q1_ms, own.q3_ms - own.median_ms], label=method)
+        axes.bar(
+            at,
+            own.median_ms,
+            width,
+            yerr=[own.median_ms - own.q1_ms, own.q3_ms - own.median_ms],
+            label=method,
+        )
     title = f"{cells.device.iloc[0]}, {cells['dtype'].iloc[0]}; medians and quartiles"
     axes.set(yscale="log", ylabel="Forward + backward (ms)", title=title)
     axes.set_xticks(range(len(names)), [name.replace(", ", ",\n") for name in names])
@@ -85,7 +119,14 @@ def draw_map(rows: pd.DataFrame) -> Figure:
     image = axes.imshow(ratio, cmap="RdBu", norm=LogNorm(1 / 30, 30), origin="lower", aspect="auto")
     for (i, j), value in np.ndenumerate(ratio):
         color = "black" if 1 / 8 < value < 8 else "white"
-        axes.text(j, i, "" if np.isnan(value) else f"{text(value, 2)}×", ha="center", va="center", color=color)
+        axes.text(
+            j,
+            i,
+            "" if np.isnan(value) else f"{text(value, 2)}×",
+            ha="center",
+            va="center",
+            color=color,
+        )
     axes.set_xticks(range(ratio.shape[1]), [f"{gamma:g}" for gamma in ratio.columns])
     axes.set_yticks(range(len(ratio)), ratio.index)
     axes.set(xlabel="γ", ylabel="Depth", title=f"Where sparse beats dense: {rows.device.iloc[0]}")

@@ -45,15 +45,27 @@ FALLBACK_FILTERS = ("error:The tensor-core kernels", "error:Triton cannot run")
 class Run:
     """The plan and its progress. `folder` holds what the archive does, and `scratch` what is not worth keeping."""
 
-    def __init__(self, out: Path, folder: Path, scratch: Path, plan: dict[str, Stage], device: str) -> None:
-        self.out, self.folder, self.scratch, self.plan, self.device = out, folder, scratch, plan, device
+    def __init__(
+        self, out: Path, folder: Path, scratch: Path, plan: dict[str, Stage], device: str
+    ) -> None:
+        self.out, self.folder, self.scratch, self.plan, self.device = (
+            out,
+            folder,
+            scratch,
+            plan,
+            device,
+        )
         self.code = provenance.source_hash()
-        self.warmed_up: set[str] = set()  # by this command, since the compilers' caches do not travel to the next
+        self.warmed_up: set[str] = (
+            set()
+        )  # by this command, since the compilers' caches do not travel to the next
         self.finished: dict[str, results.Row] = {}  # by job
         if (folder / "progress.json").exists():
             progress = json.loads((folder / "progress.json").read_text())
             if progress["device"] != device:
-                raise ValueError(f"the archive is from {progress['device']}; give {device} a folder of its own")
+                raise ValueError(
+                    f"the archive is from {progress['device']}; give {device} a folder of its own"
+                )
             self.finished = progress["finished"]
         (folder / "logs").mkdir(exist_ok=True)
 
@@ -61,12 +73,16 @@ class Run:
         return [job for job in self.plan[name].jobs if job.name not in self.finished]
 
     def faults(self, name: str) -> list[str]:
-        return [job.name for job in self.plan[name].jobs if self.finished.get(job.name, {}).get("fault")]
+        return [
+            job.name for job in self.plan[name].jobs if self.finished.get(job.name, {}).get("fault")
+        ]
 
     def reopen(self, names: list[str]) -> None:
         """Stages that are asked for by name run again, unless there is a run of this same code to carry on."""
         is_finished = not any(map(self.left, names))
-        for job in (job.name for name in names for job in self.plan[name].jobs if job.name in self.finished):
+        for job in (
+            job.name for name in names for job in self.plan[name].jobs if job.name in self.finished
+        ):
             if is_finished or self.finished[job]["code"] != self.code:
                 del self.finished[job]
 
@@ -79,7 +95,9 @@ class Run:
                     by_name[warm_up.name] = warm_up._replace(most_seconds=WARM_UP_SECONDS)
         return sorted(by_name.values(), key=lambda warm_up: warm_up.planned_seconds, reverse=True)
 
-    def run_stage(self, name: str, cores: int, deadline: float, environment: dict[str, str], chosen: list[str]) -> None:
+    def run_stage(
+        self, name: str, cores: int, deadline: float, environment: dict[str, str], chosen: list[str]
+    ) -> None:
         """`chosen` names all the stages that this command may run."""
         stage = self.plan[name]
         logs = self.folder / "logs"
@@ -106,32 +124,59 @@ class Run:
 
     def verdict(self, name: str) -> str:
         planned, left, failed = self.plan[name].jobs, len(self.left(name)), len(self.faults(name))
-        words = [f"FAILED {failed} of {len(planned)}"] * bool(failed) + [f"{left} of {len(planned)} left"] * bool(left)
-        is_stale = any(self.finished[job.name]["code"] != self.code for job in planned if job.name in self.finished)
+        words = [f"FAILED {failed} of {len(planned)}"] * bool(failed) + [
+            f"{left} of {len(planned)} left"
+        ] * bool(left)
+        is_stale = any(
+            self.finished[job.name]["code"] != self.code
+            for job in planned
+            if job.name in self.finished
+        )
         return ", ".join(words or ["passed"]) + " (the code has changed since)" * is_stale
 
     def summary(self) -> str:
         def seconds(name: str) -> int:
-            return round(sum(self.finished.get(job.name, {}).get("seconds", 0) for job in self.plan[name].jobs))
+            return round(
+                sum(
+                    self.finished.get(job.name, {}).get("seconds", 0)
+                    for job in self.plan[name].jobs
+                )
+            )
 
         table = pd.DataFrame(
-            {"stage": name, "verdict": self.verdict(name), "jobs' seconds": seconds(name)} for name in self.plan
+            {"stage": name, "verdict": self.verdict(name), "jobs' seconds": seconds(name)}
+            for name in self.plan
         )
-        sections = [f"# GPU run: {self.device}\n", f"Source: {self.code}\n", results.markdown(table)]
+        sections = [
+            f"# GPU run: {self.device}\n",
+            f"Source: {self.code}\n",
+            results.markdown(table),
+        ]
         for name in self.plan:
             for job in self.faults(name)[:3]:
-                last_line = (self.folder / f"logs/{job}.log").read_text(errors="replace").strip().split("\n")[-1]
-                sections.append(f"logs/{job}.log, {self.finished[job]['fault']}: `{last_line[-200:]}`\n")
+                last_line = (
+                    (self.folder / f"logs/{job}.log")
+                    .read_text(errors="replace")
+                    .strip()
+                    .split("\n")[-1]
+                )
+                sections.append(
+                    f"logs/{job}.log, {self.finished[job]['fault']}: `{last_line[-200:]}`\n"
+                )
         # A table with no results yet is left out, and one that cannot be made must not end the run.
         with suppress(Exception):
             suite = results.read(self.folder / "suite.csv")
             sections.append(results.markdown(report.targets_table(suite[suite.part == "targets"])))
         with suppress(FileNotFoundError):
-            sections.append(results.markdown(results.read(self.folder / "rates.csv")[["rate", "value", "unit"]]))
+            sections.append(
+                results.markdown(results.read(self.folder / "rates.csv")[["rate", "value", "unit"]])
+            )
         return "\n".join(sections)
 
     def save(self) -> None:
-        (self.folder / "progress.json").write_text(json.dumps({"device": self.device, "finished": self.finished}))
+        (self.folder / "progress.json").write_text(
+            json.dumps({"device": self.device, "finished": self.finished})
+        )
         archive.pack(self.folder, self.out)
         (self.out / "summary.md").write_text(self.summary(), encoding="utf-8")
 
@@ -139,7 +184,9 @@ class Run:
 def job_environment(is_interpreted: bool) -> dict[str, str]:
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
-        "PYTHONWARNINGS": ",".join(filter(None, [os.environ.get("PYTHONWARNINGS"), *FALLBACK_FILTERS])),
+        "PYTHONWARNINGS": ",".join(
+            filter(None, [os.environ.get("PYTHONWARNINGS"), *FALLBACK_FILTERS])
+        ),
         "PYTHONUNBUFFERED": "1",  # or a job that is stopped leaves an empty log
         "TRITON_INTERPRET": str(int(is_interpreted)),
         # Unless this is set, torch.compile moves Triton's cache in mid-process, and our kernels compile twice.
@@ -154,12 +201,41 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add, names = parser.add_argument, list(stages.plan(Path(), Path(), [], 1, is_rehearsal=False))
     add("out", type=Path)
-    add("--seconds", type=float, default=float("inf"), help="the time limit of this command (default: none)")
-    add("--resume", type=Path, metavar="ARCHIVE", help=f"carry on from this one (default: OUT/{archive.NAME}, if any)")
-    add("--stage", choices=names, action="append", help="only these; if they have finished, they run again")
-    add("--cores", type=int, default=os.cpu_count(), help="the most jobs at a time (default: one for each core)")
-    add("--launcher", type=shlex.split, metavar="COMMAND", help="starts each job, in place of python")
-    add("--rehearse", action="store_true", help="tiny sizes with no GPU: under --launcher, or else in the interpreter")
+    add(
+        "--seconds",
+        type=float,
+        default=float("inf"),
+        help="the time limit of this command (default: none)",
+    )
+    add(
+        "--resume",
+        type=Path,
+        metavar="ARCHIVE",
+        help=f"carry on from this one (default: OUT/{archive.NAME}, if any)",
+    )
+    add(
+        "--stage",
+        choices=names,
+        action="append",
+        help="only these; if they have finished, they run again",
+    )
+    add(
+        "--cores",
+        type=int,
+        default=os.cpu_count(),
+        help="the most jobs at a time (default: one for each core)",
+    )
+    add(
+        "--launcher",
+        type=shlex.split,
+        metavar="COMMAND",
+        help="starts each job, in place of python",
+    )
+    add(
+        "--rehearse",
+        action="store_true",
+        help="tiny sizes with no GPU: under --launcher, or else in the interpreter",
+    )
     options = parser.parse_args(argv)
     out, cores = options.out.resolve(), options.cores
     environment = job_environment(is_interpreted=options.rehearse and not options.launcher)
@@ -169,16 +245,23 @@ def main(argv: list[str] | None = None) -> None:
         device, environment["CUDA_VISIBLE_DEVICES"] = rehearsal.LABEL, ""
     elif torch.cuda.is_available():
         card = torch.cuda.get_device_properties(0)
-        device, cores = card.name, max(1, min(cores, int(card.total_memory / GPU_BYTES_FOR_A_WORKER)))
+        device, cores = (
+            card.name,
+            max(1, min(cores, int(card.total_memory / GPU_BYTES_FOR_A_WORKER))),
+        )
     else:
         parser.error("PyTorch sees no GPU; use --rehearse to try the stages without one")
     own = out / archive.NAME
     if options.resume and own.exists() and options.resume.resolve() != own:
-        parser.error(f"--resume would overwrite {own}; leave it out to carry on from that, or name another OUT")
+        parser.error(
+            f"--resume would overwrite {own}; leave it out to carry on from that, or name another OUT"
+        )
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
         scratch, folder = Path(temporary), Path(temporary, "run")
-        plan = stages.plan(folder, scratch, options.launcher or [sys.executable], cores, options.rehearse)
+        plan = stages.plan(
+            folder, scratch, options.launcher or [sys.executable], cores, options.rehearse
+        )
         try:
             folder.mkdir()
             if options.resume or own.exists():
@@ -195,13 +278,20 @@ def main(argv: list[str] | None = None) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
             for name in chosen:
-                if run.left(name) and (not has_worked or deadline - time.monotonic() > plan[name].least_seconds):
+                if run.left(name) and (
+                    not has_worked or deadline - time.monotonic() > plan[name].least_seconds
+                ):
                     run.run_stage(name, cores, deadline, environment, chosen)
-                    print(f"{name}: {run.verdict(name)}, at {time.monotonic() - STARTED:.0f} s", flush=True)
+                    print(
+                        f"{name}: {run.verdict(name)}, at {time.monotonic() - STARTED:.0f} s",
+                        flush=True,
+                    )
                     has_worked = True
         run.save()
         print(run.summary())
-        raise SystemExit(1 if any(map(run.faults, chosen)) else 3 if any(map(run.left, chosen)) else 0)
+        raise SystemExit(
+            1 if any(map(run.faults, chosen)) else 3 if any(map(run.left, chosen)) else 0
+        )
 
 
 if __name__ == "__main__":

@@ -24,6 +24,10 @@ if __name__ == "__main__":
         tensors = [tensor.requires_grad_() for tensor in workload.case(device).tensors]
         for is_deterministic in (False, True):
             torch.use_deterministic_algorithms(is_deterministic, warn_only=True)
-            y = tel.tree_ensemble(*tensors, gamma=workload.gamma, sum_trees=sum_trees, backend=backend)
-            assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(y.sum(), tensors))
+            y = tel.tree_ensemble(
+                *tensors, gamma=workload.gamma, sum_trees=sum_trees, backend=backend
+            )
+            assert all(
+                gradient.isfinite().all() for gradient in torch.autograd.grad(y.sum(), tensors)
+            )
         print(workload.workload, "ran", flush=True)

@@ -27,12 +27,20 @@ def measure(rows: int, depth: int, device: torch.device, seconds_each: float) ->
     spread = 0.5 / NormalDist().inv_cdf(LEAVES ** (1 / depth) / 2)
     calls: dict[str, timing.Call] = {}
     for name, kind in (("sparse", tel.LazyAdam), ("dense", partial(torch.optim.Adam, fused=True))):
-        layer = tel.TreeEnsemble(FEATURES, OUTPUTS, TREES, depth, sparse_grad=name == "sparse", device=device)
+        layer = tel.TreeEnsemble(
+            FEATURES, OUTPUTS, TREES, depth, sparse_grad=name == "sparse", device=device
+        )
         torch.nn.init.normal_(layer.split_weight, std=spread / FEATURES**0.5)
-        step = partial(train, layer, x, y, kind(layer.parameters(), lr=0))  # the same work, and the routing stays
+        step = partial(
+            train, layer, x, y, kind(layer.parameters(), lr=0)
+        )  # the same work, and the routing stays
         calls[name] = lambda step=step: step(next(batches))  # type: ignore[misc]
-    sparse, dense = (1e3 * median for _, median, _ in timing.quartiles(calls, device, seconds_each).values())
-    leaves = tel.reached_leaves(x[:rows], layer.split_weight, layer.split_bias).double().mean().item()
+    sparse, dense = (
+        1e3 * median for _, median, _ in timing.quartiles(calls, device, seconds_each).values()
+    )
+    leaves = (
+        tel.reached_leaves(x[:rows], layer.split_weight, layer.split_bias).double().mean().item()
+    )
     return {
         "Depth": depth,
         "Leaves reached": leaves,
@@ -44,11 +52,19 @@ def measure(rows: int, depth: int, device: torch.device, seconds_each: float) ->
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("depths", nargs="*", type=int, default=[6, 10, 14, 18, 20], help="20 needs 12 GB")
+    parser.add_argument(
+        "depths", nargs="*", type=int, default=[6, 10, 14, 18, 20], help="20 needs 12 GB"
+    )
     parser.add_argument("--rows", type=int, default=256)
     args, device = parser.parse_args(argv), environment.timing_device()
-    print(f"{environment.device_name(device)}: {args.rows} rows, {FEATURES} features, {OUTPUTS} outputs, {TREES} trees")
-    print(results.markdown(pd.DataFrame(measure(args.rows, depth, device, 1.0) for depth in args.depths)))
+    print(
+        f"{environment.device_name(device)}: {args.rows} rows, {FEATURES} features, {OUTPUTS} outputs, {TREES} trees"
+    )
+    print(
+        results.markdown(
+            pd.DataFrame(measure(args.rows, depth, device, 1.0) for depth in args.depths)
+        )
+    )
 
 
 if __name__ == "__main__":

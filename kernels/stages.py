@@ -18,9 +18,7 @@ from tel_triton.bench import speed
 MAIN_DTYPES = ("bfloat16", "tf32")
 DTYPES = (*MAIN_DTYPES, "float32")
 # The experiments' tests import packages that a bare machine lacks. Any other such file fails, but stops nothing.
-PYTEST = (
-    "-m pytest -v --tb=short --continue-on-collection-errors --ignore=tests/experiments --ignore=tests/paper_figures"
-)
+PYTEST = "-m pytest -v --tb=short --continue-on-collection-errors --ignore=tests/experiments --ignore=tests/paper_figures"
 DIGITS_FEATURES = 64
 DIGITS_CLASSES = 10
 
@@ -29,7 +27,9 @@ CHECK_SECONDS = 25  # to compile the few kernels of one shallow layer
 # One depth and precision needs 10 to 33 kernels, of 2 to 20 s each. Depths 8 to 12 need the most.
 LAYER_COMPILE_SECONDS = {2: 40, 4: 40, 6: 40, 8: 90, 10: 90, 12: 90, 14: 60, 16: 60}
 BASELINE_COMPILE_SECONDS = 30  # for one depth and precision
-DEEPEST_BASELINE = 12  # deeper ones do not fit in 80 GB, and are refused before anything is compiled
+DEEPEST_BASELINE = (
+    12  # deeper ones do not fit in 80 GB, and are refused before anything is compiled
+)
 BASELINE_LOAD_SECONDS = 3  # to trace it again, read it from the cache and choose its tiles
 CELLS_PER_POINT = 25  # four methods in three steps and two modes, and the sparse training step
 POINT_SECONDS = 0.8  # to train, check against float64 and capture the graphs
@@ -41,10 +41,14 @@ class Stage(NamedTuple):
     jobs: list[Job]
     workers: int = 1  # whatever is timed runs alone
     least_seconds: float = 30  # with less left, it waits for the next command; a guess
-    warms_up: str | None = None  # a later stage, whose warm-ups take the cores that this one's jobs leave idle
+    warms_up: str | None = (
+        None  # a later stage, whose warm-ups take the cores that this one's jobs leave idle
+    )
 
 
-def plan(results: Path, scratch: Path, launcher: list[str], cores: int, is_rehearsal: bool) -> dict[str, Stage]:
+def plan(
+    results: Path, scratch: Path, launcher: list[str], cores: int, is_rehearsal: bool
+) -> dict[str, Stage]:
     """Results go to `results`, and what warm-ups write to `scratch`. Python is started by `launcher`."""
     planner = Planner(results, scratch, launcher, is_rehearsal)
     stages = {
@@ -73,13 +77,20 @@ def main_job_seconds(dtype: str) -> float:
     point_seconds = POINT_SECONDS + CELLS_PER_POINT * settings.seconds_each
     depths_with_baseline = [depth for depth in settings.depths if depth <= DEEPEST_BASELINE]
     baseline_loads = len(depths_with_baseline) + 1  # the sweep over gamma loads its own
-    return START_SECONDS + points * point_seconds + baseline_loads * BASELINE_LOAD_SECONDS + SLOW_CALLS_SECONDS[dtype]
+    return (
+        START_SECONDS
+        + points * point_seconds
+        + baseline_loads * BASELINE_LOAD_SECONDS
+        + SLOW_CALLS_SECONDS[dtype]
+    )
 
 
 class Planner:
     """Makes each stage's jobs. In a rehearsal, what needs a GPU gives way to the nearest thing that does not."""
 
-    def __init__(self, results: Path, scratch: Path, launcher: list[str], is_rehearsal: bool) -> None:
+    def __init__(
+        self, results: Path, scratch: Path, launcher: list[str], is_rehearsal: bool
+    ) -> None:
         self.results = results
         self.scratch = scratch
         self.launcher = launcher
@@ -99,14 +110,18 @@ class Planner:
         checks = []
         for dtype in MAIN_DTYPES:
             command = self.script("suite", "--check-only", "--workload=small", f"--dtype={dtype}")
-            checks.append(Job(f"check-{dtype}", command, planned_seconds=START_SECONDS + CHECK_SECONDS))
+            checks.append(
+                Job(f"check-{dtype}", command, planned_seconds=START_SECONDS + CHECK_SECONDS)
+            )
         return checks
 
     def all_checks(self) -> list[Job]:
         checks = [Job("check-small-cases", self._small_cases())]
         for workload in self.workloads:
             for dtype in DTYPES:
-                command = self.script("suite", "--check-only", f"--workload={workload}", f"--dtype={dtype}")
+                command = self.script(
+                    "suite", "--check-only", f"--workload={workload}", f"--dtype={dtype}"
+                )
                 checks.append(Job(f"check-{workload}-{dtype}", command))
         return checks
 
@@ -127,8 +142,12 @@ class Planner:
         warm_ups = []
         for method in ("triton", "dense_compiled"):
             for workload in self.workloads:
-                command = self.script("suite", *options, f"--workload={workload}", f"--method={method}")
-                warm_ups.append(Job(f"compile-{name}-{workload}-{method}", [*command, "--only-compile"]))
+                command = self.script(
+                    "suite", *options, f"--workload={workload}", f"--method={method}"
+                )
+                warm_ups.append(
+                    Job(f"compile-{name}-{workload}-{method}", [*command, "--only-compile"])
+                )
         chosen = [f"--workload={workload}" for workload in self.workloads]
         return Job(name, self.script("suite", *options, *chosen), warm_ups)
 
@@ -139,17 +158,27 @@ class Planner:
 
     def kernel_tests(self) -> list[Job]:
         if self.is_rehearsal:
-            return self._tests("tests", self.launcher, 1, "-m", "kernels and not gpu", "-k", "test_all_sizes_one")
+            return self._tests(
+                "tests", self.launcher, 1, "-m", "kernels and not gpu", "-k", "test_all_sizes_one"
+            )
         return self._tests("tests", self.launcher, 48, "-m", "kernels and not gpu")
 
     def sanitizers(self) -> list[Job]:
         if self.is_rehearsal:
             return [Job("without-sanitizer", self._small_cases())]
         # Without its cache, PyTorch gives each tensor an allocation of its own, whose bounds the sanitizer knows.
-        sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", "--error-exitcode=1"]
+        sanitizer = [
+            "env",
+            "PYTORCH_NO_CUDA_MEMORY_CACHING=1",
+            "compute-sanitizer",
+            "--error-exitcode=1",
+        ]
         warm_up = Job("compile-small-cases", self._small_cases())
         tools = ("memcheck", "racecheck")
-        return [Job(tool, [*sanitizer, f"--tool={tool}", *self._small_cases()], [warm_up]) for tool in tools]
+        return [
+            Job(tool, [*sanitizer, f"--tool={tool}", *self._small_cases()], [warm_up])
+            for tool in tools
+        ]
 
     def candidates(self) -> list[Job]:
         count = 2 if self.is_rehearsal else len(sweep.CANDIDATES)
@@ -161,7 +190,9 @@ class Planner:
         return candidates
 
     def sparsity_map(self) -> Job:
-        return self._suite_job("map", "--part=map", "--dtype=tf32", f"--workload={self.workloads[0]}")
+        return self._suite_job(
+            "map", "--part=map", "--dtype=tf32", f"--workload={self.workloads[0]}"
+        )
 
     def backends(self) -> list[Job]:
         jobs = []
@@ -178,7 +209,9 @@ class Planner:
         """One point of the main job at its full size, since the number of rows decides which kernels run."""
         name = f"compile-speed-{dtype}-depth-{depth}"
         point = [f"--depths={depth}", "--gammas="]
-        if depth == speed.FULL.gamma_depth:  # only the sweep over gamma trains with logistic routing too
+        if (
+            depth == speed.FULL.gamma_depth
+        ):  # only the sweep over gamma trains with logistic routing too
             point = ["--depths=", "--gammas=1"]
         command = self._speed_command(self.scratch / name, dtype, "--only-compile", *point)
         return Job(name, command, planned_seconds=START_SECONDS + LAYER_COMPILE_SECONDS[depth])
@@ -188,14 +221,24 @@ class Planner:
         settings = speed.for_device(speed.FULL, "cuda")
         shape = f"{settings.rows},{DIGITS_FEATURES},{DIGITS_CLASSES},{settings.trees},{depth},1"
         dtypes = [f"--dtype={dtype}" for dtype in MAIN_DTYPES]
-        command = self.script("suite", f"--workload={shape}", *dtypes, "--method=dense_compiled", "--only-compile")
+        command = self.script(
+            "suite", f"--workload={shape}", *dtypes, "--method=dense_compiled", "--only-compile"
+        )
         seconds = START_SECONDS
         if depth <= DEEPEST_BASELINE:
             seconds += len(MAIN_DTYPES) * BASELINE_COMPILE_SECONDS
         return Job(f"compile-speed-baseline-depth-{depth}", command, planned_seconds=seconds)
 
     def _speed_command(self, out: Path, dtype: str, *options: str) -> list[str]:
-        return [*self.launcher, "-m", "tel_triton", "speed", f"--out={out}", f"--dtype={dtype}", *options]
+        return [
+            *self.launcher,
+            "-m",
+            "tel_triton",
+            "speed",
+            f"--out={out}",
+            f"--dtype={dtype}",
+            *options,
+        ]
 
     def _suite_job(self, name: str, *options: str) -> Job:
         command = self.script("suite", *options)
@@ -207,4 +250,7 @@ class Planner:
 
     def _tests(self, stage: str, python: list[str], shards: int, *options: str) -> list[Job]:
         command = [*python, *PYTEST.split(), *options]
-        return [Job(f"{stage}-{shard}", [*command, f"--shard={shard}/{shards}"]) for shard in range(shards)]
+        return [
+            Job(f"{stage}-{shard}", [*command, f"--shard={shard}/{shards}"])
+            for shard in range(shards)
+        ]

@@ -23,17 +23,23 @@ CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
 }
 CANDIDATES: list[tuple[tuple[str, ...], dict[str, int]]] = [((SPARSE, DENSE), {})]
 CANDIDATES += [
-    ((backend,), {name: value}) for backend in CHOICES for name, values in CHOICES[backend].items() for value in values
+    ((backend,), {name: value})
+    for backend in CHOICES
+    for name, values in CHOICES[backend].items()
+    for value in values
 ]
 
 
 def try_candidate(out: Path, candidate: int, only_compile: bool, is_rehearsal: bool) -> bool:
     """Whether it was accurate, and was timed, on every workload."""
-    from tel_triton.kernels import card, job  # the runner reads CANDIDATES, and must not depend on the kernels' health
+    from tel_triton.kernels.runtime import (
+        job,  # the runner reads CANDIDATES, and must not depend on the kernels' health
+    )
+    from tel_triton.kernels.runtime.device import current_gpu
 
     backends, changes = CANDIDATES[candidate]
     device = rehearsal.pick_device(is_rehearsal)
-    labels = {"changes": json.dumps(changes), "table_key": job.table_key(card.current_card())}
+    labels = {"changes": json.dumps(changes), "table_key": job.table_key(current_gpu())}
     rows = []
     with patch.object(job, "settings_for", lambda _: job.Settings(**changes)), precision("tf32"):
         for backend in backends:
@@ -42,7 +48,9 @@ def try_candidate(out: Path, candidate: int, only_compile: bool, is_rehearsal: b
                 if only_compile:
                     Method(case, backend).forward_backward()
                     continue
-                measured = measure(case, [backend], ["forward_backward"], 0 if is_rehearsal else 0.2)
+                measured = measure(
+                    case, [backend], ["forward_backward"], 0 if is_rehearsal else 0.2
+                )
                 rows += [labels | {"workload": workload.workload} | row for row in measured]
     if rows:
         rehearsal.record(out / "sweep.csv", rows, is_rehearsal, ["changes"])
@@ -53,11 +61,15 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--candidate", type=int, choices=range(len(CANDIDATES)), required=True)
-    parser.add_argument("--only-compile", action="store_true", help="fill Triton's cache; write nothing")
+    parser.add_argument(
+        "--only-compile", action="store_true", help="fill Triton's cache; write nothing"
+    )
     parser.add_argument("--rehearse", action="store_true", help=rehearsal.HELP)
     options = parser.parse_args(argv)
     if not try_candidate(options.out, options.candidate, options.only_compile, options.rehearse):
-        raise SystemExit(f"{CANDIDATES[options.candidate][1] or 'the defaults'} failed; see sweep.csv")
+        raise SystemExit(
+            f"{CANDIDATES[options.candidate][1] or 'the defaults'} failed; see sweep.csv"
+        )
 
 
 if __name__ == "__main__":

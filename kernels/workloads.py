@@ -8,7 +8,9 @@ import torch
 from tel_triton.bench.measure import Case
 from tel_triton.checks import MAX_DEPTH, check_count, check_gamma
 
-FLOAT32_TARGET = 2  # the same on every workload, since at full precision accuracy comes before speed
+FLOAT32_TARGET = (
+    2  # the same on every workload, since at full precision accuracy comes before speed
+)
 
 
 class Workload(NamedTuple):
@@ -19,8 +21,12 @@ class Workload(NamedTuple):
     trees: int
     depth: int
     gamma: float
-    bias: float = 0.0  # its standard deviation: with 1, rows crowd into a few branches, as in trained trees
-    targets: Mapping[str, float] = {}  # by dtype: the speed-up over compiled dense PyTorch, forward and backward
+    bias: float = (
+        0.0  # its standard deviation: with 1, rows crowd into a few branches, as in trained trees
+    )
+    targets: Mapping[
+        str, float
+    ] = {}  # by dtype: the speed-up over compiled dense PyTorch, forward and backward
     most_mb: float | None = None  # a target too: for the inputs and the peak together
 
     def case(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Case:
@@ -57,11 +63,15 @@ GPU = [  # the targets are for an H100
     Workload("uneven", 8192, 100, 10, 32, 9, 1.2, bias=1, targets=_targets(10, 6)),
     Workload("very-deep", 4096, 64, 8, 16, 14, 0.1, targets=_targets(300, 110)),
     Workload("transformer", 16384, 1024, 1024, 1, 12, 0.1, targets=_targets(30, 7)),
-    Workload("small", 256, 32, 4, 10, 4, 1, targets=_targets(2, 2)),  # judged with Python's time, the others by graph
+    Workload(
+        "small", 256, 32, 4, 10, 4, 1, targets=_targets(2, 2)
+    ),  # judged with Python's time, the others by graph
     Workload("depth-20", 4096, 32, 8, 4, 20, 0.1, most_mb=2000),
 ]
 CPU = [
-    Workload(f"depth {depth}, gamma {gamma}", 256, 32, 4, 10, depth, gamma, targets={"float32": target})
+    Workload(
+        f"depth {depth}, gamma {gamma}", 256, 32, 4, 10, depth, gamma, targets={"float32": target}
+    )
     for depth, gamma, target in [(4, 1, 2), (8, 100, 1), (10, 1, 10), (10, 0.1, 30), (12, 0.1, 60)]
 ]
 
@@ -81,7 +91,10 @@ def find(text: str, table: list[Workload]) -> Workload:
 
 def sparsity_map(base: Workload) -> list[Workload]:
     grid = [(depth, gamma) for depth in (4, 6, 8, 10, 12) for gamma in (0.03, 0.3, 1, 2, 3, 10)]
-    return [Workload("map", base.rows, base.features, base.outputs, base.trees, *cell, base.bias) for cell in grid]
+    return [
+        Workload("map", base.rows, base.features, base.outputs, base.trees, *cell, base.bias)
+        for cell in grid
+    ]
 
 
 def tenfold(base: Workload) -> list[Workload]:

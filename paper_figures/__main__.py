@@ -11,7 +11,7 @@ import pandas as pd
 
 from experiments import NAMES, RESULTS
 from tel_triton.bench.results import markdown, read
-from tel_triton.style import STYLE
+from tel_triton.plot_style import STYLE
 
 from .summaries import SUMMARIES
 
@@ -38,7 +38,9 @@ def redraw(name: str, results: Path, out: Path) -> None:
                 figure.savefig(picture.with_suffix(".pdf"), metadata={"CreationDate": None})
             print(f"wrote {picture}")
     for title, table in tables.items():
-        (page := out / "tables" / f"{title}.md").write_text(markdown(table, DIGITS), encoding="utf-8")
+        (page := out / "tables" / f"{title}.md").write_text(
+            markdown(table, DIGITS), encoding="utf-8"
+        )
         page.with_suffix(".tex").write_text(latex(table), encoding="utf-8")
         print(f"wrote {page}")
         if (results, out) == (RESULTS, FOLDER):
@@ -50,22 +52,33 @@ def copy_into_docs(table: Path, docs: Path) -> None:
     quote = re.compile(rf"(?<=<!-- copied from paper_figures/tables/{table.name} -->\n)(\|.*\n)*")
     for page in docs.glob("*.md"):
         if quote.search(text := page.read_text(encoding="utf-8")):
-            page.write_text(quote.sub(lambda _: table.read_text(encoding="utf-8"), text), encoding="utf-8")
+            page.write_text(
+                quote.sub(lambda _: table.read_text(encoding="utf-8"), text), encoding="utf-8"
+            )
             print(f"wrote {page}")
 
 
 def latex(table: pd.DataFrame) -> str:
     """For the booktabs package."""
     columns = "l".ljust(table.shape[1], "r")
-    text = table.to_latex(index=False, escape=True, column_format=columns, na_rep="", float_format=f"%.{DIGITS}g")
+    text = table.to_latex(
+        index=False, escape=True, column_format=columns, na_rep="", float_format=f"%.{DIGITS}g"
+    )
     return text.translate(LATEX_SYMBOLS)
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m paper_figures", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(DRAWABLE)} (default: all with results)")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help=f"{', '.join(DRAWABLE)} (default: all with results)",
+    )
     parser.add_argument("--results", type=Path, help="default: experiments/results")
-    parser.add_argument("--out", type=Path, help="default: the folder of --results, or else paper_figures")
+    parser.add_argument(
+        "--out", type=Path, help="default: the folder of --results, or else paper_figures"
+    )
     args = parser.parse_args(argv)
     results, out = args.results or RESULTS, args.out or args.results or FOLDER
     present = [name for name in DRAWABLE if (results / f"{name}.csv").is_file()]
@@ -74,7 +87,9 @@ def main(argv: list[str] | None = None) -> None:
         if name not in DRAWABLE:
             parser.error(f"NAME must be one of {', '.join(DRAWABLE)}; got {name!r}")
         if name not in present:
-            parser.error(f"{results} has no {name}.csv. Make it: python -m experiments {name} --out {results}")
+            parser.error(
+                f"{results} has no {name}.csv. Make it: python -m experiments {name} --out {results}"
+            )
     for name in names:
         redraw(name, results, out)
 

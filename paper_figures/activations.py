@@ -13,7 +13,9 @@ def draw(frame: pd.DataFrame) -> Figure:
     for axes, (column, label) in zip(row, labels.items(), strict=True):
         for routing, curve in frame.groupby("routing", sort=False):
             dashes = "--" if routing == "logistic" else "-"
-            axes.plot(curve.logit, curve[column], **look(routing) | {"marker": "", "linestyle": dashes})
+            axes.plot(
+                curve.logit, curve[column], **look(routing) | {"marker": "", "linestyle": dashes}
+            )
         band = rf"$|t| < \gamma/2$, with $\gamma = {gamma:g}$"
         axes.axvspan(-gamma / 2, gamma / 2, color="black", alpha=0.06, linewidth=0, label=band)
         axes.set(xlabel="Split logit, $t$", ylabel=label)

@@ -22,10 +22,14 @@ def draw_details(frame: pd.DataFrame) -> Figure:
 
 
 def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    sizes = frame.pivot_table(index="dataset", columns="model", values="parameters")[frame.model.unique()]
+    sizes = frame.pivot_table(index="dataset", columns="model", values="parameters")[
+        frame.model.unique()
+    ]
     sizes.columns = [LOOKS[name].label for name in sizes]
     summary = summary_table(frame, "model", ours="tel")
-    summary["Parameters, geometric mean"] = [f"{gmean(sizes[label]):,.0f}" for label in summary.Model]
+    summary["Parameters, geometric mean"] = [
+        f"{gmean(sizes[label]):,.0f}" for label in summary.Model
+    ]
     return {
         "benchmark_auc": auc_table(frame, "model"),
         "benchmark_parameters": sizes.map("{:,.0f}".format).reset_index(names="Data set"),

@@ -11,7 +11,9 @@ MEASURES = {"loss": ("Test loss", 1), "calibration_error": ("Calibration error (
 
 def draw(frame: pd.DataFrame) -> Figure:
     figure, grid = panels(2, frame.dataset.nunique(), height=4.2, sharex=True)
-    for column, (dataset, results) in zip(grid.T, frame.groupby("dataset", sort=False), strict=True):
+    for column, (dataset, results) in zip(
+        grid.T, frame.groupby("dataset", sort=False), strict=True
+    ):
         for axes, (measure, (_, scale)) in zip(column, MEASURES.items(), strict=True):
             for place, (head, runs) in enumerate(results.groupby("head", sort=False)):
                 stages = [
@@ -49,9 +51,18 @@ def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
             {
                 "Data set": TITLES[dataset],
                 "Saving in parameters": f"{dense.parameters.mean() / tel.parameters.mean():.1f}×",
-                "TEL's loss against the dense head's": signed(tel.loss.mean() / dense.loss.mean() - 1, ".1%"),
-                "With the dense head scaled": signed(tel.loss.mean() / dense.scaled_loss.mean() - 1, ".1%"),
-                "With both scaled": signed(tel.scaled_loss.mean() / dense.scaled_loss.mean() - 1, ".1%"),
+                "TEL's loss against the dense head's": signed(
+                    tel.loss.mean() / dense.loss.mean() - 1, ".1%"
+                ),
+                "With the dense head scaled": signed(
+                    tel.loss.mean() / dense.scaled_loss.mean() - 1, ".1%"
+                ),
+                "With both scaled": signed(
+                    tel.scaled_loss.mean() / dense.scaled_loss.mean() - 1, ".1%"
+                ),
             }
         )
-    return {"cnn_calibration": pd.DataFrame(heads), "cnn_calibration_summary": pd.DataFrame(changes)}
+    return {
+        "cnn_calibration": pd.DataFrame(heads),
+        "cnn_calibration_summary": pd.DataFrame(changes),
+    }

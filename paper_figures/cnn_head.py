@@ -11,7 +11,9 @@ TITLES = {"mnist": "MNIST", "fashion-mnist": "Fashion-MNIST", "cifar-10": "CIFAR
 
 def draw(frame: pd.DataFrame) -> Figure:
     figure, grid = panels(2, frame.dataset.nunique(), height=4.4, sharex=True)
-    for (loss, accuracy), (dataset, results) in zip(grid.T, frame.groupby("dataset", sort=False), strict=True):
+    for (loss, accuracy), (dataset, results) in zip(
+        grid.T, frame.groupby("dataset", sort=False), strict=True
+    ):
         for head, runs in results.groupby("head", sort=False):
             for axes, values in ((loss, runs.loss), (accuracy, 100 * runs.accuracy)):
                 style = look(head) | {"linestyle": "none", "markersize": 6, "capsize": 3}
@@ -22,7 +24,9 @@ def draw(frame: pd.DataFrame) -> Figure:
         accuracy.xaxis.set_major_formatter(EngFormatter(sep=""))
     grid[0, 0].set_ylabel("Test loss")
     grid[1, 0].set_ylabel("Test accuracy (%)")
-    setup = f"Each head tuned in {frame.rounds[0]} rounds, then trained for {frame.epochs[0]} epochs."
+    setup = (
+        f"Each head tuned in {frame.rounds[0]} rounds, then trained for {frame.epochs[0]} epochs."
+    )
     return finish(figure, setup, frame.seed)
 
 
@@ -40,7 +44,9 @@ def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
                 if head == "dense"
                 else signed(runs.loss.mean() / dense.loss.mean() - 1, ".1%"),
                 "Parameters": f"{runs.parameters.mean():,.0f}",
-                "Saving": "" if head == "dense" else f"{dense.parameters.mean() / runs.parameters.mean():.1f}×",
+                "Saving": ""
+                if head == "dense"
+                else f"{dense.parameters.mean() / runs.parameters.mean():.1f}×",
             }
         )
     return {"cnn_head": pd.DataFrame(rows)}

@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tel_triton.style import BLUE, GREEN, GREY, ORANGE, PURPLE, SKY, VERMILION
+from tel_triton.plot_style import BLUE, GREEN, GREY, ORANGE, PURPLE, SKY, VERMILION
 
 WIDTH = 5.0  # inches: shrunk to one column of a two-column page, 9-point text is still 6 points
 LINE = 72  # characters in that width
@@ -55,10 +55,14 @@ def line_with_band(axes: Axes, frame: pd.DataFrame, x: str, y: str, **style: Any
     groups = frame.groupby(x)[y]
     mean, error = groups.mean(), groups.sem()
     (line,) = axes.plot(mean.index, mean, **style)
-    axes.fill_between(mean.index, mean - error, mean + error, color=line.get_color(), alpha=0.2, linewidth=0)
+    axes.fill_between(
+        mean.index, mean - error, mean + error, color=line.get_color(), alpha=0.2, linewidth=0
+    )
 
 
-def points_with_bars(axes: Axes, frame: pd.DataFrame, by: str, x: str, y: str, **style: Any) -> None:
+def points_with_bars(
+    axes: Axes, frame: pd.DataFrame, by: str, x: str, y: str, **style: Any
+) -> None:
     """For each value of `by`, a point at the means of `x` and `y`."""
     groups = frame.groupby(by)
     axes.errorbar(groups[x].mean(), groups[y].mean(), groups[y].sem(), elinewidth=0.8, **style)
@@ -68,8 +72,19 @@ def finish(figure: Figure, footnote: str = "", seeds: pd.Series | None = None) -
     """Put the first panel's legend above the figure, and the footnote below."""
     handles, labels = figure.axes[0].get_legend_handles_labels()
     if labels:
-        columns = len(labels) if sum(len(label) + 6 for label in labels) <= LINE else ceil(len(labels) / 2)
-        figure.legend(handles, labels, loc="outside upper center", ncols=columns, columnspacing=1, handletextpad=0.4)
+        columns = (
+            len(labels)
+            if sum(len(label) + 6 for label in labels) <= LINE
+            else ceil(len(labels) / 2)
+        )
+        figure.legend(
+            handles,
+            labels,
+            loc="outside upper center",
+            ncols=columns,
+            columnspacing=1,
+            handletextpad=0.4,
+        )
     if footnote:
         spread = "" if seeds is None else f"\nMean ± standard error of {seeds.nunique()} seeds."
         figure.supxlabel(fill(footnote, LINE) + spread, fontsize=9, color=GREY)

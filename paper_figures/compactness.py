@@ -27,13 +27,17 @@ def curves(axes: Axes, results: pd.DataFrame, trees: str, size: str) -> None:
 
 def draw(frame: pd.DataFrame, size: str = "parameters") -> Figure:
     figure, grid = panels(2, frame.dataset.nunique(), height=4.3, sharey="col", sharex="col")
-    for column, (dataset, results) in zip(grid.T, frame.groupby("dataset", sort=False), strict=True):
+    for column, (dataset, results) in zip(
+        grid.T, frame.groupby("dataset", sort=False), strict=True
+    ):
         for axes, (_, part) in zip(column, results.groupby("depths"), strict=True):
             curves(axes, part, "max_trees", size)
         column[0].set(title=dataset, xlabel="")
     for axes, depths in zip(grid[:, 0], sorted(frame.depths.unique()), strict=True):
         axes.set_ylabel(f"Test AUC, {depths}")
-    return finish(figure, f"Each point tuned in {frame.rounds[0]} rounds; XGBoost may stop early.", frame.seed)
+    return finish(
+        figure, f"Each point tuned in {frame.rounds[0]} rounds; XGBoost may stop early.", frame.seed
+    )
 
 
 def draw_details(frame: pd.DataFrame) -> Figure:
@@ -56,11 +60,18 @@ def savings(frame: pd.DataFrame, settings: list[str]) -> pd.DataFrame:
             ["parameters", "test_auc", "validation_auc"]
         ].mean()
         best = points.loc["xgboost"].nlargest(1, "validation_auc").iloc[0]
-        competitive = points[points.test_auc >= best.test_auc - COMPETITIVE].sort_values("parameters")
+        competitive = points[points.test_auc >= best.test_auc - COMPETITIVE].sort_values(
+            "parameters"
+        )
         row = {"Data set": dataset, "Best XGBoost": describe(best)}
         for model in ("tel", "xgboost"):
-            label, found = (LOOKS[model].label, competitive[competitive.index.get_level_values("model") == model])
+            label, found = (
+                LOOKS[model].label,
+                competitive[competitive.index.get_level_values("model") == model],
+            )
             row[f"Smallest competitive {label}"] = describe(found.iloc[0]) if len(found) else "none"
-            row[f"Saving, {label}"] = f"{best.parameters / found.parameters.iloc[0]:.1f}×" if len(found) else ""
+            row[f"Saving, {label}"] = (
+                f"{best.parameters / found.parameters.iloc[0]:.1f}×" if len(found) else ""
+            )
         rows.append(row)
     return pd.DataFrame(rows)

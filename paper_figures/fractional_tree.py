@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tel_triton.style import BLUE, GREEN, GREY, ORANGE
+from tel_triton.plot_style import BLUE, GREEN, GREY, ORANGE
 
 from .common import finish, panels
 
@@ -37,7 +37,9 @@ def draw(frame: pd.DataFrame) -> Figure:
 
     def across(node: int, spread: Iterable[int]) -> float:
         """Midway over the node's share of these leaves, which stand one apart."""
-        return pd.Series([i for i, leaf in enumerate(spread) if node in (leaf, *ancestors(leaf))]).mean()
+        return pd.Series(
+            [i for i, leaf in enumerate(spread) if node in (leaf, *ancestors(leaf))]
+        ).mean()
 
     def plot(axes: Axes, tree: dict[int, int | None], spread: Iterable[int]) -> None:
         place = {node: (across(node, spread), -len(ancestors(node))) for node in tree}
@@ -56,7 +58,9 @@ def draw(frame: pd.DataFrame) -> Figure:
                 axes.scatter(x, y, s=60, c=color, marker=marker, label=label)
         for leaf in leaves if axes is reduced else ():
             text = f"{probability[leaf]:.3f}".removeprefix("0")
-            axes.annotate(text, place[leaf], (0, -15), textcoords="offset points", ha="center", fontsize=9)
+            axes.annotate(
+                text, place[leaf], (0, -15), textcoords="offset points", ha="center", fontsize=9
+            )
         axes.margins(0.08 if axes is full else 0.25, 0.12)
         axes.set_axis_off()
 
@@ -64,4 +68,7 @@ def draw(frame: pd.DataFrame) -> Figure:
     plot(reduced, parents, leaves)
     full.set_title(f"Reached tree\nforward, {len(reached)} of {len(nodes)} nodes")
     reduced.set_title(f"Fractional tree\nbackward, {len(parents)} nodes")
-    return finish(figure, f"One test row of {frame.dataset[0]}, in a tree trained for {frame.epochs[0]} epochs.")
+    return finish(
+        figure,
+        f"One test row of {frame.dataset[0]}, in a tree trained for {frame.epochs[0]} epochs.",
+    )

@@ -15,7 +15,9 @@ TIE = 0.001  # mean AUCs closer than this count as neither a win nor a loss
 def dataset_panels(datasets: pd.Index, columns: int) -> tuple[Figure, np.ndarray]:
     """Panels side by side, with a row for each data set."""
     widths = [2] + [1] * (columns - 1)  # the first holds the closest rival
-    figure, (row,) = panels(1, columns, 1.4 + 0.16 * len(datasets), sharey=True, width_ratios=widths)
+    figure, (row,) = panels(
+        1, columns, 1.4 + 0.16 * len(datasets), sharey=True, width_ratios=widths
+    )
     for axes in row:
         for place in range(0, len(datasets), 2):
             axes.axhspan(place - 0.5, place + 0.5, color="#F3F3F3", linewidth=0, zorder=0)
@@ -42,7 +44,9 @@ def draw_leads(frame: pd.DataFrame, by: str, ours: str, setup: str) -> Figure:
 
 
 def auc_table(frame: pd.DataFrame, by: str) -> pd.DataFrame:
-    cells = frame.groupby(["dataset", by]).test_auc.agg(mean_and_error).unstack()[frame[by].unique()]
+    cells = (
+        frame.groupby(["dataset", by]).test_auc.agg(mean_and_error).unstack()[frame[by].unique()]
+    )
     return cells.rename(columns=lambda name: LOOKS[name].label).reset_index(names="Data set")
 
 

@@ -23,4 +23,6 @@ def draw(frame: pd.DataFrame) -> Figure:
     ticks = [2**level for level in range(0, depth + 1, 2)]
     row[0].set_yticks(ticks, map(str, ticks))
     row[0].set_ylabel(f"Leaves reached, of {2**depth}")
-    return finish(figure, f"One tree of depth {depth}, learning rate {frame.learning_rate[0]:g}.", frame.seed)
+    return finish(
+        figure, f"One tree of depth {depth}, learning rate {frame.learning_rate[0]:g}.", frame.seed
+    )

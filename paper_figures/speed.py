@@ -25,13 +25,27 @@ def draw_details(frame: pd.DataFrame) -> Figure:
 
 
 def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    cells, mode, lines = pd.concat(map(speed_figure.compared, _processes(frame))), main_mode(frame), []
-    for (sweep, depth, gamma), point in cells[cells["mode"] == mode].groupby(["sweep", "depth", "gamma"]):
-        line = {"Sweep": sweep, "Depth": depth, "Gamma": gamma, "Leaves reached": f"{point.leaves.mean():.1f}"}
+    cells, mode, lines = (
+        pd.concat(map(speed_figure.compared, _processes(frame))),
+        main_mode(frame),
+        [],
+    )
+    for (sweep, depth, gamma), point in cells[cells["mode"] == mode].groupby(
+        ["sweep", "depth", "gamma"]
+    ):
+        line = {
+            "Sweep": sweep,
+            "Depth": depth,
+            "Gamma": gamma,
+            "Leaves reached": f"{point.leaves.mean():.1f}",
+        }
         line["Test accuracy"] = f"{point.test_accuracy.mean():.3f}"
         for step, (time, speed_up) in COLUMNS.items():
             if len(timed := point[point.step == step]):
-                line |= {time: _span(timed.median_ms), speed_up: _span(timed.speed_up.dropna(), "×")}
+                line |= {
+                    time: _span(timed.median_ms),
+                    speed_up: _span(timed.speed_up.dropna(), "×"),
+                }
         # A busy process may have given up on the baseline, and then adds nothing to the range.
         counts = point[point.step.isin(COLUMNS)].groupby("step").count().min()
         lines.append(line | {"Processes": counts.speed_up or counts.median_ms})

@@ -17,11 +17,17 @@ def estimator_catboost(frame: pd.DataFrame) -> pd.DataFrame:
     losses = frame.pivot_table("loss", ["source", "dataset"], "model", sort=False)
     ratios = losses.drop(columns="catboost").div(losses.catboost, axis=0)
     summary = ratios.groupby("source", sort=False).agg(["median", "max"]).stack(future_stack=True)
-    return pd.concat([ratios, summary]).rename_axis(["source", "dataset"]).add_suffix(" over catboost")
+    return (
+        pd.concat([ratios, summary]).rename_axis(["source", "dataset"]).add_suffix(" over catboost")
+    )
 
 
 def estimator_time(frame: pd.DataFrame) -> pd.DataFrame:
-    return frame[["rows", "steps", "seconds"]].agg(["min", "median", "max"]).rename_axis("over data sets")
+    return (
+        frame[["rows", "steps", "seconds"]]
+        .agg(["min", "median", "max"])
+        .rename_axis("over data sets")
+    )
 
 
 def greedy_refinement(frame: pd.DataFrame) -> pd.DataFrame:
@@ -44,6 +50,8 @@ SUMMARIES: dict[str, Callable[[pd.DataFrame], pd.DataFrame]] = {
     "estimator_time": estimator_time,
     "greedy_refinement": greedy_refinement,
     "missing_values": lambda frame: frame.pivot_table("auc", "mechanism", "model", sort=False),
-    "single_tree": lambda frame: frame.pivot_table(["auc", "leaves", "terms_per_split"], "model", sort=False),
+    "single_tree": lambda frame: frame.pivot_table(
+        ["auc", "leaves", "terms_per_split"], "model", sort=False
+    ),
     "training_advice": training_advice,
 }

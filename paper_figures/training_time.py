@@ -16,16 +16,24 @@ def with_methods(frame: pd.DataFrame) -> pd.DataFrame:
 
 def draw(frame: pd.DataFrame) -> Figure:
     rates = with_methods(frame).groupby("learning_rate", sort=False)
-    figure, grid = panels(len(rates), frame.dataset.nunique(), 1.3 + 1.6 * len(rates), sharex=True, sharey=True)
+    figure, grid = panels(
+        len(rates), frame.dataset.nunique(), 1.3 + 1.6 * len(rates), sharex=True, sharey=True
+    )
     for row, (rate, at_rate) in zip(grid, rates, strict=True):
-        for axes, (dataset, results) in zip(row, at_rate.groupby("dataset", sort=False), strict=True):
+        for axes, (dataset, results) in zip(
+            row, at_rate.groupby("dataset", sort=False), strict=True
+        ):
             for method, curve in results.groupby("method", sort=False):
                 line_with_band(axes, curve, "depth", "seconds", **look(method))
-            axes.set(title=dataset if axes in grid[0] else "", xticks=frame.depth.unique(), yscale="log")
+            axes.set(
+                title=dataset if axes in grid[0] else "", xticks=frame.depth.unique(), yscale="log"
+            )
         row[0].set_ylabel(f"Seconds, at rate {rate:g}")
     for axes in grid[-1]:
         axes.set_xlabel("Tree depth")
-    grid[0, 0].yaxis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:g}", minor_formatter="")
+    grid[0, 0].yaxis.set(
+        major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:g}", minor_formatter=""
+    )
     setup = f"{frame.device[0]}. {frame.trees[0]} trees, {frame.epochs[0]} epochs, batch {frame.batch_size[0]}."
     return finish(figure, setup, frame.seed)
 
@@ -35,14 +43,23 @@ def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
     for (rate, dataset, depth), results in frame.groupby(["learning_rate", "dataset", "depth"]):
         methods = dict(list(results.groupby("method", sort=False)))
         row = {where: dataset, "Rate": f"{rate:g}", "Depth": str(depth)}
-        row |= {f"{LOOKS[name].label} (s)": mean_and_error(runs.seconds, 2) for name, runs in methods.items()}
+        row |= {
+            f"{LOOKS[name].label} (s)": mean_and_error(runs.seconds, 2)
+            for name, runs in methods.items()
+        }
         row["Leaves reached"] = f"{methods['smooth_step'].reached_leaves.mean():.1f}"
         rows.append(
-            row | {f"AUC, {LOOKS[name].label}": f"{runs.test_auc.mean():.3f}" for name, runs in methods.items()}
+            row
+            | {
+                f"AUC, {LOOKS[name].label}": f"{runs.test_auc.mean():.3f}"
+                for name, runs in methods.items()
+            }
         )
     return {
         "training_time": pd.DataFrame(rows),
-        "training_time_summary": summary(frame).rename(columns={"Rate": f"Rate, on {frame.device[0]}"}),
+        "training_time_summary": summary(frame).rename(
+            columns={"Rate": f"Rate, on {frame.device[0]}"}
+        ),
     }
 
 

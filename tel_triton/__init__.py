@@ -1,14 +1,14 @@
 """The Tree Ensemble Layer (Hazimeh et al., 2020) for PyTorch, with conditional computation."""
 
 from .checks import MAX_DEPTH, MAX_GAMMA
+from .diagnostics.paths import DecisionPath, decision_path, leaf_probabilities
+from .diagnostics.sparsity import SparsityReport, reached_leaves, routing_entropy
 from .functional import tree_ensemble
 from .groups import param_groups
 from .layer import TreeEnsemble
 from .optimizer import LazyAdam
-from .paths import DecisionPath, decision_path, leaf_probabilities
 from .routing import Routing
 from .schedule import GammaScheduler
-from .sparsity import SparsityReport, reached_leaves, routing_entropy
 
 __all__ = [
     "MAX_DEPTH",

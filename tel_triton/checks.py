@@ -21,7 +21,9 @@ def check_count(name: str, value: int, most: int | None = None) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if value < 1 or (most is not None and value > most):
-        raise ValueError(f"{name} must be {'at least 1' if most is None else f'from 1 to {most}'}, got {value}")
+        raise ValueError(
+            f"{name} must be {'at least 1' if most is None else f'from 1 to {most}'}, got {value}"
+        )
 
 
 def check_not_negative(**values: float | Tensor) -> None:
@@ -34,7 +36,9 @@ def check_gamma(gamma: float | Tensor, device: torch.device) -> None:
     if isinstance(gamma, Tensor):
         _refuse_dtensor("gamma", gamma)
         if gamma.dim() != 0:
-            raise ValueError(f"gamma must be a float or a 0-d tensor, got shape {list(gamma.shape)}")
+            raise ValueError(
+                f"gamma must be a float or a 0-d tensor, got shape {list(gamma.shape)}"
+            )
         if gamma.dtype not in FLOATS:
             raise TypeError(f"gamma must have a floating-point dtype, got {gamma.dtype}")
         if not gamma.is_cpu and gamma.device != device:
@@ -45,13 +49,17 @@ def check_gamma(gamma: float | Tensor, device: torch.device) -> None:
         raise ValueError(f"gamma must be from {MIN_GAMMA:g} to {MAX_GAMMA:g}, got {gamma}")
 
 
-def check_splits(x: Tensor, split_weight: Tensor, split_bias: Tensor | None, gamma: float | Tensor) -> None:
+def check_splits(
+    x: Tensor, split_weight: Tensor, split_bias: Tensor | None, gamma: float | Tensor
+) -> None:
     _check_tensor("x", x, x)
     _check_tensor("split_weight", split_weight, x)
     if split_bias is not None:
         _check_tensor("split_bias", split_bias, x)
     check_gamma(gamma, x.device)
-    if not torch.jit.is_tracing():  # it turns sizes into tensors; the operator checks them whenever it runs
+    if (
+        not torch.jit.is_tracing()
+    ):  # it turns sizes into tensors; the operator checks them whenever it runs
         check_split_shapes(x, split_weight, split_bias)
 
 
@@ -64,7 +72,9 @@ def check_leaves(x: Tensor, split_weight: Tensor, leaf_weight: Tensor) -> None:
 def check_split_shapes(x: Tensor, split_weight: Tensor, split_bias: Tensor | None) -> None:
     shape = split_weight.shape
     if len(shape) != 3 or shape[0] < 1 or shape[2] < 1:
-        raise ValueError(f"split_weight must have shape [trees >= 1, 2**depth - 1, features >= 1], got {list(shape)}")
+        raise ValueError(
+            f"split_weight must have shape [trees >= 1, 2**depth - 1, features >= 1], got {list(shape)}"
+        )
     trees, splits, features = shape
     if not 1 <= splits < 2**MAX_DEPTH or splits & (splits + 1):
         raise ValueError(
@@ -72,7 +82,9 @@ def check_split_shapes(x: Tensor, split_weight: Tensor, split_bias: Tensor | Non
             f"got {splits} in shape {list(shape)}"
         )
     if x.dim() == 0 or x.shape[-1] != features:
-        raise ValueError(f"x must have shape [..., {features}] to match split_weight, got {list(x.shape)}")
+        raise ValueError(
+            f"x must have shape [..., {features}] to match split_weight, got {list(x.shape)}"
+        )
     if split_bias is not None and split_bias.shape != (trees, splits):
         raise ValueError(
             f"split_bias must have shape [{trees}, {splits}] to match split_weight, got {list(split_bias.shape)}"

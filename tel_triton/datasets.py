@@ -25,7 +25,9 @@ from sklearn.preprocessing import StandardScaler
 from .checks import check_choice
 
 FILES = pd.read_csv(Path(__file__).with_suffix(".tsv"), sep="\t", index_col="path")
-PMLB_CLASSIFICATION = tuple(Path(path).parent.name for path in FILES.index[FILES.kind == "classification"])
+PMLB_CLASSIFICATION = tuple(
+    Path(path).parent.name for path in FILES.index[FILES.kind == "classification"]
+)
 PMLB_REGRESSION = tuple(Path(path).parent.name for path in FILES.index[FILES.kind == "regression"])
 IMAGE_SETS = ("mnist", "fashion-mnist", "cifar-10")
 SYSTEM_FOLDER = Path("/usr/share/datasets")  # where Debian's dataset-fashion-mnist installs
@@ -53,13 +55,19 @@ class Examples(NamedTuple):
     def divide(self, seed: int, held_out: float = 0.3, stratify: bool = True) -> tuple[Self, Self]:
         """The rest, and a share (a float) or number (an int) of the rows, stratified if there are classes."""
         strata = self.y if stratify and self.has_classes else None
-        rest, held = train_test_split(np.arange(len(self.y)), test_size=held_out, stratify=strata, random_state=seed)
+        rest, held = train_test_split(
+            np.arange(len(self.y)), test_size=held_out, stratify=strata, random_state=seed
+        )
         return self.take(rest), self.take(held)
 
     def at_most(self, rows: int | None) -> Self:
         """All are kept where fewer would be cut than there are classes, which stratifying cannot do."""
         spare = self.classes if self.has_classes else 0
-        return self if rows is None or rows >= len(self.y) - spare else self.divide(0, held_out=rows)[1]
+        return (
+            self
+            if rows is None or rows >= len(self.y) - spare
+            else self.divide(0, held_out=rows)[1]
+        )
 
     def to(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
         return torch.as_tensor(self.x, device=device), torch.as_tensor(self.y, device=device)
@@ -104,11 +112,15 @@ def fetch(path: str) -> Path:
     for file in (local / path, cache / path, SYSTEM_FOLDER / path):
         if file.is_file():
             if not _is_intact(file, path):
-                raise DataError(f"{file} does not match its checksum. Delete it, or replace it with {url}")
+                raise DataError(
+                    f"{file} does not match its checksum. Delete it, or replace it with {url}"
+                )
             return file
 
     file = cache / path
-    advice = f"Save that file as {local / path}, or set TEL_TRITON_DATA to a folder that holds {path}"
+    advice = (
+        f"Save that file as {local / path}, or set TEL_TRITON_DATA to a folder that holds {path}"
+    )
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         fetch_file(url, file.parent, file.name, n_retries=0)
@@ -137,11 +149,17 @@ def _read_idx(file: Path) -> np.ndarray:
 
 def _read_cifar(file: Path) -> tuple[Examples, Examples]:
     with tarfile.open(file) as archive:
-        members = {Path(m.name).name: stream.read() for m in archive if (stream := archive.extractfile(m))}
+        members = {
+            Path(m.name).name: stream.read() for m in archive if (stream := archive.extractfile(m))
+        }
 
     def read(*batches: str) -> Examples:
         data = b"".join(members[f"{batch}.bin"] for batch in batches)
-        records = np.frombuffer(data, np.uint8).reshape(-1, 1 + 3 * 32 * 32)  # a label, then the pixels
-        return Examples(records[:, 1:].reshape(-1, 3, 32, 32).copy(), records[:, 0].astype(np.int64))
+        records = np.frombuffer(data, np.uint8).reshape(
+            -1, 1 + 3 * 32 * 32
+        )  # a label, then the pixels
+        return Examples(
+            records[:, 1:].reshape(-1, 3, 32, 32).copy(), records[:, 0].astype(np.int64)
+        )
 
     return read(*(f"data_batch_{i}" for i in range(1, 6))), read("test_batch")

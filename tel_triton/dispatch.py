@@ -37,7 +37,7 @@ from torch import Tensor
 
 from . import cpu, kernels
 from .checks import cause_of, check_choice
-from .problem import NO_GRADIENTS, Gradients, Memo, Problem, Wanted
+from .problem import NO_GRADIENTS, Gradients, NeedsGrad, Problem, SavedTensors
 
 # Modules are imported on first use, so that a GPU run does not wait for Numba and a laptop needs no Triton.
 BACKENDS: dict[str, Any] = {
@@ -59,9 +59,13 @@ def resolve(name: str, x: Tensor) -> str:
     if name.startswith("cpu") and not (x.is_cpu or x.is_meta):
         raise ValueError(f"backend {name!r} needs tensors on the CPU, got x on {x.device}")
     if name.startswith("triton") and not HAS_TRITON:
-        raise ValueError(f"backend {name!r} needs Triton, which is not installed; use backend='auto'")
+        raise ValueError(
+            f"backend {name!r} needs Triton, which is not installed; use backend='auto'"
+        )
     if name == "triton_dense" and x.dtype == torch.float64:
-        raise TypeError("backend 'triton_dense' takes float16, bfloat16 or float32, got x in torch.float64")
+        raise TypeError(
+            "backend 'triton_dense' takes float16, bfloat16 or float32, got x in torch.float64"
+        )
     return name
 
 
@@ -78,7 +82,9 @@ def triton_runs_on(gpu: torch.device) -> bool:
     """If Triton is installed but cannot run there, the first call warns with the cause."""
     if not HAS_TRITON:
         return False
-    if not torch.cuda.is_available():  # the tensors are fake, as when a program is exported for another machine
+    if (
+        not torch.cuda.is_available()
+    ):  # the tensors are fake, as when a program is exported for another machine
         return True
     return _try_triton(gpu)
 
@@ -86,12 +92,14 @@ def triton_runs_on(gpu: torch.device) -> bool:
 @cache
 def _try_triton(gpu: torch.device) -> bool:
     try:
-        from .kernels import card
+        from .kernels.runtime import device
 
         with torch.cuda.device(gpu):
-            card.load_a_kernel()
+            device.load_a_kernel()
     except Exception as error:
-        if "out of memory" in str(error):  # there may be room later, so this must not settle the answer
+        if "out of memory" in str(
+            error
+        ):  # there may be room later, so this must not settle the answer
             raise
         warnings.warn(
             f"Triton cannot run on {gpu} ({cause_of(error)}). tel_triton uses plain PyTorch there instead, which "
@@ -121,44 +129,63 @@ def _prepared(problem: Problem) -> Problem:
     return Problem._make((*inputs, gamma, *settings))
 
 
-def has_fixed_memo(name: str) -> bool:
+def has_fixed_tape(name: str) -> bool:
     return hasattr(_module(name), "memo_like")
 
 
-def memo_like(problem: Problem, name: str) -> Memo:
-    return _module(name).memo_like(problem, name) if has_fixed_memo(name) else ()
+def memo_like(problem: Problem, name: str) -> SavedTensors:
+    return _module(name).memo_like(problem, name) if has_fixed_tape(name) else ()
 
 
-def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, Memo]:
+def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, SavedTensors]:
     """y, in `problem.output_dtype`, and the memo, which is empty without `keep`."""
     if problem.x.shape[0] == 0:
-        y, memo = problem.x.new_empty(problem.output_shape), memo_like(problem, name) or (problem.copy_of_gamma(),)
+        y, saved = (
+            problem.x.new_empty(problem.output_shape),
+            memo_like(problem, name) or (problem.copy_of_gamma(),),
+        )
     else:
-        y, memo = _module(name).forward(_prepared(problem), name, keep)
-    return y if y.dtype is problem.output_dtype else y.to(problem.output_dtype), memo if keep else ()
+        y, saved = _module(name).forward(_prepared(problem), name, keep)
+    return y if y.dtype is problem.output_dtype else y.to(
+        problem.output_dtype
+    ), saved if keep else ()
 
 
-def nonzero(problem: Problem, wanted: Wanted) -> Wanted:
+def nonzero(problem: Problem, needs_grad: NeedsGrad) -> NeedsGrad:
     """The wanted gradients that are not zero whatever grad_y is."""
     if problem.x.shape[0] == 0:
-        return Wanted(False, False, False, False)
-    return wanted if problem.routing.has_gradient else Wanted(False, False, wanted.leaf_weight, False)
-
-
-def backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor | None, wanted: Sequence[bool]) -> Gradients:
-    """The wanted gradients. A grad_y of None stands for zeros."""
-    gradients, wanted = NO_GRADIENTS, Wanted._make(wanted)
-    if grad_y is not None and any(asked := nonzero(problem, wanted)):
-        gradients = _module(name).backward(_prepared(problem), name, memo, grad_y.contiguous(), asked)
-        if asked is wanted:
-            return gradients
-    return Gradients._make(
-        tensor.new_zeros(tensor.shape) if want and found is None and tensor is not None else found
-        for tensor, want, found in zip(problem.inputs, wanted, gradients, strict=True)
+        return NeedsGrad(False, False, False, False)
+    return (
+        needs_grad
+        if problem.routing.has_gradient
+        else NeedsGrad(False, False, needs_grad.leaf_weight, False)
     )
 
 
-def sparse_backward(problem: Problem, name: str, memo: Memo, grad_y: Tensor, wanted: Wanted) -> Gradients | None:
+def backward(
+    problem: Problem,
+    name: str,
+    saved: SavedTensors,
+    grad_y: Tensor | None,
+    needs_grad: Sequence[bool],
+) -> Gradients:
+    """The wanted gradients. A grad_y of None stands for zeros."""
+    gradients, needs_grad = NO_GRADIENTS, NeedsGrad._make(needs_grad)
+    if grad_y is not None and any(asked := nonzero(problem, needs_grad)):
+        gradients = _module(name).backward(
+            _prepared(problem), name, saved, grad_y.contiguous(), asked
+        )
+        if asked is needs_grad:
+            return gradients
+    return Gradients._make(
+        tensor.new_zeros(tensor.shape) if want and found is None and tensor is not None else found
+        for tensor, want, found in zip(problem.inputs, needs_grad, gradients, strict=True)
+    )
+
+
+def sparse_backward(
+    problem: Problem, name: str, saved: SavedTensors, grad_y: Tensor, needs_grad: NeedsGrad
+) -> Gradients | None:
     """The backend's own, on its own terms, or else its dense gradients."""
     run = getattr(_module(name), "sparse_backward", _module(name).backward)
-    return run(_prepared(problem), name, memo, grad_y.contiguous(), wanted)
+    return run(_prepared(problem), name, saved, grad_y.contiguous(), needs_grad)

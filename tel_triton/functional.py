@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from . import op
+from ._ops import operators
 from .checks import check_leaves, check_splits, is_autocast
 from .problem import Problem
 from .routing import Routing
@@ -41,7 +41,16 @@ def tree_ensemble(
     check_leaves(x, split_weight, leaf_weight)
     dtype = torch.get_autocast_dtype(x.device.type) if is_autocast(x) else x.dtype
     return evaluate(
-        Problem(x, split_weight, leaf_weight, split_bias, gamma, Routing.named(routing), bool(sum_trees), dtype),
+        Problem(
+            x,
+            split_weight,
+            leaf_weight,
+            split_bias,
+            gamma,
+            Routing.named(routing),
+            bool(sum_trees),
+            dtype,
+        ),
         backend,
         sparse_grad,
     )
@@ -55,10 +64,14 @@ def evaluate(problem: Problem, backend: str, sparse_grad: bool = False) -> Tenso
             # The output depends on logit / gamma alone, so a factor that equals 1 can carry gamma's gradient.
             one = gamma.detach() / gamma
             split_bias = None if split_bias is None else split_bias * one
-            problem = problem._replace(split_weight=split_weight * one, split_bias=split_bias, gamma=gamma.detach())
+            problem = problem._replace(
+                split_weight=split_weight * one, split_bias=split_bias, gamma=gamma.detach()
+            )
     elif not isinstance(gamma, float):
         problem = problem._replace(gamma=float(gamma))
     if x.dim() == 2:
-        return op.tree_ensemble(problem, backend, sparse_grad)
-    y = op.tree_ensemble(problem._replace(x=x.reshape(-1, x.shape[-1])), backend, sparse_grad)
+        return operators.tree_ensemble(problem, backend, sparse_grad)
+    y = operators.tree_ensemble(
+        problem._replace(x=x.reshape(-1, x.shape[-1])), backend, sparse_grad
+    )
     return y.reshape(*x.shape[:-1], *y.shape[1:])

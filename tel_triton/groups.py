@@ -17,7 +17,12 @@ Group = dict[str, Any]
 
 
 def param_groups(
-    model: nn.Module, lr: float, *, split_lr: float | None = None, weight_decay: float = 0.0, adaptive: bool = True
+    model: nn.Module,
+    lr: float,
+    *,
+    split_lr: float | None = None,
+    weight_decay: float = 0.0,
+    adaptive: bool = True,
 ) -> list[Group]:
     """Every parameter of the model once: a group for each TreeEnsemble's splits, then one for all the rest.
 
@@ -31,12 +36,18 @@ def param_groups(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     split_lr = lr if split_lr is None else split_lr
-    check_not_negative(lr=lr, split_lr=split_lr, weight_decay=weight_decay)  # no optimiser checks a group's
+    check_not_negative(
+        lr=lr, split_lr=split_lr, weight_decay=weight_decay
+    )  # no optimiser checks a group's
     rest, groups = dict.fromkeys(model.parameters()), []
     for layer in layers_of(model):
         splits, _ = layer.param_groups(split_lr, adaptive=adaptive)
-        splits["params"] = [parameter for parameter in splits["params"] if rest.pop(parameter, True) is None]
-        groups.append(splits | {"weight_decay": float(weight_decay) / splits[GAMMA_KEY] ** splits[POWER_KEY]})
+        splits["params"] = [
+            parameter for parameter in splits["params"] if rest.pop(parameter, True) is None
+        ]
+        groups.append(
+            splits | {"weight_decay": float(weight_decay) / splits[GAMMA_KEY] ** splits[POWER_KEY]}
+        )
     groups.append({"params": list(rest), "lr": own_rate(lr), "weight_decay": float(weight_decay)})
     # Given this option, Adam and its relatives decay as AdamW does.
     return [group | {"decoupled_weight_decay": True} for group in groups if group["params"]]
@@ -48,22 +59,37 @@ def layers_of(model: nn.Module) -> list[TreeEnsemble]:
 
 def follow_gamma(optimizer: Optimizer, layers: Sequence[TreeEnsemble]) -> None:
     """From now on, scale the splits' rate in each of the optimiser's steps by how far their gamma has moved."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):  # Accelerate and Lightning wrap it
+    while isinstance(
+        inner := getattr(optimizer, "optimizer", None), Optimizer
+    ):  # Accelerate and Lightning wrap it
         optimizer = inner
     if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
-    owners = {parameter: layer for layer in reversed(layers) for parameter in layer.split_parameters()}
-    groups = [group for group in optimizer.param_groups if any(each in owners for each in group["params"])]
+        raise TypeError(
+            f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}"
+        )
+    owners = {
+        parameter: layer for layer in reversed(layers) for parameter in layer.split_parameters()
+    }
+    groups = [
+        group for group in optimizer.param_groups if any(each in owners for each in group["params"])
+    ]
     if not groups:
-        raise ValueError("optimizer must hold the splits of a TreeEnsemble in the model, but holds none")
+        raise ValueError(
+            "optimizer must hold the splits of a TreeEnsemble in the model, but holds none"
+        )
     for group in groups:
-        gammas = {owners[parameter].given_gamma if parameter in owners else None for parameter in group["params"]}
+        gammas = {
+            owners[parameter].given_gamma if parameter in owners else None
+            for parameter in group["params"]
+        }
         if len(gammas) > 1:
             raise ValueError(
                 "optimizer has a group that mixes splits with other parameters, or with splits of another gamma, so "
                 "their rate cannot follow gamma. Build it from tel_triton.param_groups(model, lr)"
             )
-    if optimizer not in _followers:  # a second schedule for the same optimiser must not scale the rate twice
+    if (
+        optimizer not in _followers
+    ):  # a second schedule for the same optimiser must not scale the rate twice
         _followers[optimizer] = follower = _Follower()
         optimizer.register_step_pre_hook(follower.scale)
         optimizer.register_step_post_hook(follower.restore)
@@ -85,9 +111,15 @@ class _Follower:
 
     def scale(self, optimizer: Optimizer, *_: Any) -> None:
         self.restore()  # the last step may have raised
-        groups = [group for group in optimizer.param_groups if group["params"] and group["params"][0] in self.owners]
+        groups = [
+            group
+            for group in optimizer.param_groups
+            if group["params"] and group["params"][0] in self.owners
+        ]
         layers = [self.owners[group["params"][0]] for group in groups]
-        for group, layer in zip(groups, layers, strict=True):  # first, so that a refusal leaves no group scaled
+        for group, layer in zip(
+            groups, layers, strict=True
+        ):  # first, so that a refusal leaves no group scaled
             if is_capturing(layer.gamma_value):
                 _check_capturable(group, layer)
         for group, layer in zip(groups, layers, strict=True):
@@ -96,7 +128,9 @@ class _Follower:
     def _scale_group(self, group: Group, layer: TreeEnsemble) -> None:
         if GAMMA_KEY not in group:
             group[GAMMA_KEY] = float(layer.given_gamma)
-        self.unscaled.append((group, {name: group[name] for name in ("lr", "weight_decay") if name in group}))
+        self.unscaled.append(
+            (group, {name: group[name] for name in ("lr", "weight_decay") if name in group})
+        )
         lr = group["lr"]
         if _has_rate_on_device(group, layer):  # a graph's replay follows this
             group["lr"] = (lr * _factor(group, layer.gamma_value)).to(lr.dtype)

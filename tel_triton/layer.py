@@ -9,12 +9,22 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from . import sparsity, stored, wrapped
-from .checks import FLOATS, MAX_DEPTH, MAX_GAMMA, MIN_GAMMA, check_choice, check_count, check_gamma, is_sharded
+from ._layer import checkpoint, parametrizations
+from ._layer.data_init import place_splits
+from ._layer.gamma_history import change_gamma, gamma_in_force, pass_on_history
+from .checks import (
+    FLOATS,
+    MAX_DEPTH,
+    MAX_GAMMA,
+    MIN_GAMMA,
+    check_choice,
+    check_count,
+    check_gamma,
+    is_sharded,
+)
+from .diagnostics import sparsity
 from .dispatch import BACKENDS
 from .functional import tree_ensemble
-from .history import change_gamma, gamma_in_force, pass_on_history
-from .placement import place_splits
 from .problem import sum_dtype
 from .routing import Routing
 
@@ -36,7 +46,7 @@ class TreeEnsemble(nn.Module):
     gamma_value: Tensor
     given_gamma: float | Tensor
     sparse_grad = False  # a layer pickled by version 0.1 has none of its own
-    _version = stored.VERSION
+    _version = checkpoint.VERSION
 
     def __init__(
         self,
@@ -65,8 +75,15 @@ class TreeEnsemble(nn.Module):
         self.in_features, self.out_features = int(in_features), int(out_features)
         self.num_trees, self.depth = int(num_trees), int(depth)
         self.given_gamma = fixed_gamma(gamma)
-        self._buffers["gamma_value"] = torch.full((), self.given_gamma, dtype=torch.float64, device="cpu")
-        self.routing, self.sum_trees, self.backend, self.sparse_grad = routing, sum_trees, backend, sparse_grad
+        self._buffers["gamma_value"] = torch.full(
+            (), self.given_gamma, dtype=torch.float64, device="cpu"
+        )
+        self.routing, self.sum_trees, self.backend, self.sparse_grad = (
+            routing,
+            sum_trees,
+            backend,
+            sparse_grad,
+        )
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(self.num_trees, *shape, device=device, dtype=dtype))
@@ -92,7 +109,9 @@ class TreeEnsemble(nn.Module):
         self.given_gamma = change_gamma(self.gamma_value, given)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "gamma":  # nn.Module would register a Parameter under this name, where forward would never see it
+        if (
+            name == "gamma"
+        ):  # nn.Module would register a Parameter under this name, where forward would never see it
             return object.__setattr__(self, name, value)
         if name == "gamma_value" and isinstance(value, Tensor):
             value = self._adopt_gamma(value)
@@ -111,11 +130,13 @@ class TreeEnsemble(nn.Module):
         self.gamma = self.given_gamma
         # Most of the spread is the bias's: without it, a row near the mean would reach every leaf.
         weight_share = 1.0 if self.split_bias is None else 0.6
-        wrapped.draw_normal(self, "split_weight", weight_share * spread / self.in_features**0.5)
+        parametrizations.draw_normal(
+            self, "split_weight", weight_share * spread / self.in_features**0.5
+        )
         if self.split_bias is not None:
-            wrapped.draw_normal(self, "split_bias", 0.8 * spread)
+            parametrizations.draw_normal(self, "split_bias", 0.8 * spread)
         # Small, but not zero, so that the splits and earlier layers have a gradient from the first step.
-        wrapped.draw_normal(self, "leaf_weight", 0.01)
+        parametrizations.draw_normal(self, "leaf_weight", 0.01)
 
     def init_from_data(self, x: Tensor) -> Self:
         """Place the splits where these rows [..., in_features] are, so that deep trees use their leaves.
@@ -128,17 +149,25 @@ class TreeEnsemble(nn.Module):
             found = f"{x.layout} {x.dtype}" if isinstance(x, Tensor) else type(x).__name__
             raise TypeError(f"x must be a dense floating-point torch.Tensor, got {found}")
         if x.dim() == 0 or x.shape[-1] != self.in_features or x.numel() == 0:
-            raise ValueError(f"x must have shape [..., {self.in_features}] and at least one row, got {list(x.shape)}")
+            raise ValueError(
+                f"x must have shape [..., {self.in_features}] and at least one row, got {list(x.shape)}"
+            )
         if weight.is_meta:
-            raise ValueError("the layer is on the meta device: call to_empty() and reset_parameters() first")
+            raise ValueError(
+                "the layer is on the meta device: call to_empty() and reset_parameters() first"
+            )
         rows = x.detach().reshape(-1, self.in_features).to(weight.device, sum_dtype(weight))
         if not (is_finite := rows.isfinite()).all():
             row, column = (~is_finite).nonzero()[0].tolist()
-            raise ValueError(f"x must hold no NaN or infinity, got {rows[row, column]} in row {row}, column {column}")
-        new_weight, new_bias = place_splits(rows, self.num_trees, self.depth, self.gamma, has_bias, weight.dtype)
-        wrapped.overwrite(self, "split_weight", new_weight)
+            raise ValueError(
+                f"x must hold no NaN or infinity, got {rows[row, column]} in row {row}, column {column}"
+            )
+        new_weight, new_bias = place_splits(
+            rows, self.num_trees, self.depth, self.gamma, has_bias, weight.dtype
+        )
+        parametrizations.overwrite(self, "split_weight", new_weight)
         if has_bias:
-            wrapped.overwrite(self, "split_bias", new_bias)
+            parametrizations.overwrite(self, "split_bias", new_bias)
         return self
 
     def forward(self, x: Tensor) -> Tensor:
@@ -157,17 +186,19 @@ class TreeEnsemble(nn.Module):
     def routing_entropy(self, x: Tensor) -> Tensor:
         """A penalty that pushes routing towards hard: the mean of `tel_triton.routing_entropy` over rows and trees."""
         if not Routing.named(self.routing).has_gradient:
-            raise ValueError(f"routing_entropy needs a soft routing, such as 'smooth_step', got {self.routing!r}")
-        return wrapped.as_forward(self, "_routing_entropy")(x)
+            raise ValueError(
+                f"routing_entropy needs a soft routing, such as 'smooth_step', got {self.routing!r}"
+            )
+        return parametrizations.as_forward(self, "_routing_entropy")(x)
 
     def sparsity_report(self, x: Tensor) -> sparsity.SparsityReport:
         """How these rows are routed."""
         with torch.no_grad():
-            return wrapped.as_forward(self, "_sparsity_report")(x)
+            return parametrizations.as_forward(self, "_sparsity_report")(x)
 
     def split_parameters(self) -> list[nn.Parameter]:
         """The splits' weight and bias or, where those are pruned or parametrized, the parameters behind them."""
-        return wrapped.parameters_behind(self, "split_weight", "split_bias")
+        return parametrizations.parameters_behind(self, "split_weight", "split_bias")
 
     def param_groups(self, lr: float, *, adaptive: bool = True) -> list[dict[str, Any]]:
         """Optimiser groups, splits then leaves, with the splits' learning rate scaled by today's gamma.
@@ -177,8 +208,13 @@ class TreeEnsemble(nn.Module):
         """
         gamma, power = self.gamma, 1 if adaptive else 2
         return [
-            {"params": self.split_parameters(), "lr": own_rate(lr * gamma**power), GAMMA_KEY: gamma, POWER_KEY: power},
-            {"params": wrapped.parameters_behind(self, "leaf_weight"), "lr": own_rate(lr)},
+            {
+                "params": self.split_parameters(),
+                "lr": own_rate(lr * gamma**power),
+                GAMMA_KEY: gamma,
+                POWER_KEY: power,
+            },
+            {"params": parametrizations.parameters_behind(self, "leaf_weight"), "lr": own_rate(lr)},
         ]
 
     @classmethod
@@ -194,9 +230,20 @@ class TreeEnsemble(nn.Module):
             raise ValueError(f"{expected}; got shapes {shapes}")
         (features, splits), outputs, trees = shapes[0], shapes[1][0], len(arrays) // 2
         depth = splits.bit_length()
-        if shapes[:-1] != [(features, 2**depth - 1), (outputs, 2**depth)] * trees or not arrays[-1].item() > 0:
+        if (
+            shapes[:-1] != [(features, 2**depth - 1), (outputs, 2**depth)] * trees
+            or not arrays[-1].item() > 0
+        ):
             raise ValueError(f"{expected}; got shapes {shapes}, ending in {arrays[-1].item()}")
-        layer = cls(features, outputs, trees, depth, gamma=1 / arrays[-1].item(), bias=False, sum_trees=sum_trees)
+        layer = cls(
+            features,
+            outputs,
+            trees,
+            depth,
+            gamma=1 / arrays[-1].item(),
+            bias=False,
+            sum_trees=sum_trees,
+        )
         with torch.no_grad():
             layer.split_weight.copy_(torch.from_numpy(np.stack(arrays[0:-1:2])).mT)
             layer.leaf_weight.copy_(torch.from_numpy(np.stack(arrays[1:-1:2])).mT)
@@ -205,13 +252,17 @@ class TreeEnsemble(nn.Module):
     @classmethod
     def from_sklearn(cls, fitted: Any, max_depth: int | None = None) -> Self:
         """A hard-routed layer that predicts as a fitted scikit-learn decision tree or forest does."""
-        from .cart import complete_trees  # importing scikit-learn takes a second
+        from ._layer.sklearn_import import complete_trees  # importing scikit-learn takes a second
 
         weight, bias, leaves = map(torch.from_numpy, complete_trees(fitted, max_depth))
         (trees, splits, features), outputs = weight.shape, leaves.shape[2]
         # Built on the meta device, the layer draws nothing from PyTorch's global generator.
-        layer = cls(features, outputs, trees, splits.bit_length(), routing="hard", device="meta").to_empty(device="cpu")
-        layer.split_weight, layer.split_bias, layer.leaf_weight = map(nn.Parameter, (weight, bias, leaves))
+        layer = cls(
+            features, outputs, trees, splits.bit_length(), routing="hard", device="meta"
+        ).to_empty(device="cpu")
+        layer.split_weight, layer.split_bias, layer.leaf_weight = map(
+            nn.Parameter, (weight, bias, leaves)
+        )
         return layer
 
     def extra_repr(self) -> str:
@@ -222,19 +273,31 @@ class TreeEnsemble(nn.Module):
         ) + (", sparse_grad=True" if self.sparse_grad else "")
 
     def _checked_sparse_grad(self) -> bool:
-        if self.sparse_grad and torch.is_grad_enabled() and wrapped.is_under_fsdp(self):
-            raise ValueError("FSDP reduces only dense gradients: build the layer with sparse_grad=False")
+        if self.sparse_grad and torch.is_grad_enabled() and parametrizations.is_under_fsdp(self):
+            raise ValueError(
+                "FSDP reduces only dense gradients: build the layer with sparse_grad=False"
+            )
         return self.sparse_grad
 
     def _routing_entropy(self, x: Tensor) -> Tensor:
-        splits = wrapped.weights_for(x, self, "split_weight", "split_bias")
-        options: dict[str, Any] = {"gamma": self._gamma_in_force(), "routing": self.routing, "backend": self.backend}
-        return sparsity.routing_entropy(x, *splits, **options, sparse_grad=self._checked_sparse_grad()).mean()
+        splits = parametrizations.weights_for(x, self, "split_weight", "split_bias")
+        options: dict[str, Any] = {
+            "gamma": self._gamma_in_force(),
+            "routing": self.routing,
+            "backend": self.backend,
+        }
+        return sparsity.routing_entropy(
+            x, *splits, **options, sparse_grad=self._checked_sparse_grad()
+        ).mean()
 
     def _sparsity_report(self, x: Tensor) -> sparsity.SparsityReport:
-        weight, leaves, bias = wrapped.weights_for(x, self, "split_weight", "leaf_weight", "split_bias")
+        weight, leaves, bias = parametrizations.weights_for(
+            x, self, "split_weight", "leaf_weight", "split_bias"
+        )
         gamma = self._exact(self.gamma_value)
-        return sparsity.report(x, weight, leaves, bias, gamma, self.routing, self.sum_trees, self.backend)
+        return sparsity.report(
+            x, weight, leaves, bias, gamma, self.routing, self.sum_trees, self.backend
+        )
 
     # Keeping gamma and the routing through casts, copies and checkpoints.
 
@@ -252,13 +315,13 @@ class TreeEnsemble(nn.Module):
         """Loaders assign the buffer: a checkpoint's value, or for want of one, uninitialised memory."""
         _check_fixed(gamma, gamma.device)
         exact = self._exact(gamma)
-        if wrapped.is_loaded(gamma) and not gamma.is_meta:
+        if parametrizations.is_loaded(gamma) and not gamma.is_meta:
             self.given_gamma = fixed_gamma(exact)
         return torch.where((exact >= MIN_GAMMA) & (exact <= MAX_GAMMA), exact, self.given_gamma)
 
     def _mark_routing(self, routing: str | Routing) -> None:
-        key = stored.routing_key(Routing.named(routing))
-        for name in [name for name in self._buffers if name.startswith(stored.PREFIX)]:
+        key = checkpoint.routing_key(Routing.named(routing))
+        for name in [name for name in self._buffers if name.startswith(checkpoint.PREFIX)]:
             del self._buffers[name]
         if key is not None:
             self._buffers[key] = torch.ones((), dtype=torch.long, device=self.gamma_value.device)
@@ -269,7 +332,9 @@ class TreeEnsemble(nn.Module):
         # A meta tensor holds no value and MPS has no float64; a 0-d CPU tensor works with both.
         device = torch.device("cpu") if weight.device.type in ("meta", "mps") else weight.device
         if gamma.is_meta:
-            gamma = torch.empty_like(gamma, device=device, dtype=torch.float64).fill_(self.given_gamma)
+            gamma = torch.empty_like(gamma, device=device, dtype=torch.float64).fill_(
+                self.given_gamma
+            )
         self._buffers["gamma_value"] = self._exact(gamma).to(device)
         if weight.is_cpu and not is_sharded(weight) and weight.is_shared():
             self.gamma_value.share_memory_()
@@ -284,15 +349,21 @@ class TreeEnsemble(nn.Module):
         finally:
             self._place_buffers(gamma)
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}gamma_value"] = self._exact(destination[f"{prefix}gamma_value"])
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
-        *_, errors = rest  # unlike missing and unexpected keys, these are raised even with strict=False
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        *_, errors = (
+            rest  # unlike missing and unexpected keys, these are raised even with strict=False
+        )
         gamma, routing = state.get(f"{prefix}gamma_value"), Routing.named(self.routing)
         try:
-            stored.reconcile_routing(state, prefix, metadata.get("version"), routing)
+            checkpoint.reconcile_routing(state, prefix, metadata.get("version"), routing)
             if isinstance(gamma, Tensor) and gamma.numel() == 1 and not gamma.is_meta:
                 self.gamma = self._exact(gamma.detach().reshape(()).cpu()).item()
                 state[f"{prefix}gamma_value"] = self.gamma_value

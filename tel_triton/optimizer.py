@@ -46,7 +46,11 @@ class LazyAdam(Optimizer):
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"betas must be two numbers, each at least 0 and below 1, got {betas}")
         # `torch.load` refuses a state with NumPy's numbers.
-        defaults = {"betas": tuple(map(float, betas)), "eps": float(eps), "weight_decay": float(weight_decay)}
+        defaults = {
+            "betas": tuple(map(float, betas)),
+            "eps": float(eps),
+            "weight_decay": float(weight_decay),
+        }
         super().__init__(params, {"lr": lr if isinstance(lr, Tensor) else float(lr)} | defaults)
 
     @torch.no_grad()
@@ -59,7 +63,9 @@ class LazyAdam(Optimizer):
             is_captured = is_capturing(group["params"][0])
             if is_captured:
                 self._check_capturable(group)
-                lr = group["lr"].float()  # a replay reads the tensor again, and the fused kernel reads it as float32
+                lr = (
+                    group["lr"].float()
+                )  # a replay reads the tensor again, and the fused kernel reads it as float32
             else:
                 lr = float(group["lr"])
             rates = Rates(lr, *map(float, (*group["betas"], group["eps"], group["weight_decay"])))
@@ -72,10 +78,16 @@ class LazyAdam(Optimizer):
                 if gradient.is_sparse or steps.dim():
                     _step_rows(parameter, gradient, *moments, steps, rates)
                 else:
-                    can_fuse = parameter.is_floating_point() and parameter.is_contiguous() and gradient.is_contiguous()
+                    can_fuse = (
+                        parameter.is_floating_point()
+                        and parameter.is_contiguous()
+                        and gradient.is_contiguous()
+                    )
                     dense.setdefault(can_fuse, []).append((parameter, gradient, *moments, steps))
             for fused, members in dense.items():
-                parameters, gradients, averages, squares, counts = map(list, zip(*members, strict=True))
+                parameters, gradients, averages, squares, counts = map(
+                    list, zip(*members, strict=True)
+                )
                 options: dict[str, Any] = {
                     "fused": fused,
                     "capturable": is_captured,
@@ -84,7 +96,16 @@ class LazyAdam(Optimizer):
                 }
                 # The capturable step for single tensors gives NaN at a rate of 0, where a warm-up may start.
                 options["foreach"] = is_captured and not fused
-                adamw(parameters, gradients, averages, squares, [], counts, **options, **rates._asdict())
+                adamw(
+                    parameters,
+                    gradients,
+                    averages,
+                    squares,
+                    [],
+                    counts,
+                    **options,
+                    **rates._asdict(),
+                )
         return loss
 
     def _check_capturable(self, group: dict[str, Any]) -> None:
@@ -112,30 +133,48 @@ class LazyAdam(Optimizer):
         if not state:
             # Loading rounds any other key to the parameter's dtype. Past 2**24 a count stops, and no longer matters.
             state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
-            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
+            state["exp_avg"], state["exp_avg_sq"] = (
+                torch.zeros_like(parameter),
+                torch.zeros_like(parameter),
+            )
         # A model may have been cast or moved since, and loading leaves "step" where it was.
         steps = state["step"] = state["step"].to(parameter.device, torch.float32)
         for name in ("exp_avg", "exp_avg_sq"):
             state[name] = state[name].to(parameter)
         if gradient.is_sparse and steps.dim() < gradient.sparse_dim():
             shape = parameter.shape[: gradient.sparse_dim()]
-            state["step"] = steps.view(*steps.shape, *[1] * (len(shape) - steps.dim())).expand(shape).contiguous()
+            state["step"] = (
+                steps.view(*steps.shape, *[1] * (len(shape) - steps.dim()))
+                .expand(shape)
+                .contiguous()
+            )
         return state
 
 
 def _is_in_place(state: dict[str, Tensor], parameter: Tensor) -> bool:
     """Whether `LazyAdam._state_of` would leave the state's tensors as they are."""
     dtypes = {"step": torch.float32, "exp_avg": parameter.dtype, "exp_avg_sq": parameter.dtype}
-    return all(state[name].dtype == dtype and state[name].device == parameter.device for name, dtype in dtypes.items())
+    return all(
+        state[name].dtype == dtype and state[name].device == parameter.device
+        for name, dtype in dtypes.items()
+    )
 
 
 def _step_rows(
-    parameter: Tensor, gradient: Tensor, average: Tensor, square: Tensor, steps: Tensor, rates: Rates
+    parameter: Tensor,
+    gradient: Tensor,
+    average: Tensor,
+    square: Tensor,
+    steps: Tensor,
+    rates: Rates,
 ) -> None:
     """A row is whatever has one count in `steps`."""
     if parameter.is_complex():
         raise TypeError("LazyAdam takes sparse gradients only for real parameters")
-    if not parameter.shape == average.shape == square.shape or parameter.shape[: steps.dim()] != steps.shape:
+    if (
+        not parameter.shape == average.shape == square.shape
+        or parameter.shape[: steps.dim()] != steps.shape
+    ):
         raise ValueError(
             f"the optimiser's state has shape {list(average.shape)}, and its parameter {list(parameter.shape)}"
         )
@@ -148,8 +187,12 @@ def _step_rows(
     tables = [each.contiguous() for each in (parameter, average, square, steps)]
     weights, averages, squares, counts = (each.view(steps.numel(), -1) for each in tables)
     values = values.reshape(len(rows), -1).to(parameter.dtype).contiguous()
-    row_update_for(parameter)(rows, values, weights, averages, squares, counts, (*rates, *rates.logs))
-    torch.autograd.graph.increment_version(parameter)  # so that autograd refuses a backward over the old values
+    row_update_for(parameter)(
+        rows, values, weights, averages, squares, counts, (*rates, *rates.logs)
+    )
+    torch.autograd.graph.increment_version(
+        parameter
+    )  # so that autograd refuses a backward over the old values
     for original, table in zip((parameter, average, square, steps), tables, strict=True):
         if table is not original:
             original.copy_(table)
@@ -200,5 +243,10 @@ def update_rows(
     first, second = (-(count.to(dtype) * each).expm1() for each in logs)
     change = new_average / first / ((new_square / second).sqrt() + eps)
     new_weight = weight[rows].to(dtype) * (1 - lr * weight_decay) - lr * change
-    for table, new in ((weight, new_weight), (average, new_average), (square, new_square), (steps, count)):
+    for table, new in (
+        (weight, new_weight),
+        (average, new_average),
+        (square, new_square),
+        (steps, count),
+    ):
         table[rows] = new.to(table.dtype)

@@ -9,9 +9,9 @@ from .routing import Routing
 
 WORKSPACE_BYTES = 256 * 10**6
 # A weight's gradient is summed apart over each slab: added one by one, four million rows left it wrong by 1e-3.
-SLAB_ROWS = 2**16
+SUM_CHUNK_ROWS = 2**16
 
-Memo = tuple[Tensor, ...]  # what a backend's forward keeps for its backward: see `dispatch`
+SavedTensors = tuple[Tensor, ...]  # what a backend's forward keeps for its backward: see `dispatch`
 
 
 class Shape(NamedTuple):
@@ -55,10 +55,12 @@ class Problem(NamedTuple):
 
     def copy_of_gamma(self) -> Tensor:
         """On x's device and in the dtype of sums, as a memo holds it."""
-        return self.gamma_tensor().to(self.x.device, sum_dtype(self.x), non_blocking=True, copy=True)
+        return self.gamma_tensor().to(
+            self.x.device, sum_dtype(self.x), non_blocking=True, copy=True
+        )
 
 
-class Wanted(NamedTuple):
+class NeedsGrad(NamedTuple):
     """Whether each gradient is to be found."""
 
     x: bool
@@ -89,13 +91,17 @@ def sum_dtype(x: Tensor) -> torch.dtype:
 
 def coo(weight: Tensor, indices: Tensor, values: Tensor) -> Tensor:
     """A weight's row-sparse gradient. `indices` is [2, rows]: trees and nodes, in order and each pair once."""
-    with torch.sparse.check_sparse_tensor_invariants(False):  # given as an argument, PyTorch 2.11 still warns
+    with torch.sparse.check_sparse_tensor_invariants(
+        False
+    ):  # given as an argument, PyTorch 2.11 still warns
         return torch.sparse_coo_tensor(indices, values, weight.shape, is_coalesced=True)
 
 
 def as_tensor(gamma: float | Tensor, x: Tensor) -> Tensor:
     if isinstance(gamma, Tensor):
         return gamma
-    if torch.compiler.is_compiling():  # a product takes gamma as a variable, where `full` compiles for each value
+    if (
+        torch.compiler.is_compiling()
+    ):  # a product takes gamma as a variable, where `full` compiles for each value
         return x.new_ones((), dtype=sum_dtype(x)) * gamma
     return torch.full((), float(gamma), dtype=sum_dtype(x), device=x.device)

@@ -22,16 +22,28 @@ class GammaScheduler:
     """
 
     def __init__(
-        self, model: nn.Module, final_gamma: float, total_steps: int, optimizer: Optimizer | None = None
+        self,
+        model: nn.Module,
+        final_gamma: float,
+        total_steps: int,
+        optimizer: Optimizer | None = None,
     ) -> None:
         check_count("total_steps", total_steps)
-        self.final_gamma, self.total_steps, self.last_step = fixed_gamma(final_gamma), int(total_steps), 0
+        self.final_gamma, self.total_steps, self.last_step = (
+            fixed_gamma(final_gamma),
+            int(total_steps),
+            0,
+        )
         self.layers, self.optimizer = layers_of(model), optimizer
         if not self.layers:
-            raise ValueError(f"model must hold a TreeEnsemble, got {type(model).__name__} with none")
+            raise ValueError(
+                f"model must hold a TreeEnsemble, got {type(model).__name__} with none"
+            )
         self.base_gammas = [layer.gamma for layer in self.layers]
         if optimizer is not None:
-            self._set_gammas(self.base_gammas)  # a loader may have filled the buffer without telling the layer
+            self._set_gammas(
+                self.base_gammas
+            )  # a loader may have filled the buffer without telling the layer
             follow_gamma(optimizer, self.layers)
 
     def get_gamma(self, base_gamma: float, step: int) -> float:
@@ -41,21 +53,31 @@ class GammaScheduler:
 
     def get_last_gamma(self) -> list[float]:
         """Each layer's gamma. Unlike `layer.gamma`, this does not wait for the GPU."""
-        return [float(self.get_gamma(base_gamma, self.last_step)) for base_gamma in self.base_gammas]
+        return [
+            float(self.get_gamma(base_gamma, self.last_step)) for base_gamma in self.base_gammas
+        ]
 
     def step(self) -> None:
         if is_capturing(self.layers[0].gamma_value):
-            raise RuntimeError("call GammaScheduler.step() outside the CUDA graph: every replay would set one gamma")
+            raise RuntimeError(
+                "call GammaScheduler.step() outside the CUDA graph: every replay would set one gamma"
+            )
         self.last_step += 1
         self._set_gammas(self.get_last_gamma())
 
     def state_dict(self) -> dict[str, Any]:
         """A subclass's attributes are included."""
-        return {name: _plain(value) for name, value in vars(self).items() if name not in ("layers", "optimizer")}
+        return {
+            name: _plain(value)
+            for name, value in vars(self).items()
+            if name not in ("layers", "optimizer")
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if len(state["base_gammas"]) != len(self.layers):
-            raise ValueError(f"state must be for {len(self.layers)} layers, got one for {len(state['base_gammas'])}")
+            raise ValueError(
+                f"state must be for {len(self.layers)} layers, got one for {len(state['base_gammas'])}"
+            )
         vars(self).update(state)
         self._set_gammas(self.get_last_gamma())
 

@@ -15,14 +15,20 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROUTINGS = ["smooth_step", "logistic", "hard"]
 CURVES = {
     "quintic": lambda u: u * u * u * (10 - u * (15 - 6 * u)),
-    "entmax": lambda u: (u - 0.5 + (0.5 - (u - 0.5) ** 2) ** 0.5) ** 2,  # entmax-1.5 over two classes
+    "entmax": lambda u: (
+        (u - 0.5 + (0.5 - (u - 0.5) ** 2) ** 0.5) ** 2
+    ),  # entmax-1.5 over two classes
 }
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
-TRITON = [pytest.param(name, marks=pytest.mark.kernels) for name in ("triton_sparse", "triton_dense")]
+TRITON = [
+    pytest.param(name, marks=pytest.mark.kernels) for name in ("triton_sparse", "triton_dense")
+]
 CPU = ["cpu", "cpu_dense"]
 WIDE = [
     pytest.param("cpu_dense", marks=pytest.mark.wide("cpu"), id="cpu_wide"),
-    pytest.param("triton_dense", marks=[pytest.mark.wide("kernels"), pytest.mark.kernels], id="triton_wide"),
+    pytest.param(
+        "triton_dense", marks=[pytest.mark.wide("kernels"), pytest.mark.kernels], id="triton_wide"
+    ),
 ]
 KERNELS = [*CPU, *TRITON, *WIDE]
 BACKENDS = [*KERNELS, "reference"]
@@ -32,10 +38,16 @@ def make(rows, features, outputs, trees, depth, *, bias=True, dtype=torch.float3
     """x, split_weight, leaf_weight and split_bias, with logits of about unit variance."""
     generator = torch.Generator().manual_seed(seed)
     splits = 2**depth - 1
-    shapes = (rows, features), (trees, splits, features), (trees, splits + 1, outputs), (trees, splits)
+    shapes = (
+        (rows, features),
+        (trees, splits, features),
+        (trees, splits + 1, outputs),
+        (trees, splits),
+    )
     scales = 1, features**-0.5, 1, 0.3
     tensors = [
-        (torch.randn(shape, generator=generator) * scale).to(dtype) for shape, scale in zip(shapes, scales, strict=True)
+        (torch.randn(shape, generator=generator) * scale).to(dtype)
+        for shape, scale in zip(shapes, scales, strict=True)
     ]
     return tensors if bias else tensors[:3]
 
@@ -44,17 +56,19 @@ def device_of(backend):
     return "cpu" if backend in (*CPU, "reference") else DEVICE
 
 
-def run(tensors, backend, *, wanted=None, grad_y=None, **options):
+def run(tensors, backend, *, needs_grad=None, grad_y=None, **options):
     """The output and then the wanted gradients, on the CPU."""
-    wanted = wanted or [True] * len(tensors)
+    needs_grad = needs_grad or [True] * len(tensors)
     inputs = [
         tensor.detach().to(device_of(backend)).requires_grad_(want)
-        for tensor, want in zip(tensors, wanted, strict=True)
+        for tensor, want in zip(tensors, needs_grad, strict=True)
     ]
     y = tel.tree_ensemble(*inputs, backend=backend, **options)
     if grad_y is None:  # bfloat16 holds these, so every dtype gets the same ones
         grad_y = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
-    gradients = torch.autograd.grad(y, [tensor for tensor in inputs if tensor.requires_grad], grad_y.to(y))
+    gradients = torch.autograd.grad(
+        y, [tensor for tensor in inputs if tensor.requires_grad], grad_y.to(y)
+    )
     return [tensor.detach().cpu() for tensor in (y, *gradients)]
 
 
@@ -75,7 +89,11 @@ def assert_close(got, expected, tolerance=1e-4):
 
 def assert_accurate(tensors, backend, **options):
     """The promise: 1e-4, or four times the float32 reference's own error where that is larger."""
-    results = (run(tensors, backend, **options), run(tensors, "reference", **options), exact(tensors, **options))
+    results = (
+        run(tensors, backend, **options),
+        run(tensors, "reference", **options),
+        exact(tensors, **options),
+    )
     for got, single, double in zip(*results, strict=True):
         assert got.dtype == torch.float32
         assert error(got, double) <= max(1e-4, 4 * error(single, double))
@@ -83,7 +101,7 @@ def assert_accurate(tensors, backend, **options):
 
 def use_settings(monkeypatch, **changes):
     """Change the GPU kernels' tuned settings."""
-    from tel_triton.kernels import job
+    from tel_triton.kernels.runtime import job
 
     monkeypatch.setattr(job, "settings_for", lambda _: job.Settings(**changes))
 
@@ -91,7 +109,12 @@ def use_settings(monkeypatch, **changes):
 def python(*arguments, **options):
     """Run a fresh interpreter in the repository, and return its output."""
     done = subprocess.run(
-        [sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=900, **options
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=900,
+        **options,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

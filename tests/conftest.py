@@ -8,7 +8,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-IS_INTERPRETED = not torch.cuda.is_available() and "triton" not in sys.modules  # an emulator has set Triton's driver
+IS_INTERPRETED = (
+    not torch.cuda.is_available() and "triton" not in sys.modules
+)  # an emulator has set Triton's driver
 if IS_INTERPRETED:
     os.environ["TRITON_INTERPRET"] = "1"  # must come before Triton is imported
     if find_spec("triton"):
@@ -20,13 +22,21 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core
     torch.set_num_threads(1)
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--shard", default="0/1", help="I/N: every Nth test from the Ith, where there is no pytest-xdist")
+    parser.addoption(
+        "--shard",
+        default="0/1",
+        help="I/N: every Nth test from the Ith, where there is no pytest-xdist",
+    )
 
 
 @pytest.hookimpl(trylast=True)  # after -m and -k, so that the shards are even
@@ -47,7 +57,10 @@ def _seed():
 
 @pytest.fixture(autouse=True)
 def _wide(request, monkeypatch):
-    limits = {"cpu": ["wide.MIN_WIDTH"], "kernels": ["dense_plan.HELD_FEATURES", "dense_plan.HELD_OUTPUTS"]}
+    limits = {
+        "cpu": ["wide.MIN_WIDTH"],
+        "kernels": ["dense.plan.HELD_FEATURES", "dense.plan.HELD_OUTPUTS"],
+    }
     if mark := request.node.get_closest_marker("wide"):
         for limit in limits[mark.args[0]]:
             monkeypatch.setattr(f"tel_triton.{mark.args[0]}.{limit}", 0)
@@ -65,7 +78,9 @@ def launches(monkeypatch):
     """The (kernel's name, grid, keyword arguments) of every Triton launch in the test."""
     interface = pytest.importorskip("triton.runtime.jit").KernelInterface
     seen, subscript = [], interface.__getitem__
-    monkeypatch.setattr("tel_triton.kernels.guard._result_fault", lambda *_: None)  # its launches are not the test's
+    monkeypatch.setattr(
+        "tel_triton.kernels.guard._result_fault", lambda *_: None
+    )  # its launches are not the test's
 
     def record(kernel, grid):
         def launch(*args, **options):

@@ -84,15 +84,25 @@ def test_a_seed_holds_out_30_percent_of_each_class_with_their_labels():
 @pytest.mark.parametrize("offset", [1e6, -1e6])
 def test_the_size_of_real_targets_does_not_decide_how_many_rows_are_kept(offset):
     examples = Examples(np.arange(200)[:, None], np.arange(200) + offset)
-    assert [len(examples.at_most(rows).y) for rows in (50, 199, 200, 500, None)] == [50, 199, 200, 200, 200]
+    assert [len(examples.at_most(rows).y) for rows in (50, 199, 200, 500, None)] == [
+        50,
+        199,
+        200,
+        200,
+        200,
+    ]
 
 
 def test_test_rows_are_scaled_as_the_training_rows_are():
-    training, test = standardise(Examples(np.array([[1.0], [5]]), None), Examples(np.array([[7.0], [9]]), None))
+    training, test = standardise(
+        Examples(np.array([[1.0], [5]]), None), Examples(np.array([[7.0], [9]]), None)
+    )
     assert (training.x.tolist(), test.x.tolist()) == ([[-1], [1]], [[2], [3]])
 
 
-@pytest.mark.parametrize(("load", "known"), [(load_pmlb, "spambase"), (load_images, "fashion-mnist")])
+@pytest.mark.parametrize(
+    ("load", "known"), [(load_pmlb, "spambase"), (load_images, "fashion-mnist")]
+)
 def test_an_unknown_name_is_told_the_known_ones(load, known):
     with pytest.raises(ValueError, match=f"{known}.*got 'iris'"):
         load("iris")
@@ -130,18 +140,25 @@ def test_a_wrong_local_file_is_refused_and_left_alone(publish, tmp_path):
 
 @pytest.mark.parametrize("folder", ["local", "system", "remote"])
 def test_idx_files_are_checked_by_their_contents(publish, folder):
-    pixels, labels = np.arange(5 * 2 * 3, dtype=np.uint8).reshape(5, 2, 3), np.arange(5, dtype=np.uint8)
+    pixels, labels = (
+        np.arange(5 * 2 * 3, dtype=np.uint8).reshape(5, 2, 3),
+        np.arange(5, dtype=np.uint8),
+    )
     for part, rows in (("train", slice(3)), ("t10k", slice(3, 5))):
         for kind, array in (("images-idx3", pixels), ("labels-idx1", labels)):
             content = idx(array[rows])
-            publish(folder, f"mnist/{part}-{kind}-ubyte.gz", gzip.compress(content), checksum_of=content)
+            publish(
+                folder, f"mnist/{part}-{kind}-ubyte.gz", gzip.compress(content), checksum_of=content
+            )
     train, test = load_images("mnist")
     assert train.x.tolist() == pixels[:3, None].tolist()
     assert test.x.tolist() == pixels[3:, None].tolist()
     assert (train.y.tolist(), test.y.tolist()) == ([0, 1, 2], [3, 4])
 
 
-@pytest.mark.parametrize("content", [b"not gzip", gzip.compress(bytes(100))[:-9]], ids=["plain", "cut"])
+@pytest.mark.parametrize(
+    "content", [b"not gzip", gzip.compress(bytes(100))[:-9]], ids=["plain", "cut"]
+)
 def test_a_damaged_idx_file_is_named(tmp_path, content):
     put(tmp_path / "local/mnist/train-images-idx3-ubyte.gz", content)
     with pytest.raises(DataError, match=r"train-images-idx3-ubyte\.gz does not match"):

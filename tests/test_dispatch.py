@@ -10,8 +10,10 @@ from cases import assert_close, exact, make, needs_triton
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tel_triton as tel
-from tel_triton import checks, dispatch, kernels, op, optimizer, reference
-from tel_triton.problem import Problem, Wanted
+from tel_triton import checks, dispatch, optimizer, reference
+from tel_triton._ops import operators
+from tel_triton.kernels import runtime
+from tel_triton.problem import NeedsGrad, Problem
 
 GPU = torch.device("cuda", 0)
 SHAPE = (4, 3, 2, 2, 2)
@@ -31,7 +33,10 @@ def fake_mode():
 
 def fake_tensors(device=GPU, dtype=torch.float32):
     """x, split_weight, leaf_weight and split_bias."""
-    return [torch.empty(shape, device=device, dtype=dtype) for shape in ((4, 3), (2, 3, 3), (2, 4, 2), (2, 3))]
+    return [
+        torch.empty(shape, device=device, dtype=dtype)
+        for shape in ((4, 3), (2, 3, 3), (2, 4, 2), (2, 3))
+    ]
 
 
 @pytest.fixture
@@ -48,7 +53,7 @@ def taken(monkeypatch):
         return problem.x
 
     monkeypatch.setattr(dispatch, "HAS_TRITON", True)
-    monkeypatch.setattr(op, "forward_op", operator)
+    monkeypatch.setattr(operators, "forward_op", operator)
     monkeypatch.setattr(reference, "tree_ensemble", plain_pytorch)
     return names
 
@@ -71,7 +76,9 @@ def triton(monkeypatch):
     cuda = SimpleNamespace(is_available=lambda: True, device=select)
     monkeypatch.setattr(dispatch, "torch", SimpleNamespace(cuda=cuda, float64=torch.float64))
     monkeypatch.setattr(dispatch, "HAS_TRITON", True)
-    monkeypatch.setattr(kernels, "card", SimpleNamespace(load_a_kernel=load_a_kernel), raising=False)
+    monkeypatch.setattr(
+        runtime, "device", SimpleNamespace(load_a_kernel=load_a_kernel), raising=False
+    )
     dispatch._try_triton.cache_clear()
     yield machine
     dispatch._try_triton.cache_clear()
@@ -109,26 +116,37 @@ def test_each_name_has_its_own_devices_kernels():
 
 @pytest.mark.parametrize("leading", [(4,), (2, 2)])
 @pytest.mark.parametrize("sparse_grad", [False, True])
-@pytest.mark.parametrize("backend", ["auto", "cpu", "cpu_dense", "triton", "triton_dense", "triton_sparse"])
+@pytest.mark.parametrize(
+    "backend", ["auto", "cpu", "cpu_dense", "triton", "triton_dense", "triton_sparse"]
+)
 def test_a_layer_passes_its_backend_and_its_memo_on(monkeypatch, backend, sparse_grad, leading):
     calls = []
 
     def forward(problem, name, keep):
         calls.append(("forward", name, keep))
-        return problem.x.new_zeros(problem.output_shape), (problem.copy_of_gamma(), torch.tensor([7]))
+        return problem.x.new_zeros(problem.output_shape), (
+            problem.copy_of_gamma(),
+            torch.tensor([7]),
+        )
 
-    def backward(problem, name, memo, grad_y, wanted):
-        calls.append(("backward", name, int(memo[1])))
+    def backward(problem, name, saved, grad_y, needs_grad):
+        calls.append(("backward", name, int(saved[1])))
         return dispatch.Gradients(None, *(torch.ones_like(weight) for weight in problem.inputs[1:]))
 
     monkeypatch.setattr(dispatch, "HAS_TRITON", True)
-    monkeypatch.setitem(dispatch.BACKENDS, backend, SimpleNamespace(forward=forward, backward=backward))
+    monkeypatch.setitem(
+        dispatch.BACKENDS, backend, SimpleNamespace(forward=forward, backward=backward)
+    )
     layer = tel.TreeEnsemble(3, 2, 2, 2, backend=backend, sparse_grad=sparse_grad)
     x = torch.randn(*leading, 3)
     layer(x).sum().backward()
     with torch.no_grad():
         layer(x)
-    assert calls == [("forward", backend, True), ("backward", backend, 7), ("forward", backend, False)]
+    assert calls == [
+        ("forward", backend, True),
+        ("backward", backend, 7),
+        ("forward", backend, False),
+    ]
     assert layer.leaf_weight.grad.is_sparse == sparse_grad
 
 
@@ -147,11 +165,16 @@ def test_where_triton_runs_it_is_tried_once(fake_mode, taken, triton):
     ("error", "cause"),
     [
         (RuntimeError("Failed to find C compiler."), "RuntimeError: Failed to find C compiler."),
-        (ValueError("PTX:\nptxas error: needs sm_70\n.reg .b32 r;"), "ValueError: ptxas error: needs sm_70"),
+        (
+            ValueError("PTX:\nptxas error: needs sm_70\n.reg .b32 r;"),
+            "ValueError: ptxas error: needs sm_70",
+        ),
         (ImportError(), "ImportError"),
     ],
 )
-def test_where_triton_cannot_run_auto_warns_once_and_takes_the_reference(fake_mode, taken, triton, error, cause):
+def test_where_triton_cannot_run_auto_warns_once_and_takes_the_reference(
+    fake_mode, taken, triton, error, cause
+):
     triton.errors[GPU] = error
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(2):
@@ -239,7 +262,9 @@ def error_of(call):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace")
-@pytest.mark.parametrize(("device", "other"), [("cpu", "meta"), pytest.param("cuda", "cpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("device", "other"), [("cpu", "meta"), pytest.param("cuda", "cpu", marks=pytest.mark.gpu)]
+)
 @pytest.mark.parametrize("kind", ["traced", "exported"])
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_a_stored_program_refuses_a_weight_on_another_device(name, kind, device, other):
@@ -280,9 +305,9 @@ def operator_arguments(backend, **moved):
 def test_the_operators_give_the_kernels_no_tensor_of_another_device(fake_mode, no_backend, name):
     """Real tensors run the operators' bodies, where fake ones would only get their shapes."""
     forward, backward = operator_arguments("triton", **{name: "meta" if name == "gamma" else "cpu"})
-    calls = [(op._backward, backward), (op._backward_shapes, backward)]
+    calls = [(operators._backward, backward), (operators._backward_shapes, backward)]
     if name not in ("tape", "grad_y"):
-        calls += [(op._forward, forward), (op._forward_shapes, forward)]
+        calls += [(operators._forward, forward), (operators._forward_shapes, forward)]
     for body, arguments in calls:
         with pytest.raises(ValueError, match=f"{name} must be on .*cuda:0"):
             body(*arguments)
@@ -291,7 +316,11 @@ def test_the_operators_give_the_kernels_no_tensor_of_another_device(fake_mode, n
 @pytest.mark.parametrize("backend", ["auto", "cpu", "cpu_dense"])
 def test_a_program_traced_on_the_cpu_does_not_read_a_gpus_addresses(fake_mode, no_backend, backend):
     forward, backward = operator_arguments(backend)
-    for body, arguments in ((op._forward, forward), (op._forward_shapes, forward), (op._backward, backward)):
+    for body, arguments in (
+        (operators._forward, forward),
+        (operators._forward_shapes, forward),
+        (operators._backward, backward),
+    ):
         with pytest.raises(ValueError, match="traced with tensors on the CPU, and got x on cuda:0"):
             body(*arguments)
 
@@ -302,8 +331,12 @@ def test_eager_backward_refuses_a_weight_that_has_moved(fake_mode, no_backend, i
     _, *weights = fake_tensors("cpu")
     problem = Problem(x, *weights, 1.0, tel.Routing.named("smooth_step"), True, torch.float32)
     grad_y = torch.empty(4, 2, device=GPU)
-    with pytest.raises(ValueError, match="split_weight must be on the device of x, cuda:0, got cpu"):
-        op._run_backward(problem, "triton", (), grad_y, Wanted(True, True, True, True), is_sparse)
+    with pytest.raises(
+        ValueError, match="split_weight must be on the device of x, cuda:0, got cpu"
+    ):
+        operators._run_backward(
+            problem, "triton", (), grad_y, NeedsGrad(True, True, True, True), is_sparse
+        )
 
 
 @pytest.mark.gpu

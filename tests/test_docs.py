@@ -14,7 +14,9 @@ PAGES = {
 }
 
 
-@pytest.mark.parametrize("path", [path for path, blocks in PAGES.items() if blocks], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", [path for path, blocks in PAGES.items() if blocks], ids=lambda path: path.name
+)
 def test_code_runs(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__docs__"}

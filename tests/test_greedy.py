@@ -39,7 +39,9 @@ def test_classifiers_keep_their_probabilities(model, backend):
     np.testing.assert_allclose(run(layer, x), model.predict_proba(x), atol=1e-6)
 
 
-@pytest.mark.parametrize("model", [DecisionTreeRegressor(max_depth=7), RandomForestRegressor(4, max_depth=5)])
+@pytest.mark.parametrize(
+    "model", [DecisionTreeRegressor(max_depth=7), RandomForestRegressor(4, max_depth=5)]
+)
 @pytest.mark.parametrize("outputs", [1, 2])
 def test_regressors_keep_their_predictions(model, outputs):
     x, y = load_diabetes(return_X_y=True)
@@ -71,13 +73,19 @@ def test_max_depth_predicts_the_mean_of_each_cut_node():
     x, y = load_diabetes(return_X_y=True)
     layer = TreeEnsemble.from_sklearn(DecisionTreeRegressor(random_state=0).fit(x, y), max_depth=2)
     assert layer.depth == 2
-    np.testing.assert_allclose(run(layer, x)[:, 0], DecisionTreeRegressor(max_depth=2).fit(x, y).predict(x), 1e-6)
+    np.testing.assert_allclose(
+        run(layer, x)[:, 0], DecisionTreeRegressor(max_depth=2).fit(x, y).predict(x), 1e-6
+    )
 
 
 def test_a_deep_forest_is_refused_with_the_depth_that_fits():
     rng = np.random.default_rng(0)
-    forest = RandomForestClassifier(4, random_state=0).fit(rng.random((4000, 12)), rng.integers(2, size=4000))
-    with pytest.raises(ValueError, match=r"GiB.*max_depth=22 or less"):  # 4 × 2**22 × 15 floats are 0.94 GiB
+    forest = RandomForestClassifier(4, random_state=0).fit(
+        rng.random((4000, 12)), rng.integers(2, size=4000)
+    )
+    with pytest.raises(
+        ValueError, match=r"GiB.*max_depth=22 or less"
+    ):  # 4 × 2**22 × 15 floats are 0.94 GiB
         TreeEnsemble.from_sklearn(forest)
 
 
@@ -98,7 +106,9 @@ def test_padding_stays_shut_under_soft_routing(gamma):
     tree = DecisionTreeClassifier().fit([[0], [1], [2], [3]], [0, 1, 0, 1])
     layer = TreeEnsemble.from_sklearn(tree)
     assert 2**layer.depth > tree.get_n_leaves()
-    reached = reached_leaves(torch.tensor([[1.0]]), layer.split_weight, layer.split_bias, gamma=gamma)
+    reached = reached_leaves(
+        torch.tensor([[1.0]]), layer.split_weight, layer.split_bias, gamma=gamma
+    )
     assert reached.item() == (tree.get_n_leaves() if gamma > 1 else 1)
 
 

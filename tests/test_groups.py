@@ -15,7 +15,9 @@ import tel_triton as tel
 
 def network(gamma=1.0):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(3, 4), tel.TreeEnsemble(4, 2, 2, 2, gamma=gamma, dtype=torch.float64)).double()
+    return nn.Sequential(
+        nn.Linear(3, 4), tel.TreeEnsemble(4, 2, 2, 2, gamma=gamma, dtype=torch.float64)
+    ).double()
 
 
 def rates(groups):
@@ -43,15 +45,25 @@ def through_a_file(state):
 
 @pytest.mark.parametrize("wrap", [lambda model: model, torch.compile, nn.DataParallel])
 def test_every_parameter_is_in_one_group(wrap):
-    first, second, tied = (tel.TreeEnsemble(3, 3, gamma=gamma, bias=gamma < 1) for gamma in (0.5, 4, 4))
+    first, second, tied = (
+        tel.TreeEnsemble(3, 3, gamma=gamma, bias=gamma < 1) for gamma in (0.5, 4, 4)
+    )
     linear, again = nn.Linear(3, 3), nn.Linear(3, 3)
-    tied.split_weight, tied.leaf_weight, again.weight = second.split_weight, first.leaf_weight, linear.weight
+    tied.split_weight, tied.leaf_weight, again.weight = (
+        second.split_weight,
+        first.leaf_weight,
+        linear.weight,
+    )
     first.split_bias.requires_grad_(False)
     linear.bias.requires_grad_(False)
     second.scale = nn.Parameter(torch.ones(()))
     model = wrap(nn.Sequential(linear, first, nn.Sequential(second, first), tied, again))
     for split_lr, base in ((None, 0.25), (2, 2), (0, 0)):
-        splits = {first.split_weight: base / 2, first.split_bias: base / 2, second.split_weight: base * 4}
+        splits = {
+            first.split_weight: base / 2,
+            first.split_bias: base / 2,
+            second.split_weight: base * 4,
+        }
         groups = tel.param_groups(model, 0.25, split_lr=split_lr)
         assert rates(groups) == dict.fromkeys(model.parameters(), 0.25) | splits
         assert [group["weight_decay"] for group in AdamW(groups).param_groups] == [0, 0, 0]
@@ -77,7 +89,9 @@ def test_training_with_weight_decay_is_the_same_at_any_gamma(kind, anneals):
     x, outputs = torch.randn(30, 3, dtype=torch.float64), []
     for gamma, weight_decay in ((1, 0.5), (1e-3, 0.5), (50, 0.5), (1, 0)):
         model = network(gamma)
-        groups = tel.param_groups(model, 0.05, split_lr=0.02, weight_decay=weight_decay, adaptive=kind is not SGD)
+        groups = tel.param_groups(
+            model, 0.05, split_lr=0.02, weight_decay=weight_decay, adaptive=kind is not SGD
+        )
         optimizer = kind(groups) if kind is SGD else kind(groups, eps=1e-30)
         scheduler = tel.GammaScheduler(model, gamma / 3 if anneals else gamma, 4, optimizer)
         for _ in range(6):
@@ -123,7 +137,9 @@ SCHEDULES = {
     "lambda": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
     "cosine": lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 8, eta_min=0.01),
     "restarts": lambda optimizer: lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 3),
-    "one cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, [0.2, 0.1], 9, cycle_momentum=False),
+    "one cycle": lambda optimizer: lr_scheduler.OneCycleLR(
+        optimizer, [0.2, 0.1], 9, cycle_momentum=False
+    ),
     "sequential": lambda optimizer: lr_scheduler.SequentialLR(
         optimizer, [lr_scheduler.LinearLR(optimizer), lr_scheduler.StepLR(optimizer, 2)], [2]
     ),
@@ -135,7 +151,9 @@ class Training:
     def __init__(self, schedule, model=None, *, follows=True, gamma_first=True):
         self.model = model or network(2.0)
         self.optimizer = SGD(tel.param_groups(self.model, 0.1))
-        makers = [lambda: tel.GammaScheduler(self.model, 2 / 2**5, 5, self.optimizer if follows else None)]
+        makers = [
+            lambda: tel.GammaScheduler(self.model, 2 / 2**5, 5, self.optimizer if follows else None)
+        ]
         makers.insert(gamma_first, lambda: schedule(self.optimizer))
         self.schedulers = [make() for make in makers]
 
@@ -153,14 +171,18 @@ class Training:
 
 
 def expected_rates(schedule):
-    return Training(schedule, follows=False).run(8) * [[0.5 ** min(step, 5), 1] for step in range(8)]
+    return Training(schedule, follows=False).run(8) * [
+        [0.5 ** min(step, 5), 1] for step in range(8)
+    ]
 
 
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("gamma_first", [True, False])
 @pytest.mark.parametrize("schedule", [*SCHEDULES.values(), by_hand], ids=[*SCHEDULES, "by hand"])
 def test_the_rate_follows_gamma_beside_any_schedule(schedule, gamma_first, order):
-    assert Training(schedule, gamma_first=gamma_first).run(8, order) == pytest.approx(expected_rates(schedule))
+    assert Training(schedule, gamma_first=gamma_first).run(8, order) == pytest.approx(
+        expected_rates(schedule)
+    )
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -191,7 +213,10 @@ def test_resuming_with_a_fresh_optimiser_or_a_copy_of_everything():
 
 
 def by_the_user(model, lr):
-    return [{"params": [model[1].leaf_weight], "lr": lr}, {"params": model[1].split_parameters(), "lr": 2 * lr}]
+    return [
+        {"params": [model[1].leaf_weight], "lr": lr},
+        {"params": model[1].split_parameters(), "lr": 2 * lr},
+    ]
 
 
 @pytest.mark.parametrize(
@@ -229,7 +254,9 @@ def test_a_step_that_raises_does_not_scale_the_next_twice():
 
 def test_an_optimiser_whose_rate_cannot_follow_is_refused():
     model = network()
-    with pytest.raises(ValueError, match=r"mixes splits with other parameters.*tel_triton\.param_groups"):
+    with pytest.raises(
+        ValueError, match=r"mixes splits with other parameters.*tel_triton\.param_groups"
+    ):
         tel.GammaScheduler(model, 0.1, 5, Adam(model.parameters()))
     with pytest.raises(ValueError, match="optimizer must hold the splits"):
         tel.GammaScheduler(model, 0.1, 5, Adam(tel.param_groups(network(), 0.1)))
@@ -243,7 +270,11 @@ def test_states_made_from_numpy_numbers_load():
             return self.table[step] * self.options["scale"]
 
     model = network(np.float32(0.5))
-    optimizer = AdamW(tel.param_groups(model, np.float64(0.1), split_lr=np.float32(1), weight_decay=np.float64(0.1)))
+    optimizer = AdamW(
+        tel.param_groups(
+            model, np.float64(0.1), split_lr=np.float32(1), weight_decay=np.float64(0.1)
+        )
+    )
     scheduler = Steps(model, np.float32(0.25), np.int64(2), optimizer)
     scheduler.table, scheduler.options = np.array([1.0, 0.5, 0.25]), {"scale": np.float32(0.5)}
     scheduler.step()

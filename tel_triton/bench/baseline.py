@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 
-def arrange(x: Tensor, split_weight: Tensor, leaf_weight: Tensor, split_bias: Tensor) -> list[Tensor]:
+def arrange(
+    x: Tensor, split_weight: Tensor, leaf_weight: Tensor, split_bias: Tensor
+) -> list[Tensor]:
     """From the layer's layouts, or their gradients', to the baseline's."""
     splits = split_weight.shape[1]
     levels = [torch.zeros(1, dtype=torch.long, device=x.device)]
@@ -20,7 +22,9 @@ def arrange(x: Tensor, split_weight: Tensor, leaf_weight: Tensor, split_bias: Te
     return [x, *(tensor.transpose(0, 1).flatten(0, 1) for tensor in ordered)]
 
 
-def dense(x: Tensor, split_weight: Tensor, leaf_weight: Tensor, split_bias: Tensor, gamma: Tensor) -> Tensor:
+def dense(
+    x: Tensor, split_weight: Tensor, leaf_weight: Tensor, split_bias: Tensor, gamma: Tensor
+) -> Tensor:
     """Smooth-step trees, summed, on arranged weights."""
     trees = len(leaf_weight) - len(split_weight)
     u = (torch.addmm(split_bias[:, None], split_weight, x.T) / gamma + 0.5).clamp(0, 1)

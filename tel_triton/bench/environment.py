@@ -25,7 +25,9 @@ def timing_device() -> torch.device:
     """The default device, unless Triton would interpret its kernels."""
     device = default_device()
     if device.type == "cuda" and HAS_TRITON and import_module("triton").knobs.runtime.interpret:
-        raise ValueError("TRITON_INTERPRET is set, and the interpreter's times mean nothing; unset it")
+        raise ValueError(
+            "TRITON_INTERPRET is set, and the interpreter's times mean nothing; unset it"
+        )
     return device
 
 

@@ -52,19 +52,31 @@ def precision(name: str) -> Iterator[torch.dtype]:
 class Method:
     def __init__(self, case: Case, name: str) -> None:
         self.case, self.is_baseline = case, name in BASELINES
-        self.routing, self.is_sparse = "logistic" if name == "logistic" else "smooth_step", name == "sparse_grad"
+        self.routing, self.is_sparse = (
+            "logistic" if name == "logistic" else "smooth_step",
+            name == "sparse_grad",
+        )
         x, _, leaf_weight, _ = tensors = [tensor.detach() for tensor in case.tensors]
         gamma = torch.tensor(float(case.gamma), device=x.device)
         if self.is_baseline:
             if _is_too_large_for_baseline(case):
                 raise MemoryError
-            function = _compiled_baseline(x.shape, leaf_weight.shape, x.dtype) if "compiled" in name else baseline.dense
+            function = (
+                _compiled_baseline(x.shape, leaf_weight.shape, x.dtype)
+                if "compiled" in name
+                else baseline.dense
+            )
             self.function, tensors = partial(function, gamma=gamma), baseline.arrange(*tensors)
         else:
-            options: Row = {"backend": case.backend if name in VARIANTS else name, "sparse_grad": self.is_sparse}
+            options: Row = {
+                "backend": case.backend if name in VARIANTS else name,
+                "sparse_grad": self.is_sparse,
+            }
             self.function = partial(tree_ensemble, gamma=gamma, routing=self.routing, **options)
         self.tensors = [tensor.requires_grad_() for tensor in tensors]
-        self.grad_y = torch.randn(len(x), leaf_weight.shape[2], generator=torch.Generator().manual_seed(0)).to(x)
+        self.grad_y = torch.randn(
+            len(x), leaf_weight.shape[2], generator=torch.Generator().manual_seed(0)
+        ).to(x)
 
     def forward(self) -> Tensor:
         with torch.no_grad():
@@ -78,7 +90,11 @@ class Method:
             return getattr(self, step)
         x, *weights = (tensor.detach().clone().requires_grad_() for tensor in self.tensors)
         # The same work at any learning rate, and at 0 the routing stays the case's.
-        kind: Any = LazyAdam if self.is_sparse else partial(torch.optim.Adam, fused=True, capturable=x.is_cuda)
+        kind: Any = (
+            LazyAdam
+            if self.is_sparse
+            else partial(torch.optim.Adam, fused=True, capturable=x.is_cuda)
+        )
         optimizer = kind(weights, lr=0)
 
         def training_step() -> None:
@@ -95,24 +111,37 @@ class Method:
         The whole batch runs, as it is timed. Where float64 cannot take it all, grad_y is zero but for a subset.
         """
         x, _, leaf_weight, _ = self.case.tensors
-        rows = slice(None, None, -(-len(x) * leaf_weight[..., 0].numel() // REFERENCE_LEAVES[x.device.type]))
+        rows = slice(
+            None, None, -(-len(x) * leaf_weight[..., 0].numel() // REFERENCE_LEAVES[x.device.type])
+        )
         grad_y = torch.zeros_like(self.grad_y)
         grad_y[rows] = self.grad_y[rows]
         y = self.function(*self.tensors)
         grad_x, *rest = torch.autograd.grad(y, self.tensors, grad_y)
         exact = self._reference(rows, [tensor.double() for tensor in self.case.tensors])
-        errors = _relative_errors([y[rows], grad_x[rows], *(gradient.to_dense() for gradient in rest)], exact)
+        errors = _relative_errors(
+            [y[rows], grad_x[rows], *(gradient.to_dense() for gradient in rest)], exact
+        )
         is_tf32 = x.dtype == torch.float32 and torch.get_float32_matmul_precision() != "highest"
         limits = np.array(TOLERANCES["tf32" if is_tf32 else str(x.dtype).removeprefix("torch.")])
-        if (errors > limits).any():  # 1 / gamma magnifies rounding, so allow four times what that costs the formulas
-            rounded = [_to_tf32(tensor) if is_tf32 else tensor.float() for tensor in self.case.tensors]
+        if (
+            errors > limits
+        ).any():  # 1 / gamma magnifies rounding, so allow four times what that costs the formulas
+            rounded = [
+                _to_tf32(tensor) if is_tf32 else tensor.float() for tensor in self.case.tensors
+            ]
             limits = np.maximum(limits, 4 * _relative_errors(self._reference(rows, rounded), exact))
-        return {"error": float(errors.max()), "status": "ok" if (errors <= limits).all() else "inaccurate"}
+        return {
+            "error": float(errors.max()),
+            "status": "ok" if (errors <= limits).all() else "inaccurate",
+        }
 
     def _reference(self, rows: slice, tensors: list[Tensor]) -> list[Tensor]:
         x, *weights = tensors
         tensors = [tensor.detach().requires_grad_() for tensor in (x[rows], *weights)]
-        y = tree_ensemble(*tensors, gamma=self.case.gamma, routing=self.routing, backend="reference")
+        y = tree_ensemble(
+            *tensors, gamma=self.case.gamma, routing=self.routing, backend="reference"
+        )
         gradients = torch.autograd.grad(y, tensors, self.grad_y[rows].to(y))
         return [y.detach(), *(baseline.arrange(*gradients) if self.is_baseline else gradients)]
 
@@ -125,7 +154,11 @@ def check(case: Case, name: str) -> Row:
 
 
 def measure(
-    case: Case, names: Sequence[str], steps: Sequence[str], seconds_each: float, most_seconds: float = 5
+    case: Case,
+    names: Sequence[str],
+    steps: Sequence[str],
+    seconds_each: float,
+    most_seconds: float = 5,
 ) -> Iterator[Row]:
     """A row for each cell, from about `seconds_each` of runs, or one row for a method that cannot be timed at all.
 
@@ -137,7 +170,9 @@ def measure(
         with noting_failure({"method": name}) as row:
             method = Method(case, name)
             row["first_call_s"] = timing.seconds(method.forward_backward, device)
-            is_slow = name != names[0] and timing.seconds(method.forward_backward, device) > most_seconds
+            is_slow = (
+                name != names[0] and timing.seconds(method.forward_backward, device) > most_seconds
+            )
             row |= {"status": "too slow"} if is_slow else method.check()
         if row["status"] == "ok":
             methods[name], facts[name] = method, row
@@ -149,7 +184,9 @@ def measure(
                 yield facts[row["method"]] | row
 
 
-def _time(methods: dict[str, Method], step: str, mode: str, device: torch.device, seconds_each: float) -> list[Row]:
+def _time(
+    methods: dict[str, Method], step: str, mode: str, device: torch.device, seconds_each: float
+) -> list[Row]:
     """Graphs, and the memory that they hold, last only as long as this call."""
     if (step, mode) != ("training_step", "eager"):  # a graph cannot capture a sparse gradient
         methods = {name: method for name, method in methods.items() if not method.is_sparse}
@@ -184,8 +221,13 @@ def noting_failure(row: Row) -> Iterator[Row]:
     except (MemoryError, torch.OutOfMemoryError):
         row["status"] = "too large"
     except Exception as error:
-        row |= {"status": "failed", "reason": " ".join(f"{type(error).__name__}: {error}".split())[:300]}
-        if row.get("method") not in BASELINES:  # on a CPU without a C++ compiler, the compiled one always fails
+        row |= {
+            "status": "failed",
+            "reason": " ".join(f"{type(error).__name__}: {error}".split())[:300],
+        }
+        if (
+            row.get("method") not in BASELINES
+        ):  # on a CPU without a C++ compiler, the compiled one always fails
             traceback.print_exc()
 
 
@@ -210,7 +252,12 @@ def with_speed_up(frame: pd.DataFrame, case_columns: list[str]) -> pd.DataFrame:
 
 def _relative_errors(results: list[Tensor], exact: list[Tensor]) -> np.ndarray:
     pairs = zip(results, exact, strict=True)
-    return np.array([float((got.detach() - right).norm() / right.norm().clamp(min=1e-300)) for got, right in pairs])
+    return np.array(
+        [
+            float((got.detach() - right).norm() / right.norm().clamp(min=1e-300))
+            for got, right in pairs
+        ]
+    )
 
 
 def _to_tf32(tensor: Tensor) -> Tensor:

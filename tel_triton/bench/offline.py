@@ -45,7 +45,10 @@ class Driver(NamedTuple):
 
     @property
     def utils(self) -> SimpleNamespace:
-        properties = {"multiprocessor_count": 132, "max_shared_mem": SHARED_BYTES[self.architecture]}
+        properties = {
+            "multiprocessor_count": 132,
+            "max_shared_mem": SHARED_BYTES[self.architecture],
+        }
         return SimpleNamespace(get_device_properties=lambda device: properties)
 
     def get_current_device(self) -> str:
@@ -56,31 +59,51 @@ class Driver(NamedTuple):
 
     def get_current_target(self) -> GPUTarget:
         name = self.architecture
-        return GPUTarget("cuda", int(name[3:]), 32) if name.startswith("sm_") else GPUTarget("hip", name, 64)
+        return (
+            GPUTarget("cuda", int(name[3:]), 32)
+            if name.startswith("sm_")
+            else GPUTarget("hip", name, 64)
+        )
 
 
 def meta_problem(shape: Shape, dtype: torch.dtype = torch.float32) -> Problem:
     rows, features, outputs, trees, depth = shape
-    sizes = ((rows, features), (trees, 2**depth - 1, features), (trees, 2**depth, outputs), (trees, 2**depth - 1))
-    x, split_weight, leaf_weight, split_bias = (torch.empty(size, dtype=dtype, device="meta") for size in sizes)
+    sizes = (
+        (rows, features),
+        (trees, 2**depth - 1, features),
+        (trees, 2**depth, outputs),
+        (trees, 2**depth - 1),
+    )
+    x, split_weight, leaf_weight, split_bias = (
+        torch.empty(size, dtype=dtype, device="meta") for size in sizes
+    )
     return Problem(
-        x, split_weight, leaf_weight, split_bias, x.new_empty((), dtype=sum_dtype(x)), SMOOTH_STEP, True, dtype
+        x,
+        split_weight,
+        leaf_weight,
+        split_bias,
+        x.new_empty((), dtype=sum_dtype(x)),
+        SMOOTH_STEP,
+        True,
+        dtype,
     )
 
 
 def compile_launches(
-    problem: Problem, backend: str, architecture: str, wanted: tuple[bool, ...] = (True,) * 4
+    problem: Problem, backend: str, architecture: str, needs_grad: tuple[bool, ...] = (True,) * 4
 ) -> list[Binary]:
     """The binaries of a forward and backward pass over meta tensors, in the order of their first launches."""
     triton.runtime.driver.set_active(Driver(architecture))
     kernels = []
 
     def compile_instead(kernel: Any, grid: tuple[int, ...]) -> Any:
-        return lambda *args, **options: kernels.append(kernel.run(*args, grid=grid, warmup=True, **options))
+        return lambda *args, **options: kernels.append(
+            kernel.run(*args, grid=grid, warmup=True, **options)
+        )
 
     with patch.object(triton.runtime.JITFunction, "__getitem__", compile_instead):
-        y, memo = dispatch.forward(problem, backend, keep=True)
-        dispatch.backward(problem, backend, memo, y, wanted)
+        y, saved = dispatch.forward(problem, backend, keep=True)
+        dispatch.backward(problem, backend, saved, y, needs_grad)
     return [_disassemble(kernel) for kernel in dict.fromkeys(kernels)]
 
 
@@ -93,7 +116,9 @@ def _disassemble(kernel: Any) -> Binary:
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "--dump-sass", path]
         listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     usage = {name: int(amount) for name, amount in re.findall(r"\b(REG|STACK):(\d+)", listing)}
-    opcodes = re.findall(r"^\s+/\*[0-9a-f]+\*/\s+(?:@\w*!?\w+ )?\s*([\w.]+)[^;]*;", listing, re.MULTILINE)
+    opcodes = re.findall(
+        r"^\s+/\*[0-9a-f]+\*/\s+(?:@\w*!?\w+ )?\s*([\w.]+)[^;]*;", listing, re.MULTILINE
+    )
     return Binary(
         name=kernel.name,
         shared_bytes=kernel.metadata.shared,

@@ -18,7 +18,9 @@ Row = dict[str, Any]
 TEXT_COLUMNS = ("python", "torch", "triton", "numba", "commit", "source")
 
 
-def write(path: Path, rows: Iterable[Row], device: torch.device, *, key: Sequence[str] = ()) -> pd.DataFrame:
+def write(
+    path: Path, rows: Iterable[Row], device: torch.device, *, key: Sequence[str] = ()
+) -> pd.DataFrame:
     """Write the rows, each with the columns of `device`'s environment that it lacks, and return the file's table.
 
     With a `key`, the file's earlier rows stay, except those that equal a new row in the `key` columns.
@@ -33,8 +35,13 @@ def write(path: Path, rows: Iterable[Row], device: torch.device, *, key: Sequenc
     if key and path.exists():
         earlier = pd.read_csv(path, dtype=str, na_filter=False)
         if (stored := earlier.device[0]) != table.device[0]:
-            raise ValueError(f"{path} holds results from {stored}; give {table.device[0]} a folder of its own")
-        old, new = (pd.MultiIndex.from_frame(part.reindex(columns=key, fill_value="")) for part in (earlier, table))
+            raise ValueError(
+                f"{path} holds results from {stored}; give {table.device[0]} a folder of its own"
+            )
+        old, new = (
+            pd.MultiIndex.from_frame(part.reindex(columns=key, fill_value=""))
+            for part in (earlier, table)
+        )
         table = pd.concat([earlier[~old.isin(new)], table])
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(".draft")
@@ -44,7 +51,9 @@ def write(path: Path, rows: Iterable[Row], device: torch.device, *, key: Sequenc
 
 def read(path: Path) -> pd.DataFrame:
     """Only an empty cell is missing: "None" may be a setting."""
-    return pd.read_csv(path, dtype=dict.fromkeys(TEXT_COLUMNS, str), keep_default_na=False, na_values="")
+    return pd.read_csv(
+        path, dtype=dict.fromkeys(TEXT_COLUMNS, str), keep_default_na=False, na_values=""
+    )
 
 
 def markdown(table: pd.DataFrame, digits: int = 3) -> str:
@@ -63,5 +72,7 @@ def text(value: Any, digits: int) -> str:
     if pd.isna(value) is True:  # a list or a tuple gives an array
         return ""
     if isinstance(value, float):
-        return repr(float(f"{value:.{digits}g}")).removesuffix(".0")  # 1230, where the format alone gives 1.23e+03
+        return repr(float(f"{value:.{digits}g}")).removesuffix(
+            ".0"
+        )  # 1230, where the format alone gives 1.23e+03
     return str(value)

@@ -13,14 +13,17 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..datasets import PMLB_CLASSIFICATION, Examples, load_pmlb, standardise
+from ..diagnostics.sparsity import reached_leaves
 from ..layer import TreeEnsemble
-from ..sparsity import reached_leaves
 from . import environment, measure, results, speed_figure
 from .results import Row
 from .training import random_batches, train
 
 TRAINING_ROWS, LEARNING_RATE = 256, 0.01
-DEFAULT_SIZES = {"cpu": (256, 10), "cuda": (8192, 32)}  # rows and trees; fewer would leave a GPU waiting for Python
+DEFAULT_SIZES = {
+    "cpu": (256, 10),
+    "cuda": (8192, 32),
+}  # rows and trees; fewer would leave a GPU waiting for Python
 # A GPU's times vary little, so it needs fewer runs of each cell than a CPU does.
 MOST_GPU_SECONDS_EACH = 0.05
 WEIGHT_COPIES = 15  # the weights and, for each of three methods, a copy, a gradient and Adam's state; and some slack
@@ -43,8 +46,12 @@ class Settings(NamedTuple):
     dtype: str = "float32"
     backend: str = "auto"
     check_only: bool = False
-    only_compile: bool = False  # run each of the layer's kernels, so that a later run finds them in Triton's cache
-    rehearsal_label: str = ""  # with one, emulated kernels may be timed, and the files give it in place of the device
+    only_compile: bool = (
+        False  # run each of the layer's kernels, so that a later run finds them in Triton's cache
+    )
+    rehearsal_label: str = (
+        ""  # with one, emulated kernels may be timed, and the files give it in place of the device
+    )
 
     @property
     def is_timed(self) -> bool:
@@ -52,8 +59,12 @@ class Settings(NamedTuple):
 
 
 RIVALS = (*measure.VARIANTS, *measure.BASELINES)
-FULL = Settings((2, 4, 6, 8, 10, 12, 14, 16), (0.01, 0.03, 0.1, 0.3, 1, 3, 10), 10, 200, RIVALS, 0.25, 2)
-QUICK = Settings((2, 5, 8, 11), (0.01, 0.1, 1, 10), 7, 50, (*measure.VARIANTS, "dense_eager"), 0.05, 1)
+FULL = Settings(
+    (2, 4, 6, 8, 10, 12, 14, 16), (0.01, 0.03, 0.1, 0.3, 1, 3, 10), 10, 200, RIVALS, 0.25, 2
+)
+QUICK = Settings(
+    (2, 5, 8, 11), (0.01, 0.1, 1, 10), 7, 50, (*measure.VARIANTS, "dense_eager"), 0.05, 1
+)
 SMOKE = Settings((2, 3), (0.1, 1), 2, 3, (*measure.VARIANTS, "dense_eager"), 0.01, 5)
 # Two shapes and one routing, since without a GPU each compilation and each launch takes seconds.
 QUICK_CHECK = Settings((3,), (0.1, 10), 7, 10, (), 0, 0, check_only=True)
@@ -98,7 +109,9 @@ def run(out: Path, settings: Settings) -> pd.DataFrame:
     try:
         for sweep, depth, gamma in (progress := tqdm(points, unit="model")):
             progress.set_description(f"depth {depth}, gamma {gamma:g}")
-            for row in _measure_point(data, settings, depth, gamma, trains_logistic=sweep == "gamma"):
+            for row in _measure_point(
+                data, settings, depth, gamma, trains_logistic=sweep == "gamma"
+            ):
                 done.append({"sweep": sweep, "depth": depth, "gamma": gamma} | facts | row)
             results.write(path, done, device)
     finally:  # after Ctrl-C too
@@ -107,7 +120,9 @@ def run(out: Path, settings: Settings) -> pd.DataFrame:
             _present(frame, path)
     ours = [row for row in done if row["method"] == settings.backend]
     if any(map(measure.is_fault, done)) or all(row["status"] != "ok" for row in ours):
-        raise ArithmeticError(f"the layer failed, or disagreed with float64; see the column status in {path}")
+        raise ArithmeticError(
+            f"the layer failed, or disagreed with float64; see the column status in {path}"
+        )
     return frame
 
 
@@ -120,14 +135,20 @@ def _file_name(settings: Settings) -> str:
 
 
 def _device(settings: Settings) -> torch.device:
-    device = torch.device("cpu") if settings.backend.startswith("cpu") else environment.timing_device()
+    device = (
+        torch.device("cpu") if settings.backend.startswith("cpu") else environment.timing_device()
+    )
     is_emulated = settings.backend.startswith("triton") and device.type == "cpu"
     if is_emulated and settings.is_timed and not settings.rehearsal_label:
-        raise ValueError(f"--backend {settings.backend} can be timed only on a GPU; without one, add --check-only")
+        raise ValueError(
+            f"--backend {settings.backend} can be timed only on a GPU; without one, add --check-only"
+        )
     if settings.dtype == "tf32" and device.type == "cpu" and not is_emulated:
         raise ValueError("--dtype tf32 needs a GPU")
     try:  # With no rows nothing is compiled, but only a launch shows whether there is an interpreter or an emulator.
-        TreeEnsemble(1, 1, 1, 1, backend=settings.backend, device=device)(torch.ones(int(is_emulated), 1).to(device))
+        TreeEnsemble(1, 1, 1, 1, backend=settings.backend, device=device)(
+            torch.ones(int(is_emulated), 1).to(device)
+        )
     except ValueError as error:
         raise ValueError(f"--{error}") from error
     return device
@@ -135,22 +156,38 @@ def _device(settings: Settings) -> torch.device:
 
 def _load(settings: Settings, device: torch.device) -> Data:
     if settings.dataset == "random":  # the label is the largest of some random linear functions
-        generator, features, outputs = np.random.default_rng(0), settings.features or 64, settings.outputs or 10
+        generator, features, outputs = (
+            np.random.default_rng(0),
+            settings.features or 64,
+            settings.outputs or 10,
+        )
         x = generator.standard_normal((max(4096, 2 * settings.rows), features), np.float32)
         y = (x @ generator.standard_normal((features, max(2, outputs)), np.float32)).argmax(1)
     elif settings.features or settings.outputs:
-        raise ValueError(f"--features and --outputs need --dataset random; {settings.dataset} has its own")
+        raise ValueError(
+            f"--features and --outputs need --dataset random; {settings.dataset} has its own"
+        )
     elif settings.dataset in (names := ("digits", *PMLB_CLASSIFICATION)):
-        x, y = load_digits(return_X_y=True) if settings.dataset == "digits" else load_pmlb(settings.dataset)
+        x, y = (
+            load_digits(return_X_y=True)
+            if settings.dataset == "digits"
+            else load_pmlb(settings.dataset)
+        )
         outputs = int(y.max()) + 1
     else:
-        raise ValueError(f"--dataset must be one of random, {', '.join(names)}; got {settings.dataset!r}")
+        raise ValueError(
+            f"--dataset must be one of random, {', '.join(names)}; got {settings.dataset!r}"
+        )
     examples = Examples(x.astype(np.float32), y.astype(np.int64))
-    training, test = standardise(*examples.divide(0, stratify=settings.dataset != "random"))  # it has rare classes
+    training, test = standardise(
+        *examples.divide(0, stratify=settings.dataset != "random")
+    )  # it has rare classes
     return Data(*training.to(device), *test.to(device), outputs)
 
 
-def _train(data: Data, settings: Settings, depth: int, gamma: float, routing: str) -> tuple[TreeEnsemble, float]:
+def _train(
+    data: Data, settings: Settings, depth: int, gamma: float, routing: str
+) -> tuple[TreeEnsemble, float]:
     """The layer, in float32 whichever dtype is measured, and its test accuracy.
 
     Every gamma starts from gamma 1's weights and learning rate. Scaled with gamma, they would undo it.
@@ -161,26 +198,48 @@ def _train(data: Data, settings: Settings, depth: int, gamma: float, routing: st
         raise MemoryError  # the system would raise nothing, and kill the process
     torch.manual_seed(0)
     layer = TreeEnsemble(
-        features, data.outputs, settings.trees, depth, routing=routing, backend=settings.backend, device=device
+        features,
+        data.outputs,
+        settings.trees,
+        depth,
+        routing=routing,
+        backend=settings.backend,
+        device=device,
     )
     optimizer = torch.optim.Adam(layer.param_groups(LEARNING_RATE), fused=True)
     layer.gamma = gamma
 
     # A single output is the log-odds of two classes.
     model = layer if data.outputs > 1 else torch.nn.Sequential(layer, torch.nn.ZeroPad1d((1, 0)))
-    train(model, data.x_train, data.y_train, optimizer, random_batches(data.x_train, settings.batches, TRAINING_ROWS))
+    train(
+        model,
+        data.x_train,
+        data.y_train,
+        optimizer,
+        random_batches(data.x_train, settings.batches, TRAINING_ROWS),
+    )
     with torch.no_grad():
         return layer, (model(data.x_test).argmax(1) == data.y_test).double().mean().item()
 
 
-def _measure_point(data: Data, settings: Settings, depth: int, gamma: float, trains_logistic: bool) -> Iterator[Row]:
+def _measure_point(
+    data: Data, settings: Settings, depth: int, gamma: float, trains_logistic: bool
+) -> Iterator[Row]:
     with measure.precision(settings.dtype) as dtype:
         with measure.noting_failure({"method": settings.backend}) as failure:
             layer, accuracy = _train(data, settings, depth, gamma, "smooth_step")
             assert layer.split_bias is not None
             x = data.x_train[torch.arange(settings.rows) % len(data.x_train)]
-            leaves = reached_leaves(x, layer.split_weight, layer.split_bias, gamma=gamma).double().mean().item()
-            tensors = [each.detach().to(dtype) for each in (x, layer.split_weight, layer.leaf_weight, layer.split_bias)]
+            leaves = (
+                reached_leaves(x, layer.split_weight, layer.split_bias, gamma=gamma)
+                .double()
+                .mean()
+                .item()
+            )
+            tensors = [
+                each.detach().to(dtype)
+                for each in (x, layer.split_weight, layer.leaf_weight, layer.split_bias)
+            ]
         if "status" in failure:
             yield failure
             return
@@ -188,11 +247,16 @@ def _measure_point(data: Data, settings: Settings, depth: int, gamma: float, tra
         facts["sparse_grad"] = {"leaves": leaves}
         if trains_logistic and "logistic" in settings.rivals:
             with measure.noting_failure({"method": "logistic"}) as failure:
-                facts["logistic"] = {"test_accuracy": _train(data, settings, depth, gamma, "logistic")[1]}
+                facts["logistic"] = {
+                    "test_accuracy": _train(data, settings, depth, gamma, "logistic")[1]
+                }
             if "status" in failure:
                 yield failure
         # Logistic routing costs the same on any weights, so it is timed on these too.
-        case, names = measure.Case(tensors, gamma, settings.backend), [settings.backend, *settings.rivals]
+        case, names = (
+            measure.Case(tensors, gamma, settings.backend),
+            [settings.backend, *settings.rivals],
+        )
         own_names = [name for name in names if name not in measure.BASELINES]
         rows: Iterator[Row]
         if settings.only_compile:
@@ -200,7 +264,9 @@ def _measure_point(data: Data, settings: Settings, depth: int, gamma: float, tra
         elif settings.check_only:
             rows = (measure.check(case, name) for name in own_names)
         else:
-            rows = measure.measure(case, names, settings.steps, settings.seconds_each, settings.most_seconds)
+            rows = measure.measure(
+                case, names, settings.steps, settings.seconds_each, settings.most_seconds
+            )
         for row in rows:
             yield row | {"leaves": 2**depth} | facts.get(row["method"], {})
 
@@ -217,22 +283,42 @@ def _present(frame: pd.DataFrame, path: Path) -> None:
     point, written = ["sweep", "depth", "gamma"], [path]
     if "median_ms" in frame:
         print(_table(frame))
-        for name, draw in (("speed", speed_figure.draw), ("speed_details", speed_figure.draw_details)):
+        for name, draw in (
+            ("speed", speed_figure.draw),
+            ("speed_details", speed_figure.draw_details),
+        ):
             written.append(path.with_name(f"{name}.png"))
             draw(frame).savefig(written[-1], dpi=200)
         frame = frame[frame.status != "ok"].drop(columns=["leaves", "test_accuracy"])
     if len(frame):
-        shown = frame.filter([*point, "method", "status", "error", "leaves", "test_accuracy", "reason"])
-        print(shown.dropna(axis=1, how="all").to_string(index=False, na_rep="", float_format="{:.3g}".format))
+        shown = frame.filter(
+            [*point, "method", "status", "error", "leaves", "test_accuracy", "reason"]
+        )
+        print(
+            shown.dropna(axis=1, how="all").to_string(
+                index=False, na_rep="", float_format="{:.3g}".format
+            )
+        )
     print("Wrote", ", ".join(map(str, written)))
 
 
 def _table(frame: pd.DataFrame) -> str:
-    ours, tables = speed_figure.compared(frame).rename(columns={"median_ms": "ms", "baseline_ms": "dense_ms"}), []
+    ours, tables = (
+        speed_figure.compared(frame).rename(columns={"median_ms": "ms", "baseline_ms": "dense_ms"}),
+        [],
+    )
     for mode, rows in ours.groupby("mode"):
-        by_step = rows.pivot(index=["sweep", "depth", "gamma"], columns="step", values=["ms", "dense_ms", "speed_up"])
+        by_step = rows.pivot(
+            index=["sweep", "depth", "gamma"], columns="step", values=["ms", "dense_ms", "speed_up"]
+        )
         if mode == "eager" and len(sparse := speed_figure.sparse_steps(frame)):
-            by_step["sparse_ms", "training_step"] = sparse.set_index(["sweep", "depth", "gamma"]).median_ms
+            by_step["sparse_ms", "training_step"] = sparse.set_index(
+                ["sweep", "depth", "gamma"]
+            ).median_ms
         text = by_step.swaplevel(axis=1).sort_index(axis=1, level=0, sort_remaining=False)
-        tables += [f"{speed_figure.MODES[str(mode)]}:", text.to_string(na_rep="-", float_format="{:,.2f}".format), ""]
+        tables += [
+            f"{speed_figure.MODES[str(mode)]}:",
+            text.to_string(na_rep="-", float_format="{:,.2f}".format),
+            "",
+        ]
     return "\n".join(tables)

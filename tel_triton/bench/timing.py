@@ -29,7 +29,9 @@ def seconds(call: Call, device: torch.device, repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def quartiles(calls: Mapping[Key, Call], device: torch.device, seconds_each: float) -> dict[Key, list[float]]:
+def quartiles(
+    calls: Mapping[Key, Call], device: torch.device, seconds_each: float
+) -> dict[Key, list[float]]:
     """Each call's three quartiles, in seconds, from about `seconds_each` of runs.
 
     The calls take turns, so that a drift in the machine's speed falls on all alike. A turn is a burst of
@@ -64,8 +66,12 @@ class Replay:
 def as_cuda_graph(call: Call) -> Replay:
     graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
     torch.cuda.synchronize()
-    with torch.cuda.stream(stream):  # this also restores the current stream, which a failed capture does not
-        for _ in range(3):  # compiling, and cuBLAS's workspace for this stream, must not be captured
+    with torch.cuda.stream(
+        stream
+    ):  # this also restores the current stream, which a failed capture does not
+        for _ in range(
+            3
+        ):  # compiling, and cuBLAS's workspace for this stream, must not be captured
             call()
         with torch.cuda.graph(graph, stream=stream):
             before = torch.cuda.memory_reserved()
@@ -97,7 +103,9 @@ def peak_bytes(call: Call, device: torch.device) -> int:
             tracemalloc.stop()
     assert profile.kineto_results is not None
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    return arrays + max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
+    return arrays + max(
+        accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0)
+    )
 
 
 def _synchronize(device: torch.device) -> None:

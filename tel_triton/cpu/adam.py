@@ -28,17 +28,31 @@ def update_rows(
 
 
 @kernel
-def update(addresses: tuple[int, ...], count: int, shape: tuple[int, int], like: Any, rates: tuple[float, ...]) -> bool:
+def update(
+    addresses: tuple[int, ...],
+    count: int,
+    shape: tuple[int, int],
+    like: Any,
+    rates: tuple[float, ...],
+) -> bool:
     """The rows must be in order. It returns whether they are within the table, and if not, changes nothing."""
     rows_at, gradient_at, weight_at, average_at, square_at, steps_at = addresses
-    rows, gradients = array_at(rows_at, (count,), count), array_at(gradient_at, (count, shape[1]), like)
+    rows, gradients = (
+        array_at(rows_at, (count,), count),
+        array_at(gradient_at, (count, shape[1]), like),
+    )
     weights, averages = array_at(weight_at, shape, like), array_at(average_at, shape, like)
     squares, steps = array_at(square_at, shape, like), array_at(steps_at, (shape[0], 1), ONE)
     if rows[0] < 0 or rows[-1] >= len(weights):
         return False
     lr, beta1, beta2, eps, weight_decay, log1, log2 = rates
     real = type(like)  # Python's numbers would widen float32 arithmetic
-    share1, share2, kept, floor = real(1 - beta1), real(1 - beta2), real(1 - lr * weight_decay), real(eps)
+    share1, share2, kept, floor = (
+        real(1 - beta1),
+        real(1 - beta2),
+        real(1 - lr * weight_decay),
+        real(eps),
+    )
     for i in range(count):
         later = rows[min(i + AHEAD, count - 1)]
         for table in (weights, averages, squares):
@@ -52,6 +66,8 @@ def update(addresses: tuple[int, ...], count: int, shape: tuple[int, int], like:
         for j in range(len(weight)):
             new_average = average[j] + share1 * (gradient[j] - average[j])
             new_square = square[j] + share2 * (gradient[j] * gradient[j] - square[j])
-            weight[j] = kept * weight[j] - rate * new_average / (np.sqrt(new_square * correction) + floor)
+            weight[j] = kept * weight[j] - rate * new_average / (
+                np.sqrt(new_square * correction) + floor
+            )
             average[j], square[j] = new_average, new_square
     return True

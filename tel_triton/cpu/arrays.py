@@ -17,7 +17,10 @@ from torch import Tensor
 
 from .jit import kernel
 
-ZERO, ONE = np.float32(0), np.float32(1)  # Python's numbers would widen float32 arithmetic to float64
+ZERO, ONE = (
+    np.float32(0),
+    np.float32(1),
+)  # Python's numbers would widen float32 arithmetic to float64
 ZEROS = {2: np.uint16(0), 4: ZERO, 8: 0.0}  # by size: a number tells a kernel the type of an array
 
 Packed = tuple[Any, ...]
@@ -57,7 +60,13 @@ def pack_operands(
 
 @kernel
 def unpack_operands(packed: Packed) -> Operands:
-    (x, split_weight, leaf_weight, split_bias), (rows, features, outputs, trees, depth), width, likes, loops = packed
+    (
+        (x, split_weight, leaf_weight, split_bias),
+        (rows, features, outputs, trees, depth),
+        width,
+        likes,
+        loops,
+    ) = packed
     (like, weight_like), (branches_loop, gradient_loop) = likes, loops
     leaves, gamma = 1 << depth, type(like)(width if width > 0 else np.nan)
     return Operands(
@@ -77,9 +86,15 @@ def pack_results(y: Tensor, *gradients: Tensor | None) -> Packed:
 
 
 @kernel
-def unpack_results(packed: Packed, operands: Operands, parts: int) -> tuple[ndarray, GradientArrays]:
+def unpack_results(
+    packed: Packed, operands: Operands, parts: int
+) -> tuple[ndarray, GradientArrays]:
     y, size, (grad_x, grad_weight, grad_leaf, grad_bias) = packed
-    (trees, leaves, outputs), (rows, features), like = operands.leaf_weight.shape, operands.x.shape, operands.gamma
+    (trees, leaves, outputs), (rows, features), like = (
+        operands.leaf_weight.shape,
+        operands.x.shape,
+        operands.gamma,
+    )
     return array_at(y, (size // outputs, outputs), like), GradientArrays(
         array_at(grad_x, (parts, rows, features), like),
         array_at(grad_weight, (trees, leaves - 1, features), like),
@@ -100,11 +115,18 @@ def array_at(_: Any, address: Any, shape: Any, like: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         address, (length, *rest) = values[0], cgutils.unpack_tuple(builder, values[1])
         length = builder.select(cgutils.is_null(builder, address), length.type(0), length)
-        strides = list(accumulate(reversed(rest), builder.mul, initial=length.type(like.bitwidth // 8)))
+        strides = list(
+            accumulate(reversed(rest), builder.mul, initial=length.type(like.bitwidth // 8))
+        )
         array = context.make_array(kind)(context, builder)
         data = builder.inttoptr(address, array.data.type)
         context.populate_array(
-            array, data=data, shape=[length, *rest], strides=strides[::-1], itemsize=strides[0], meminfo=None
+            array,
+            data=data,
+            shape=[length, *rest],
+            strides=strides[::-1],
+            itemsize=strides[0],
+            meminfo=None,
         )
         return array._getvalue()
 
@@ -117,7 +139,9 @@ def through_splits(gradients: GradientArrays) -> bool:
 
 
 @kernel
-def share(part: int, parts: int, operands: Operands, gradients: GradientArrays) -> tuple[bool, int, int, int, int]:
+def share(
+    part: int, parts: int, operands: Operands, gradients: GradientArrays
+) -> tuple[bool, int, int, int, int]:
     """Whether this is forward, which has no gradient to fill, and the part's rows and trees, [first, stop).
 
     Forward shares out rows, so the order of a row's sum does not depend on the number of threads. Backward

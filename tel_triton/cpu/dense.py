@@ -33,7 +33,9 @@ def scratch_shape(shape: Shape) -> tuple[int, int]:
     A long tile spreads each loop's set-up over more rows, and a short one keeps a large tree in the cache.
     """
     tile = 128 if shape.depth <= 7 else 64 if shape.depth <= 12 else VECTOR
-    return (4 << shape.depth) + 2 * shape.features + shape.outputs, min(tile, -(-shape.rows // VECTOR) * VECTOR)
+    return (4 << shape.depth) + 2 * shape.features + shape.outputs, min(
+        tile, -(-shape.rows // VECTOR) * VECTOR
+    )
 
 
 @kernel
@@ -75,41 +77,71 @@ def descend(operands: Operands, logits: ndarray, children: ndarray) -> None:
     branches(operands, logits.reshape(-1), children[0].reshape(-1), children[1].reshape(-1))
     has_nan = np.isnan(_sum(children[0].reshape(-1)))
     for node in range(1, len(logits)):
-        parent, left, right = children[(node - 1) % 2, (node - 1) // 2], children[0, node], children[1, node]
+        parent, left, right = (
+            children[(node - 1) % 2, (node - 1) // 2],
+            children[0, node],
+            children[1, node],
+        )
         for row in range(len(parent)):
             left[row], right[row] = parent[row] * left[row], parent[row] * right[row]
-        for row in range(len(parent) if has_nan else 0):  # a NaN split must not spoil rows that never get to it
+        for row in range(
+            len(parent) if has_nan else 0
+        ):  # a NaN split must not spoil rows that never get to it
             if parent[row] == ZERO:
                 left[row], right[row] = ZERO, ZERO
 
 
 @kernel
-def ascend(operands: Operands, logits: ndarray, children: ndarray, values: ndarray, out: ndarray) -> None:
+def ascend(
+    operands: Operands, logits: ndarray, children: ndarray, values: ndarray, out: ndarray
+) -> None:
     """From the leaves' values, turn the children's probabilities into masses, and fill in the logits' gradients."""
     for leaf in range(len(values)):
         mass, value = children[leaf % 2, (len(logits) + leaf - 1) // 2], values[leaf]
         for row in range(len(mass)):
             mass[row] *= value[row]
     for node in range(len(logits) - 1, 0, -1):
-        parent, left, right = children[(node - 1) % 2, (node - 1) // 2], children[0, node], children[1, node]
+        parent, left, right = (
+            children[(node - 1) % 2, (node - 1) // 2],
+            children[0, node],
+            children[1, node],
+        )
         for row in range(len(parent)):
             parent[row] = left[row] + right[row]
-    logit_gradients(operands, logits.reshape(-1), children[0].reshape(-1), children[1].reshape(-1), out.reshape(-1))
+    logit_gradients(
+        operands,
+        logits.reshape(-1),
+        children[0].reshape(-1),
+        children[1].reshape(-1),
+        out.reshape(-1),
+    )
 
 
 @kernel
 def visit(part: int, parts: int, packed: Packed, results: Packed, room: Packed) -> None:
     """Add a share of the outputs to y, or with y as grad_y, add a share of the gradients."""
     operands, (address, shape) = unpack_operands(packed), room
-    (y, gradients), scratch = unpack_results(results, operands, parts), array_at(address, shape, operands.gamma)
-    x, weight, leaf_weight, bias = operands.x, operands.split_weight, operands.leaf_weight, operands.split_bias
+    (y, gradients), scratch = (
+        unpack_results(results, operands, parts),
+        array_at(address, shape, operands.gamma),
+    )
+    x, weight, leaf_weight, bias = (
+        operands.x,
+        operands.split_weight,
+        operands.leaf_weight,
+        operands.split_bias,
+    )
     grad_x, grad_weight, grad_leaf, grad_bias = gradients
     is_forward, first_row, stop_row, first_tree, stop_tree = share(part, parts, operands, gradients)
     (_, splits, features), leaves = weight.shape, leaf_weight.shape[1]
     tree_tiles, row_tiles = scratch[part, : 4 * leaves], scratch[part, 4 * leaves :]
     logits, values = tree_tiles[:splits], tree_tiles[3 * leaves :]
     children = tree_tiles[leaves : leaves + 2 * splits].reshape(2, splits, -1)
-    x_tile, grad_x_tile, y_tile = row_tiles[:features], row_tiles[features : 2 * features], row_tiles[2 * features :]
+    x_tile, grad_x_tile, y_tile = (
+        row_tiles[:features],
+        row_tiles[features : 2 * features],
+        row_tiles[2 * features :],
+    )
     for first in range(first_row, stop_row, scratch.shape[2]):
         rows = min(scratch.shape[2], stop_row - first)
         _transpose(x_tile, x, first, 1, rows)
@@ -131,7 +163,11 @@ def visit(part: int, parts: int, packed: Packed, results: Packed, room: Packed) 
                 continue
             for side in range(2 if len(grad_leaf) else 0):
                 probability = children[side, splits // 2 :, :rows]
-                add_product(grad_leaf[tree, side::2], probability, y[first * stride + offset :: stride][:rows])
+                add_product(
+                    grad_leaf[tree, side::2],
+                    probability,
+                    y[first * stride + offset :: stride][:rows],
+                )
             if not through_splits(gradients):
                 continue
             if stride > 1 or tree == first_tree:

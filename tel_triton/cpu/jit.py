@@ -18,9 +18,10 @@ from typing import Any
 import numba
 from numba.core.caching import FunctionCache
 
+from ..source_hash import hash_folder
+
 FLAGS = ("contract",)  # not all of fastmath, which assumes that there is no NaN
-SOURCES = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
-STAMP = hashlib.sha256(numba.__version__.encode() + SOURCES).digest()
+STAMP = f"{numba.__version__} {hash_folder(Path(__file__).parent)}".encode()
 
 
 @cache
@@ -36,18 +37,26 @@ class _Cache(FunctionCache):
         return Path(self.cache_path, f"{self._impl.filename_base}.{key}.nbc")
 
     def _load_overload(self, signature: Any, context: Any) -> Any:
-        with suppress(OSError, zlib.error):  # zlib is here for its checksum: LLVM would run damaged machine code
+        with suppress(
+            OSError, zlib.error
+        ):  # zlib is here for its checksum: LLVM would run damaged machine code
             content = zlib.decompress(self._file(signature, context.codegen()).read_bytes())
             if content.startswith(STAMP):
                 return self._impl.rebuild(context, pickle.loads(content[len(STAMP) :]))
-        _say_once("is compiling CPU kernels. Each takes some seconds at first use, and is then cached on disk.")
+        _say_once(
+            "is compiling CPU kernels. Each takes some seconds at first use, and is then cached on disk."
+        )
         return None
 
     def _save_overload(self, signature: Any, compiled: Any) -> None:
         file = self._file(signature, compiled.codegen)
-        unfinished = file.with_suffix(f".{uuid.uuid4().hex}")  # another process may be reading the old file
+        unfinished = file.with_suffix(
+            f".{uuid.uuid4().hex}"
+        )  # another process may be reading the old file
         with suppress(OSError):
-            unfinished.write_bytes(zlib.compress(STAMP + numba.core.serialize.dumps(self._impl.reduce(compiled)), 1))
+            unfinished.write_bytes(
+                zlib.compress(STAMP + numba.core.serialize.dumps(self._impl.reduce(compiled)), 1)
+            )
             unfinished.replace(file)
 
 
@@ -55,17 +64,28 @@ def _compile(function: Callable[..., Any], flags: tuple[str, ...]) -> Any:
     # Kernels allocate nothing, so they do without Numba's runtime, whose atomic reference counts would make
     # threads fight over each array that they share. The "numpy" error model spares a check on each division.
     dispatcher = numba.njit(
-        function, nogil=True, error_model="numpy", _nrt=False, fastmath=set(flags), no_cfunc_wrapper=True
+        function,
+        nogil=True,
+        error_model="numpy",
+        _nrt=False,
+        fastmath=set(flags),
+        no_cfunc_wrapper=True,
     )
     # Called with a variable that starts as a constant, a kernel would be compiled for that constant too.
     call_template = dispatcher.get_call_template
-    dispatcher.get_call_template = lambda types, named: call_template(tuple(map(numba.types.unliteral, types)), named)
+    dispatcher.get_call_template = lambda types, named: call_template(
+        tuple(map(numba.types.unliteral, types)), named
+    )
     try:
         dispatcher._cache = _Cache(function)
     except RuntimeError:
-        _say_once("has no folder to cache CPU kernels in, so each process compiles them. Name one in NUMBA_CACHE_DIR.")
+        _say_once(
+            "has no folder to cache CPU kernels in, so each process compiles them. Name one in NUMBA_CACHE_DIR."
+        )
     return dispatcher
 
 
 kernel = partial(_compile, flags=FLAGS)
-summing_kernel = partial(_compile, flags=(*FLAGS, "reassoc"))  # may reorder a sum, so that it vectorises
+summing_kernel = partial(
+    _compile, flags=(*FLAGS, "reassoc")
+)  # may reorder a sum, so that it vectorises

@@ -23,12 +23,16 @@ class Curve(NamedTuple):
     gradient_loop: int
 
 
-def run(logit: Tensor, gamma: float, routing: Routing, nodes: Tensor, grad_logit: Tensor | None = None) -> None:
+def run(
+    logit: Tensor, gamma: float, routing: Routing, nodes: Tensor, grad_logit: Tensor | None = None
+) -> None:
     """Fill in the probabilities of each tree's last nodes, or with `nodes` as their gradient, fill in grad_logit."""
     tensors = logit, nodes, logit[:0] if grad_logit is None else grad_logit
     logits, *arrays = (each.numpy(force=True).reshape(-1, each.shape[-1]) for each in tensors)
     pairs, splits = logits.shape
-    curve = Curve(logits.dtype.type(gamma if gamma > 0 else np.nan), *loops(routing.name, logit.itemsize))
+    curve = Curve(
+        logits.dtype.type(gamma if gamma > 0 else np.nan), *loops(routing.name, logit.itemsize)
+    )
     parts = threads.count(3 * logit.numel(), pairs)
     scratch = np.empty((parts, 4, max(TILE_SPLITS, splits + 1)), logits.dtype)
     threads.run(visit, parts, curve, logits, *arrays, scratch)
@@ -36,11 +40,23 @@ def run(logit: Tensor, gamma: float, routing: Routing, nodes: Tensor, grad_logit
 
 @kernel
 def visit(
-    part: int, parts: int, curve: Curve, logits: ndarray, nodes: ndarray, grad_logits: ndarray, scratch: ndarray
+    part: int,
+    parts: int,
+    curve: Curve,
+    logits: ndarray,
+    nodes: ndarray,
+    grad_logits: ndarray,
+    scratch: ndarray,
 ) -> None:
     (pairs, splits), lefts, rights = logits.shape, scratch[part, 0], scratch[part, 1]
-    tree = scratch[part, 2:].reshape(-1)[: 2 * splits + 1]  # one tree's probabilities, and then its masses
-    inner, given, children = tree[: -nodes.shape[1]], tree[-nodes.shape[1] :], tree[1:].reshape(-1, 2)
+    tree = scratch[part, 2:].reshape(-1)[
+        : 2 * splits + 1
+    ]  # one tree's probabilities, and then its masses
+    inner, given, children = (
+        tree[: -nodes.shape[1]],
+        tree[-nodes.shape[1] :],
+        tree[1:].reshape(-1, 2),
+    )
     tile, stop = len(lefts) // splits, pairs * (part + 1) // parts
     for first in range(pairs * part // parts, stop, tile):
         own = slice(first, min(first + tile, stop))
@@ -67,4 +83,6 @@ def visit(
             gradient = grad_logits[own].reshape(-1)
             logit_gradients(curve, logits[own].reshape(-1), lefts, rights, gradient)
             for split in range(len(gradient)):
-                gradient[split] = gradient[split] if (lefts[split] != ZERO) | (rights[split] != ZERO) else ZERO
+                gradient[split] = (
+                    gradient[split] if (lefts[split] != ZERO) | (rights[split] != ZERO) else ZERO
+                )

@@ -46,30 +46,47 @@ class Scratch(NamedTuple):
     is_used: ndarray  # [knots + 1]
     entries: ndarray  # [2, entries]: the used ones' knots and inputs
     values: ndarray  # [entries]
-    blocks: ndarray  # [inputs + TILE, BLOCK]: some splits' weights, transposed, and then their logits
+    blocks: (
+        ndarray  # [inputs + TILE, BLOCK]: some splits' weights, transposed, and then their logits
+    )
     table: ndarray  # [blocks, knots + 1, BLOCK]: the logits at the knots
     nodes: ndarray  # [3 * splits, TILE]: logits and children
     sums: ndarray  # [tiles, outputs, TILE]
 
 
 def forward(
-    x: ndarray, knots: Knots, weight: Tensor, leaves: Tensor, bias: Tensor, gamma: float, routing: str | Routing
+    x: ndarray,
+    knots: Knots,
+    weight: Tensor,
+    leaves: Tensor,
+    bias: Tensor,
+    gamma: float,
+    routing: str | Routing,
 ) -> ndarray:
     """The sum of the trees, for a float64 table x with NaN for its gaps."""
     # Any other kind of array would need a compilation of its own.
     arrays = [
-        np.require(a, float, ["C", "A", "W"]) for a in (x, *(t.numpy(force=True) for t in (weight, leaves, bias)))
+        np.require(a, float, ["C", "A", "W"])
+        for a in (x, *(t.numpy(force=True) for t in (weight, leaves, bias)))
     ]
     operands = Operands._make([*arrays, np.float64(gamma), *loops(Routing.named(routing).name, 8)])
     (trees, splits, inputs), outputs = operands.split_weight.shape, operands.leaf_weight.shape[2]
-    shapes = [(trees, splits, int(knots.input[-1]) + 1), (trees, splits + 1, outputs), (trees, splits)]
+    shapes = [
+        (trees, splits, int(knots.input[-1]) + 1),
+        (trees, splits + 1, outputs),
+        (trees, splits),
+    ]
     if (found := [array.shape for array in operands[1:4]]) != shapes:  # the kernel checks no bounds
-        raise ValueError(f"for these inputs the layer's weights must have shapes {shapes}, got {found}")
+        raise ValueError(
+            f"for these inputs the layer's weights must have shapes {shapes}, got {found}"
+        )
     rows, columns, blocks = len(operands.x), len(knots.column), -(-splits // BLOCK)
     parts = threads.count(rows * trees * blocks * (10 + 2 * columns), -(-rows // TILE))
     slab, tile, y = min(SLAB, rows), min(TILE, rows), np.empty((rows, outputs))
     # PyTorch aligns to a cache line, and NumPy does not.
-    table = torch.empty(parts, blocks, len(knots.position) + 1, BLOCK, dtype=torch.float64, device="cpu")
+    table = torch.empty(
+        parts, blocks, len(knots.position) + 1, BLOCK, dtype=torch.float64, device="cpu"
+    )
     scratch = Scratch(
         np.empty((parts, slab, columns), np.uint32),
         np.empty((parts, slab, 2 * columns)),
@@ -109,7 +126,9 @@ def _locate(x: ndarray, knots: Knots, lower: ndarray, shares: ndarray) -> None:
 
 
 @kernel
-def _select(knots: Knots, lower: ndarray, entries: ndarray, values: ndarray, is_used: ndarray) -> int:
+def _select(
+    knots: Knots, lower: ndarray, entries: ndarray, values: ndarray, is_used: ndarray
+) -> int:
     """Copy the entries of the knots that these rows use, and count them. One row uses few."""
     for knot in range(len(is_used)):
         is_used[knot] = knot == len(is_used) - 1
@@ -117,13 +136,19 @@ def _select(knots: Knots, lower: ndarray, entries: ndarray, values: ndarray, is_
         is_used[knot] = is_used[knot + 1] = True
     count = 0
     for i in range(len(values)):
-        entries[0, count], entries[1, count], values[count] = knots.knot[i], knots.input[i], knots.value[i]
+        entries[0, count], entries[1, count], values[count] = (
+            knots.knot[i],
+            knots.input[i],
+            knots.value[i],
+        )
         count += is_used[knots.knot[i]]
     return count
 
 
 @kernel
-def _start_table(weight: ndarray, bias: ndarray, is_used: ndarray, transposed: ndarray, table: ndarray) -> None:
+def _start_table(
+    weight: ndarray, bias: ndarray, is_used: ndarray, transposed: ndarray, table: ndarray
+) -> None:
     """For up to BLOCK splits. Where there are fewer, the last one repeats."""
     last = len(weight) - 1
     for i in range(len(transposed)):
@@ -137,7 +162,9 @@ def _start_table(weight: ndarray, bias: ndarray, is_used: ndarray, transposed: n
 
 
 @kernel
-def _fill_logits(logits: ndarray, table: ndarray, lower: ndarray, shares: ndarray, by_row: ndarray) -> None:
+def _fill_logits(
+    logits: ndarray, table: ndarray, lower: ndarray, shares: ndarray, by_row: ndarray
+) -> None:
     cells = by_row.reshape(-1)  # with a stride that the compiler knows
     for block in range(len(table)):
         for row in range(len(lower)):
@@ -149,13 +176,27 @@ def _fill_logits(logits: ndarray, table: ndarray, lower: ndarray, shares: ndarra
 
 
 @kernel
-def visit(part: int, parts: int, operands: Operands, knots: Knots, y: ndarray, scratch: Scratch) -> None:
+def visit(
+    part: int, parts: int, operands: Operands, knots: Knots, y: ndarray, scratch: Scratch
+) -> None:
     """Fill in a share of the rows of y."""
-    lower, shares, table, sums = scratch.lower[part], scratch.shares[part], scratch.table[part], scratch.sums[part]
+    lower, shares, table, sums = (
+        scratch.lower[part],
+        scratch.shares[part],
+        scratch.table[part],
+        scratch.sums[part],
+    )
     entries, values, is_used = scratch.entries[part], scratch.values[part], scratch.is_used[part]
-    (trees, splits, inputs), tile, stop = operands.split_weight.shape, sums.shape[2], len(y) * (part + 1) // parts
+    (trees, splits, inputs), tile, stop = (
+        operands.split_weight.shape,
+        sums.shape[2],
+        len(y) * (part + 1) // parts,
+    )
     transposed, by_row = scratch.blocks[part, :inputs], scratch.blocks[part, inputs:]
-    logits, children = scratch.nodes[part, :splits], scratch.nodes[part, splits:].reshape(2, splits, -1)
+    logits, children = (
+        scratch.nodes[part, :splits],
+        scratch.nodes[part, splits:].reshape(2, splits, -1),
+    )
     for start in range(len(y) * part // parts, stop, SLAB):
         rows, cells = min(SLAB, stop - start), sums.reshape(-1)
         _locate(operands.x[start : start + rows], knots, lower, shares)

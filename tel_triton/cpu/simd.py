@@ -29,14 +29,23 @@ class _Array:
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
         self.context, self.builder, self.kind = context, builder, kind
-        self.array, self.element = context.make_array(kind)(context, builder, value), context.get_data_type(kind.dtype)
+        self.array, self.element = (
+            context.make_array(kind)(context, builder, value),
+            context.get_data_type(kind.dtype),
+        )
         self.width = builder.extract_value(self.array.shape, kind.ndim - 1)
 
     def at(self, column: Any, lanes: int | None = None, row: Any = None) -> Any:
         indices = [column] if row is None else [row, column.type(0)]
-        pointer = cgutils.get_item_pointer(self.context, self.builder, self.kind, self.array, indices)
+        pointer = cgutils.get_item_pointer(
+            self.context, self.builder, self.kind, self.array, indices
+        )
         pointer = pointer if row is None else self.builder.gep(pointer, [column])
-        return self.builder.bitcast(pointer, ir.VectorType(self.element, lanes).as_pointer()) if lanes else pointer
+        return (
+            self.builder.bitcast(pointer, ir.VectorType(self.element, lanes).as_pointer())
+            if lanes
+            else pointer
+        )
 
     def index(self, column: Any) -> Any:
         return self.builder.zext(self.builder.load(self.at(column)), column.type)
@@ -53,7 +62,11 @@ def _widen(builder: Any, value: Any) -> Any:
     """A number or a vector of floats. Integers are the bits of bfloat16, which is the upper half of float32."""
     bits, real = INT32, ir.FloatType()
     if isinstance(kind := value.type, ir.VectorType):
-        kind, bits, real = kind.element, ir.VectorType(bits, kind.count), ir.VectorType(real, kind.count)
+        kind, bits, real = (
+            kind.element,
+            ir.VectorType(bits, kind.count),
+            ir.VectorType(real, kind.count),
+        )
     if not isinstance(kind, ir.IntType):
         return value
     return builder.bitcast(builder.shl(builder.zext(value, bits), bits(16)), real)
@@ -69,7 +82,11 @@ def widened(_: Any, weight: Any) -> Any:
 
 def _arrays(context: Any, builder: Any, signature: Any, values: Any) -> list[_Array]:
     pairs = zip(signature.args, values, strict=True)
-    return [_Array(context, builder, kind, value) for kind, value in pairs if isinstance(kind, numba.types.Array)]
+    return [
+        _Array(context, builder, kind, value)
+        for kind, value in pairs
+        if isinstance(kind, numba.types.Array)
+    ]
 
 
 def plain_loop(builder: Any, start: Any, stop: Any, stride: int) -> Iterator[Any]:
@@ -78,7 +95,9 @@ def plain_loop(builder: Any, start: Any, stop: Any, stride: int) -> Iterator[Any
         yield index
         last = builder.block
     module = builder.module
-    hints = map(module.add_metadata, [["llvm.loop.unroll.disable"], ["llvm.loop.isvectorized", INT32(1)]])
+    hints = map(
+        module.add_metadata, [["llvm.loop.unroll.disable"], ["llvm.loop.isvectorized", INT32(1)]]
+    )
     loop = module.add_metadata([f"{builder.function.name}.{last.name}"])
     loop.operands = (loop, *hints)
     last.terminator.set_metadata("llvm.loop", loop)
@@ -108,7 +127,9 @@ def call_external(builder: Any, name: str, returns: Any, *operands: Any) -> Any:
 
 
 def broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
-    first = builder.insert_element(ir.VectorType(scalar.type, lanes)(ir.Undefined), scalar, INT32(0))
+    first = builder.insert_element(
+        ir.VectorType(scalar.type, lanes)(ir.Undefined), scalar, INT32(0)
+    )
     return builder.shuffle_vector(first, first, ir.VectorType(INT32, lanes)(None))
 
 
@@ -123,8 +144,13 @@ def _pick(builder: Any, a: Any, b: Any, lanes: Sequence[int]) -> Any:
 def _fold(builder: Any, terms: Any) -> Any:
     """A vector of 8 with the same sum."""
     count, zeros = terms.type.count, terms.type(None)
-    eights = [[min(lane, count) for lane in range(start, start + 8)] for start in range(0, count, 8)]
-    return reduce(partial(builder.fadd, flags=FLAGS), (_pick(builder, terms, zeros, lanes) for lanes in eights))
+    eights = [
+        [min(lane, count) for lane in range(start, start + 8)] for start in range(0, count, 8)
+    ]
+    return reduce(
+        partial(builder.fadd, flags=FLAGS),
+        (_pick(builder, terms, zeros, lanes) for lanes in eights),
+    )
 
 
 def _four_sums(builder: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
@@ -132,10 +158,14 @@ def _four_sums(builder: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
 
     def add_neighbours(a: Any, b: Any) -> Any:
         even = [0, 2, 8, 10, 4, 6, 12, 14]
-        return builder.fadd(_pick(builder, a, b, even), _pick(builder, a, b, [lane + 1 for lane in even]))
+        return builder.fadd(
+            _pick(builder, a, b, even), _pick(builder, a, b, [lane + 1 for lane in even])
+        )
 
     halves = add_neighbours(add_neighbours(a, b), add_neighbours(c, d))
-    return builder.fadd(_pick(builder, halves, halves, range(4)), _pick(builder, halves, halves, range(4, 8)))
+    return builder.fadd(
+        _pick(builder, halves, halves, range(4)), _pick(builder, halves, halves, range(4, 8))
+    )
 
 
 @intrinsic
@@ -143,7 +173,9 @@ def dots(_: Any, out: Any, a: Any, i: Any, b: Any, j: Any, bias: Any) -> Any:
     """out[n] = a[i[n]] · b[j[n]] + bias[j[n]] for each n in i. It writes in fours, and bias may be empty."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        sums, left, left_rows, right, right_rows, biases = _arrays(context, builder, signature, values)
+        sums, left, left_rows, right, right_rows, biases = _arrays(
+            context, builder, signature, values
+        )
         count, vector = left_rows.width, ir.VectorType(left.element, 8)
         for first in plain_loop(builder, count.type(0), count, 4):
             places = [builder.add(first, count.type(n)) for n in range(4)]
@@ -152,8 +184,12 @@ def dots(_: Any, out: Any, a: Any, i: Any, b: Any, j: Any, bias: Any) -> Any:
             totals = [cgutils.alloca_once_value(builder, vector(None)) for _ in pairs]
             for column, lanes in _columns(builder, left.width, (32, 8, 4, 1)):
                 for (one, other), total in zip(pairs, totals, strict=True):
-                    terms = builder.fmul(left.load(column, lanes, one), right.load(column, lanes, other), flags=FLAGS)
-                    builder.store(builder.fadd(builder.load(total), _fold(builder, terms), flags=FLAGS), total)
+                    terms = builder.fmul(
+                        left.load(column, lanes, one), right.load(column, lanes, other), flags=FLAGS
+                    )
+                    builder.store(
+                        builder.fadd(builder.load(total), _fold(builder, terms), flags=FLAGS), total
+                    )
             four = _four_sums(builder, *map(builder.load, totals))
             builder.store(four, sums.at(first, 4), align=1)
             with builder.if_then(builder.icmp_signed(">", biases.width, count.type(0))):
@@ -171,10 +207,16 @@ def add_scaled(_: Any, a: Any, i: Any, scale: Any, b: Any, j: Any) -> Any:
     """a[i[n]] += scale[n] * b[j[n]] for each n in i, in order."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        target, target_rows, scales, source, source_rows = _arrays(context, builder, signature, values)
+        target, target_rows, scales, source, source_rows = _arrays(
+            context, builder, signature, values
+        )
         for start, stop, lanes in _spans(builder, target.width, (32, 8, 4, 2, 1)):
             for n in plain_loop(builder, stop.type(0), target_rows.width, 1):
-                to, factor, of = target_rows.index(n), builder.load(scales.at(n)), source_rows.index(n)
+                to, factor, of = (
+                    target_rows.index(n),
+                    builder.load(scales.at(n)),
+                    source_rows.index(n),
+                )
                 for column in plain_loop(builder, start, stop, lanes):
                     target.add(column, _times(builder, factor, source.load(column, lanes, of)), to)
 
@@ -197,8 +239,14 @@ def interpolate(_: Any, out: Any, table: Any, i: Any, shares: Any) -> Any:
         for n in plain_loop(builder, number(0), rows.width, 1):
             pair, scale = builder.gep(vectors, [rows.index(n)]), scales.at(builder.add(n, n))
             for side, total in enumerate(sums):
-                factor, vector = (builder.load(builder.gep(first, [number(side)]), align=1) for first in (scale, pair))
-                builder.store(builder.fadd(builder.load(total), _times(builder, factor, vector), flags=FLAGS), total)
+                factor, vector = (
+                    builder.load(builder.gep(first, [number(side)]), align=1)
+                    for first in (scale, pair)
+                )
+                builder.store(
+                    builder.fadd(builder.load(total), _times(builder, factor, vector), flags=FLAGS),
+                    total,
+                )
         builder.store(builder.fadd(*map(builder.load, sums)), target.at(number(0), BLOCK), align=1)
 
     return numba.void(out, table, i, shares), emit
@@ -210,10 +258,15 @@ def prefetch(_: Any, a: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         array = context.make_array(a)(context, builder, values[0])
-        start, size = builder.bitcast(array.data, cgutils.voidptr_t), builder.mul(array.nitems, array.itemsize)
+        start, size = (
+            builder.bitcast(array.data, cgutils.voidptr_t),
+            builder.mul(array.nitems, array.itemsize),
+        )
         for offset in plain_loop(builder, size.type(0), size, CACHE_LINE):
             line = builder.gep(start, [offset])
-            call_external(builder, "llvm.prefetch.p0", ir.VoidType(), line, INT32(0), INT32(2), INT32(1))
+            call_external(
+                builder, "llvm.prefetch.p0", ir.VoidType(), line, INT32(0), INT32(2), INT32(1)
+            )
 
     return numba.void(a), emit
 
@@ -227,14 +280,21 @@ def _add_panel(_: Any, c: Any, i: Any, a: Any, b: Any) -> Any:
         rows, exists = [values[1]], [cgutils.true_bit]
         for _ in range(PANEL - 1):
             row = builder.add(rows[-1], rows[-1].type(1))
-            exists.append(builder.icmp_signed("<", row, builder.extract_value(target.array.shape, 0)))
+            exists.append(
+                builder.icmp_signed("<", row, builder.extract_value(target.array.shape, 0))
+            )
             rows.append(builder.select(exists[-1], row, rows[-1]))
         for column, lanes in _columns(builder, target.width, (16, 8, 4, 2, 1)):
-            sums = [cgutils.alloca_once_value(builder, ir.VectorType(target.element, lanes)(None)) for _ in rows]
+            sums = [
+                cgutils.alloca_once_value(builder, ir.VectorType(target.element, lanes)(None))
+                for _ in rows
+            ]
             for inner in plain_loop(builder, left.width.type(0), left.width, 1):
                 vector = right.load(column, lanes, inner)
                 for row, total in zip(rows, sums, strict=True):
-                    scale = builder.load(cgutils.get_item_pointer(context, builder, a, left.array, [row, inner]))
+                    scale = builder.load(
+                        cgutils.get_item_pointer(context, builder, a, left.array, [row, inner])
+                    )
                     term = _times(builder, scale, vector)
                     builder.store(builder.fadd(builder.load(total), term, flags=FLAGS), total)
             for row, is_row, total in zip(rows, exists, sums, strict=True):
@@ -247,6 +307,8 @@ def _add_panel(_: Any, c: Any, i: Any, a: Any, b: Any) -> Any:
 @kernel
 def add_product(c: ndarray, a: ndarray, b: ndarray) -> None:
     """c += a @ b, where a may have any strides."""
-    for start in range(0, a.shape[1], 128):  # keeps b's slice in the cache, and each sum's rounding small
+    for start in range(
+        0, a.shape[1], 128
+    ):  # keeps b's slice in the cache, and each sum's rounding small
         for row in range(0, len(c), PANEL):
             _add_panel(c, row, a[:, start : start + 128], b[start : start + 128])

@@ -26,7 +26,9 @@ from numba.extending import intrinsic
 from . import OPENMP, jit
 from .simd import INT32, call_external
 
-MIN_NANOSECONDS_PER_PART = 20_000  # so that starting and joining threads stays a small share; not tuned
+MIN_NANOSECONDS_PER_PART = (
+    20_000  # so that starting and joining threads stays a small share; not tuned
+)
 MIN_SECONDS_LOST = 5e-4  # less is within the error of the estimate, and is not counted
 MOST_SECONDS_OWED = 0.03  # several of a scheduler's time slices
 REST_PER_SECOND_LOST = 20  # so that trying the team again costs a twentieth of the time
@@ -57,7 +59,9 @@ def run(kernel: Callable[..., None], parts: int, *arguments: Any) -> None:
         # The whole team, even for fewer parts: OpenMP would end the threads that a smaller one left out.
         _account(_team(kernel)(torch.get_num_threads(), (parts, *arguments)))
     else:
-        futures = [_pool(os.getpid()).submit(kernel, part, parts, *arguments) for part in range(parts)]
+        futures = [
+            _pool(os.getpid()).submit(kernel, part, parts, *arguments) for part in range(parts)
+        ]
         for future in wait(futures).done:
             future.result()
 
@@ -68,7 +72,10 @@ def _account(lost: float) -> None:
     if not 0 < lost < MIN_SECONDS_LOST:
         _owed = max(0.0, _owed + lost)
     if _owed > MOST_SECONDS_OWED:
-        _alone_until, _owed = perf_counter() + min(REST_PER_SECOND_LOST * _owed, MOST_SECONDS_OF_REST), 0.0
+        _alone_until, _owed = (
+            perf_counter() + min(REST_PER_SECOND_LOST * _owed, MOST_SECONDS_OF_REST),
+            0.0,
+        )
 
 
 @cache
@@ -94,8 +101,12 @@ def _team(kernel: Any) -> Callable[[int, tuple], float]:
                 return call_external(builder, "tel_omp_get_wtime", DOUBLE)
 
             time_alone = cgutils.alloca_once(builder, DOUBLE)
-            shared = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, [values[1], time_alone]))
-            member = ir.Function(builder.module, ir.FunctionType(ir.VoidType(), [shared.type]), "member")
+            shared = cgutils.alloca_once_value(
+                builder, cgutils.make_anonymous_struct(builder, [values[1], time_alone])
+            )
+            member = ir.Function(
+                builder.module, ir.FunctionType(ir.VoidType(), [shared.type]), "member"
+            )
             member.linkage = "internal"
             inner = ir.IRBuilder(member.append_basic_block())
             given, estimate = cgutils.unpack_tuple(inner, inner.load(member.args[0]))
@@ -103,14 +114,21 @@ def _team(kernel: Any) -> Callable[[int, tuple], float]:
             rank = inner.sext(call_external(inner, "tel_omp_get_thread_num", INT32), parts.type)
             size = inner.sext(call_external(inner, "tel_omp_get_num_threads", INT32), parts.type)
             with cgutils.for_range_slice(inner, rank, parts, size) as (part, _):
-                context.call_internal_no_propagate(inner, compiled.fndesc, compiled.signature, [part, parts, *rest])
+                context.call_internal_no_propagate(
+                    inner, compiled.fndesc, compiled.signature, [part, parts, *rest]
+                )
             with inner.if_then(cgutils.is_null(inner, rank)):
                 workers = inner.select(inner.icmp_signed("<", parts, size), parts, size)
-                inner.store(inner.fmul(inner.fsub(clock(inner), start), inner.sitofp(workers, DOUBLE)), estimate)
+                inner.store(
+                    inner.fmul(inner.fsub(clock(inner), start), inner.sitofp(workers, DOUBLE)),
+                    estimate,
+                )
             inner.ret_void()
             context.add_linking_libs([compiled.library])
             start, team_size = clock(builder), builder.trunc(values[0], INT32)
-            call_external(builder, "tel_GOMP_parallel", ir.VoidType(), member, shared, team_size, INT32(0))
+            call_external(
+                builder, "tel_GOMP_parallel", ir.VoidType(), member, shared, team_size, INT32(0)
+            )
             return builder.fsub(builder.fsub(clock(builder), start), builder.load(time_alone))
 
         return numba.float64(threads, arguments), emit
@@ -118,5 +136,7 @@ def _team(kernel: Any) -> Callable[[int, tuple], float]:
     def team(threads: int, arguments: tuple) -> float:
         return fork(threads, arguments)
 
-    team.__qualname__ = f"team_of_{kernel.__module__}.{kernel.__name__}"  # it names the file in the cache
+    team.__qualname__ = (
+        f"team_of_{kernel.__module__}.{kernel.__name__}"  # it names the file in the cache
+    )
     return jit.kernel(team)

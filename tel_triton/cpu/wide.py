@@ -15,12 +15,17 @@ from .arrays import Packed, unpack_operands
 from .dense import ascend, descend
 from .jit import kernel
 
-MIN_WIDTH = 192  # features + outputs; about where the fused kernel stops being faster, at depths 4 and 8
+MIN_WIDTH = (
+    192  # features + outputs; about where the fused kernel stops being faster, at depths 4 and 8
+)
 MIN_CHUNK_ROWS = 64
 
 
 def suits(shape: Shape, item_size: int) -> bool:
-    return shape.features + shape.outputs >= MIN_WIDTH and _chunk_rows(shape, item_size) >= MIN_CHUNK_ROWS
+    return (
+        shape.features + shape.outputs >= MIN_WIDTH
+        and _chunk_rows(shape, item_size) >= MIN_CHUNK_ROWS
+    )
 
 
 def forward(problem: Problem, packed: Packed, y: Tensor) -> list[Tensor]:
@@ -32,17 +37,28 @@ def forward(problem: Problem, packed: Packed, y: Tensor) -> list[Tensor]:
         _route(packed, logits, leaves, logits[:0])
         if problem.sum_trees:
             # With a few outputs, BLAS took up to seven times as long to make the product the right way round.
-            out.T.copy_(torch.mm(leaf_weight.flatten(0, 1).T, leaves.flatten(0, 1), out=out.new_empty(out.T.shape)))
+            out.T.copy_(
+                torch.mm(
+                    leaf_weight.flatten(0, 1).T,
+                    leaves.flatten(0, 1),
+                    out=out.new_empty(out.T.shape),
+                )
+            )
         else:
             torch.bmm(leaves.mT, leaf_weight, out=out.transpose(0, 1))
     return [logits] if len(chunks) == 1 else []
 
 
-def backward(problem: Problem, packed: Packed, tape: list[Tensor], grad_y: Tensor, gradients: Gradients) -> None:
+def backward(
+    problem: Problem, packed: Packed, tape: list[Tensor], grad_y: Tensor, gradients: Gradients
+) -> None:
     x, weight, leaf_weight, _ = problem.inputs
     for rows in _chunks(problem):
         (logits,) = tape or [_logits(problem, rows)]
-        leaves, grad_logits = logits.new_empty(*leaf_weight.shape[:-1], logits.shape[-1]), logits[:0]
+        leaves, grad_logits = (
+            logits.new_empty(*leaf_weight.shape[:-1], logits.shape[-1]),
+            logits[:0],
+        )
         upstream = grad_y[rows] if problem.sum_trees else grad_y[rows].transpose(0, 1)
         if gradients.through_splits:
             grad_logits = torch.empty_like(logits)
@@ -83,7 +99,9 @@ def _logits(problem: Problem, rows: slice) -> Tensor:
 def _route(packed: Packed, logits: Tensor, leaves: Tensor, grad_logits: Tensor) -> None:
     trees, width, rows = leaves.shape
     parts = threads.count(leaves.numel(), trees)  # about a nanosecond each
-    arrays = map(Tensor.numpy, (logits, leaves, grad_logits, leaves.new_empty(parts, 3 * width, rows)))
+    arrays = map(
+        Tensor.numpy, (logits, leaves, grad_logits, leaves.new_empty(parts, 3 * width, rows))
+    )
     threads.run(route_trees, parts, packed, *arrays)
 
 
@@ -95,11 +113,20 @@ def _copy(target: ndarray, source: ndarray) -> None:
 
 @kernel
 def route_trees(
-    part: int, parts: int, packed: Packed, logits: ndarray, leaves: ndarray, grad_logits: ndarray, scratch: ndarray
+    part: int,
+    parts: int,
+    packed: Packed,
+    logits: ndarray,
+    leaves: ndarray,
+    grad_logits: ndarray,
+    scratch: ndarray,
 ) -> None:
     """Fill in a share of the leaves' probabilities, and of grad_logits, for which they come as grad_y · leaf_weight."""
     operands, (trees, splits, _) = unpack_operands(packed), logits.shape
-    children, values = scratch[part, : 2 * splits].reshape(2, splits, -1), scratch[part, -splits - 1 :]
+    children, values = (
+        scratch[part, : 2 * splits].reshape(2, splits, -1),
+        scratch[part, -splits - 1 :],
+    )
     for tree in range(trees * part // parts, trees * (part + 1) // parts):
         descend(operands, logits[tree], children)
         if len(grad_logits):

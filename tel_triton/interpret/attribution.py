@@ -24,12 +24,18 @@ def attribute(layer: TreeEnsemble, x: Tensor, reference: Tensor) -> Attribution:
     as weight · Δx does.
     """
     weight, leaves, bias = weights(layer)
-    points, change = torch.cat([reference[None], x]), x - reference  # row 0 is the reference from here on
+    points, change = (
+        torch.cat([reference[None], x]),
+        x - reference,
+    )  # row 0 is the reference from here on
     tree = torch.arange(layer.num_trees, device="cpu")
     node, reach, levels = torch.zeros_like(tree), x.new_ones(len(x), len(tree)), []
     for _ in range(layer.depth):
         split = weight[tree, node].double()
-        share, logit_change = left_share(layer, points @ split.T + bias[tree, node]), change @ split.T
+        share, logit_change = (
+            left_share(layer, points @ split.T + bias[tree, node]),
+            change @ split.T,
+        )
         slope = torch.where(logit_change == 0, 0, (share[1:] - share[0]) / logit_change)
         sides = torch.stack([share, 1 - share], 2)
         children = (reach[..., None] * (sides[1:] + sides[0]) / 2).flatten(1)
@@ -40,7 +46,9 @@ def attribute(layer: TreeEnsemble, x: Tensor, reference: Tensor) -> Attribution:
     value = leaves[tree, node - weight.shape[1]].double().expand(len(points), -1, -1)
     gain = x.new_zeros(len(x), layer.in_features, layer.out_features)
     for split, share, per_gap, kept in reversed(levels):
-        both = value.new_zeros(len(points), 2 * len(split), layer.out_features).index_copy_(1, kept, value)
+        both = value.new_zeros(len(points), 2 * len(split), layer.out_features).index_copy_(
+            1, kept, value
+        )
         gap = both[:, 0::2] - both[:, 1::2]
         gain += torch.einsum("bnk,np->bpk", per_gap[..., None] * (gap[1:] + gap[0]) / 2, split)
         value = torch.lerp(both[:, 1::2], both[:, 0::2], share[..., None])

@@ -46,11 +46,15 @@ def column_importances(
     parameters = [tensor.double() for tensor in weights(layer)]
     baseline = output(mean, *parameters)
     chunks = sample.split(max(1, CHUNK_ELEMENTS // (x.shape[1] + layer.out_features)))
-    change = torch.cat([(output(x[rows].double(), *parameters) - baseline).abs().sum(1) for rows in chunks])
+    change = torch.cat(
+        [(output(x[rows].double(), *parameters) - baseline).abs().sum(1) for rows in chunks]
+    )
     favour = 1 + (change / change.mean()).nan_to_num()
     kept, weight = _thin(weight * favour, IMPORTANCE_ROWS)
     sample, weight = sample[kept], weight / favour[kept]
-    chunk_rows = max(1, CHUNK_ELEMENTS // (layer.leaf_weight.numel() + layer.in_features * layer.out_features))
+    chunk_rows = max(
+        1, CHUNK_ELEMENTS // (layer.leaf_weight.numel() + layer.in_features * layer.out_features)
+    )
     total = weight.new_zeros(columns)
     for rows, share in zip(sample.split(chunk_rows), weight.split(chunk_rows), strict=True):
         parts = by_column(attribute(layer, x[rows].double(), mean).parts, column, columns)

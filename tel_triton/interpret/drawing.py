@@ -56,7 +56,9 @@ def plot_tree(
     A new figure is sized to the tree; on a given `ax`, the text is scaled to fit.
     """
     check_max_terms(max_terms)
-    reading = read(model)  # without the rows, so that a refusal does not wait for them to be counted
+    reading = read(
+        model
+    )  # without the rows, so that a refusal does not wait for them to be counted
     reading.check_tree(tree)
     root = unpack(reading.layer, tree)
     if any(islice(leaves_of(root), MOST_LEAVES, None)):
@@ -64,7 +66,9 @@ def plot_tree(
             f"a picture holds at most {MOST_LEAVES} leaves, and tree {tree} has more; prune it, or use export_text"
         )
     reading = read(model, x, y, **names)
-    box = _boxes(reading, tree, root, None if row is None else reading.read_row(row).inputs, max_terms)
+    box = _boxes(
+        reading, tree, root, None if row is None else reading.read_row(row).inputs, max_terms
+    )
     key = describe_routing(reading)
     if reading.layer.num_trees > 1:
         key = f"Tree {tree} of {reading.layer.num_trees}. {key}"
@@ -73,15 +77,21 @@ def plot_tree(
     return _draw(box, key, ax)
 
 
-def _boxes(reading: Reading, tree: int, root: Node, inputs: Tensor | None, max_terms: int | None) -> _Box:
+def _boxes(
+    reading: Reading, tree: int, root: Node, inputs: Tensor | None, max_terms: int | None
+) -> _Box:
     census = reading.census
     values = [leaf.value[0].item() for leaf in leaves_of(root)]
 
     def tint(leaf: Leaf) -> tuple[int, float]:
         is_alone = reading.logits and reading.layer.num_trees == 1
-        shares = reading.probabilities(leaf.value) if is_alone else observed_targets(reading, tree, leaf)
+        shares = (
+            reading.probabilities(leaf.value) if is_alone else observed_targets(reading, tree, leaf)
+        )
         if reading.classes and shares is not None:
-            return int(shares.argmax()), (shares.max() - shares.mean()).item() / (1 - 1 / max(2, len(shares)))
+            return int(shares.argmax()), (shares.max() - shares.mean()).item() / (
+                1 - 1 / max(2, len(shares))
+            )
         if reading.classes or len(leaf.value) > 1 or max(values) == min(values):
             return 0, 0.0
         return 0, (leaf.value.item() - min(values)) / (max(values) - min(values))
@@ -95,7 +105,9 @@ def _boxes(reading: Reading, tree: int, root: Node, inputs: Tensor | None, max_t
         rule = describe_split(reading, node, max_terms)
         condition = [*rule.subject, f"{rule.relation} {rule.bound}"]
         notes = [*rule.notes, *([describe_rows(census.rows(tree, node))] if census else [])]
-        lines = _wrapped([" ".join(condition)] if len(" ".join(condition)) <= WRAP else condition, notes)
+        lines = _wrapped(
+            [" ".join(condition)] if len(" ".join(condition)) <= WRAP else condition, notes
+        )
         left = right = None
         if inputs is not None and degree is not None:
             share = left_share(reading.layer, node.weight @ inputs + node.bias).item()
@@ -114,7 +126,9 @@ def _wrapped(lines: list[str], notes: list[str]) -> list[tuple[str, bool]]:
 def _wrap(line: str) -> list[str]:
     """Break at commas where that is enough, so that a number stays beside its name."""
     clauses = [c.replace(" ", GLUE) if len(c) < WRAP else c for c in line.split(", ")]
-    return [part.replace(GLUE, " ") for part in wrap(", ".join(clauses), WRAP, break_on_hyphens=False)]
+    return [
+        part.replace(GLUE, " ") for part in wrap(", ".join(clauses), WRAP, break_on_hyphens=False)
+    ]
 
 
 def _stack(box: _Box, top: float) -> float:
@@ -122,7 +136,9 @@ def _stack(box: _Box, top: float) -> float:
     bottom = top
     for child in box.children:
         bottom = _stack(child, bottom)
-    box.middle = sum(child.middle for child in box.children) / 2 if box.children else top + box.height / 2
+    box.middle = (
+        sum(child.middle for child in box.children) / 2 if box.children else top + box.height / 2
+    )
     if (overhang := top + box.height / 2 - box.middle) > 0:
         bottom += overhang
         for member in box.family():
@@ -137,15 +153,19 @@ def _draw(root: _Box, key: str, ax: "Axes | None") -> "Axes":
     from matplotlib.patches import FancyBboxPatch
     from matplotlib.textpath import text_to_path
 
-    from ..style import COLORS, GREY
+    from ..plot_style import COLORS, GREY
 
     def measure(text: str) -> float:
         """With room to spare, since small text is drawn in whole pixels."""
-        return 1.08 * text_to_path.get_text_width_height_descent(text, FontProperties(size=FONT), False)[0]
+        return (
+            1.08
+            * text_to_path.get_text_width_height_descent(text, FontProperties(size=FONT), False)[0]
+        )
 
     boxes = root.family()
     widths = [
-        2 * PADDING + max(measure(line) for box in boxes if box.level == level for line, _ in box.lines)
+        2 * PADDING
+        + max(measure(line) for box in boxes if box.level == level for line, _ in box.lines)
         for level in range(1 + max(box.level for box in boxes))
     ]
     starts = [PADDING + sum(widths[:level]) + level * COLUMN_GAP for level in range(len(widths))]
@@ -157,25 +177,59 @@ def _draw(root: _Box, key: str, ax: "Axes | None") -> "Axes":
     ax.set(xlim=(0, width), ylim=(height, 0), aspect="equal")
     ax.set_axis_off()
 
-    def write(x: float, y: float, text: str, is_note: bool, alpha: float = 1.0, ha: str = "left") -> None:
+    def write(
+        x: float, y: float, text: str, is_note: bool, alpha: float = 1.0, ha: str = "left"
+    ) -> None:
         color = GREY if is_note else "black"
-        ax.text(x, y, text, size=FONT * scale, color=color, alpha=alpha, ha=ha, va="center", parse_math=False)
+        ax.text(
+            x,
+            y,
+            text,
+            size=FONT * scale,
+            color=color,
+            alpha=alpha,
+            ha=ha,
+            va="center",
+            parse_math=False,
+        )
 
     for box in boxes:
-        left, top, alpha = starts[box.level], box.middle - box.height / 2, 0.4 if box.degree == 0 else 1.0
+        left, top, alpha = (
+            starts[box.level],
+            box.middle - box.height / 2,
+            0.4 if box.degree == 0 else 1.0,
+        )
         color, strength = box.tint
-        fill = [1 - 0.35 * alpha * strength * (1 - channel) for channel in to_rgb(COLORS[color % len(COLORS)])]
-        frame = FancyBboxPatch((left, top), widths[box.level], box.height, "round,pad=0,rounding_size=4")
-        ax.add_patch(frame).set(facecolor=fill, edgecolor=(GREY, alpha), linewidth=0.8 * scale, zorder=2.5)
+        fill = [
+            1 - 0.35 * alpha * strength * (1 - channel)
+            for channel in to_rgb(COLORS[color % len(COLORS)])
+        ]
+        frame = FancyBboxPatch(
+            (left, top), widths[box.level], box.height, "round,pad=0,rounding_size=4"
+        )
+        ax.add_patch(frame).set(
+            facecolor=fill, edgecolor=(GREY, alpha), linewidth=0.8 * scale, zorder=2.5
+        )
         for index, (line, is_note) in enumerate(box.lines):
             write(left + PADDING, top + PADDING + LINE * (index + 0.5), line, is_note, alpha)
         for child, answer in zip(box.children, ("yes", "no"), strict=False):
             start, end = left + widths[box.level], starts[child.level]
             thickness = 0.7 + 4 * (child.rows if child.degree is None else child.degree)
-            path = [start, start + 10, start + 10, end], [box.middle, box.middle, child.middle, child.middle]
+            path = (
+                [start, start + 10, start + 10, end],
+                [box.middle, box.middle, child.middle, child.middle],
+            )
             shade = "#CCCCCC" if child.degree == 0 else GREY
-            ax.plot(*path, color=shade, lw=thickness * scale, solid_capstyle="butt", zorder=1 + thickness / 10)
+            ax.plot(
+                *path,
+                color=shade,
+                lw=thickness * scale,
+                solid_capstyle="butt",
+                zorder=1 + thickness / 10,
+            )
             label = f"{answer} {percent(child.degree)}" if child.degree else answer
-            write(end - 3, child.middle - 9, label, False, 0.4 if child.degree == 0 else 1.0, "right")
+            write(
+                end - 3, child.middle - 9, label, False, 0.4 if child.degree == 0 else 1.0, "right"
+            )
     write(PADDING, height - PADDING - LINE / 2, key, True)
     return ax

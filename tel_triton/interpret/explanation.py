@@ -61,7 +61,13 @@ class Explanation:
 
 
 def explain(
-    model: Readable, row: Any, x: Any = None, y: Any = None, *, max_terms: int | None = 3, **names: Unpack[Names]
+    model: Readable,
+    row: Any,
+    x: Any = None,
+    y: Any = None,
+    *,
+    max_terms: int | None = 3,
+    **names: Unpack[Names],
 ) -> Explanation:
     """The leaves that a row belongs to, the conditions on the way, and what leaves and columns contribute.
 
@@ -72,11 +78,15 @@ def explain(
     reading = read(model, x, y, **names)
     row = reading.read_row(row)
     trees = range(reading.layer.num_trees)
-    leaves = [membership for tree in trees for membership in _memberships(reading, tree, row, max_terms)]
+    leaves = [
+        membership for tree in trees for membership in _memberships(reading, tree, row, max_terms)
+    ]
     baseline, (output,), parts = attribute(reading.layer, row.inputs[None], reading.mean)
     parts = by_column(parts, reading.term_columns, len(reading.columns))[0]
 
-    focus = int(output.argmax())  # of several outputs, the order and the printed account follow the largest
+    focus = int(
+        output.argmax()
+    )  # of several outputs, the order and the printed account follow the largest
     # In one tree the reader asks where the row belongs; among many, which leaves matter.
     leaves.sort(key=lambda m: -m.degree if len(trees) == 1 else -abs(_amount(m, focus)))
     columns = parts[:, focus].abs().argsort(descending=True, stable=True).tolist()
@@ -101,7 +111,9 @@ def explain(
     ]
     return Explanation(
         _as_output(output),
-        dict(zip(reading.classes, reading.probabilities(output).tolist(), strict=True)) if reading.logits else {},
+        dict(zip(reading.classes, reading.probabilities(output).tolist(), strict=True))
+        if reading.logits
+        else {},
         leaves,
         _as_output(baseline),
         {reading.columns[i]: _as_output(parts[i]) for i in columns},
@@ -109,11 +121,15 @@ def explain(
     )
 
 
-def _memberships(reading: Reading, tree: int, row: Case, max_terms: int | None) -> Iterator[Membership]:
+def _memberships(
+    reading: Reading, tree: int, row: Case, max_terms: int | None
+) -> Iterator[Membership]:
     def descend(node: Node, degree: float, path: tuple[Condition, ...]) -> Iterator[Membership]:
         if isinstance(node, Leaf):
             summary = "; ".join(describe_leaf(reading, tree, node))
-            yield Membership(tree, node.index, degree, _as_output(degree * node.value), path, summary)
+            yield Membership(
+                tree, node.index, degree, _as_output(degree * node.value), path, summary
+            )
             return
         to_left = left_share(reading.layer, node.weight @ row.inputs + node.bias).item()
         for child, is_left, share in ((node.left, True, to_left), (node.right, False, 1 - to_left)):

@@ -13,6 +13,8 @@ def feature_importances(model: Readable, x: Any) -> ndarray:
 
     They add up to 1, unless the output never changes.
     """
-    reading = read(model, x if isinstance(model, TreeEnsemble) else None)  # an estimator knows its means
+    reading = read(
+        model, x if isinstance(model, TreeEnsemble) else None
+    )  # an estimator knows its means
     inputs = reading.read_rows(x)
     return reading.importances(inputs, unit_weights(inputs))

@@ -21,16 +21,24 @@ def describe_leaf(reading: Reading, tree: int, leaf: Leaf) -> list[str]:
         lines.append(describe_rows(reading.census.rows(tree, leaf)))
         if (observed := observed_targets(reading, tree, leaf)) is not None:
             if reading.class_names:
-                lines.append("observed " + _by_class(reading.class_names, observed, _observed_share))
+                lines.append(
+                    "observed " + _by_class(reading.class_names, observed, _observed_share)
+                )
             else:
-                lines.append(f"observed mean {', '.join(f'{value:.{max(5, reading.digits)}g}' for value in observed)}")
+                lines.append(
+                    f"observed mean {', '.join(f'{value:.{max(5, reading.digits)}g}' for value in observed)}"
+                )
     return lines
 
 
 def observed_targets(reading: Reading, tree: int, leaf: Leaf) -> Tensor | None:
     """The mean target of the leaf's rows, each counted by its membership."""
     census = reading.census
-    if not census or not census.target_sum.numel() or census.support[tree, leaf.index] < FEWEST_ROWS:
+    if (
+        not census
+        or not census.target_sum.numel()
+        or census.support[tree, leaf.index] < FEWEST_ROWS
+    ):
         return None
     return census.target_sum[tree, leaf.index] / census.support[tree, leaf.index]
 
@@ -50,7 +58,11 @@ def describe_output(reading: Reading, output: Tensor, style: str) -> str:
     if len(output) == 1:
         unit = f" to the log-odds of {reading.class_names[1]}" if reading.logits else ""
         return f"{output.item():{style}}{unit}"
-    names = reading.class_names if len(reading.class_names) == len(output) else [f"y{i}" for i in range(len(output))]
+    names = (
+        reading.class_names
+        if len(reading.class_names) == len(output)
+        else [f"y{i}" for i in range(len(output))]
+    )
     return _largest(names, output, lambda name, value: f"{name} {value:{style}}")
 
 
@@ -75,6 +87,10 @@ def _by_class(classes: Sequence[str], shares: Tensor, describe: Callable[[str, f
 
 
 def _largest(names: Sequence[str], values: Tensor, describe: Callable[[str, float], str]) -> str:
-    order = range(len(values)) if len(values) <= MOST_CLASSES else values.topk(MOST_CLASSES - 1).indices.tolist()
+    order = (
+        range(len(values))
+        if len(values) <= MOST_CLASSES
+        else values.topk(MOST_CLASSES - 1).indices.tolist()
+    )
     parts = [describe(names[i], values[i].item()) for i in order]
     return ", ".join(parts + [f"{len(values) - len(order)} smaller"] * (len(order) < len(values)))

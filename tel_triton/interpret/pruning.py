@@ -13,7 +13,15 @@ from .structure import Leaf, Node, Split, leaves_of, left_share, pack, unpack
 M = TypeVar("M", bound=Readable)
 
 
-def prune(model: M, x: Any, y: Any = None, *, min_rows: float = 5, alpha: float = 0.05, logits: bool = False) -> M:
+def prune(
+    model: M,
+    x: Any,
+    y: Any = None,
+    *,
+    min_rows: float = 5,
+    alpha: float = 0.05,
+    logits: bool = False,
+) -> M:
     """A copy of the model without the branches that the held-out rows x do not support.
 
     A branch goes if the memberships of its rows add up to less than `min_rows`, and they follow its sibling.
@@ -29,7 +37,10 @@ def prune(model: M, x: Any, y: Any = None, *, min_rows: float = 5, alpha: float 
     inputs, targets = reading.data(x, y)
     pruner = _Pruner(reading, inputs, targets, min_rows, alpha)
     everyone = _Rows(torch.arange(len(inputs), device="cpu"), unit_weights(inputs))
-    roots = [pruner.prune(unpack(reading.layer, tree), everyone) for tree in range(reading.layer.num_trees)]
+    roots = [
+        pruner.prune(unpack(reading.layer, tree), everyone)
+        for tree in range(reading.layer.num_trees)
+    ]
     if isinstance(model, TreeEnsemble):
         return cast(M, pack(roots, model))
     smaller = replace(reading, layer=pack(roots, reading.layer))
@@ -62,7 +73,9 @@ def p_value(membership: Tensor, share: Tensor, targets: Tensor) -> float:
         return 1.0
     variances, directions = torch.linalg.eigh(residual.T @ (weight[:, None] * residual))
     free = variances > 1e-8  # targets that add up to a constant lose a degree of freedom
-    return _chi_squared(contrast @ residual @ directions[:, free], variances[free], contrast, int(free.sum()))
+    return _chi_squared(
+        contrast @ residual @ directions[:, free], variances[free], contrast, int(free.sum())
+    )
 
 
 def _chi_squared(score: Tensor, variances: Tensor, contrast: Tensor, freedom: int) -> float:
@@ -102,18 +115,29 @@ class _Pruner:
         else:
             left, right = self.prune(node.left, to_left), self.prune(node.right, to_right)
             # A split above one that stays must stay too, though its sides may be alike on average.
-            if isinstance(left, Split) or isinstance(right, Split) or self._sides_differ(rows, share):
+            if (
+                isinstance(left, Split)
+                or isinstance(right, Split)
+                or self._sides_differ(rows, share)
+            ):
                 return Split(node.weight, node.bias, (left, right).__getitem__)
         return Leaf(next(leaves_of(node)).index, self._merged(node, rows))
 
     def _share(self, split: Split, rows: _Rows) -> Tensor:
         inputs, weight = self.inputs, split.weight
         # Copying a row takes several times as long as multiplying it.
-        logit = (inputs @ weight)[rows.index] if 4 * len(rows.index) > len(inputs) else inputs[rows.index] @ weight
+        logit = (
+            (inputs @ weight)[rows.index]
+            if 4 * len(rows.index) > len(inputs)
+            else inputs[rows.index] @ weight
+        )
         return left_share(self.reading.layer, logit + split.bias)
 
     def _sides_differ(self, rows: _Rows, share: Tensor) -> bool:
-        return self.targets is None or p_value(rows.membership, share, self.targets[rows.index]) <= self.alpha
+        return (
+            self.targets is None
+            or p_value(rows.membership, share, self.targets[rows.index]) <= self.alpha
+        )
 
     def _merged(self, node: Node, rows: _Rows) -> Tensor:
         """The mean of a subtree's leaves over its rows."""
@@ -123,10 +147,16 @@ class _Pruner:
             return support @ values
         # In a mean of logits, one confident leaf with few rows would outvote the others.
         logits = (self.reading.log_probabilities(values) + support.log()[:, None]).logsumexp(0)
-        return logits.diff() if values.shape[1] == 1 else logits - logits.mean() + support @ values.mean(1)
+        return (
+            logits.diff()
+            if values.shape[1] == 1
+            else logits - logits.mean() + support @ values.mean(1)
+        )
 
     def _support(self, node: Node, rows: _Rows) -> list[Tensor]:
         if isinstance(node, Leaf):
             return [rows.membership.sum()]
         share = self._share(node, rows)
-        return self._support(node.left, rows.scaled(share)) + self._support(node.right, rows.scaled(1 - share))
+        return self._support(node.left, rows.scaled(share)) + self._support(
+            node.right, rows.scaled(1 - share)
+        )

@@ -65,7 +65,11 @@ class Reading:
     @cached_property
     def mean(self) -> Tensor:
         """Without rows to count, the inputs are taken to be standardised."""
-        return self.census.mean if self.census else torch.zeros(len(self.terms), dtype=torch.float64, device="cpu")
+        return (
+            self.census.mean
+            if self.census
+            else torch.zeros(len(self.terms), dtype=torch.float64, device="cpu")
+        )
 
     @cached_property
     def spread(self) -> Tensor:
@@ -92,20 +96,27 @@ class Reading:
     def data(self, x: Any, y: Any) -> tuple[Tensor, Tensor | None]:
         inputs, targets = self.read_rows(x), None if y is None else self.read_targets(y)
         if targets is not None and len(targets) != len(inputs):
-            raise ValueError(f"y must have one entry for each of the {len(inputs)} rows, got {len(targets)}")
+            raise ValueError(
+                f"y must have one entry for each of the {len(inputs)} rows, got {len(targets)}"
+            )
         return inputs, targets
 
     def counted(self, inputs: Tensor, targets: Tensor | None) -> "Reading":
         """With these rows behind the leaves. Known means and spreads stay, and so the rules' wording does."""
         census = take_census(self.layer, inputs, targets, unit_weights(inputs))
-        return replace(self, census=replace(census, mean=self.mean, spread=self.spread) if self.census else census)
+        return replace(
+            self,
+            census=replace(census, mean=self.mean, spread=self.spread) if self.census else census,
+        )
 
     def importances(self, inputs: Tensor, weight: Tensor) -> np.ndarray:
         columns = self.term_columns, len(self.columns)
         return column_importances(self.layer, inputs, weight, self.mean, *columns).numpy()
 
     def log_probabilities(self, logits: Tensor) -> Tensor:
-        return (logits if logits.shape[-1] > 1 else torch.cat([logits * 0, logits], -1)).log_softmax(-1)
+        return (
+            logits if logits.shape[-1] > 1 else torch.cat([logits * 0, logits], -1)
+        ).log_softmax(-1)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return self.log_probabilities(logits).exp()
@@ -134,9 +145,13 @@ def read(model: Readable, x: Any = None, y: Any = None, **names: Unpack[Names]) 
     elif isinstance(model, Estimator):
         reading = model._reading()
         if (given := names.get("feature_names")) is not None:
-            reading = replace(reading, columns=_as_names("feature_names", given, len(reading.columns)))
+            reading = replace(
+                reading, columns=_as_names("feature_names", given, len(reading.columns))
+            )
     else:
-        raise TypeError(f"model must be a TreeEnsemble, TELClassifier or TELRegressor, got {type(model).__name__}")
+        raise TypeError(
+            f"model must be a TreeEnsemble, TELClassifier or TELRegressor, got {type(model).__name__}"
+        )
     if (given := names.get("class_names")) is not None:
         count = len(reading.classes) or max(2, reading.layer.out_features)
         reading = replace(reading, classes=_as_names("class_names", given, count))
@@ -164,7 +179,9 @@ def check_max_terms(value: int | None) -> None:
 def _as_names(argument: str, given: Sequence[Any], count: int) -> list[str]:
     names = [str(name) for name in given]
     if len(names) != count or len(set(names)) != count:
-        raise ValueError(f"{argument} must be {count} different names, got {len(set(names))} in {len(names)}")
+        raise ValueError(
+            f"{argument} must be {count} different names, got {len(set(names))} in {len(names)}"
+        )
     return names
 
 
@@ -176,7 +193,9 @@ def _read_layer(layer: TreeEnsemble, x: Any, y: Any, names: Names) -> Reading:
     columns = [f"x{i}" for i in range(features)]
     if (given := names.get("feature_names")) is not None:
         columns = _as_names("feature_names", given, features)
-    elif len(given := list(_by_name(x))) == features and all(isinstance(name, str) for name in given):
+    elif len(given := list(_by_name(x))) == features and all(
+        isinstance(name, str) for name in given
+    ):
         columns = _as_names("the columns of x", given, features)
 
     def read_rows(x: Any) -> Tensor:
@@ -184,13 +203,19 @@ def _read_layer(layer: TreeEnsemble, x: Any, y: Any, names: Names) -> Reading:
         if named.keys() == set(columns):
             x = np.array([named[name] for name in columns]).T
         elif isinstance(x, Mapping) or named.keys() & set(columns):
-            raise ValueError(f"the names in x must be the feature names, {columns}, got {list(named)}")
-        rows = _as_tensor("x", x).to(next(layer.parameters()).dtype).double()  # rounded as the layer would get them
+            raise ValueError(
+                f"the names in x must be the feature names, {columns}, got {list(named)}"
+            )
+        rows = (
+            _as_tensor("x", x).to(next(layer.parameters()).dtype).double()
+        )  # rounded as the layer would get them
         if rows.shape[-1:] != (features,) or not rows.numel():
             raise ValueError(f"x must have shape [rows >= 1, {features}], got {list(rows.shape)}")
         rows = rows.reshape(-1, features)
         if bad := (~rows.isfinite()).any(0).nonzero().flatten().tolist():
-            raise ValueError(f"a bare layer's inputs must be finite, got NaN or infinity in features {bad}")
+            raise ValueError(
+                f"a bare layer's inputs must be finite, got NaN or infinity in features {bad}"
+            )
         return rows
 
     def read_row(row: Any) -> Case:

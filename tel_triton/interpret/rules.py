@@ -58,7 +58,12 @@ def describe_routing(reading: Reading) -> str:
 
 
 def describe_split(
-    reading: Reading, split: Split, max_terms: int | None, *, left: bool = True, row: Case | None = None
+    reading: Reading,
+    split: Split,
+    max_terms: int | None,
+    *,
+    left: bool = True,
+    row: Case | None = None,
 ) -> Rule:
     """The split's rule. Its notes speak of the right branch if `left` is false, and only of `row`'s gaps."""
     size = split.weight.abs() * reading.spread
@@ -66,8 +71,12 @@ def describe_split(
     used = order[split.weight[order] != 0].tolist()
     terms = [reading.terms[i] for i in used]
     if not used:
-        return Rule(("the share of every row",), "is", _branch_percent(reading, split.bias, True), (), ())
-    has_levels = all(term.column == terms[0].column and term.kind in ("category", "missing") for term in terms)
+        return Rule(
+            ("the share of every row",), "is", _branch_percent(reading, split.bias, True), (), ()
+        )
+    has_levels = all(
+        term.column == terms[0].column and term.kind in ("category", "missing") for term in terms
+    )
     rule = _describe_levels(reading, split, terms[0].column, left) if has_levels else None
     return rule or _describe_sum(reading, split, used, max_terms, left, row)
 
@@ -99,11 +108,18 @@ def _describe_levels(reading: Reading, split: Split, column: int, left: bool) ->
         if share not in ("0%", "<1%", ">99%", "100%")
     )
     bound = named[0] if len(named) == 1 else f"one of {', '.join(named)}"
-    return Rule((reading.columns[column],), "is" if names_left else "is not", bound, notes, (column,))
+    return Rule(
+        (reading.columns[column],), "is" if names_left else "is not", bound, notes, (column,)
+    )
 
 
 def _describe_sum(
-    reading: Reading, split: Split, used: list[int], max_terms: int | None, left: bool, row: Case | None
+    reading: Reading,
+    split: Split,
+    used: list[int],
+    max_terms: int | None,
+    left: bool,
+    row: Case | None,
 ) -> Rule:
     terms, mean = reading.terms, reading.mean
     shown, gaps = _choose_terms(terms, used, max_terms)
@@ -130,27 +146,37 @@ def _describe_sum(
         notes.append(f"if missing, {_branch_percent(reading, logit, left)} yes")
     elif stand_ins:
         values = {i: _rounded(value, resolution / abs(factor[i])) for i, value in stand_ins.items()}
-        notes.append("if missing, " + ", ".join(f"{_label(reading, terms[i])} = {values[i]}" for i in values))
+        notes.append(
+            "if missing, " + ", ".join(f"{_label(reading, terms[i])} = {values[i]}" for i in values)
+        )
     if hidden:
         size = split.weight.abs() * reading.spread
         share = percent(1 - (size[hidden].sum() / size.sum()).nan_to_num().item())
-        notes.append(f"largest {len(shown)} of {len(shown) + len(hidden)} terms, {share} of the weight")
+        notes.append(
+            f"largest {len(shown)} of {len(shown) + len(hidden)} terms, {share} of the weight"
+        )
         if row is not None:
             rest = (split.weight * (row.inputs - mean))[hidden].sum().item() / lead
             notes.append(f"here the others add {_rounded(rest, resolution)}")
 
     subject = [_label(reading, terms[shown[0]])]
-    subject += [f"{'−+'[factor[i] > 0]} {abs(factor[i]):g} × {_label(reading, terms[i])}" for i in shown[1:]]
+    subject += [
+        f"{'−+'[factor[i] > 0]} {abs(factor[i]):g} × {_label(reading, terms[i])}" for i in shown[1:]
+    ]
     return Rule(
         tuple(subject),
         "≥" if lead > 0 else "≤",
-        number(threshold, reading.column_spread.get(terms[shown[0]].column, inf)) if reading.is_hard else bound,
+        number(threshold, reading.column_spread.get(terms[shown[0]].column, inf))
+        if reading.is_hard
+        else bound,
         tuple(notes),
         tuple(dict.fromkeys(terms[i].column for i in shown)),
     )
 
 
-def _choose_terms(terms: Sequence[Term], used: list[int], most: int | None) -> tuple[list[int], dict[int, int]]:
+def _choose_terms(
+    terms: Sequence[Term], used: list[int], most: int | None
+) -> tuple[list[int], dict[int, int]]:
     """The terms of the sum, and for each column's first, the missing term that a note will tell instead."""
     missing = {term.column: i for i, term in enumerate(terms) if term.kind == "missing"}
     shown: list[int] = []

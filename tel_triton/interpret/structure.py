@@ -10,7 +10,9 @@ from torch import Tensor
 
 from .. import MAX_GAMMA, TreeEnsemble, leaf_probabilities
 
-ALWAYS_LEFT = MAX_GAMMA  # a padding split's bias: outside the band at any gamma, so it gets no gradient
+ALWAYS_LEFT = (
+    MAX_GAMMA  # a padding split's bias: outside the band at any gamma, so it gets no gradient
+)
 WEIGHT_NAMES = "split_weight", "leaf_weight", "split_bias"
 
 
@@ -50,7 +52,11 @@ def blank_layer(*shape: int, **options: Any) -> TreeEnsemble:
 def weights(layer: TreeEnsemble) -> tuple[Tensor, Tensor, Tensor]:
     """The split weights, leaf weights and split biases, detached, with zeros where there is no bias."""
     weight = layer.split_weight.detach()
-    bias = weight.new_zeros(weight.shape[:2]) if layer.split_bias is None else layer.split_bias.detach()
+    bias = (
+        weight.new_zeros(weight.shape[:2])
+        if layer.split_bias is None
+        else layer.split_bias.detach()
+    )
     return weight, layer.leaf_weight.detach(), bias
 
 
@@ -60,7 +66,9 @@ def plain_view(layer: TreeEnsemble) -> TreeEnsemble:
     modes = [(module, module.training) for module in layer.modules()]
     layer.eval()  # in training, reading a weight under spectral_norm would change it
     try:
-        if any(isinstance(value, Tensor) for name, value in vars(layer).items() if name in WEIGHT_NAMES):
+        if any(
+            isinstance(value, Tensor) for name, value in vars(layer).items() if name in WEIGHT_NAMES
+        ):
             # torch.nn.utils.prune and weight_norm keep a plain tensor, which is stale until the next forward.
             layer(next(layer.parameters()).new_zeros(0, layer.in_features))
         sources = weights(layer)
@@ -81,7 +89,9 @@ def _settings(layer: TreeEnsemble) -> dict[str, Any]:
 def left_share(layer: TreeEnsemble, logit: Tensor) -> Tensor:
     """How much of a row with this logit the layer sends left."""
     one = logit.new_ones(1, 1, 1)
-    return leaf_probabilities(logit[..., None], one, gamma=layer.gamma, routing=layer.routing)[..., 0, 0]
+    return leaf_probabilities(logit[..., None], one, gamma=layer.gamma, routing=layer.routing)[
+        ..., 0, 0
+    ]
 
 
 def unpack(layer: TreeEnsemble, tree: int) -> Node:
@@ -91,9 +101,14 @@ def unpack(layer: TreeEnsemble, tree: int) -> Node:
     def build(node: int) -> Node:
         if node >= len(bias):
             return Leaf(node - len(bias), leaves[node - len(bias)].double())
-        if not weight[node].any() and (share := left_share(layer, bias[node].double()).item()) in (0, 1):
+        if not weight[node].any() and (share := left_share(layer, bias[node].double()).item()) in (
+            0,
+            1,
+        ):
             return build(2 * node + 2 - int(share))
-        return Split(weight[node].double(), bias[node].double(), lambda side: build(2 * node + 1 + side))
+        return Split(
+            weight[node].double(), bias[node].double(), lambda side: build(2 * node + 1 + side)
+        )
 
     return build(0)
 

@@ -46,6 +46,8 @@ class Term:
             case "category":
                 return np.where(values >= 0, values == self.low, np.nan)
             case "effect":
-                return np.append(self.effects, np.nan)[np.where(values >= 0, values, -1).astype(int)]
+                return np.append(self.effects, np.nan)[
+                    np.where(values >= 0, values, -1).astype(int)
+                ]
             case "missing":
                 return np.isnan(values).astype(float)

@@ -36,7 +36,9 @@ def export_text(
     return "\n".join([*lines, describe_routing(reading)])
 
 
-def _lines(reading: Reading, tree: int, node: Node, max_terms: int | None, branch: str, indent: str) -> Iterator[str]:
+def _lines(
+    reading: Reading, tree: int, node: Node, max_terms: int | None, branch: str, indent: str
+) -> Iterator[str]:
     if isinstance(node, Leaf):
         yield f"{branch}leaf {node.index}: {'; '.join(describe_leaf(reading, tree, node))}"
         return

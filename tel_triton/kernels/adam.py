@@ -6,9 +6,9 @@ A program owns a tile of the gradient's rows, and so the same rows of each table
 import triton.language as tl
 from torch import Tensor
 
-from .card import on_device_of
-from .launch import cdiv, launchable, power_of_2, rounded
-from .replay import launch
+from .runtime.device import on_device_of
+from .runtime.jit import cdiv, jit_kernel, power_of_2, rounded
+from .runtime.replay import launch
 
 TILE = 1024  # numbers that a program holds from each table at a time; not tuned
 
@@ -27,7 +27,7 @@ def update_rows(
         )  # fmt: skip
 
 
-@launchable
+@jit_kernel
 def lazy_adam(
     row_ptr: tl.tensor, gradient_ptr: tl.tensor, weight_ptr: tl.tensor, average_ptr: tl.tensor, square_ptr: tl.tensor,
     step_ptr: tl.tensor, count: tl.tensor, height: tl.tensor,

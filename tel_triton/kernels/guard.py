@@ -14,18 +14,19 @@ import torch
 from torch import Tensor
 
 from ..checks import cause_of, is_capturing
-from ..problem import Problem, Wanted
-from . import compiler, passes
-from .card import INTERPRETED, launch_context
-from .dense_launch import Blocks
-from .job import Job
-from .launch import VOTES
+from ..problem import NeedsGrad, Problem
+from . import passes
+from .dense.launcher import DenseLauncher
 from .passes import Algorithms
-from .replay import calls_of
-from .sparse_launch import Walk
+from .runtime import compiler
+from .runtime.device import INTERPRETED, launch_context
+from .runtime.jit import VOTES
+from .runtime.job import Job
+from .runtime.replay import calls_of
+from .sparse.launcher import SparseLauncher
 
 ROWS = 200  # a few tiles, and a ragged one
-ALL_GRADIENTS = Wanted(True, True, True, True)
+ALL_GRADIENTS = NeedsGrad(True, True, True, True)
 
 Pass = Callable[[], Sequence[Tensor | None]]
 
@@ -33,14 +34,18 @@ Pass = Callable[[], Sequence[Tensor | None]]
 class Verdict(Enum):
     PASSED = auto()
     FAILED = auto()
-    POSTPONED = auto()  # the check waits for the GPU, which is not allowed while a CUDA graph is captured
+    POSTPONED = (
+        auto()
+    )  # the check waits for the GPU, which is not allowed while a CUDA graph is captured
 
 
-_passed: set[tuple[Job, bool, Wanted | None]] = set()
-_failed: set[Job] = set()  # for good and in both passes, since backward must not read a tape that forward did not write
+_passed: set[tuple[Job, bool, NeedsGrad | None]] = set()
+_failed: set[Job] = (
+    set()
+)  # for good and in both passes, since backward must not read a tape that forward did not write
 
 
-def fit_fault(blocks: Blocks, is_gated: bool) -> str | None:
+def fit_fault(blocks: DenseLauncher, is_gated: bool) -> str | None:
     """Why the blocks' kernels do not compile or fit the card, or None if they do.
 
     Backward counts too, since the plan that is chosen lays out the tape for both passes.
@@ -50,12 +55,12 @@ def fit_fault(blocks: Blocks, is_gated: bool) -> str | None:
     return _fit_fault(_small_job(blocks)[1], is_gated)
 
 
-def verdict(algorithms: Algorithms, problem: Problem, wanted: Wanted | None) -> Verdict:
+def verdict(algorithms: Algorithms, problem: Problem, needs_grad: NeedsGrad | None) -> Verdict:
     """Whether the blocks, if there are any, agree with the walk. `wanted` is None for a forward pass."""
     if algorithms.blocks is None or INTERPRETED or problem.x.is_meta:
         return Verdict.PASSED
     job, kind = _small_job(algorithms.blocks)
-    check = job, algorithms.walk is not None, wanted
+    check = job, algorithms.walk is not None, needs_grad
     if kind in _failed:
         return Verdict.FAILED
     if check in _passed:
@@ -68,16 +73,21 @@ def verdict(algorithms: Algorithms, problem: Problem, wanted: Wanted | None) -> 
         )
         return Verdict.POSTPONED
     if fault := _result_fault(*check, problem):
-        warn_of_walk(algorithms.blocks, fault)  # first, so that where warnings are errors no later call walks unseen
+        warn_of_walk(
+            algorithms.blocks, fault
+        )  # first, so that where warnings are errors no later call walks unseen
         _failed.add(kind)
         return Verdict.FAILED
     _passed.add(check)
     return Verdict.PASSED
 
 
-def warn_of_walk(blocks: Blocks, fault: str) -> None:
+def warn_of_walk(blocks: DenseLauncher, fault: str) -> None:
     """Once for each kind of layer."""
-    _warn_once(_small_job(blocks)[1], f"The tensor-core kernels {fault}. This layer now takes the slower walk.")
+    _warn_once(
+        _small_job(blocks)[1],
+        f"The tensor-core kernels {fault}. This layer now takes the slower walk.",
+    )
 
 
 @cache
@@ -86,12 +96,14 @@ def _warn_once(kind: Job, message: str) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _small_job(blocks: Blocks) -> tuple[Job, Job]:
+def _small_job(blocks: DenseLauncher) -> tuple[Job, Job]:
     """A job that compiles to the same blocks, and its kind, which is the same in both passes."""
     job = blocks.job
     shape = job.shape._replace(rows=ROWS, trees=blocks.top_trees + 1 if job.shape.depth <= 6 else 1)
     # With these settings its programs loop, and a probe chooses its blocks.
-    small = job._replace(shape=shape, settings=job.settings._replace(block_programs=0, dense_share=0))
+    small = job._replace(
+        shape=shape, settings=job.settings._replace(block_programs=0, dense_share=0)
+    )
     return small, small._replace(is_deterministic=False)
 
 
@@ -101,13 +113,22 @@ def _fit_fault(job: Job, is_gated: bool) -> str | None:
         return torch.empty(shape, dtype=dtype, device="meta")
 
     problem, grad_y = _inputs(job, empty, gamma=1.0)
-    algorithms = Algorithms(Walk(job) if is_gated else None, Blocks(job))
+    algorithms = Algorithms(SparseLauncher(job) if is_gated else None, DenseLauncher(job))
     calls = calls_of(partial(passes.run, algorithms, problem, None, None, None))
-    wanted = ALL_GRADIENTS._replace(split_bias=problem.split_bias is not None)
+    needs_grad = ALL_GRADIENTS._replace(split_bias=problem.split_bias is not None)
     calls += calls_of(
-        partial(passes.run, algorithms, problem._replace(gamma=empty(torch.float32)), None, grad_y, wanted)
+        partial(
+            passes.run,
+            algorithms,
+            problem._replace(gamma=empty(torch.float32)),
+            None,
+            grad_y,
+            needs_grad,
+        )
     )
-    calls = [call for call in calls if call.choices is not compiler.NO_CHOICES]  # the others need little memory
+    calls = [
+        call for call in calls if call.choices is not compiler.NO_CHOICES
+    ]  # the others need little memory
     try:
         compiler.compile_together(calls)
         for call in calls:
@@ -117,7 +138,9 @@ def _fit_fault(job: Job, is_gated: bool) -> str | None:
     return None
 
 
-def _result_fault(job: Job, is_gated: bool, wanted: Wanted | None, like: Problem) -> str | None:
+def _result_fault(
+    job: Job, is_gated: bool, needs_grad: NeedsGrad | None, like: Problem
+) -> str | None:
     device = like.x.device
     generator = np.random.default_rng(0)  # PyTorch's would raise inside a batched backward
 
@@ -130,9 +153,11 @@ def _result_fault(job: Job, is_gated: bool, wanted: Wanted | None, like: Problem
     problem, grad_y = _inputs(job, random, gamma)
     # The walk alone gets an open gate, or else it would be compiled a second time.
     gate = torch.zeros(VOTES.value, dtype=torch.int32, device=device) if is_gated else None
-    blocks = Algorithms(Walk(job) if is_gated else None, Blocks(job))
-    run_blocks: Pass = partial(passes.run, blocks, problem, None, grad_y, wanted, gate)
-    run_walk: Pass = partial(passes.run, Algorithms(Walk(job), None), problem, None, grad_y, wanted, gate)
+    blocks = Algorithms(SparseLauncher(job) if is_gated else None, DenseLauncher(job))
+    run_blocks: Pass = partial(passes.run, blocks, problem, None, grad_y, needs_grad, gate)
+    run_walk: Pass = partial(
+        passes.run, Algorithms(SparseLauncher(job), None), problem, None, grad_y, needs_grad, gate
+    )
 
     compiler.compile_together(calls_of(run_blocks) + calls_of(run_walk))
     expected = run_walk()
@@ -140,7 +165,9 @@ def _result_fault(job: Job, is_gated: bool, wanted: Wanted | None, like: Problem
         found = run_blocks()
     except torch.OutOfMemoryError:  # that is no fault of the kernels
         raise
-    except Exception as error:  # a form for fewer gradients, or for deterministic mode, is first compiled here
+    except (
+        Exception
+    ) as error:  # a form for fewer gradients, or for deterministic mode, is first compiled here
         return _describe(error)
     tolerance = 1e-3 if all(dtype in (torch.float32, None) for dtype in job.dtypes) else 2e-2
     for ours, right in zip(found, expected, strict=True):
@@ -159,7 +186,9 @@ def _inputs(job: Job, make: Callable[..., Tensor], gamma: float | Tensor) -> tup
         x=make(dtypes.x, rows, features),
         split_weight=make(dtypes.split_weight, trees, 2**depth - 1, features),
         leaf_weight=make(dtypes.leaf_weight, trees, 2**depth, outputs),
-        split_bias=None if dtypes.split_bias is None else make(dtypes.split_bias, trees, 2**depth - 1),
+        split_bias=None
+        if dtypes.split_bias is None
+        else make(dtypes.split_bias, trees, 2**depth - 1),
         gamma=gamma,
         routing=job.routing,
         sum_trees=job.sum_trees,

@@ -14,7 +14,13 @@ import torch
 from numpy import ndarray
 from scipy.sparse import issparse
 from sklearn.base import BaseEstimator
-from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state, check_scalar
+from sklearn.utils import (
+    Tags,
+    check_array,
+    check_consistent_length,
+    check_random_state,
+    check_scalar,
+)
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
@@ -53,7 +59,9 @@ LIMITS = {
 CHOICES = {"init": ("auto", "random", "greedy"), "encoding": ("auto", "linear", "piecewise")}
 
 
-@dataclass(eq=False, repr=False)  # only for `__init__`, whose signature tells scikit-learn the parameters
+@dataclass(
+    eq=False, repr=False
+)  # only for `__init__`, whose signature tells scikit-learn the parameters
 class TELEstimator(BaseEstimator, ABC):
     """Soft decision trees on a table of numbers, categories and gaps.
 
@@ -101,7 +109,14 @@ class TELEstimator(BaseEstimator, ABC):
     verbose: bool | str = "auto"
 
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, X_val: Any = None, y_val: Any = None
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
+        X_val: Any = None,
+        y_val: Any = None,
     ) -> Self:
         """Fit to an array, a sparse matrix or a frame.
 
@@ -110,7 +125,9 @@ class TELEstimator(BaseEstimator, ABC):
             groups: each row's subject, site or the like. A group is never divided between fitting and validation.
             X_val, y_val: the rows that stop the training, in place of a share of X.
         """
-        self.__dict__.pop("layer_", None)  # if this fit fails, the last one's trees must not meet its columns
+        self.__dict__.pop(
+            "layer_", None
+        )  # if this fit fails, the last one's trees must not meet its columns
         self._check_parameters()
         if (X_val is None) != (y_val is None):
             raise ValueError("X_val and y_val must be given together")
@@ -121,7 +138,9 @@ class TELEstimator(BaseEstimator, ABC):
         check_consistent_length(table.columns[0], y)
         weight = _check_weight(sample_weight, len(y))
         self._columns = find_columns(table, weight > 0)
-        sample = sort_rows(to_matrix(table, self._columns), y, weight, _check_groups(groups, weight))
+        sample = sort_rows(
+            to_matrix(table, self._columns), y, weight, _check_groups(groups, weight)
+        )
         validation = None if X_val is None else self._read_validation(X_val, y_val, sample)
         # Training must not depend on the mode that the caller's own PyTorch code has left on.
         with torch.inference_mode(False), torch.enable_grad():
@@ -151,7 +170,9 @@ class TELEstimator(BaseEstimator, ABC):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Pickles of version 0.1.0 hold no predictor."""
-        super().__setstate__(state | ({"_predictor": Predictor(state["_terms"])} if "_terms" in state else {}))
+        super().__setstate__(
+            state | ({"_predictor": Predictor(state["_terms"])} if "_terms" in state else {})
+        )
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -204,14 +225,20 @@ class TELEstimator(BaseEstimator, ABC):
     def _targets(self, name: str, y: Any) -> ndarray:
         known, names = getattr(self, "_target_names", None), _target_names(y)
         if known and names and names != known:
-            raise ValueError(f"{name} must have the columns that y had in fit, {known}, got {names}")
+            raise ValueError(
+                f"{name} must have the columns that y had in fit, {known}, got {names}"
+            )
         return self._read_targets(without_gaps(name, y))
 
     def _read_validation(self, X_val: Any, y_val: Any, training: Sample) -> Sample:
         matrix, y = self._matrix(X_val), self._targets("y_val", y_val)
         if len(y) != len(matrix):
-            raise ValueError(f"y_val must have one entry for each of the {len(matrix)} rows of X_val, got {len(y)}")
-        is_outside = (matrix < np.fmin.reduce(training.matrix)) | (matrix > np.fmax.reduce(training.matrix))
+            raise ValueError(
+                f"y_val must have one entry for each of the {len(matrix)} rows of X_val, got {len(y)}"
+            )
+        is_outside = (matrix < np.fmin.reduce(training.matrix)) | (
+            matrix > np.fmax.reduce(training.matrix)
+        )
         if is_outside.mean() > 0.5:
             warnings.warn(
                 "most values of X_val lie outside the range of X. In a Pipeline, pass transform_input=['X_val'], "
@@ -224,7 +251,9 @@ class TELEstimator(BaseEstimator, ABC):
         rng, is_single = _generator(self.random_state), self.num_trees == 1
         piecewise = not is_single if self.encoding == "auto" else self.encoding == "piecewise"
         outputs = self._targets_and_weights(sample, sample)[0].shape[1]
-        encoding = choose_terms(sample, self._columns, self._guiding_targets(sample), piecewise, rng)
+        encoding = choose_terms(
+            sample, self._columns, self._guiding_targets(sample), piecewise, rng
+        )
         self._terms = encoding.terms
         if (count := self.num_trees * 2**self.depth * (len(self._terms) + outputs)) > MOST_WEIGHTS:
             raise ValueError(
@@ -237,20 +266,33 @@ class TELEstimator(BaseEstimator, ABC):
         recipe = self._recipe(len(sample.y), bool(objective.held.any()), is_greedy)
         device = _find_device(self.device, count * recipe.batch_size)
         with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
-            layer = (greedy_trees if is_greedy else random_trees)(objective, self.num_trees, self.depth, rng)
-            self.n_iter_, self.best_step_, self.validation_loss_ = train(layer, objective, recipe, device, rng)
+            layer = (greedy_trees if is_greedy else random_trees)(
+                objective, self.num_trees, self.depth, rng
+            )
+            self.n_iter_, self.best_step_, self.validation_loss_ = train(
+                layer, objective, recipe, device, rng
+            )
         self._restore_units(layer.double(), sample)
         inputs, support = objective.inputs[: len(sample.y)], torch.from_numpy(sample.weight)
-        if own := list(encoding.unseen):  # the counts and importances describe the model as it predicts
+        if own := list(
+            encoding.unseen
+        ):  # the counts and importances describe the model as it predicts
             inputs[:, own] = encode(sample.matrix, [self._terms[i] for i in own], inputs.dtype)
         observed = torch.from_numpy(self._observed(sample.y))
         self.layer_, self._census = layer, take_census(layer, inputs, observed, support)
         self.feature_importances_ = self._reading().importances(inputs, support)
 
     def _objective(
-        self, sample: Sample, validation: Sample | None, encoding: Encoding, rng: np.random.Generator
+        self,
+        sample: Sample,
+        validation: Sample | None,
+        encoding: Encoding,
+        rng: np.random.Generator,
     ) -> Objective:
-        members, has_classes = int(np.clip(self.num_trees // MEMBER_TREES, 1, MOST_MEMBERS)), hasattr(self, "classes_")
+        members, has_classes = (
+            int(np.clip(self.num_trees // MEMBER_TREES, 1, MOST_MEMBERS)),
+            hasattr(self, "classes_"),
+        )
         if validation is None:
             strata = sample.y[:, 0].astype(int) if has_classes else np.zeros(len(sample.y), int)
             rows, held = sample, hold_out(sample, strata, members, self.validation_fraction, rng)
@@ -263,17 +305,27 @@ class TELEstimator(BaseEstimator, ABC):
             inputs[: len(values), term] = torch.from_numpy(values)
         emphasis = torch.from_numpy(encoding.emphasis).float()
         column = torch.tensor([term.column for term in self._terms], device="cpu")
-        return Objective(inputs, targets.float(), weight, torch.from_numpy(held), has_classes, column, emphasis)
+        return Objective(
+            inputs, targets.float(), weight, torch.from_numpy(held), has_classes, column, emphasis
+        )
 
     def _recipe(self, rows: int, has_validation: bool, is_greedy: bool) -> Recipe:
-        batch_size = min(max(rows // 32, 256), 1024) if self.batch_size == "auto" else int(self.batch_size)
+        batch_size = (
+            min(max(rows // 32, 256), 1024) if self.batch_size == "auto" else int(self.batch_size)
+        )
         batch_size = min(batch_size, max(rows, 256))  # a larger one would only repeat the rows
         is_too_small = self.validation_fraction and not has_validation
         steps = min(self.max_steps, self.patience) if is_too_small else self.max_steps
         # The penalty spares a split's largest weight, and at a random start that is on any column at all.
         free_steps = 0 if is_greedy else min(FREE_STEPS, steps // 4, self.patience // 4)
-        penalties = float(self.sparsity), free_steps, float(self.hardness) if self.num_trees == 1 else 0.0
-        return Recipe(float(self.learning_rate), batch_size, steps, self.patience, *penalties, self.verbose)
+        penalties = (
+            float(self.sparsity),
+            free_steps,
+            float(self.hardness) if self.num_trees == 1 else 0.0,
+        )
+        return Recipe(
+            float(self.learning_rate), batch_size, steps, self.patience, *penalties, self.verbose
+        )
 
     def _with_trees(self, reading: Reading, inputs: Tensor) -> Self:
         other = copy(self)
@@ -308,8 +360,13 @@ class TELEstimator(BaseEstimator, ABC):
         if len(matrix) != 1:
             raise ValueError(f"row must be one row, got {len(matrix)}")
         cells = matrix[0]
-        values = [None if gap else given.tolist()[0] for gap, given in zip(np.isnan(cells), table.columns, strict=True)]
-        unknown = [i for i, column in enumerate(self._columns) if column.categories and cells[i] == UNKNOWN]
+        values = [
+            None if gap else given.tolist()[0]
+            for gap, given in zip(np.isnan(cells), table.columns, strict=True)
+        ]
+        unknown = [
+            i for i, column in enumerate(self._columns) if column.categories and cells[i] == UNKNOWN
+        ]
         return Case(encode(matrix, self._terms, torch.float64)[0], values, unknown)
 
     def _table(self, X: Any) -> Table:
@@ -321,7 +378,9 @@ class TELEstimator(BaseEstimator, ABC):
             is_shuffled = sorted(known) == sorted(names)
             # Scikit-learn compares only names that are strings.
             if is_shuffled or not (has_names or positions(len(known)) in (known, names)):
-                expected, got = next(pair for pair in zip(known, names, strict=True) if pair[0] != pair[1])
+                expected, got = next(
+                    pair for pair in zip(known, names, strict=True) if pair[0] != pair[1]
+                )
                 raise ValueError(
                     "The feature names should match those that were passed during fit.\n"
                     + "Feature names must be in the same order as they were in fit.\n" * is_shuffled
@@ -335,20 +394,30 @@ class TELEstimator(BaseEstimator, ABC):
 
     def _output(self, X: Any) -> ndarray:
         check_is_fitted(self)
-        if issparse(X) and X.ndim == 2 and X.shape[0] > (most := max(1, CHUNK_ELEMENTS // X.shape[1])):
+        if (
+            issparse(X)
+            and X.ndim == 2
+            and X.shape[0] > (most := max(1, CHUNK_ELEMENTS // X.shape[1]))
+        ):
             X = X.tocsr()
-            return np.concatenate([self._output(X[start : start + most]) for start in range(0, X.shape[0], most)])
+            return np.concatenate(
+                [self._output(X[start : start + most]) for start in range(0, X.shape[0], most)]
+            )
         return self._predictor.output(self.layer_, self._matrix(X))
 
 
 def _find_device(device: str | torch.device, products_a_step: int) -> torch.device:
     if device == "auto":
-        return torch.device("cuda" if products_a_step >= GPU_PRODUCTS and torch.cuda.is_available() else "cpu")
+        return torch.device(
+            "cuda" if products_a_step >= GPU_PRODUCTS and torch.cuda.is_available() else "cpu"
+        )
     return torch.device(device)
 
 
 def _generator(random_state: int | np.random.RandomState | None) -> np.random.Generator:
-    return np.random.default_rng(None if random_state is None else check_random_state(random_state).randint(2**31 - 1))
+    return np.random.default_rng(
+        None if random_state is None else check_random_state(random_state).randint(2**31 - 1)
+    )
 
 
 def _target_names(y: Any) -> list[Any] | None:
@@ -375,7 +444,9 @@ def _check_weight(sample_weight: Any, rows: int) -> ndarray:
     if isinstance(sample_weight, Real):
         sample_weight = np.full(rows, sample_weight)
     sample_weight = without_gaps("sample_weight", sample_weight)
-    weight = check_array(sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    weight = check_array(
+        sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+    )
     if weight.shape != (rows,):
         raise ValueError(f"sample_weight must have shape ({rows},), got {weight.shape}")
     if weight.min() < 0 or not weight.any():

@@ -12,21 +12,35 @@ def effects(codes: ndarray, target: ndarray, weight: ndarray, categories: int) -
     is_known = codes >= 0
     if not is_known.any():
         return np.full(categories, np.average(target, weights=weight))
-    codes, target, weight = codes[is_known].astype(int), target[is_known], weight[is_known] / weight[is_known].mean()
+    codes, target, weight = (
+        codes[is_known].astype(int),
+        target[is_known],
+        weight[is_known] / weight[is_known].mean(),
+    )
     mean, unit = np.average(target, weights=weight), np.ptp(target) or 1.0
     residual = (target - mean) / unit
-    rows, sums = np.bincount(codes, weight, categories), np.bincount(codes, weight * residual, categories)
+    rows, sums = (
+        np.bincount(codes, weight, categories),
+        np.bincount(codes, weight * residual, categories),
+    )
     variance = np.average(residual**2, weights=weight)
-    between = (np.sum(sums[rows > 0] ** 2 / rows[rows > 0]) - np.count_nonzero(rows) * variance) / len(codes)
+    between = (
+        np.sum(sums[rows > 0] ** 2 / rows[rows > 0]) - np.count_nonzero(rows) * variance
+    ) / len(codes)
     prior = np.clip(variance / between - 1, *PRIOR_ROWS) if between > 0 else PRIOR_ROWS[1]
     return mean + unit * (sums / (rows + prior))
 
 
-def unseen_effects(codes: ndarray, target: ndarray, weight: ndarray, categories: int, fold: ndarray) -> ndarray:
+def unseen_effects(
+    codes: ndarray, target: ndarray, weight: ndarray, categories: int, fold: ndarray
+) -> ndarray:
     """Each row's effect as the other folds give it. One that held the row's own target would be trusted too far."""
     values = np.full(len(codes), np.nan)
     for own in (fold == index for index in range(FOLDS)):
         if own.any() and not own.all():
-            others, rows = effects(codes[~own], target[~own], weight[~own], categories), own & (codes >= 0)
+            others, rows = (
+                effects(codes[~own], target[~own], weight[~own], categories),
+                own & (codes >= 0),
+            )
             values[rows] = others[codes[rows].astype(int)]
     return values

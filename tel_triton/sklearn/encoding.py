@@ -20,10 +20,16 @@ from .table import Column
 
 # RAMPS, FEW_VALUES, CODE_SIGNIFICANCE, LINE_SPREAD and the emphases were compared on splits of PMLB and of
 # experiments/synthetic.py that no published figure uses. The others have no measurement yet.
-RAMPS = [8] * 16 + [4] * 32  # for the columns of numbers, from the one that matters most; the rest get none
-FEW_VALUES = 8  # up to here, a ramp between each pair of values lets integer codes act as categories
+RAMPS = [8] * 16 + [
+    4
+] * 32  # for the columns of numbers, from the one that matters most; the rest get none
+FEW_VALUES = (
+    8  # up to here, a ramp between each pair of values lets integer codes act as categories
+)
 MOST_CODES = 64
-CODE_SIGNIFICANCE = 3  # noise alone bends under a tenth of the levels this much; half of them must be
+CODE_SIGNIFICANCE = (
+    3  # noise alone bends under a tenth of the levels this much; half of them must be
+)
 JUMPS = 40
 INDICATORS = {True: 64, False: 256}  # of a column's commonest categories, with ramps and without
 FEW_CATEGORIES = {True: 32, False: 256}  # a column of more is also read by its effects
@@ -39,15 +45,23 @@ LARGEST_INPUT = 1e6  # every split has long saturated there, and no logit overfl
 class Encoding(NamedTuple):
     terms: list[Term]
     emphasis: ndarray  # [terms]: how fast each term's weights should move
-    unseen: dict[int, ndarray]  # by term, what training takes in place of an effect: see `unseen_effects`
+    unseen: dict[
+        int, ndarray
+    ]  # by term, what training takes in place of an effect: see `unseen_effects`
 
 
 def choose_terms(
-    sample: Sample, columns: Sequence[Column], observed: dict[str, ndarray], piecewise: bool, rng: np.random.Generator
+    sample: Sample,
+    columns: Sequence[Column],
+    observed: dict[str, ndarray],
+    piecewise: bool,
+    rng: np.random.Generator,
 ) -> Encoding:
     """`observed` holds the guiding targets by the names of their means, with the one that matters most first."""
     targets = np.column_stack(list(observed.values()))
-    if targets.dtype != bool:  # classes stay as they are: standardised, a rare one would outweigh the rest
+    if (
+        targets.dtype != bool
+    ):  # classes stay as they are: standardised, a rare one would outweigh the rest
         mean, spread = moments(targets, sample.weight)
         targets = (targets - mean) / np.where(spread > 0, spread, 1)
     targets = targets.astype(float)
@@ -58,17 +72,25 @@ def choose_terms(
         gain, jumps = screen(_ordered(sample, effect_terms), targets, sample.weight)
         if gain.any():
             relevance = np.sqrt(np.minimum(gain * gain.sum() / (gain @ gain) + LEAST_GAIN, 1)) / 2
-        numbers = [i for i in (-gain).argsort(stable=True).tolist() if columns[i].categories is None]
+        numbers = [
+            i for i in (-gain).argsort(stable=True).tolist() if columns[i].categories is None
+        ]
         ramps = dict(zip(numbers, RAMPS, strict=False))
         is_fine = cache(lambda i: i in numbers and len(np.unique(sample.matrix[:, i])) > FEW_VALUES)
         for jump in [jump for jump in jumps if is_fine(jump.column)][:JUMPS]:
-            emphases.setdefault(_jump_term(jump, sample.matrix[:, jump.column]), JUMP_EMPHASIS[jump.is_sharp])
+            emphases.setdefault(
+                _jump_term(jump, sample.matrix[:, jump.column]), JUMP_EMPHASIS[jump.is_sharp]
+            )
     for index, (column, values) in enumerate(zip(columns, sample.matrix.T, strict=True)):
         is_present, terms = ~np.isnan(values), []
         if column.categories is not None:
             terms = _indicators(index, column.categories, values, INDICATORS[piecewise])
         elif is_present.any():
-            terms = list(_number_terms(index, values[is_present], sample.weight[is_present], ramps.get(index, 0)))
+            terms = list(
+                _number_terms(
+                    index, values[is_present], sample.weight[is_present], ramps.get(index, 0)
+                )
+            )
             terms += _codes(index, values[is_present], targets[is_present]) if piecewise else []
         # Many ramps of one column should move a split no faster than few.
         own_ramps = [term for term in terms if piecewise and _is_bounded(term)]
@@ -83,14 +105,18 @@ def choose_terms(
         for i, (term, result) in enumerate(scaled.items())
         if term in effect_terms
     }
-    return Encoding(list(scaled.values()), np.array([emphases[t] * relevance[t.column] for t in scaled]), unseen)
+    return Encoding(
+        list(scaled.values()), np.array([emphases[t] * relevance[t.column] for t in scaled]), unseen
+    )
 
 
 def encode(matrix: ndarray, terms: Sequence[Term], dtype: torch.dtype) -> Tensor:
     inputs = torch.empty(len(terms), len(matrix), dtype=dtype, device="cpu")
     with np.errstate(over="ignore"):
         for row, term in zip(inputs.numpy(), terms, strict=True):
-            row[:] = (term.of(matrix[:, term.column]) / 2 - term.center / 2) / (term.scale / 2)  # halves never overflow
+            row[:] = (term.of(matrix[:, term.column]) / 2 - term.center / 2) / (
+                term.scale / 2
+            )  # halves never overflow
     return inputs.nan_to_num_(0).clamp_(-LARGEST_INPUT, LARGEST_INPUT).T.contiguous()
 
 
@@ -102,14 +128,22 @@ def moments(values: ndarray, weight: ndarray) -> tuple[ndarray, ndarray]:
     return low + extent * mean, extent * np.sqrt(np.average((unit - mean) ** 2, 0, weight))
 
 
-def _indicators(column: int, categories: Sequence[Hashable], codes: ndarray, most: int) -> list[Term]:
+def _indicators(
+    column: int, categories: Sequence[Hashable], codes: ndarray, most: int
+) -> list[Term]:
     rows = np.bincount(codes[codes >= 0].astype(int), minlength=len(categories))
-    kept = sorted((-rows).argsort(stable=True)[:most].tolist())[len(categories) == 2 :]  # one of two says it all
+    kept = sorted((-rows).argsort(stable=True)[:most].tolist())[
+        len(categories) == 2 :
+    ]  # one of two says it all
     return [Term(column, "category", code, category=categories[code]) for code in kept]
 
 
 def _effect_terms(
-    sample: Sample, columns: Sequence[Column], observed: dict[str, ndarray], piecewise: bool, rng: np.random.Generator
+    sample: Sample,
+    columns: Sequence[Column],
+    observed: dict[str, ndarray],
+    piecewise: bool,
+    rng: np.random.Generator,
 ) -> dict[Term, ndarray]:
     """The effects of the columns of many categories, each with its values as training must see them."""
     terms = {}
@@ -118,7 +152,9 @@ def _effect_terms(
             fold = (rng.permutation(sample.block.max() + 1) % FOLDS)[sample.block]
             for name, target in list(observed.items())[:EFFECT_TARGETS]:
                 rows = sample.matrix[:, index], target.astype(float), sample.weight, count
-                terms[Term(index, "effect", category=name, effects=effects(*rows))] = unseen_effects(*rows, fold)
+                terms[Term(index, "effect", category=name, effects=effects(*rows))] = (
+                    unseen_effects(*rows, fold)
+                )
     return terms
 
 
@@ -148,14 +184,21 @@ def _number_terms(column: int, values: ndarray, weight: ndarray, ramps: int) -> 
     spans = [span for span in spans if span == main or counts[span].sum() >= FEWEST_WILD]
     for span in spans:
         low, high = distinct[span][[0, -1]].tolist()
-        yield Term(column, "number", low if span.start else -inf, high if span.stop < len(distinct) else inf)
+        yield Term(
+            column,
+            "number",
+            low if span.start else -inf,
+            high if span.stop < len(distinct) else inf,
+        )
     for _, above in pairwise(spans):
         yield Term(column, "jump", float(distinct[above.start - 1] / 2 + distinct[above.start] / 2))
     if ramps and len(knots := distinct[main].tolist()) > 2:
         if len(knots) > FEW_VALUES:
             is_main = (values >= knots[0]) & (values <= knots[-1])
             levels, middle = np.linspace(0, 1, ramps + 1), knots[len(knots) // 2]
-            quantiles = np.quantile(values[is_main], levels, method="inverted_cdf", weights=weight[is_main])
+            quantiles = np.quantile(
+                values[is_main], levels, method="inverted_cdf", weights=weight[is_main]
+            )
             knots = sorted(set(quantiles.tolist()))
             if len(knots) == 2:  # most rows share one value
                 knots.insert(1, middle)
@@ -179,7 +222,11 @@ def _spans(distinct: ndarray, start: int, stop: int, cuts_left: int = 3) -> list
     if values[widest] - values[widest - 1] > FENCE * narrowest:
         cuts = [widest]
     edges = sorted({start, stop, *(start + cut for cut in cuts)})
-    return [span for pair in pairwise(edges) for span in _spans(distinct, *pair, (cuts_left - 1) * (len(edges) > 2))]
+    return [
+        span
+        for pair in pairwise(edges)
+        for span in _spans(distinct, *pair, (cuts_left - 1) * (len(edges) > 2))
+    ]
 
 
 def _codes(column: int, values: ndarray, targets: ndarray) -> list[Term]:
@@ -191,9 +238,14 @@ def _codes(column: int, values: ndarray, targets: ndarray) -> list[Term]:
     means = np.stack([np.bincount(level, target) / rows for target in targets.T], axis=1)
     noise = ((targets - means[level]) ** 2).sum(1).mean()
     # Under a smooth trend, each level lies between its neighbours to within noise.
-    bends, expected = (np.diff(means, 2, axis=0) ** 2).sum(1), np.convolve(noise / rows, [1, 4, 1], "valid")
+    bends, expected = (
+        (np.diff(means, 2, axis=0) ** 2).sum(1),
+        np.convolve(noise / rows, [1, 4, 1], "valid"),
+    )
     is_jagged = np.mean(bends > CODE_SIGNIFICANCE * expected) >= 0.5
-    return [Term(column, "category", code, category=int(code)) for code in levels.tolist()] * bool(is_jagged)
+    return [Term(column, "category", code, category=int(code)) for code in levels.tolist()] * bool(
+        is_jagged
+    )
 
 
 def _scaled(term: Term, sample: Sample, piecewise: bool) -> Term | None:
@@ -206,5 +258,7 @@ def _scaled(term: Term, sample: Sample, piecewise: bool) -> Term | None:
     # Dividing by its standard deviation would let a rare indicator, or a ramp's few rows, outweigh the rest.
     is_ramp = piecewise and _is_bounded(term)
     is_binary = ((values == values.min()) | (values == values.max())).all()
-    scale = np.ptp(values) / 2 if is_ramp or is_binary else spread / (LINE_SPREAD if piecewise else 1)
+    scale = (
+        np.ptp(values) / 2 if is_ramp or is_binary else spread / (LINE_SPREAD if piecewise else 1)
+    )
     return replace(term, center=float(center), scale=float(scale))

@@ -24,7 +24,9 @@ class Table(NamedTuple):
 def keep_names(X: Any) -> Any:
     """X as a frame, if it has names that would be lost in an array: records of any kind, or a batch of Arrow's."""
     if isinstance(X, (list, tuple)):
-        has_names = len(X) > 0 and (isinstance(X[0], (Mapping, pd.Series)) or hasattr(X[0], "_fields"))
+        has_names = len(X) > 0 and (
+            isinstance(X[0], (Mapping, pd.Series)) or hasattr(X[0], "_fields")
+        )
         return pd.DataFrame(list(X)) if has_names else X
     if isinstance(X, ndarray):
         return pd.DataFrame(X) if X.dtype.names else X
@@ -46,12 +48,25 @@ def read_table(X: Any) -> Table:
     if 0 in frame.shape:
         raise ValueError(f"X must have at least one row and one column, got shape {frame.shape}")
     schema = frame.schema
-    names, are_numbers = list(map(name_of, schema)), [kind.is_float() or kind.is_integer() for kind in schema.dtypes()]
+    names, are_numbers = (
+        list(map(name_of, schema)),
+        [kind.is_float() or kind.is_integer() for kind in schema.dtypes()],
+    )
     # Taking the columns one by one is slow. But beside floats, long whole numbers would be rounded.
-    if all(are_numbers) and not (np.abs(matrix := np.asarray(frame.to_numpy(), float)) >= 2**53).any():
+    if (
+        all(are_numbers)
+        and not (np.abs(matrix := np.asarray(frame.to_numpy(), float)) >= 2**53).any()
+    ):
         return Table(names, matrix.T)
-    columns = [_values(frame.get_column(label), plain) for label, plain in zip(schema, are_numbers, strict=True)]
-    return Table(names, columns, [i for i, kind in enumerate(schema.dtypes()) if kind in (nw.Categorical, nw.Enum)])
+    columns = [
+        _values(frame.get_column(label), plain)
+        for label, plain in zip(schema, are_numbers, strict=True)
+    ]
+    return Table(
+        names,
+        columns,
+        [i for i, kind in enumerate(schema.dtypes()) if kind in (nw.Categorical, nw.Enum)],
+    )
 
 
 def row_as_table(row: Any, names: Sequence[str], labels: Sequence[str] | None) -> Any:
@@ -63,12 +78,16 @@ def row_as_table(row: Any, names: Sequence[str], labels: Sequence[str] | None) -
         if keys.keys() == set(names):  # names leave no doubt about the order
             return pd.DataFrame({keys[name]: [row[keys[name]]] for name in names}, dtype=object)
         if isinstance(row, Mapping) and list(names) == positions(len(names)):
-            raise TypeError("row cannot be a dict, because the estimator was fitted without column names")
+            raise TypeError(
+                "row cannot be a dict, because the estimator was fitted without column names"
+            )
         if list(keys) != positions(len(keys)):
             return pd.DataFrame([dict(row)], dtype=object)
     if len(row.shape) == 1 if hasattr(row, "shape") else np.ndim(row) == 1:
         values = row.tolist() if hasattr(row, "tolist") else list(row)
-        return pd.DataFrame([values], columns=labels if len(values) == len(names) else None, dtype=object)
+        return pd.DataFrame(
+            [values], columns=labels if len(values) == len(names) else None, dtype=object
+        )
     return row
 
 
@@ -107,9 +126,13 @@ def _values(column: nw.Series, are_numbers: bool) -> ndarray:
 def _as_array(X: Any) -> ndarray:
     if issparse(X):
         if np.prod(X.shape, dtype=float) > MOST_CELLS:
-            raise ValueError(f"a sparse X is made dense, and the limit is {MOST_CELLS:,} cells; got shape {X.shape}")
+            raise ValueError(
+                f"a sparse X is made dense, and the limit is {MOST_CELLS:,} cells; got shape {X.shape}"
+            )
         X = X.toarray()
-    elif isinstance(X, (list, tuple)):  # as objects, or NumPy would turn the numbers beside a string into strings
+    elif isinstance(
+        X, (list, tuple)
+    ):  # as objects, or NumPy would turn the numbers beside a string into strings
         X = np.asanyarray(_with_masks(X), dtype=object)
     if np.ma.isMaskedArray(X):  # check_array would drop the mask
         X = np.where(np.ma.getmaskarray(X), np.array(None), X.data)

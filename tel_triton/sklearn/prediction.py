@@ -29,12 +29,19 @@ class Predictor:
 
     def output(self, layer: TreeEnsemble, matrix: ndarray) -> ndarray:
         if layer.depth <= piecewise.MAX_DEPTH:
-            return piecewise.forward(matrix, self.knots, *weights(layer), layer.gamma, layer.routing)
+            return piecewise.forward(
+                matrix, self.knots, *weights(layer), layer.gamma, layer.routing
+            )
         # The backend "auto" would choose by the batch's size, and its algorithms round differently.
         options: dict[str, Any] = {"gamma": layer.gamma, "routing": layer.routing, "backend": "cpu"}
         size = max(1, CHUNK_ELEMENTS // len(self.terms))
-        chunks = (encode(rows, self.terms, torch.float64) for rows in np.split(matrix, range(size, len(matrix), size)))
-        return torch.cat([tree_ensemble(inputs, *weights(layer), **options) for inputs in chunks]).numpy()
+        chunks = (
+            encode(rows, self.terms, torch.float64)
+            for rows in np.split(matrix, range(size, len(matrix), size))
+        )
+        return torch.cat(
+            [tree_ensemble(inputs, *weights(layer), **options) for inputs in chunks]
+        ).numpy()
 
     @cached_property
     def knots(self) -> piecewise.Knots:
@@ -43,10 +50,18 @@ class Predictor:
         for column, group in groupby(by_column, lambda i: self.terms[i].column):
             inputs = np.array(list(group))
             terms = [self.terms[i] for i in inputs]
-            position = np.unique(np.clip([bend for term in terms for bend in _bends(term)], -LARGEST, LARGEST))
+            position = np.unique(
+                np.clip([bend for term in terms for bend in _bends(term)], -LARGEST, LARGEST)
+            )
             position = np.append(position if len(position) else 0, np.nan)
-            values = encode(np.broadcast_to(position[:, None], (len(position), column + 1)), terms, torch.float64)
-            base[inputs] = values.median(0).values.numpy()  # so that an indicator changes at one knot only
+            values = encode(
+                np.broadcast_to(position[:, None], (len(position), column + 1)),
+                terms,
+                torch.float64,
+            )
+            base[inputs] = values.median(
+                0
+            ).values.numpy()  # so that an indicator changes at one knot only
             changes = values.numpy() - base[inputs]
             knot, term = changes.nonzero()
             entries.append((knot + first[-1], inputs[term], changes[knot, term]))
@@ -57,7 +72,9 @@ class Predictor:
         knot, term, value = map(np.concatenate, zip(*entries, strict=True))
         order = term.argsort(stable=True)  # so that no sum waits for the one before it
         sparse = knot[order].astype(np.uint32), term[order].astype(np.uint32), value[order]
-        return piecewise.Knots(np.array(columns), np.array(first), np.concatenate(positions), *sparse)
+        return piecewise.Knots(
+            np.array(columns), np.array(first), np.concatenate(positions), *sparse
+        )
 
 
 def _bends(term: Term) -> list[float]:
@@ -67,11 +84,21 @@ def _bends(term: Term) -> list[float]:
             reach = LARGEST_INPUT * term.scale
             # Between two far ends, the values near the centre would lose their digits.
             middle = [term.center] if np.isinf([term.low, term.high]).any() else []
-            return [max(term.low, term.center - reach), *middle, min(term.high, term.center + reach)]
+            return [
+                max(term.low, term.center - reach),
+                *middle,
+                min(term.high, term.center + reach),
+            ]
         case "jump":
             return [term.low, nextafter(term.low, inf)]
         case "category":
-            return [nextafter(0, -1), 0, nextafter(term.low, -inf), term.low, nextafter(term.low, inf)]
+            return [
+                nextafter(0, -1),
+                0,
+                nextafter(term.low, -inf),
+                term.low,
+                nextafter(term.low, inf),
+            ]
         case "effect":
             return list(range(-1, len(term.effects)))
         case "missing":

@@ -12,10 +12,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-DATE, DURATION = "dates", "times"  # the units of a date, as a year with a fraction, and of a time, in hours
+DATE, DURATION = (
+    "dates",
+    "times",
+)  # the units of a date, as a year with a fraction, and of a time, in hours
 SECONDS_A_YEAR = 365.2425 * 24 * 3600
 GAP_MARK = re.compile(
-    r"[-–—?.*_ ]*|#?n[/.]?a\.?|<na>|n\.?d\.?|nan|nat|null|none|nil|missing|unknown|\\n|#\S+[!?]", re.I
+    r"[-–—?.*_ ]*|#?n[/.]?a\.?|<na>|n\.?d\.?|nan|nat|null|none|nil|missing|unknown|\\n|#\S+[!?]",
+    re.I,
 )
 # The digits of a number, by its decimal mark. With no mark known, a comma could be either, and is not allowed.
 DIGITS = {
@@ -29,16 +33,29 @@ NUMBER = {
     )
     for mark, digits in DIGITS.items()
 }
-DAYS = "%Y/%m/%d", "%Y.%m.%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y", "%A, %B %d, %Y"
+DAYS = (
+    "%Y/%m/%d",
+    "%Y.%m.%d",
+    "%d %b %Y",
+    "%d %B %Y",
+    "%d-%b-%Y",
+    "%b %d, %Y",
+    "%B %d, %Y",
+    "%A, %B %d, %Y",
+)
 HOURS = "", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"
 MONTHS = "%Y-%m", "%Y/%m", "%m/%Y", "%b %Y", "%B %Y"
-DAYS_OR_MONTHS_FIRST = [mark.join([*pair, "%Y"]) for mark in "/.-" for pair in (("%d", "%m"), ("%m", "%d"))]
+DAYS_OR_MONTHS_FIRST = [
+    mark.join([*pair, "%Y"]) for mark in "/.-" for pair in (("%d", "%m"), ("%m", "%d"))
+]
 # A column's notation is its decimal mark, or the format of its dates if that is not ISO 8601.
 DATE_FORMATS = [*(day + hour for day in (*DAYS, *DAYS_OR_MONTHS_FIRST) for hour in HOURS), *MONTHS]
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ].+)?")
 CLOCK = re.compile(r"(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
 MONTH = re.compile(r"\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b", re.I)
-DIALLED = re.compile(r"[\d\s()+-]*\d{3}[\s)-]+(\d+[\s-])?\d{4,}|(\d+\.){3}\d+")  # telephone numbers and the like
+DIALLED = re.compile(
+    r"[\d\s()+-]*\d{3}[\s)-]+(\d+[\s-])?\d{4,}|(\d+\.){3}\d+"
+)  # telephone numbers and the like
 
 
 def read_quantity(value: Any, notation: str) -> tuple[float, str] | None:
@@ -50,7 +67,9 @@ def read_quantity(value: Any, notation: str) -> tuple[float, str] | None:
     if isinstance(value, (Real, Decimal, np.bool_)):
         return float(value), ""
     if isinstance(value, time):
-        return value.hour + value.minute / 60 + (value.second + value.microsecond / 1e6) / 3600, DURATION
+        return value.hour + value.minute / 60 + (
+            value.second + value.microsecond / 1e6
+        ) / 3600, DURATION
     if isinstance(value, (date, np.datetime64, pd.Period)):
         moment = value.start_time if isinstance(value, pd.Period) else pd.Timestamp(value)
         return 1970 + moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / SECONDS_A_YEAR, DATE
@@ -85,7 +104,10 @@ def look_like_quantities(texts: Sequence[str]) -> bool:
     patterns = Counter(
         re.sub(r"[\d.,]+", "0", MONTH.sub("0", text))
         for text in texts
-        if re.search(r"^\W{0,3}\d|\d[.,:]\d|^([A-Z]{3} |Rs\.? ?|kr\.? ?|[A-Z]{1,2}\$ ?)\d", MONTH.sub("0", text))
+        if re.search(
+            r"^\W{0,3}\d|\d[.,:]\d|^([A-Z]{3} |Rs\.? ?|kr\.? ?|[A-Z]{1,2}\$ ?)\d",
+            MONTH.sub("0", text),
+        )
         and not DIALLED.fullmatch(text)
     )
     return sum(count for _, count in patterns.most_common(8)) > 0.8 * len(texts)
@@ -111,8 +133,14 @@ def _read_text(text: str, notation: str) -> tuple[float, str] | None:
         sign, currency, inner_sign, digits, exponent, unit, bracket = match.groups("")
         if (sign == "(") != bool(bracket) or re.search(r"\d", unit):
             return None
-        digits = re.sub(r"[^\d,]", "", digits).replace(",", ".") if notation == "," else re.sub(r"[^\d.]", "", digits)
-        return float(digits + exponent) * (-1 if sign.strip("+") or inner_sign else 1), currency + unit
+        digits = (
+            re.sub(r"[^\d,]", "", digits).replace(",", ".")
+            if notation == ","
+            else re.sub(r"[^\d.]", "", digits)
+        )
+        return float(digits + exponent) * (
+            -1 if sign.strip("+") or inner_sign else 1
+        ), currency + unit
     if match := CLOCK.fullmatch(text):
         return int(match[1]) + int(match[2]) / 60 + float(match[3]) / 3600, DURATION
     if ISO_DATE.fullmatch(text):

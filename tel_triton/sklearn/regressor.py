@@ -34,7 +34,10 @@ class TELRegressor(RegressorMixin, TELEstimator):
         return self._read_targets(y)
 
     def _read_targets(self, y: ndarray) -> ndarray:
-        if y.dtype.kind in "OU" and (gaps := pd.isna(pd.to_numeric(y.ravel(), errors="coerce"))).any():
+        if (
+            y.dtype.kind in "OU"
+            and (gaps := pd.isna(pd.to_numeric(y.ravel(), errors="coerce"))).any()
+        ):
             raise ValueError(f"y must hold numbers, got {y.ravel().tolist()[gaps.argmax()]!r}")
         y = check_array(y, ensure_2d=False, dtype=np.float64, copy=True, input_name="y")
         y, targets = y.reshape(len(y), -1), prod(self._target_shape)
@@ -47,7 +50,9 @@ class TELRegressor(RegressorMixin, TELEstimator):
 
     def _guiding_targets(self, sample: Sample) -> dict[str, ndarray]:
         targets = sample.y.T[:GUIDING_TARGETS]
-        return {f"mean y{i if len(targets) > 1 else ''}": target for i, target in enumerate(targets)}
+        return {
+            f"mean y{i if len(targets) > 1 else ''}": target for i, target in enumerate(targets)
+        }
 
     def _targets_and_weights(self, rows: Sample, training: Sample) -> tuple[ndarray, ndarray]:
         mean, spread = moments(training.y, training.weight)

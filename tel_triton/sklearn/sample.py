@@ -23,7 +23,12 @@ def sort_rows(matrix: ndarray, y: ndarray, weight: ndarray, groups: ndarray | No
     A weight says how much a row matters, and never that it was observed more than once.
     """
     kept = weight > 0
-    matrix, y, weight, groups = matrix[kept], y[kept], weight[kept], None if groups is None else groups[kept]
+    matrix, y, weight, groups = (
+        matrix[kept],
+        y[kept],
+        weight[kept],
+        None if groups is None else groups[kept],
+    )
     _renumber_copies(matrix, target := _ranks(y))
     cell = _ranks(matrix)
     case = _ranks(np.column_stack([cell, target] if groups is None else [cell, target, groups]))
@@ -32,10 +37,17 @@ def sort_rows(matrix: ndarray, y: ndarray, weight: ndarray, groups: ndarray | No
         return Sample(np.asfortranarray(matrix[order]), y[order], weight[order], np.arange(len(y)))
     starts = np.flatnonzero(np.diff(case[order], prepend=-1))
     rows, block = order[starts], cell if groups is None else groups
-    return Sample(np.asfortranarray(matrix[rows]), y[rows], np.add.reduceat(weight[order], starts), block[rows])
+    return Sample(
+        np.asfortranarray(matrix[rows]),
+        y[rows],
+        np.add.reduceat(weight[order], starts),
+        block[rows],
+    )
 
 
-def hold_out(sample: Sample, strata: ndarray, members: int, fraction: float, rng: np.random.Generator) -> ndarray:
+def hold_out(
+    sample: Sample, strata: ndarray, members: int, fraction: float, rng: np.random.Generator
+) -> ndarray:
     """[rows, members]: whether each member of the ensemble validates on a row, and so does not fit it."""
     rows = len(strata)
     if rows < FEWEST_ROWS or not fraction:
@@ -60,7 +72,9 @@ def _ranks(rows: ndarray) -> ndarray:
     """Each row's place among the distinct rows. Most tables' are told apart by their first few columns."""
     rank = np.zeros(len(rows), int)
     for column in rows.T:
-        rank = np.unique(rank * len(rows) + np.unique(column, return_inverse=True)[1], return_inverse=True)[1]
+        rank = np.unique(
+            rank * len(rows) + np.unique(column, return_inverse=True)[1], return_inverse=True
+        )[1]
         if rank.max() == len(rows) - 1:
             break
     return rank
@@ -68,7 +82,9 @@ def _ranks(rows: ndarray) -> ndarray:
 
 def _renumber_copies(matrix: ndarray, target: ndarray) -> None:
     """In place, give one number to rows that repeat in all but a serial number, such as a saved index."""
-    is_serial = np.array([(values == values.round()).all() and pd.Index(values).is_unique for values in matrix.T])
+    is_serial = np.array(
+        [(values == values.round()).all() and pd.Index(values).is_unique for values in matrix.T]
+    )
     if is_serial.any() and not is_serial.all():
         cell = _ranks(rest := matrix[:, ~is_serial])
         are_copies = len(cell) - 1 > cell.max() == _ranks(np.column_stack([cell, target])).max()
@@ -90,4 +106,6 @@ def _repeats_are_observations(matrix: ndarray, cell: ndarray, case: ndarray) -> 
         return False
     cases_in_cell = np.bincount(cell[np.unique(case, return_index=True)[1]])
     # Copies agree on the target, and observations often do not.
-    return bool(len(rows_in_cell) < 5 * levels.sum() or np.mean(cases_in_cell[rows_in_cell > 1] > 1) > 1 / 3)
+    return bool(
+        len(rows_in_cell) < 5 * levels.sum() or np.mean(cases_in_cell[rows_in_cell > 1] > 1) > 1 / 3
+    )

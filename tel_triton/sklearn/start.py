@@ -11,10 +11,17 @@ from ..interpret.structure import blank_layer, pack, unpack, weights
 from .training import Objective
 
 
-def random_trees(objective: Objective, trees: int, depth: int, rng: np.random.Generator) -> TreeEnsemble:
+def random_trees(
+    objective: Objective, trees: int, depth: int, rng: np.random.Generator
+) -> TreeEnsemble:
     """Soft splits near the middle of the data, and leaves that add up to the best constant."""
-    layer = blank_layer(objective.inputs.shape[1], len(objective.constant), trees, depth, dtype=torch.float32)
-    norm = objective.inputs[objective.fitted_weight > 0].var(0, correction=0).sum().sqrt().item() or 1.0
+    layer = blank_layer(
+        objective.inputs.shape[1], len(objective.constant), trees, depth, dtype=torch.float32
+    )
+    norm = (
+        objective.inputs[objective.fitted_weight > 0].var(0, correction=0).sum().sqrt().item()
+        or 1.0
+    )
     for parameter, spread in zip(weights(layer), (0.3 / norm, 0.01, 0.15), strict=True):
         parameter += spread * torch.from_numpy(rng.standard_normal(parameter.shape, np.float32))
     weights(layer)[0].mul_(objective.emphasis / objective.emphasis.median().clamp(min=0.5))
@@ -22,7 +29,9 @@ def random_trees(objective: Objective, trees: int, depth: int, rng: np.random.Ge
     return layer
 
 
-def greedy_trees(objective: Objective, trees: int, depth: int, rng: np.random.Generator) -> TreeEnsemble:
+def greedy_trees(
+    objective: Objective, trees: int, depth: int, rng: np.random.Generator
+) -> TreeEnsemble:
     """A softened CART tree, or for each member a random forest, grown without the validation rows."""
     layers = []
     for member in range(objective.members):
@@ -40,7 +49,10 @@ def greedy_trees(objective: Objective, trees: int, depth: int, rng: np.random.Ge
         layer = TreeEnsemble.from_sklearn(forest)
         soften(layer, logits=objective.has_classes)
         layers.append(_as_log_odds(layer) if objective.is_binary else layer)
-    return pack([unpack(layers[t % objective.members], t // objective.members) for t in range(trees)], layers[0])
+    return pack(
+        [unpack(layers[t % objective.members], t // objective.members) for t in range(trees)],
+        layers[0],
+    )
 
 
 def _as_log_odds(layer: TreeEnsemble) -> TreeEnsemble:

@@ -19,14 +19,19 @@ from ..interpret.penalty import shrink_splits, split_penalty
 from ..interpret.structure import weights
 
 # The first six were compared on splits that no published figure uses; the others were not tuned.
-LEAF_RATE = {True: 6.0, False: 2.0}  # a member's rate over the splits', for classes and for real targets
+LEAF_RATE = {
+    True: 6.0,
+    False: 2.0,
+}  # a member's rate over the splits', for classes and for real targets
 ENSEMBLE_LEAF_RATE = 1.5  # a further factor where there are several trees
 DROPOUT = 0.07  # the chance that a row loses a column in a step, where there are several trees
 JITTER = 0.1  # the standard deviation of the noise on its inputs
 FADING = 1 / 3  # of the best constant's loss: below it, both fall in proportion to the loss
 SHRINKAGE = 0.15  # of a full step: a weight stays at zero unless its gradient keeps its sign
 LOGIT_SPREAD = 4.0  # of a normal prior: a pure leaf of 100 rows says 0.997
-NEGLIGIBLE = 0.03  # of the band: the noise of batches lifts useless weights about this far from zero
+NEGLIGIBLE = (
+    0.03  # of the band: the noise of batches lifts useless weights about this far from zero
+)
 AVERAGED_STEPS = 32
 BETAS = 0.9, 0.99
 QUIET_SECONDS = 2  # a fit that ends sooner needs no progress bar
@@ -74,7 +79,9 @@ class Objective:
             return output.logsumexp(-1) - (output * targets).sum(-1)
         return (output - targets).square().mean(-1)
 
-    def disagreement(self, x: Tensor, weight: Tensor, leaves: Tensor, bias: Tensor, output: Tensor) -> Tensor:
+    def disagreement(
+        self, x: Tensor, weight: Tensor, leaves: Tensor, bias: Tensor, output: Tensor
+    ) -> Tensor:
         """For a single tree, the mean loss of a row's leaves less the loss of their mean, `output`.
 
         Without it the splits grow so soft, and the leaves so extreme, that no leaf describes its rows.
@@ -98,7 +105,11 @@ class Recipe:
 
 
 def train(
-    layer: TreeEnsemble, objective: Objective, recipe: Recipe, device: torch.device, rng: np.random.Generator
+    layer: TreeEnsemble,
+    objective: Objective,
+    recipe: Recipe,
+    device: torch.device,
+    rng: np.random.Generator,
 ) -> tuple[int, int, dict[int, float]]:
     """Train the layer in place, and leave it on the CPU as the mean of its members.
 
@@ -110,12 +121,16 @@ def train(
     batches = _batches(objective.fitted_weight.numpy(), recipe.batch_size, device, rng)
     # With None, tqdm draws only on a terminal.
     disable, delay = (None, QUIET_SECONDS) if recipe.verbose == "auto" else (not recipe.verbose, 0)
-    for step in trange(1, recipe.max_steps + 1, disable=disable, delay=delay, unit="step", leave=False):
+    for step in trange(
+        1, recipe.max_steps + 1, disable=disable, delay=delay, unit="step", leave=False
+    ):
         trainer.step(next(batches), step)
         if step == recipe.max_steps or (losses and step % CHECK_EVERY == 0):
             candidate = trainer.snapshot()
             if not all(tensor.isfinite().all() for tensor in candidate):
-                raise ValueError(f"training diverged; lower learning_rate, which is {recipe.learning_rate}")
+                raise ValueError(
+                    f"training diverged; lower learning_rate, which is {recipe.learning_rate}"
+                )
             if losses:
                 losses[step] = trainer.validate(candidate)
                 if losses[step] < losses[last_progress] * (1 - PROGRESS[0]) - PROGRESS[1]:
@@ -132,7 +147,9 @@ def train(
 
 
 class _Trainer:
-    def __init__(self, layer: TreeEnsemble, objective: Objective, recipe: Recipe, rng: np.random.Generator) -> None:
+    def __init__(
+        self, layer: TreeEnsemble, objective: Objective, recipe: Recipe, rng: np.random.Generator
+    ) -> None:
         self.layer, self.objective, self.recipe = layer, objective, recipe
         device = layer.split_weight.device
         self.inputs, self.targets = objective.inputs.to(device), objective.targets.to(device)
@@ -144,15 +161,23 @@ class _Trainer:
         if layer.num_trees > 1:
             self.generator.manual_seed(int(rng.integers(2**63)))
         self.disturbance = self.emphasis.new_ones(())
-        first_loss = objective.fitted_weight.float() @ objective.loss(objective.constant, objective.targets)
+        first_loss = objective.fitted_weight.float() @ objective.loss(
+            objective.constant, objective.targets
+        )
         self.fading_loss = FADING * max(first_loss.item(), 1e-9)
         self.constant = objective.constant.to(device)
         self.fitted = (~objective.held).float().to(device)
         self.observations = objective.fitted_weight.count_nonzero().item()
-        self.membership = one_hot(torch.arange(layer.num_trees, device=device) % objective.members).T.float()
+        self.membership = one_hot(
+            torch.arange(layer.num_trees, device=device) % objective.members
+        ).T.float()
         held = objective.weight[:, None] * objective.held
         self.folds = [
-            (member, held[:, member].nonzero()[:, 0].to(device), (share[share > 0] / held.sum()).float().to(device))
+            (
+                member,
+                held[:, member].nonzero()[:, 0].to(device),
+                (share[share > 0] / held.sum()).float().to(device),
+            )
             for member, share in enumerate(held.T)
             if share.any()
         ]
@@ -163,16 +188,28 @@ class _Trainer:
         self.average = [tensor.clone() for tensor in weights(layer)]
 
     def step(self, rows: Tensor, step: int) -> None:
-        layer, recipe, x = self.layer, self.recipe, self._disturbed(self.inputs[rows]) * self.emphasis
+        layer, recipe, x = (
+            self.layer,
+            self.recipe,
+            self._disturbed(self.inputs[rows]) * self.emphasis,
+        )
         assert layer.split_bias is not None
         parameters = layer.split_weight, layer.leaf_weight, layer.split_bias
-        output = torch.einsum("gt,btk->bgk", self.membership, tree_ensemble(x, *parameters, sum_trees=False))
+        output = torch.einsum(
+            "gt,btk->bgk", self.membership, tree_ensemble(x, *parameters, sum_trees=False)
+        )
         loss = self.objective.loss(output, self.targets[rows, None])
         if recipe.hardness:
-            loss = loss + recipe.hardness * self.objective.disagreement(x, *parameters, output[:, 0])[:, None]
+            loss = (
+                loss
+                + recipe.hardness
+                * self.objective.disagreement(x, *parameters, output[:, 0])[:, None]
+            )
         self.disturbance = (loss.detach().mean() / self.fading_loss).clamp(max=1)
         self.optimizer.zero_grad()
-        with torch.autograd.set_multithreading_enabled(False):  # waking a GPU's thread can take most of a small step
+        with torch.autograd.set_multithreading_enabled(
+            False
+        ):  # waking a GPU's thread can take most of a small step
             ((loss * self.fitted[rows]).mean() + self._prior()).backward()
         self.optimizer.step()
         shrink_splits(layer.split_weight, recipe.learning_rate * self._shrinkage(step))
@@ -184,12 +221,19 @@ class _Trainer:
 
         They would also blur a target that the columns decide exactly, so they fade with the loss.
         """
-        if self.layer.num_trees == 1 or self.recipe.sparsity:  # a model to be read should not hedge among columns
+        if (
+            self.layer.num_trees == 1 or self.recipe.sparsity
+        ):  # a model to be read should not hedge among columns
             return x
-        draw, chance = partial(torch.rand, generator=self.generator, device=x.device), DROPOUT * self.disturbance
+        draw, chance = (
+            partial(torch.rand, generator=self.generator, device=x.device),
+            DROPOUT * self.disturbance,
+        )
         factor = (draw(len(x), self.columns, dtype=x.dtype) >= chance) / (1 - chance)
         noise = draw(x.shape, dtype=x.dtype).sub_(0.5)
-        return x.mul_(factor[:, self.column]).addcmul_(noise, JITTER * (12 * self.disturbance).sqrt())
+        return x.mul_(factor[:, self.column]).addcmul_(
+            noise, JITTER * (12 * self.disturbance).sqrt()
+        )
 
     def _prior(self) -> float | Tensor:
         """A single tree's leaves are read as probabilities, and a few pure rows must not claim certainty."""
@@ -218,17 +262,23 @@ class _Trainer:
         """The objective on held-out rows, penalties included: a stop before they bite would ignore them."""
         total = self.recipe.sparsity * split_penalty(parameters[0]).mean()
         for member, rows, share in self.folds:
-            weight, leaves, bias = (tensor[member :: self.objective.members] for tensor in parameters)
+            weight, leaves, bias = (
+                tensor[member :: self.objective.members] for tensor in parameters
+            )
             x, weight = self.inputs[rows], weight * self.emphasis
             output = tree_ensemble(x, weight, leaves, bias)
             loss = self.objective.loss(output, self.targets[rows])
             if self.recipe.hardness:
-                loss += self.recipe.hardness * self.objective.disagreement(x, weight, leaves, bias, output)
+                loss += self.recipe.hardness * self.objective.disagreement(
+                    x, weight, leaves, bias, output
+                )
             total += share @ loss
         return total.item()
 
 
-def _batches(weight: np.ndarray, size: int, device: torch.device, rng: np.random.Generator) -> Iterator[Tensor]:
+def _batches(
+    weight: np.ndarray, size: int, device: torch.device, rng: np.random.Generator
+) -> Iterator[Tensor]:
     """Rows drawn in proportion to their weights, so that no heavy row jolts a step.
 
     The draws of a pass are evenly spaced: with equal weights, a pass is a shuffle.

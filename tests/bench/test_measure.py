@@ -41,7 +41,13 @@ def spoil_gradient(monkeypatch, argument, factor):
 @pytest.mark.parametrize("argument", range(4))
 @pytest.mark.parametrize(
     ("name", "factor"),
-    [("float32", 1.001), ("tf32", 1.02), ("bfloat16", 1.06), ("float16", 1.02), ("bfloat16", torch.nan)],
+    [
+        ("float32", 1.001),
+        ("tf32", 1.02),
+        ("bfloat16", 1.06),
+        ("float16", 1.02),
+        ("bfloat16", torch.nan),
+    ],
 )
 def test_a_wrong_gradient_is_never_timed(monkeypatch, name, factor, argument):
     with measure.precision(name) as dtype:
@@ -65,7 +71,8 @@ def test_the_check_allows_for_rounding_that_gamma_magnifies():
     x, split_weight, leaf_weight, split_bias = case_of((64, 3, 2, 1, 1)).tensors
     x = 1 + 1e-5 * x  # every logit is a small difference of large numbers
     row = measure.check(
-        measure.Case([x, split_weight, leaf_weight, split_bias * 0 - split_weight.sum()], 1e-4), "reference"
+        measure.Case([x, split_weight, leaf_weight, split_bias * 0 - split_weight.sum()], 1e-4),
+        "reference",
     )
     assert row["error"] > 1e-4
     assert row["status"] == "ok"
@@ -83,7 +90,9 @@ def test_what_cannot_be_timed_is_marked():
     assert statuses(case_of((10**6, 1, 1, 10, 14)), ["dense_eager"]) == {"dense_eager": "too large"}
 
 
-@pytest.mark.parametrize("calls_before", [0, 2, 5], ids=["at once", "at its peak memory", "among its times"])
+@pytest.mark.parametrize(
+    "calls_before", [0, 2, 5], ids=["at once", "at its peak memory", "among its times"]
+)
 def test_a_cell_that_raises_loses_only_itself(monkeypatch, calls_before):
     right, calls = baseline.dense, []
 
@@ -107,7 +116,9 @@ def test_a_training_step_runs_adam_and_keeps_the_routing(monkeypatch, dtype):
     case, updates, update = case_of(dtype=dtype), [], torch.optim.Adam.step
 
     def spy(optimizer):
-        updates.append([(weight, weight.grad is not None) for weight in optimizer.param_groups[0]["params"]])
+        updates.append(
+            [(weight, weight.grad is not None) for weight in optimizer.param_groups[0]["params"]]
+        )
         update(optimizer)
 
     call = measure.Method(case, "reference").call("training_step")
@@ -124,7 +135,9 @@ def test_a_graph_row_has_the_graphs_time_and_memory(monkeypatch):
     graph = SimpleNamespace(replay=lambda: replays.append(1))
     replays = []
     monkeypatch.setattr(timing, "modes", lambda device: ("eager", "graph"))
-    monkeypatch.setattr(timing, "as_cuda_graph", lambda call: timing.Replay(graph, 123_000_000, call))
+    monkeypatch.setattr(
+        timing, "as_cuda_graph", lambda call: timing.Replay(graph, 123_000_000, call)
+    )
     eager, replayed = measure.measure(case_of(), ["reference"], ["forward"], 0)
     assert (eager["mode"], replayed["mode"], replayed["peak_mb"]) == ("eager", "graph", 123)
     assert eager["peak_mb"] < 1
@@ -138,11 +151,19 @@ def test_the_speed_up_is_over_the_faster_baseline_in_the_same_mode():
         for mode in times
         for method, ms in zip(("auto", *measure.BASELINES, "logistic"), times[mode], strict=True)
     )
-    assert measure.with_speed_up(frame, ["depth"]).query("method == 'auto'").speed_up.tolist() == [5, 10]
+    assert measure.with_speed_up(frame, ["depth"]).query("method == 'auto'").speed_up.tolist() == [
+        5,
+        10,
+    ]
 
 
 def test_the_speed_up_is_over_the_baseline_of_the_same_case_and_step():
-    baseline_times = {(2, "forward"): 6, (2, "forward_backward"): 20, (8, "forward"): 50, (8, "forward_backward"): 90}
+    baseline_times = {
+        (2, "forward"): 6,
+        (2, "forward_backward"): 20,
+        (8, "forward"): 50,
+        (8, "forward_backward"): 90,
+    }
     rows = []
     for (depth, step), ms in baseline_times.items():
         cell = {"depth": depth, "step": step, "mode": "graph"}
@@ -222,7 +243,9 @@ def test_the_steps_give_the_cases_output_and_every_gradient(compiled_runs, name)
     y, *gradients = exact(case.tensors, gamma=0.7, routing=routing, grad_y=method.grad_y)
     if name in measure.BASELINES:
         gradients = baseline.arrange(*gradients)
-    assert all(gradient.norm() > 0 for gradient in gradients)  # kernels may skip what a zero multiplies
+    assert all(
+        gradient.norm() > 0 for gradient in gradients
+    )  # kernels may skip what a zero multiplies
     output = method.call("forward")()
     assert not output.requires_grad
     assert_close([output], [y])
@@ -292,7 +315,9 @@ def timed_operators(monkeypatch):
         ("float16", torch.float16, "highest"),
     ],
 )
-def test_the_layer_and_the_baseline_are_timed_in_the_named_precision(timed_operators, monkeypatch, name, dtype, switch):
+def test_the_layer_and_the_baseline_are_timed_in_the_named_precision(
+    timed_operators, monkeypatch, name, dtype, switch
+):
     ours = set()
 
     def spy(*tensors, **options):
@@ -301,8 +326,15 @@ def test_the_layer_and_the_baseline_are_timed_in_the_named_precision(timed_opera
         return tel.tree_ensemble(*tensors, **options)
 
     monkeypatch.setattr(measure, "tree_ensemble", spy)
-    with measure.precision("float32" if name == "tf32" else "tf32"), measure.precision(name) as given:
-        rows = list(measure.measure(case_of(dtype=given), ["dense_eager", "reference"], measure.STEPS, 0, 600))
+    with (
+        measure.precision("float32" if name == "tf32" else "tf32"),
+        measure.precision(name) as given,
+    ):
+        rows = list(
+            measure.measure(
+                case_of(dtype=given), ["dense_eager", "reference"], measure.STEPS, 0, 600
+            )
+        )
     assert [row["status"] for row in rows] == ["ok"] * 6
     assert ours == {(dtype, switch)}
     for operators in timed_operators[::2]:
@@ -311,7 +343,9 @@ def test_the_layer_and_the_baseline_are_timed_in_the_named_precision(timed_opera
 
 def test_the_baseline_does_no_more_work_than_it_must(timed_operators):
     """Its weights are arranged, and made contiguous, before the timing."""
-    assert all(tensor.is_contiguous() for tensor in measure.Method(case_of(), "dense_eager").tensors)
+    assert all(
+        tensor.is_contiguous() for tensor in measure.Method(case_of(), "dense_eager").tensors
+    )
     list(measure.measure(case_of(), ["dense_eager"], measure.STEPS, 0))
     products = [operators.counts["mm"] + operators.counts["addmm"] for operators in timed_operators]
     assert products == [2, 6, 6]
@@ -380,7 +414,13 @@ def test_each_row_has_its_own_cells_figures(monkeypatch):
         return 10 * (1 + names.index(name)) + measure.STEPS.index(step)
 
     def call_for(method, step):
-        name = "sparse_grad" if method.is_sparse else "dense_eager" if method.is_baseline else "reference"
+        name = (
+            "sparse_grad"
+            if method.is_sparse
+            else "dense_eager"
+            if method.is_baseline
+            else "reference"
+        )
 
         def call():
             warmed_up.add(call)
@@ -410,7 +450,12 @@ def test_each_row_has_its_own_cells_figures(monkeypatch):
     for stand_in in (as_cuda_graph, peak_bytes, quartiles):
         monkeypatch.setattr(timing, stand_in.__name__, stand_in)
     rows = list(measure.measure(case, names, measure.STEPS, 0.25, 600))
-    cells = [(name, step, mode) for name in names[:2] for step in measure.STEPS for mode in ("eager", "graph")]
+    cells = [
+        (name, step, mode)
+        for name in names[:2]
+        for step in measure.STEPS
+        for mode in ("eager", "graph")
+    ]
     cells.append(("sparse_grad", "training_step", "eager"))
     assert sorted((row["method"], row["step"], row["mode"]) for row in rows) == sorted(cells)
     for row in rows:

@@ -21,19 +21,30 @@ import readme_figure
 import rehearsal
 
 H100 = "NVIDIA H100 80GB HBM3"
-COMMITS = {"001e10": "aaaaaaaaaaaa", "000002": "bbbbbbbbbbbb"}  # by source; as a number, neither would survive
+COMMITS = {
+    "001e10": "aaaaaaaaaaaa",
+    "000002": "bbbbbbbbbbbb",
+}  # by source; as a number, neither would survive
 SHAPE = {"rows": 8192, "features": 64, "outputs": 10, "trees": 32}
 
 
 def environment(device, source):
-    return {"device": device, "torch": "2.13.0", "triton": "3.10", "commit": "untrue-label", "source": source}
+    return {
+        "device": device,
+        "torch": "2.13.0",
+        "triton": "3.10",
+        "commit": "untrue-label",
+        "source": source,
+    }
 
 
 def cells(case, method, graph_ms, eager_ms, peak_mb, step="forward_backward"):
     common = case | {"method": method, "status": "ok", "step": step, "leaves": 2.5}
     rows = []
     for mode, ms, megabytes in (("graph", graph_ms, 999.0), ("eager", eager_ms, peak_mb)):
-        rows.append(common | {"mode": mode, "q1_ms": ms, "median_ms": ms, "q3_ms": ms, "peak_mb": megabytes})
+        rows.append(
+            common | {"mode": mode, "q1_ms": ms, "median_ms": ms, "q3_ms": ms, "peak_mb": megabytes}
+        )
     return rows
 
 
@@ -41,8 +52,19 @@ def suite(device=H100, source="001e10", dtypes=("bfloat16", "tf32", "float32")):
     """The layer gains on `deep` and `uneven`, and loses on `transformer`."""
     rows = []
     for dtype in dtypes:
-        for workload, depth, graph_ms in (("deep", 10, 0.2), ("uneven", 9, 1.0), ("transformer", 12, 8.0)):
-            case = {"part": "targets", "workload": workload, **SHAPE, "depth": depth, "gamma": 0.1, "dtype": dtype}
+        for workload, depth, graph_ms in (
+            ("deep", 10, 0.2),
+            ("uneven", 9, 1.0),
+            ("transformer", 12, 8.0),
+        ):
+            case = {
+                "part": "targets",
+                "workload": workload,
+                **SHAPE,
+                "depth": depth,
+                "gamma": 0.1,
+                "dtype": dtype,
+            }
             case |= {"target": 5} | environment(device, source)
             rows += cells(case, "triton", graph_ms, eager_ms=2.0, peak_mb=100.0)
             rows += cells(case, "dense_compiled", graph_ms=4.0, eager_ms=6.0, peak_mb=2500.0)
@@ -51,8 +73,20 @@ def suite(device=H100, source="001e10", dtypes=("bfloat16", "tf32", "float32")):
 
 def main_job(dtype, device=H100, source="001e10"):
     rows = []
-    for sweep, depth, gamma in (("depth", 2, 1), ("depth", 6, 1), ("depth", 10, 1), ("gamma", 10, 10)):
-        case = {"sweep": sweep, "depth": depth, "gamma": gamma, "dataset": "digits", "dtype": dtype, **SHAPE}
+    for sweep, depth, gamma in (
+        ("depth", 2, 1),
+        ("depth", 6, 1),
+        ("depth", 10, 1),
+        ("gamma", 10, 10),
+    ):
+        case = {
+            "sweep": sweep,
+            "depth": depth,
+            "gamma": gamma,
+            "dataset": "digits",
+            "dtype": dtype,
+            **SHAPE,
+        }
         case |= {"test_accuracy": 0.9} | environment(device, source)
         rows += cells(case, "auto", graph_ms=0.5, eager_ms=1.0, peak_mb=10.0)
         rows += cells(case, "logistic", graph_ms=0.01, eager_ms=0.01, peak_mb=1.0)
@@ -71,7 +105,9 @@ def repository(tmp_path, monkeypatch):
     monkeypatch.setattr(publish, "ROOT", root)
     monkeypatch.setattr(publish.provenance, "commit_with_source", COMMITS.get)
     # Rendering takes most of the time, so a figure's file gets only its title.
-    monkeypatch.setattr(Figure, "savefig", lambda figure, path, **_: path.write_text(figure.get_suptitle(), "utf-8"))
+    monkeypatch.setattr(
+        Figure, "savefig", lambda figure, path, **_: path.write_text(figure.get_suptitle(), "utf-8")
+    )
     return root
 
 
@@ -108,14 +144,18 @@ def test_no_committed_result_is_a_rehearsals_or_a_cpus():
 
 
 def test_a_whole_run_is_published_under_its_true_commit(run, repository):
-    rates = pd.DataFrame([{"rate": "reads", "value": 1.5, "unit": "GB/s"} | environment(H100, "001e10")])
+    rates = pd.DataFrame(
+        [{"rate": "reads", "value": 1.5, "unit": "GB/s"} | environment(H100, "001e10")]
+    )
     files = {"suite.csv": suite(), "rates.csv": rates}
     files |= {f"speed-{dtype}/speed.csv": main_job(dtype) for dtype in ("bfloat16", "tf32")}
     run(files)
 
     folder = repository / "kernels/results/h100"
     for name, table in files.items():
-        assert (folder / name).read_text() == table.assign(commit="aaaaaaaaaaaa").to_csv(index=False)
+        assert (folder / name).read_text() == table.assign(commit="aaaaaaaaaaaa").to_csv(
+            index=False
+        )
     drawn = {path.relative_to(folder).as_posix() for path in folder.rglob("*.png")}
     assert {"targets-tf32.png", "speed-tf32/speed.png", "speed-bfloat16/speed_details.png"} <= drawn
     assert "## Targets, tf32" in (folder / "report.md").read_text(encoding="utf-8")
@@ -127,7 +167,11 @@ def test_a_whole_run_is_published_under_its_true_commit(run, repository):
 
 
 def test_the_readmes_table_has_the_times_and_the_worst_shape(run, repository):
-    before = (repository / pages.README).read_text(encoding="utf-8").replace(generated(repository, pages.README), "")
+    before = (
+        (repository / pages.README)
+        .read_text(encoding="utf-8")
+        .replace(generated(repository, pages.README), "")
+    )
     run({"suite.csv": suite()})
     section = generated(repository, pages.README)
     assert [line for line in section.splitlines() if line.startswith("| 32 trees")] == [
@@ -159,7 +203,10 @@ def test_a_new_suite_leaves_nothing_of_the_old_one(run, repository):
     run({"suite.csv": suite()})
     run({"suite.csv": suite(source="000002", dtypes=["bfloat16"])})
     assert not any(b"aaaaaaaaaaaa" in text for text in contents(repository).values())
-    assert sorted(path.name for path in repository.rglob("*.png")) == ["readme.png", "targets-bfloat16.png"]
+    assert sorted(path.name for path in repository.rglob("*.png")) == [
+        "readme.png",
+        "targets-bfloat16.png",
+    ]
 
 
 def test_a_run_whose_code_changed_names_each_lines_commit(run, repository):
@@ -197,7 +244,11 @@ def test_a_shape_on_which_the_layer_failed_is_shown(run, repository):
 def test_another_gpu_gets_its_own_folder_and_the_readme(run, repository):
     for device in (H100, "NVIDIA A100-SXM4-80GB", "NVIDIA A100-SXM4-40GB"):
         run({"suite.csv": suite(device, dtypes=["bfloat16"])}, device=device)
-    assert [folder.name for folder in pages.gpu_folders(repository)] == ["a100-sxm4", "h100", "nvidia-a100-sxm4-40gb"]
+    assert [folder.name for folder in pages.gpu_folders(repository)] == [
+        "a100-sxm4",
+        "h100",
+        "nvidia-a100-sxm4-40gb",
+    ]
     assert "Device: NVIDIA A100-SXM4-40GB." in generated(repository, pages.README)
     assert generated(repository, pages.BENCHMARKS).count("### NVIDIA") == 3
 
@@ -205,7 +256,9 @@ def test_another_gpu_gets_its_own_folder_and_the_readme(run, repository):
     for figure in list(repository.rglob("*.png")):
         figure.unlink()
     readme = repository / pages.README
-    readme.write_text(readme.read_text(encoding="utf-8").replace("**20×**", "**200×**"), encoding="utf-8")
+    readme.write_text(
+        readme.read_text(encoding="utf-8").replace("**20×**", "**200×**"), encoding="utf-8"
+    )
     publish.main([])
     assert contents(repository) == published
 
@@ -214,14 +267,20 @@ def test_a_rehearsal_goes_only_into_another_folder(run, repository, tmp_path, ca
     table = suite(rehearsal.LABEL).query("mode == 'eager'")
     files = {"suite.csv": table, "speed-bfloat16/speed.csv": main_job("bfloat16", rehearsal.LABEL)}
     before = contents(repository)
-    for options in ([], ["--into", repository / "docs/.."], ["--into", repository / "kernels/results/h100"]):
+    for options in (
+        [],
+        ["--into", repository / "docs/.."],
+        ["--into", repository / "kernels/results/h100"],
+    ):
         with pytest.raises(SystemExit):
             run(files, *options, device=rehearsal.LABEL)
         assert "committed results" in capsys.readouterr().err
     run(files, "--into", tmp_path / "preview", device=rehearsal.LABEL)
     assert contents(repository) == before
     assert rehearsal.LABEL in generated(tmp_path / "preview", pages.README)
-    assert rehearsal.LABEL in (tmp_path / "preview/kernels/results/rehearsal/readme.png").read_text(encoding="utf-8")
+    assert rehearsal.LABEL in (tmp_path / "preview/kernels/results/rehearsal/readme.png").read_text(
+        encoding="utf-8"
+    )
 
 
 @pytest.mark.parametrize(
@@ -229,8 +288,18 @@ def test_a_rehearsal_goes_only_into_another_folder(run, repository, tmp_path, ca
     [
         ({}, "has no times"),
         ({"suite.csv": suite().assign(part="map")}, "has no times"),
-        ({"suite.csv": suite().assign(status="failed").drop(columns=["step", "mode", "median_ms"])}, "has no times"),
-        ({"speed-tf32/speed.csv": main_job("tf32", "A processor (CPU, 1 thread)")}, "is from A processor"),
+        (
+            {
+                "suite.csv": suite()
+                .assign(status="failed")
+                .drop(columns=["step", "mode", "median_ms"])
+            },
+            "has no times",
+        ),
+        (
+            {"speed-tf32/speed.csv": main_job("tf32", "A processor (CPU, 1 thread)")},
+            "is from A processor",
+        ),
     ],
     ids=["empty", "no targets", "all failed", "a CPU's"],
 )
@@ -243,7 +312,9 @@ def test_an_archive_with_nothing_to_show_changes_nothing(run, repository, capsys
     assert contents(repository) == before
 
 
-def test_a_missing_archive_or_marker_is_named_before_anything_is_written(run, repository, tmp_path, capsys):
+def test_a_missing_archive_or_marker_is_named_before_anything_is_written(
+    run, repository, tmp_path, capsys
+):
     with pytest.raises(SystemExit):
         publish.main([str(tmp_path)])
     assert "run.zip is not the archive" in capsys.readouterr().err
@@ -263,7 +334,11 @@ def test_the_figures_plot_each_modes_times():
     table = main_job("bfloat16")
     table.loc[(table.depth == 10) & table.method.str.startswith("dense"), "status"] = "too large"
     graphs, eager = readme_figure.draw(comparison.of_main_job(table)).axes
-    assert [text.get_text() for text in graphs.texts] == ["4.0×", "12×", "dense: too large at depth 10"]
+    assert [text.get_text() for text in graphs.texts] == [
+        "4.0×",
+        "12×",
+        "dense: too large at depth 10",
+    ]
 
     graphs, eager = readme_figure.draw(comparison.of_suite(suite())[0]).axes
     assert graphs.lines[0].get_xydata().tolist() == [[1.0, 0], [0.2, 1], [8.0, 2]]

@@ -21,7 +21,9 @@ def path(tmp_path):
 
 def test_every_row_ends_in_its_environment_unless_it_brings_its_own(path):
     facts = environment.describe(CPU)
-    table = results.write(path, [{"device": "another", "a": 1}, {"a": 2, "b": np.float64(1 / 3)}], CPU)
+    table = results.write(
+        path, [{"device": "another", "a": 1}, {"a": 2, "b": np.float64(1 / 3)}], CPU
+    )
     assert list(table) == ["a", "b", *facts]
     assert list(table.device) == ["another", facts["device"]]
     assert list(table.torch) == [torch.__version__] * 2
@@ -39,14 +41,24 @@ def test_new_rows_replace_those_with_any_of_their_keys(path):
         rows = (dict(zip(("name", "gamma", "ms"), row, strict=True)) for row in rows)
         return list(results.write(path, rows, CPU, key=["name", "gamma"]).ms)
 
-    write(("a", 1 / 3, 1), ("a", 1 / 3, 2), ("a", 1, 3), ("b", 1 / 3, 4), ("b", None, 5), ("b", 1, 6))
+    write(
+        ("a", 1 / 3, 1), ("a", 1 / 3, 2), ("a", 1, 3), ("b", 1 / 3, 4), ("b", None, 5), ("b", 1, 6)
+    )
     assert write(("a", 1 / 3, 7), ("b", None, 8), ("b", 1.0, 9)) == [3, 4, 7, 8, 9]
 
 
 def test_earlier_rows_keep_their_text_and_their_counts(path):
-    first = {"name": "None", "commit": "001234e5", "source": "0012e5", "triton": "3.10", "bytes": 123456789012}
+    first = {
+        "name": "None",
+        "commit": "001234e5",
+        "source": "0012e5",
+        "triton": "3.10",
+        "bytes": 123456789012,
+    }
     results.write(path, [first, first | {"name": "NA", "bytes": None}], CPU)
-    table = results.write(path, [first | {"name": "b", "dtype": "half"}], CPU, key=["name", "dtype"])
+    table = results.write(
+        path, [first | {"name": "b", "dtype": "half"}], CPU, key=["name", "dtype"]
+    )
     assert list(table.name) == ["None", "NA", "b"]
     assert table.iloc[0][list(first)].to_dict() == first
 
@@ -73,7 +85,9 @@ def test_an_interrupted_or_empty_write_loses_nothing(path, monkeypatch):
 
 
 def test_markdown_rounds_floats_and_keeps_text_in_its_cell():
-    table = pd.DataFrame({"name": ["a|b\nc", "d"], "ms": [1234.5, np.nan], "rows": [65536, 1], 2: [0.012345, 2.0]})
+    table = pd.DataFrame(
+        {"name": ["a|b\nc", "d"], "ms": [1234.5, np.nan], "rows": [65536, 1], 2: [0.012345, 2.0]}
+    )
     assert results.markdown(table).splitlines() == [
         "| name | ms | rows | 2 |",
         "| --- | ---: | ---: | ---: |",
@@ -87,7 +101,9 @@ def test_a_released_file_without_a_source_is_continued(tmp_path):
     shutil.copy(ROOT / "tests/bench/released/suite.csv", path)
     earlier = results.read(path)
     assert "source" not in earlier
-    table = results.write(path, [{"workload": "new", "device": earlier.device[0]}], CPU, key=["workload"])
+    table = results.write(
+        path, [{"workload": "new", "device": earlier.device[0]}], CPU, key=["workload"]
+    )
     assert table.commit.tolist()[:-1] == earlier.commit.tolist()
     assert table.source[:-1].isna().all()
     assert table.source.iloc[-1] == environment.describe(CPU)["source"]
@@ -107,8 +123,17 @@ class Checkout:
         path.write_bytes(text.encode())
 
     def git(self, *arguments):
-        settings = ["-c", "user.name=A", "-c", "user.email=a@example.org", "-c", "commit.gpgsign=false"]
-        return subprocess.check_output(["git", *settings, *arguments], cwd=self.root, text=True).strip()
+        settings = [
+            "-c",
+            "user.name=A",
+            "-c",
+            "user.email=a@example.org",
+            "-c",
+            "commit.gpgsign=false",
+        ]
+        return subprocess.check_output(
+            ["git", *settings, *arguments], cwd=self.root, text=True
+        ).strip()
 
     def commit(self):
         self.git("init", "--quiet")
@@ -121,7 +146,11 @@ class Checkout:
 def checkout(tmp_path, monkeypatch):
     if not shutil.which("git"):
         pytest.skip("needs Git")
-    for name in ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE"):  # a Git hook that runs the tests sets these
+    for name in (
+        "GIT_DIR",
+        "GIT_INDEX_FILE",
+        "GIT_WORK_TREE",
+    ):  # a Git hook that runs the tests sets these
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(provenance, "ROOT", tmp_path)
     monkeypatch.setattr(environment, "_commit", environment._commit.__wrapped__)

@@ -58,10 +58,14 @@ def run(tmp_path, monkeypatch):
 
 def test_a_failure_is_counted_and_stops_nothing(run, tmp_path):
     failing = [shell(name, f"echo {name} is wrong; exit 1") for name in "bc"]
-    run.plan = {"sweep": Stage([shell("a"), *failing]), "next": Stage([Job("d", ["no-such-program"]), shell("e")])}
+    run.plan = {
+        "sweep": Stage([shell("a"), *failing]),
+        "next": Stage([Job("d", ["no-such-program"]), shell("e")]),
+    }
     assert run() == (1, ["a", "b", "c", "e"])
     assert all(
-        text in run.summary() for text in ("| sweep | FAILED 2 of 3 |", "| next | FAILED 1 of 2 |", "c is wrong")
+        text in run.summary()
+        for text in ("| sweep | FAILED 2 of 3 |", "| next | FAILED 1 of 2 |", "c is wrong")
     )
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["run.zip", "summary.md"]
     assert zipfile.Path(tmp_path / "out/run.zip", "logs/b.log").read_text() == "b is wrong\n"
@@ -82,7 +86,10 @@ def test_it_stops_at_its_limit_and_carries_on_from_the_archive_alone(run, tmp_pa
 
 
 def test_a_stage_that_does_not_fit_waits_for_the_next_command(run):
-    run.plan = {name: Stage([shell(name)], least_seconds=seconds) for name, seconds in [("a", 0), ("b", 999), ("c", 0)]}
+    run.plan = {
+        name: Stage([shell(name)], least_seconds=seconds)
+        for name, seconds in [("a", 0), ("b", 999), ("c", 0)]
+    }
     assert run("--seconds=100") == (3, ["a", "c"])
     assert run("--seconds=100") == (0, ["b"])
 
@@ -98,7 +105,10 @@ def test_a_named_stage_runs_again_and_older_code_is_noted(run, monkeypatch):
 
 
 def test_the_files_are_current_after_each_job(run, tmp_path):
-    run.plan = {"a": Stage([shell("a")]), "b": Stage([shell("b", f"cp -r '{tmp_path}/out' '{tmp_path}/copy'")])}
+    run.plan = {
+        "a": Stage([shell("a")]),
+        "b": Stage([shell("b", f"cp -r '{tmp_path}/out' '{tmp_path}/copy'")]),
+    }
     run()
     assert "| a | passed |" in run.summary("copy")
     assert run("--stage=a", "--stage=b", out="copy")[1] == ["b"]
@@ -140,7 +150,11 @@ def test_warm_ups_that_hang_leave_time_for_the_job(run, monkeypatch):
 
 @pytest.mark.parametrize(
     ("message", "status"),
-    [("The tensor-core kernels are wrong by 1e-1", 1), ("Triton cannot run on cuda:0", 1), ("Something else", 0)],
+    [
+        ("The tensor-core kernels are wrong by 1e-1", 1),
+        ("Triton cannot run on cuda:0", 1),
+        ("Something else", 0),
+    ],
 )
 def test_a_job_fails_if_the_library_falls_back(run, monkeypatch, message, status):
     monkeypatch.setenv("PYTHONWARNINGS", "ignore")
@@ -151,9 +165,17 @@ def test_a_job_fails_if_the_library_falls_back(run, monkeypatch, message, status
 
 def test_jobs_run_side_by_side_only_where_allowed(tmp_path):
     def faults(workers, most_seconds):
-        waits = Job("waits", ["sh", "-c", f"until rm '{tmp_path}/flag'; do sleep 0.05; done"], (), most_seconds)
+        waits = Job(
+            "waits",
+            ["sh", "-c", f"until rm '{tmp_path}/flag'; do sleep 0.05; done"],
+            (),
+            most_seconds,
+        )
         both = [waits, Job("signals", ["touch", str(tmp_path / "flag")])]
-        return {name: fault for name, fault, _ in jobs.run(both, workers, float("inf"), tmp_path, os.environ)}
+        return {
+            name: fault
+            for name, fault, _ in jobs.run(both, workers, float("inf"), tmp_path, os.environ)
+        }
 
     assert faults(2, 60) == {"waits": "", "signals": ""}
     assert faults(1, 0.5) == {"waits": "timed out", "signals": ""}
@@ -166,7 +188,9 @@ def test_nothing_outlives_the_runner(tmp_path, stop):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         job = jobs.Job("a", ["sh", "-c", "sleep 600 & echo $$ $!; wait"])
         list(jobs.run([job], 1, float("inf"), pathlib.Path(sys.argv[1]), os.environ))"""
-    runner = subprocess.Popen([sys.executable, "-c", script, tmp_path], cwd=ROOT / "kernels", stderr=subprocess.DEVNULL)
+    runner = subprocess.Popen(
+        [sys.executable, "-c", script, tmp_path], cwd=ROOT / "kernels", stderr=subprocess.DEVNULL
+    )
 
     def eventually(condition):
         return any(time.sleep(0.05) or condition() for _ in range(600))
@@ -223,7 +247,9 @@ def test_the_main_job_is_planned_to_end_within_five_minutes_on_16_cores(plan, tm
 def test_every_job_gets_a_verdict_if_it_comes_first_in_a_command(plan):
     longest = max(job.most_seconds for stage in plan.values() for job in stage.jobs)
     overhead = stages.START_SECONDS + run_gpu.CLOSING_SECONDS
-    assert overhead + run_gpu.WARM_UP_SECONDS + longest < 570  # the limit that the docs give for ten minutes
+    assert (
+        overhead + run_gpu.WARM_UP_SECONDS + longest < 570
+    )  # the limit that the docs give for ten minutes
 
 
 @pytest.fixture
@@ -232,7 +258,11 @@ def play(monkeypatch):
     seen = []
 
     def note_suite(workload, dtype, methods, steps, options):
-        seen.append(SimpleNamespace(workload=workload, dtype=dtype, methods=methods, steps=steps, options=options))
+        seen.append(
+            SimpleNamespace(
+                workload=workload, dtype=dtype, methods=methods, steps=steps, options=options
+            )
+        )
         return []
 
     def note_speed(out, settings):
@@ -243,7 +273,11 @@ def play(monkeypatch):
     monkeypatch.setattr(suite.rehearsal, "record", lambda *_: None)
     monkeypatch.setattr(sweep, "try_candidate", lambda *_: True)
     monkeypatch.setattr(speed, "run", note_speed)
-    mains = {"kernels/suite.py": suite.main, "kernels/sweep.py": sweep.main, "tel_triton": command_line.main}
+    mains = {
+        "kernels/suite.py": suite.main,
+        "kernels/sweep.py": sweep.main,
+        "tel_triton": command_line.main,
+    }
 
     def play_jobs(planned):
         seen.clear()
@@ -291,7 +325,9 @@ def test_all_that_the_main_job_needs_is_compiled_first_at_its_own_size(plan, pla
         baseline_depths = set()
         for warm_up in play(job.warm_ups):
             if settings := getattr(warm_up, "settings", None):
-                assert settings._replace(depths=whole.depths, gammas=whole.gammas) == whole._replace(only_compile=True)
+                assert settings._replace(
+                    depths=whole.depths, gammas=whole.gammas
+                ) == whole._replace(only_compile=True)
                 layer_depths.update(settings.depths)
                 if settings.gammas:
                     logistic_depths.add(settings.gamma_depth)

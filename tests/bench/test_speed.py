@@ -33,7 +33,15 @@ def calls(monkeypatch):
     seen, layer = [], measure.tree_ensemble
 
     def spy(x, split_weight, leaf_weight, *rest, **options):
-        seen.append((x.dtype, tuple(x.shape), tuple(leaf_weight.shape), options["routing"], options["backend"]))
+        seen.append(
+            (
+                x.dtype,
+                tuple(x.shape),
+                tuple(leaf_weight.shape),
+                options["routing"],
+                options["backend"],
+            )
+        )
         return layer(x, split_weight, leaf_weight, *rest, **options)
 
     monkeypatch.setattr(measure, "tree_ensemble", spy)
@@ -48,24 +56,44 @@ def test_it_writes_its_table_and_figures(command, tmp_path, capsys):
     assert set(frame[frame.method == "sparse_grad"].step) == {"training_step"}
     assert set(frame.step) == set(measure.STEPS)
     assert (frame[["median_ms", "peak_mb"]] > 0).all(axis=None)
-    assert frame[(frame.sweep == "gamma") & (frame.method == "auto")].groupby("gamma").leaves.first().diff().iloc[1] > 0
+    assert (
+        frame[(frame.sweep == "gamma") & (frame.method == "auto")]
+        .groupby("gamma")
+        .leaves.first()
+        .diff()
+        .iloc[1]
+        > 0
+    )
     printed = capsys.readouterr().out
     assert frame.device[0] in printed
     assert "sparse_ms" in printed
-    assert all((tmp_path / name).stat().st_size > 10_000 for name in ("speed.png", "speed_details.png"))
+    assert all(
+        (tmp_path / name).stat().st_size > 10_000 for name in ("speed.png", "speed_details.png")
+    )
 
 
 @pytest.mark.parametrize("outputs", [1, 3])
-def test_the_users_shape_dtype_and_backend_are_what_runs(command, tmp_path, calls, no_drawing, outputs):
+def test_the_users_shape_dtype_and_backend_are_what_runs(
+    command, tmp_path, calls, no_drawing, outputs
+):
     shape = "--dataset=random", "--rows=7", "--trees=2", "--features=5", f"--outputs={outputs}"
-    command(*shape, "--depths=3", "--gammas=0.5", "--gamma-depth=1", "--dtype=bfloat16", "--backend=cpu_dense")
+    command(
+        *shape,
+        "--depths=3",
+        "--gammas=0.5",
+        "--gamma-depth=1",
+        "--dtype=bfloat16",
+        "--backend=cpu_dense",
+    )
     assert {call for call in calls if call[-1] != "reference"} == {
         (torch.bfloat16, (7, 5), (2, leaves, outputs), routing, "cpu_dense")
         for leaves in (8, 2)
         for routing in ("smooth_step", "logistic")
     }
     frame = results.read(tmp_path / "speed.csv")
-    facts = frame[["depth", "gamma", "rows", "trees", "features", "outputs", "dtype"]].drop_duplicates()
+    facts = frame[
+        ["depth", "gamma", "rows", "trees", "features", "outputs", "dtype"]
+    ].drop_duplicates()
     assert facts.to_numpy().tolist() == [
         [depth, gamma, 7, 2, 5, outputs, "bfloat16"] for depth, gamma in [(3, 1), (1, 0.5)]
     ]
@@ -94,7 +122,9 @@ def test_the_users_shape_dtype_and_backend_are_what_runs(command, tmp_path, call
     ],
     ids=lambda options: options[0][:18],
 )
-def test_a_bad_option_is_refused_by_name_before_any_work(command, tmp_path, monkeypatch, capsys, options):
+def test_a_bad_option_is_refused_by_name_before_any_work(
+    command, tmp_path, monkeypatch, capsys, options
+):
     monkeypatch.delattr(speed, "_measure_point")
     with pytest.raises(SystemExit, match=r"[12]"):
         command(*options)
@@ -145,7 +175,9 @@ def test_check_only_fails_on_a_wrong_result(command, tmp_path, monkeypatch):
     layer = measure.tree_ensemble
 
     def wrong_when_soft(*tensors, **options):
-        return layer(*tensors, **options) * (1.001 if options["backend"] == "auto" and options["gamma"] > 1 else 1)
+        return layer(*tensors, **options) * (
+            1.001 if options["backend"] == "auto" and options["gamma"] > 1 else 1
+        )
 
     monkeypatch.setattr(measure, "tree_ensemble", wrong_when_soft)
     with pytest.raises(SystemExit, match=r"^1$"):
@@ -153,7 +185,9 @@ def test_check_only_fails_on_a_wrong_result(command, tmp_path, monkeypatch):
     assert results.read(tmp_path / "check.csv").status.tolist() == ["ok", "ok", "inaccurate"]
 
 
-def test_only_compile_makes_the_timed_calls_of_the_layer_and_nothing_else(command, tmp_path, calls, monkeypatch):
+def test_only_compile_makes_the_timed_calls_of_the_layer_and_nothing_else(
+    command, tmp_path, calls, monkeypatch
+):
     monkeypatch.setattr(speed, "_present", lambda *_: None)
     command("--depths=3", "--dtype=bfloat16")
     timed_calls = {call for call in calls if call[-1] != "reference"}
@@ -167,7 +201,9 @@ def test_only_compile_makes_the_timed_calls_of_the_layer_and_nothing_else(comman
     assert set(results.read(tmp_path / "compile.csv").method) == {"auto", "logistic", "sparse_grad"}
 
 
-def test_a_run_with_graphs_ends_well_where_the_baseline_does_not_fit(command, tmp_path, monkeypatch, capsys):
+def test_a_run_with_graphs_ends_well_where_the_baseline_does_not_fit(
+    command, tmp_path, monkeypatch, capsys
+):
     """The rows of a GPU's run: two modes, and no baseline for the deepest trees."""
 
     def as_graph(call):
@@ -175,11 +211,15 @@ def test_a_run_with_graphs_ends_well_where_the_baseline_does_not_fit(command, tm
 
     monkeypatch.setattr(measure.timing, "modes", lambda device: ("eager", "graph"))
     monkeypatch.setattr(measure.timing, "as_cuda_graph", as_graph)
-    monkeypatch.setattr(measure, "_is_too_large_for_baseline", lambda case: case.tensors[2].shape[1] > 4)
+    monkeypatch.setattr(
+        measure, "_is_too_large_for_baseline", lambda case: case.tensors[2].shape[1] > 4
+    )
     command("--depths=2,3", "--gammas=1")
     frame = results.read(tmp_path / "speed.csv")
     untimed = frame[frame.status != "ok"]
-    assert untimed[["depth", "method", "status"]].to_numpy().tolist() == [[3, "dense_eager", "too large"]]
+    assert untimed[["depth", "method", "status"]].to_numpy().tolist() == [
+        [3, "dense_eager", "too large"]
+    ]
     printed = capsys.readouterr().out
     assert all(heading in printed for heading in speed_figure.MODES.values())
     assert (tmp_path / "speed_details.png").exists()
@@ -198,8 +238,14 @@ def test_released_results_still_draw():
 
 
 def test_the_figure_tells_graphs_from_eager_calls():
-    eager = results.read(RELEASED / "speed.csv").replace({"step": {"forward": "training_step"}}).query("depth == 10")
-    graphs = eager.assign(mode="graph", median_ms=eager.median_ms.where(eager.method != "auto", eager.median_ms / 10))
+    eager = (
+        results.read(RELEASED / "speed.csv")
+        .replace({"step": {"forward": "training_step"}})
+        .query("depth == 10")
+    )
+    graphs = eager.assign(
+        mode="graph", median_ms=eager.median_ms.where(eager.method != "auto", eager.median_ms / 10)
+    )
     figure = speed_figure.draw(pd.concat([eager, graphs], ignore_index=True))
     assert marks(figure.axes[0]) == ["(28×)", "282×"]
     assert "Training step" in figure.axes[2].get_ylabel()

@@ -12,7 +12,9 @@ import torch
 from tel_triton.bench import timing
 
 CPU = torch.device("cpu")
-GPU = torch.device("cuda", 1)  # not the current device, so a call that leaves out its device gets the wrong one
+GPU = torch.device(
+    "cuda", 1
+)  # not the current device, so a call that leaves out its device gets the wrong one
 
 
 class SimulatedGpu:
@@ -100,7 +102,12 @@ def gpu(monkeypatch):
     gpu = SimulatedGpu()
     monkeypatch.setattr(time, "perf_counter", lambda: gpu.now)
     monkeypatch.setattr(torch.cuda, "synchronize", gpu.synchronize)
-    for name in ("reset_peak_memory_stats", "memory_allocated", "max_memory_allocated", "memory_reserved"):
+    for name in (
+        "reset_peak_memory_stats",
+        "memory_allocated",
+        "max_memory_allocated",
+        "memory_reserved",
+    ):
         monkeypatch.setattr(torch.cuda, name, getattr(gpu, name))
     monkeypatch.setattr(torch.cuda, "stream", gpu.use_stream)
     monkeypatch.setattr(torch.cuda, "graph", gpu.capture)
@@ -226,4 +233,8 @@ def test_peak_memory_on_the_cpu_counts_tensors_and_arrays():
 
 @pytest.mark.gpu
 def test_a_graph_holds_the_memory_of_its_call():
-    assert 4e8 <= timing.as_cuda_graph(lambda: torch.ones(10**8, device="cuda").sum()).pool_bytes < 4.5e8
+    assert (
+        4e8
+        <= timing.as_cuda_graph(lambda: torch.ones(10**8, device="cuda").sum()).pool_bytes
+        < 4.5e8
+    )

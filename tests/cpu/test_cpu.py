@@ -12,11 +12,11 @@ from cases import CPU, ROUTINGS, assert_accurate, assert_close, exact, make, run
 import tel_triton as tel
 from tel_triton import Routing, cpu
 from tel_triton.bench import timing
-from tel_triton.cpu import backend, dense, stash, threads, walk, wide
+from tel_triton.cpu import backend, blocked_sums, dense, sparse, threads, wide
 from tel_triton.cpu.arrays import Operands
 from tel_triton.cpu.routing import branches, loops
-from tel_triton.formula import NUMPY
 from tel_triton.problem import WORKSPACE_BYTES
+from tel_triton.routing.formula import NUMPY
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +34,9 @@ def kernels(monkeypatch, two_threads):
     monkeypatch.setattr(
         threads,
         "run",
-        lambda kernel, parts, *rest: seen.append((kernel.__name__, parts)) or original(kernel, parts, *rest),
+        lambda kernel, parts, *rest: (
+            seen.append((kernel.__name__, parts)) or original(kernel, parts, *rest)
+        ),
     )
     return seen
 
@@ -57,7 +59,9 @@ def test_auto_chooses_by_sparsity_and_a_name_does_not(name, gamma, expected, ker
 @pytest.mark.parametrize("sum_trees", [True, False])
 @pytest.mark.parametrize("routing", ROUTINGS)
 @pytest.mark.parametrize("chunks", [1, 3])
-def test_wide_rows_take_library_products_in_chunks(chunks, routing, sum_trees, kernels, monkeypatch):
+def test_wide_rows_take_library_products_in_chunks(
+    chunks, routing, sum_trees, kernels, monkeypatch
+):
     if chunks > 1:
         monkeypatch.setattr(wide, "_chunk_rows", lambda *_: 70)
     tensors = make(200, 260, 7, 9, 5, bias=sum_trees)
@@ -67,7 +71,10 @@ def test_wide_rows_take_library_products_in_chunks(chunks, routing, sum_trees, k
 
 def test_wide_rows_stay_within_the_workspace(kernels):
     tensors = make(4096, 192, 1, 32, 9)  # one float32 for each row and leaf would be 268 MB
-    assert timing.peak_bytes(lambda: run(tensors, "cpu_dense"), torch.device("cpu")) < WORKSPACE_BYTES * 0.6
+    assert (
+        timing.peak_bytes(lambda: run(tensors, "cpu_dense"), torch.device("cpu"))
+        < WORKSPACE_BYTES * 0.6
+    )
     assert {name for name, _ in kernels} == {"route_trees"}
 
 
@@ -80,14 +87,20 @@ def test_backward_walks_again_when_the_tape_is_too_small(kernels, monkeypatch):
 @pytest.mark.parametrize("gamma", [4, 1000])
 def test_a_row_too_large_for_one_list_is_walked_in_pieces(gamma):
     tensors = make(3, 2, 2, 2, 15)
-    assert tel.reached_leaves(*tensors[:2], tensors[3], gamma=gamma, backend="cpu").max() > walk.MAX_PATHS
+    assert (
+        tel.reached_leaves(*tensors[:2], tensors[3], gamma=gamma, backend="cpu").max()
+        > sparse.MAX_PATHS
+    )
     assert_accurate(tensors, "cpu", gamma=gamma)
 
 
 @pytest.mark.parametrize("name", CPU)
 def test_memory_when_every_leaf_is_reached(name, two_threads):
     tensors = make(2048, 2, 1, 40, 10)  # one float32 for each row and leaf would be 335 MB
-    assert timing.peak_bytes(lambda: run(tensors, name, gamma=1e3), torch.device("cpu")) < WORKSPACE_BYTES / 8
+    assert (
+        timing.peak_bytes(lambda: run(tensors, name, gamma=1e3), torch.device("cpu"))
+        < WORKSPACE_BYTES / 8
+    )
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float64, 1e-12)])
@@ -101,12 +114,19 @@ def test_large_gradients_start_as_fresh_pages(dtype, tolerance):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("auto", {"gamma": 0.3}), ("auto", {"gamma": 100}), ("cpu", {"sparse_grad": True}), ("cpu", {"routing": "hard"})],
+    [
+        ("auto", {"gamma": 0.3}),
+        ("auto", {"gamma": 100}),
+        ("cpu", {"sparse_grad": True}),
+        ("cpu", {"routing": "hard"}),
+    ],
 )
 @pytest.mark.parametrize("bias", [True, False])
 def test_bfloat16_weights_read_in_place_give_what_their_copies_do(bias, name, options, monkeypatch):
     monkeypatch.setattr("cases.DEVICE", "cpu")
-    tensors = make(9, 45, 47, 3, 6, bias=bias, dtype=torch.bfloat16)  # these widths take every size of vector
+    tensors = make(
+        9, 45, 47, 3, 6, bias=bias, dtype=torch.bfloat16
+    )  # these widths take every size of vector
     copied = run(tensors, name, **options)
     monkeypatch.setattr(backend, "MIN_NARROW_BYTES", 0)
     for got, expected in zip(run(tensors, name, **options), copied, strict=True):
@@ -117,7 +137,8 @@ def test_a_row_through_a_deep_bfloat16_layer_copies_no_weights():
     tensors = make(1, 45, 47, 3, 14, dtype=torch.bfloat16)
     tel.tree_ensemble(*tensors, gamma=0.3)  # compiling takes memory too
     assert (
-        timing.peak_bytes(lambda: tel.tree_ensemble(*tensors, gamma=0.3), torch.device("cpu")) < tensors[1].nbytes / 4
+        timing.peak_bytes(lambda: tel.tree_ensemble(*tensors, gamma=0.3), torch.device("cpu"))
+        < tensors[1].nbytes / 4
     )
 
 
@@ -129,9 +150,13 @@ def test_dense_refuses_what_it_has_no_room_for():
 
 
 def test_rows_past_32_bit_offsets():
-    x = torch.empty(2**31 // 4096 + 16, 4096)  # 8.6 GB of pages that are read as zeros, and never stored
+    x = torch.empty(
+        2**31 // 4096 + 16, 4096
+    )  # 8.6 GB of pages that are read as zeros, and never stored
     x[-4:], *weights = make(4, 4096, 2, 1, 1)
-    assert_close([tel.tree_ensemble(x, *weights, backend="cpu")[-4:]], exact([x[-4:], *weights])[:1])
+    assert_close(
+        [tel.tree_ensemble(x, *weights, backend="cpu")[-4:]], exact([x[-4:], *weights])[:1]
+    )
 
 
 @pytest.mark.parametrize("name", CPU)
@@ -153,7 +178,9 @@ def test_teams_that_lose_more_than_they_win_are_rested_and_the_sums_stay_the_sam
 ):
     tensors, team, now, measured = make(300, 32, 4, 10, 6), threads._team(dense.visit), [0.0], []
     expected, reported = run(tensors, "cpu_dense"), cycle(losses)
-    monkeypatch.setattr(threads, "_team", lambda _: lambda *given: measured.append(team(*given)) or next(reported))
+    monkeypatch.setattr(
+        threads, "_team", lambda _: lambda *given: measured.append(team(*given)) or next(reported)
+    )
     monkeypatch.setattr(threads, "perf_counter", lambda: now[0])
     for name, value in {"_alone_until": 0.0, "_owed": 0.0, "MOST_SECONDS_OF_REST": 1}.items():
         monkeypatch.setattr(threads, name, value)
@@ -190,7 +217,9 @@ def test_callers_on_several_threads(two_threads):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.skipif(torch.cuda.is_available(), reason="PyTorch refuses autograd after a fork once it has used a GPU")
+@pytest.mark.skipif(
+    torch.cuda.is_available(), reason="PyTorch refuses autograd after a fork once it has used a GPU"
+)
 @pytest.mark.parametrize(("name", "features"), [("cpu", 8), ("cpu_dense", 8), ("cpu_dense", 256)])
 def test_a_forked_child_returns(name, features, two_threads):
     tensors = make(512, features, 2, 10, 6)
@@ -198,8 +227,12 @@ def test_a_forked_child_returns(name, features, two_threads):
 
     def child():
         assert_close(run(tensors, name), expected, 1e-6)
-        assert torch.ones(2**20).sum() == 2**20  # PyTorch's own threads, which an estimator's `predict` uses
-        assert torch.get_num_threads() == (2 if hasattr(cpu.OPENMP, "omp_pause_resource_all") else 1)
+        assert (
+            torch.ones(2**20).sum() == 2**20
+        )  # PyTorch's own threads, which an estimator's `predict` uses
+        assert torch.get_num_threads() == (
+            2 if hasattr(cpu.OPENMP, "omp_pause_resource_all") else 1
+        )
 
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
     process.start()
@@ -247,42 +280,56 @@ def test_equal_terms_in_a_tree_too_large_to_copy():
     assert sum(weight.nbytes for weight in weights) > WORKSPACE_BYTES // 4
     x = x[tel.reached_leaves(x, weights[0], weights[2], **options)[:, 0] > 1][:1]
     once = run([x, *weights], "cpu", grad_y=torch.full((1, 1), 0.1), **options)[2:]
-    many = run([x.expand(copies, 2), *weights], "cpu", grad_y=torch.full((copies, 1), 0.1), **options)[2:]
+    many = run(
+        [x.expand(copies, 2), *weights], "cpu", grad_y=torch.full((copies, 1), 0.1), **options
+    )[2:]
     assert all(gradient.any() for gradient in once)
     assert_close(many, [copies * gradient for gradient in once], 5e-5)
 
 
-@pytest.mark.parametrize("slots", [1, 8, stash.MOST_SLOTS])
+@pytest.mark.parametrize("slots", [1, 8, blocked_sums.MOST_SLOTS])
 @pytest.mark.parametrize("has_tape", [True, False])
 def test_the_stash_loses_nothing(has_tape, slots, kernels, monkeypatch):
-    monkeypatch.setattr(stash, "MOST_SLOTS", slots)
+    monkeypatch.setattr(blocked_sums, "MOST_SLOTS", slots)
     if not has_tape:
         monkeypatch.setattr(backend, "WORKSPACE_BYTES", 2_000_000)
-    assert_accurate(make(5 * stash.SLAB_ROWS + 7, 3, 5, 3, 5), "cpu", gamma=2, sum_trees=has_tape)
+    assert_accurate(
+        make(5 * blocked_sums.SUM_CHUNK_ROWS + 7, 3, 5, 3, 5), "cpu", gamma=2, sum_trees=has_tape
+    )
     assert kernels[-1] == ("replay" if has_tape else "walk", 2)
 
 
-@pytest.mark.parametrize("wanted", [[True] * 4, [False, False, True, False]])
+@pytest.mark.parametrize("needs_grad", [[True] * 4, [False, False, True, False]])
 @pytest.mark.parametrize(("features", "kernel"), [(5, "visit"), (200, "route_trees")])
-def test_each_slab_reads_its_own_rows(features, kernel, wanted, kernels, monkeypatch):
+def test_each_slab_reads_its_own_rows(features, kernel, needs_grad, kernels, monkeypatch):
     monkeypatch.setattr(backend, "SLAB_ROWS", 150)
-    assert_accurate(make(400, features, 3, 4, 4), "cpu_dense", wanted=wanted, sum_trees=wanted[0])
+    assert_accurate(
+        make(400, features, 3, 4, 4), "cpu_dense", needs_grad=needs_grad, sum_trees=needs_grad[0]
+    )
     assert [name for name, _ in kernels] == [kernel] * 4
 
 
 @pytest.mark.parametrize("sum_trees", [True, False])
 @pytest.mark.parametrize(("features", "kernel"), [(20, "visit"), (200, "route_trees")])
-def test_large_trees_take_turns_at_the_room_for_a_slab(features, kernel, sum_trees, kernels, monkeypatch):
+def test_large_trees_take_turns_at_the_room_for_a_slab(
+    features, kernel, sum_trees, kernels, monkeypatch
+):
     tensors = make(400, features, 3, 5, 4)
     monkeypatch.setattr(backend, "SLAB_ROWS", 150)
     grad_y_bytes = 0 if sum_trees else 150 * 5 * 3 * 4
-    monkeypatch.setattr(backend, "SLAB_BYTES", (sum(weight.nbytes for weight in tensors[1:]) + grad_y_bytes) * 2 // 5)
+    monkeypatch.setattr(
+        backend,
+        "SLAB_BYTES",
+        (sum(weight.nbytes for weight in tensors[1:]) + grad_y_bytes) * 2 // 5,
+    )
     assert_accurate(tensors, "cpu_dense", sum_trees=sum_trees)
     assert [name for name, _ in kernels] == [kernel] * (1 + 3 * 3)
 
 
 def test_a_tree_with_no_room_for_a_slab_stays_within_the_workspace(kernels, monkeypatch):
-    monkeypatch.setattr(backend, "SLAB_ROWS", 3)  # 65,536 rows would take minutes, and need the same room
+    monkeypatch.setattr(
+        backend, "SLAB_ROWS", 3
+    )  # 65,536 rows would take minutes, and need the same room
     tensors, results = make(8, 4200, 1, 1, 14), []
     assert tensors[1].nbytes > WORKSPACE_BYTES
     peak = timing.peak_bytes(lambda: results.extend(run(tensors, "cpu_dense")), torch.device("cpu"))
@@ -300,11 +347,13 @@ def test_outputs_too_wide_to_copy_for_a_slab_are_walked(kernels, monkeypatch):
 
 
 def test_a_new_curve_compiles_no_kernel():
-    tensors, dispatchers = make(9, 3, 2, 2, 3), (walk.walk, walk.replay, dense.visit)
+    tensors, dispatchers = make(9, 3, 2, 2, 3), (sparse.walk, sparse.replay, dense.visit)
     expected = [run(tensors, name) for name in CPU]
     before = [len(dispatcher.overloads) for dispatcher in dispatchers]
     for name, results in zip(CPU, expected, strict=True):
-        assert_close(run(tensors, name, routing=tel.Routing(lambda u: 3 * u**2 - 2 * u**3)), results, 1e-5)
+        assert_close(
+            run(tensors, name, routing=tel.Routing(lambda u: 3 * u**2 - 2 * u**3)), results, 1e-5
+        )
     assert [len(dispatcher.overloads) for dispatcher in dispatchers] == before
 
 
@@ -318,5 +367,7 @@ def test_a_routing_loop_is_precise_at_any_length_and_writes_no_further(routing, 
         out = np.full((2, length + 8), -1, logit.dtype)
         branches(operands, logit, *out)
         expected = Routing.named(routing).branches.run(NUMPY, logit.astype(np.float64), 2.0)
-        np.testing.assert_allclose(out[:, :length], np.broadcast_arrays(*expected), rtol=100 * torch.finfo(dtype).eps)
+        np.testing.assert_allclose(
+            out[:, :length], np.broadcast_arrays(*expected), rtol=100 * torch.finfo(dtype).eps
+        )
         assert (out[:, length:] == -1).all()

@@ -16,8 +16,12 @@ from tel_triton.cpu import backend, jit
 def folder(tmp_path, monkeypatch):
     (folder := tmp_path / "small_kernels").mkdir()
     shutil.copy(jit.__file__, folder)
-    (folder / "inner.py").write_text("from .jit import kernel\n@kernel\ndef inner(a): return a + 1\n")
-    (folder / "outer.py").write_text("from .inner import inner, kernel\n@kernel\ndef outer(a): return 10 * inner(a)\n")
+    (folder / "inner.py").write_text(
+        "from .jit import kernel\n@kernel\ndef inner(a): return a + 1\n"
+    )
+    (folder / "outer.py").write_text(
+        "from .inner import inner, kernel\n@kernel\ndef outer(a): return 10 * inner(a)\n"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
@@ -35,13 +39,19 @@ def start(argument=1):
 
 
 def test_an_edit_to_a_file_that_a_kernel_calls_into_rebuilds_it(folder):
-    assert [start(), start(0.25), start(), start(0.25)] == [(20, False), (12.5, False), (20, True), (12.5, True)]
+    assert [start(), start(0.25), start(), start(0.25)] == [
+        (20, False),
+        (12.5, False),
+        (20, True),
+        (12.5, True),
+    ]
     (folder / "inner.py").write_text((folder / "inner.py").read_text().replace("+ 1", "+ 2"))
     assert [start(), start()] == [(30, False), (30, True)]
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:900] + b"????" + data[904:]]
+    "damage",
+    [lambda data: b"", lambda data: data[:-9], lambda data: data[:900] + b"????" + data[904:]],
 )
 def test_a_damaged_file_is_rebuilt(damage, folder):
     start()
@@ -73,13 +83,22 @@ def test_it_runs_on_a_full_disk(folder, monkeypatch):
 
 
 def test_kernels_use_nothing_that_the_cache_does_not_watch():
-    modules = {name: module for name, module in sys.modules.items() if name.startswith("tel_triton")}
+    modules = {
+        name: module for name, module in sys.modules.items() if name.startswith("tel_triton")
+    }
     inside = [module for name, module in modules.items() if name.startswith(backend.__package__)]
     outside = [module for module in modules.values() if module not in inside]
-    kernels = [value.py_func for module in inside for value in vars(module).values() if hasattr(value, "py_func")]
+    kernels = [
+        value.py_func
+        for module in inside
+        for value in vars(module).values()
+        if hasattr(value, "py_func")
+    ]
     assert len(kernels) > 20
     for function in kernels:
         for name in set(function.__code__.co_names) & set(function.__globals__):
             value = function.__globals__[name]
             is_library = isinstance(value, types.ModuleType) and value not in outside
-            assert is_library or not any(value is other or vars(other).get(name) is value for other in outside), name
+            assert is_library or not any(
+                value is other or vars(other).get(name) is value for other in outside
+            ), name

@@ -5,24 +5,33 @@ import torch
 from cases import CURVES, ROUTINGS, assert_close, make
 
 import tel_triton as tel
-from tel_triton import paths
 from tel_triton.cpu import nodes, threads
+from tel_triton.diagnostics import paths
 
 
 @pytest.fixture
 def launches(monkeypatch, two_threads):
     """The number of parts in each launch of the kernel."""
     seen, run = [], threads.run
-    monkeypatch.setattr(threads, "run", lambda kernel, parts, *rest: seen.append(parts) or run(kernel, parts, *rest))
+    monkeypatch.setattr(
+        threads, "run", lambda kernel, parts, *rest: seen.append(parts) or run(kernel, parts, *rest)
+    )
     return seen
 
 
 @pytest.mark.parametrize("leaves_only", [True, False])
-@pytest.mark.parametrize("routing", [*ROUTINGS, tel.Routing(CURVES["entmax"])], ids=[*ROUTINGS, "entmax"])
-@pytest.mark.parametrize(("rows", "depth"), [(6001, 1), (401, 4), (3, 11)], ids=["stumps", "tiles", "over a tile"])
+@pytest.mark.parametrize(
+    "routing", [*ROUTINGS, tel.Routing(CURVES["entmax"])], ids=[*ROUTINGS, "entmax"]
+)
+@pytest.mark.parametrize(
+    ("rows", "depth"), [(6001, 1), (401, 4), (3, 11)], ids=["stumps", "tiles", "over a tile"]
+)
 def test_it_matches_the_float64_formulas(rows, depth, routing, leaves_only, launches):
     torch.manual_seed(0)
-    logit, routing = torch.randn(rows, 3, 2**depth - 1, requires_grad=True), tel.Routing.named(routing)
+    logit, routing = (
+        torch.randn(rows, 3, 2**depth - 1, requires_grad=True),
+        tel.Routing.named(routing),
+    )
     double = logit.detach().double().requires_grad_()
     got = paths._nodes(logit, 2.5, routing, leaves_only)
     expected = paths._reference_nodes(double, 2.5, routing, leaves_only) + 0 * double.sum()
@@ -48,7 +57,9 @@ def test_transforms_and_tracers_take_the_formulas(launches):
     results = [function(x) for function in others]
     assert launches == []
     assert_close(results, [leaves(x)] * 3, 1e-12)
-    assert torch.autograd.gradcheck(leaves, x.requires_grad_(), check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradcheck(
+        leaves, x.requires_grad_(), check_forward_ad=True, check_batched_grad=True
+    )
     assert torch.autograd.gradgradcheck(leaves, x, fast_mode=True)
 
 

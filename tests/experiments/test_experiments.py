@@ -26,7 +26,9 @@ CPU = torch.device("cpu")
 
 
 def stand_in_table(name):
-    x, y = {"heart_c": load_breast_cancer, "503_wind": load_diabetes}.get(name, load_wine)(return_X_y=True)
+    x, y = {"heart_c": load_breast_cancer, "503_wind": load_diabetes}.get(name, load_wine)(
+        return_X_y=True
+    )
     return Examples(x.astype(np.float32), y.astype(np.float32 if name == "503_wind" else np.int64))
 
 
@@ -64,14 +66,18 @@ def test_smoke_results_say_where_they_came_from_and_can_be_drawn(name, tmp_path,
     results = smoke(name, tmp_path)
     assert results[["budget", "device", "torch", "sklearn", "commit"]].notna().all(axis=None)
     if name in figures.DRAWABLE:
-        monkeypatch.setattr(Figure, "savefig", lambda _, file, **options: file.touch())  # rendering is the slow part
+        monkeypatch.setattr(
+            Figure, "savefig", lambda _, file, **options: file.touch()
+        )  # rendering is the slow part
         figures.main([name, "--results", str(tmp_path)])
         assert list(tmp_path.glob(f"*/{name}.*"))
 
 
 def test_each_repeat_of_the_speed_command_has_a_process_of_its_own(tmp_path, monkeypatch):
     monkeypatch.setitem(BUDGETS, "smoke", replace(SMOKE, speed_processes=2))
-    monkeypatch.setitem(speed.REPEATED, "rivals", ("dense_eager",))  # compiling the other takes long
+    monkeypatch.setitem(
+        speed.REPEATED, "rivals", ("dense_eager",)
+    )  # compiling the other takes long
     monkeypatch.setattr(speed.speed, "SMOKE", speed.speed.SMOKE._replace(depths=(2,), gammas=()))
     monkeypatch.delattr(speed.speed, "run")  # from this process only
     cells = smoke("speed", tmp_path).query("status == 'ok' and method == 'auto'")
@@ -104,7 +110,9 @@ def test_models_learn_and_test_rows_change_only_the_test_score(model, tmp_path, 
     monkeypatch.setattr(data, "table", lambda *_: (rows, Examples(-100 * test.x, test.y)))
     spoiled = tune_and_test(Run("b", budget, CPU, tmp_path), model, "heart_c", 0)
     assert honest["test_auc"] > 0.85
-    assert {key for key in honest if honest[key] != spoiled[key] and "seconds" not in key} == {"test_auc"}
+    assert {key for key in honest if honest[key] != spoiled[key] and "seconds" not in key} == {
+        "test_auc"
+    }
 
 
 @pytest.mark.usefixtures("tuners")
@@ -134,14 +142,18 @@ def test_a_large_head_has_its_layers_and_its_temperature_ignores_test_images(tmp
 
 
 @pytest.mark.usefixtures("tuners")
-@pytest.mark.parametrize("head", [{"depth": 3, "gamma": 1.0}, {"hidden_dropout": 0.1}], ids=["tel", "dense"])
+@pytest.mark.parametrize(
+    "head", [{"depth": 3, "gamma": 1.0}, {"hidden_dropout": 0.1}], ids=["tel", "dense"]
+)
 def test_a_small_head_is_the_largest_within_its_limit(head):
     from experiments.cnn_head import build, size_within_limit
 
     rows, _ = data.images("mnist")
     settings = head | {"dropout": 0.1, "max_parameters": 5000}
     ((name, size),) = size_within_limit(settings, rows, (8, 16)).items()
-    fits, larger = (count_parameters(build(settings | {name: n}, rows, (8, 16))) for n in (size, size + 1))
+    fits, larger = (
+        count_parameters(build(settings | {name: n}, rows, (8, 16))) for n in (size, size + 1)
+    )
     assert fits <= 5000 < larger
 
 
@@ -159,13 +171,19 @@ def test_an_interrupted_search_repeats_no_trial_and_ends_the_same(tmp_path):
             return {"score": -abs(settings["a"] - 0.3), "loss": 0}
 
         run = Run("routing_auc", replace(SMOKE, rounds=8), CPU, tmp_path / name)
-        return tune(run, {"a": FloatDistribution(0, 1), "b": 5}, validate, seed=0, dataset="any")["settings"]
+        return tune(run, {"a": FloatDistribution(0, 1), "b": 5}, validate, seed=0, dataset="any")[
+            "settings"
+        ]
 
     unbroken, broken = [], []
     best = search("unbroken", unbroken)
     with pytest.raises(KeyboardInterrupt):
-        search("broken", broken, stop_at=6)  # past the random rounds, so proposals depend on old scores
-    assert search("broken", broken) == best == {"a": min(unbroken, key=lambda a: abs(a - 0.3)), "b": 5}
+        search(
+            "broken", broken, stop_at=6
+        )  # past the random rounds, so proposals depend on old scores
+    assert (
+        search("broken", broken) == best == {"a": min(unbroken, key=lambda a: abs(a - 0.3)), "b": 5}
+    )
     assert broken == unbroken
     assert len(set(unbroken)) == 8
 
@@ -180,14 +198,17 @@ def test_of_equal_scores_the_lowest_loss_wins(tmp_path):
 
 
 def test_a_fresh_run_gives_the_same_numbers(tmp_path):
-    first, resumed, fresh = (smoke("fractional_tree", tmp_path, *flags) for flags in ((), (), ("--fresh",)))
+    first, resumed, fresh = (
+        smoke("fractional_tree", tmp_path, *flags) for flags in ((), (), ("--fresh",))
+    )
     assert first.equals(resumed)
     assert not first.cpu_seconds.equals(fresh.cpu_seconds)
     np.testing.assert_allclose(first.probability, fresh.probability, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
-    ("failure", "message"), [(KeyboardInterrupt(), "resume"), (DataError("Save that file"), "Save that file")]
+    ("failure", "message"),
+    [(KeyboardInterrupt(), "resume"), (DataError("Save that file"), "Save that file")],
 )
 def test_a_stopped_run_says_why_and_keeps_the_old_results(failure, message, tmp_path, monkeypatch):
     def fail(*_):
@@ -243,7 +264,9 @@ def test_every_setting_of_the_advice_trains_another_model():
         torch.manual_seed(0)
         return training_advice.trial(CPU, setting, "vehicle", seed=0, steps=4)["hard_gap"]
 
-    settings = set(training_advice.SETTINGS) - {"gamma 0.01"}  # which `param_groups` makes the same as gamma 1
+    settings = set(training_advice.SETTINGS) - {
+        "gamma 0.01"
+    }  # which `param_groups` makes the same as gamma 1
     assert len(set(map(hard_gap, settings))) == len(settings)
 
 
@@ -251,19 +274,25 @@ def test_every_setting_of_the_advice_trains_another_model():
 def routings(monkeypatch):
     """The routing of every layer that is called."""
     seen, forward = set(), TreeEnsemble.forward
-    monkeypatch.setattr(TreeEnsemble, "forward", lambda layer, x: seen.add(layer.routing) or forward(layer, x))
+    monkeypatch.setattr(
+        TreeEnsemble, "forward", lambda layer, x: seen.add(layer.routing) or forward(layer, x)
+    )
     return seen
 
 
 def test_the_routing_that_is_timed_is_the_one_named(routings):
     recipe = {"epochs": 1, "batch_size": 256, "learning_rate": 0.1}
-    training_time.trial(CPU, "vehicle", seed=0, trees=1, depth=2, gamma=1.0, method="logistic", **recipe)
+    training_time.trial(
+        CPU, "vehicle", seed=0, trees=1, depth=2, gamma=1.0, method="logistic", **recipe
+    )
     assert routings == {"logistic"}
 
 
 def test_the_compiled_baseline_and_the_sparse_step_train_the_layers_model(monkeypatch):
     compiled = []
-    monkeypatch.setattr(torch, "compile", lambda dense, **_: lambda *tensors: compiled.append(1) or dense(*tensors))
+    monkeypatch.setattr(
+        torch, "compile", lambda dense, **_: lambda *tensors: compiled.append(1) or dense(*tensors)
+    )
     training, test = data.standardised("vehicle", 0)
 
     def trained(method, adam):
@@ -272,7 +301,9 @@ def test_the_compiled_baseline_and_the_sparse_step_train_the_layers_model(monkey
         return outputs(model, test.x)
 
     expected = trained("smooth_step", torch.optim.Adam)
-    torch.testing.assert_close(trained("dense_compiled", torch.optim.Adam), expected, atol=1e-5, rtol=1e-3)
+    torch.testing.assert_close(
+        trained("dense_compiled", torch.optim.Adam), expected, atol=1e-5, rtol=1e-3
+    )
     assert len(compiled) == 10
     torch.testing.assert_close(trained("sparse_grad", LazyAdam), expected, atol=1e-5, rtol=1e-3)
     with pytest.raises(RuntimeError, match="sparse"):
@@ -293,7 +324,9 @@ def test_matched_trees_are_alike_in_size_and_all_grown(tmp_path, monkeypatch):
 
     assert matching_depth(2, features=13, classes=2) == 4  # 50 parameters, against 22, 46 or 94
     monkeypatch.setitem(BUDGETS, "smoke", replace(SMOKE, rounds=1, compactness_trees=(1, 99)))
-    results = smoke("matched_trees", tmp_path).pivot(index=["seed", "trees"], columns="model", values="depth")
+    results = smoke("matched_trees", tmp_path).pivot(
+        index=["seed", "trees"], columns="model", values="depth"
+    )
     assert list(results.index) == [(0, 1), (0, 99), (1, 1), (1, 99)]
     assert list(results.xgboost) == [matching_depth(depth, 30, 2) for depth in results.tel]
 
@@ -303,7 +336,9 @@ def test_the_penalty_on_splits_leaves_fewer_parameters_to_count():
     from experiments.learners import Fold, fit_tel
 
     fold = Fold(data.standardised("heart_c", 0)[0], None, 0, CPU)
-    fit = partial(fit_tel, fold, trees=1, depth=2, routing="smooth_step", gamma=1.0, epochs=2, batch_size=64)
+    fit = partial(
+        fit_tel, fold, trees=1, depth=2, routing="smooth_step", gamma=1.0, epochs=2, batch_size=64
+    )
     assert fit(learning_rate=0.05, split_l1=0.0).parameters == 3 * (30 + 1) + 4 * 2
     assert fit(learning_rate=0.05, split_l1=5.0).parameters == 3 * (1 + 1) + 4 * 2
 
@@ -312,10 +347,15 @@ def test_the_penalty_on_splits_leaves_fewer_parameters_to_count():
 def test_the_temperature_undoes_over_confidence():
     from experiments.cnn_calibration import best_temperature, calibration_error
 
-    y, logits = np.array([0, 0, 0, 1]), torch.tensor([[9.0, 1]] * 4).log()  # 90% sure, and 75% right
+    y, logits = (
+        np.array([0, 0, 0, 1]),
+        torch.tensor([[9.0, 1]] * 4).log(),
+    )  # 90% sure, and 75% right
     assert calibration_error(logits, y) == pytest.approx(0.15)
     assert best_temperature(logits, y) == pytest.approx(2, rel=1e-3)
-    mixed = torch.cat([logits, torch.tensor([[6.0, 4]] * 4).log()])  # too little confidence does not cancel too much
+    mixed = torch.cat(
+        [logits, torch.tensor([[6.0, 4]] * 4).log()]
+    )  # too little confidence does not cancel too much
     assert calibration_error(mixed, np.tile(y, 2)) == pytest.approx(0.15)
 
 
@@ -323,7 +363,9 @@ def test_the_temperature_undoes_over_confidence():
 def test_the_routing_that_is_tuned_is_the_one_named(routings, tmp_path):
     from experiments.tabular import tune_and_test
 
-    tune_and_test(Run("a", SMOKE, CPU, tmp_path), "tel", "vehicle", 0, routing="logistic", trees=1, depth=2)
+    tune_and_test(
+        Run("a", SMOKE, CPU, tmp_path), "tel", "vehicle", 0, routing="logistic", trees=1, depth=2
+    )
     assert routings == {"logistic"}
 
 
@@ -338,9 +380,13 @@ def test_only_the_standard_budget_replaces_the_committed_results(tmp_path, monke
 
 def test_an_epoch_takes_every_row_once_and_outputs_keep_their_order():
     model, seen = torch.nn.Linear(1, 2), []
-    hook = model.register_forward_pre_hook(lambda module, inputs: seen.append((module.training, inputs[0][:, 0])))
+    hook = model.register_forward_pre_hook(
+        lambda module, inputs: seen.append((module.training, inputs[0][:, 0]))
+    )
     examples = Examples(np.arange(1100, dtype=np.float32)[:, None], np.arange(1100) % 2)
-    train_epochs(model, examples, epochs=2, batch_size=500, learning_rate=0.1, after_epoch=model.eval)
+    train_epochs(
+        model, examples, epochs=2, batch_size=500, learning_rate=0.1, after_epoch=model.eval
+    )
     hook.remove()
     assert [is_training for is_training, _ in seen] == [True] * 6
     first, second = torch.cat([rows for _, rows in seen]).chunk(2)
@@ -361,23 +407,30 @@ def test_the_learning_rate_falls_along_a_cosine_only_if_asked(anneal, distance):
 
 @pytest.mark.usefixtures("tuners")
 @pytest.mark.parametrize(
-    ("mechanism", "chances"), [("random", [0.3] * 4), ("value", [0.1, 0.6] * 2), ("outcome", [0.2, 0.2, 0.4, 0.4])]
+    ("mechanism", "chances"),
+    [("random", [0.3] * 4), ("value", [0.1, 0.6] * 2), ("outcome", [0.2, 0.2, 0.4, 0.4])],
 )
 def test_gaps_follow_their_mechanism(mechanism, chances):
     from experiments.missing_values import with_gaps
 
     kinds = Examples(np.array([[0.0], [1], [0], [1]]).repeat(5000, 1), np.array([0, 0, 1, 1]))
-    assert np.isnan(with_gaps(kinds, 0.5, mechanism, seed=0).x).mean(1) == pytest.approx(chances, abs=0.02)
+    assert np.isnan(with_gaps(kinds, 0.5, mechanism, seed=0).x).mean(1) == pytest.approx(
+        chances, abs=0.02
+    )
 
 
 def test_an_estimator_gets_the_runs_device_and_keeps_its_own_steps_unless_the_budget_cuts_them():
-    full, cut = (tel_estimator(stand_in_table("heart_c"), CPU, steps, depth=2) for steps in (None, 5))
+    full, cut = (
+        tel_estimator(stand_in_table("heart_c"), CPU, steps, depth=2) for steps in (None, 5)
+    )
     assert full.get_params() == TELClassifier(device=CPU, depth=2).get_params()
     assert cut.max_steps == 5
 
 
 def test_the_penalty_shrinks_split_weights_alone():
-    layer = TreeEnsemble(3, 2, num_trees=2, depth=2, routing="hard")  # so the loss leaves the splits alone
+    layer = TreeEnsemble(
+        3, 2, num_trees=2, depth=2, routing="hard"
+    )  # so the loss leaves the splits alone
     weight, bias = layer.split_weight.norm().item(), layer.split_bias.detach().clone()
     rows = Examples(np.ones((9, 3), np.float32), np.arange(9) % 2)
     train_epochs(layer, rows, epochs=20, batch_size=4, learning_rate=0.02, split_l2=1.0)
@@ -398,4 +451,7 @@ def test_parameters_of_the_baselines_are_counted(model, settings, parameters):
     from experiments.learners import LEARNERS, Fold
 
     x, y = stand_in_table("heart_c")
-    assert LEARNERS[model](Fold(Examples(x / x.std(0), y), None, 0, CPU), **settings).parameters == parameters
+    assert (
+        LEARNERS[model](Fold(Examples(x / x.std(0), y), None, 0, CPU), **settings).parameters
+        == parameters
+    )

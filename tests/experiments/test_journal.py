@@ -59,7 +59,13 @@ def call(root):
 
 
 def test_a_trial_runs_again_under_new_settings_or_when_forgotten(call, root):
-    assert [call(depth=1), call(depth=1), call(depth=2), call(depth=1, seed=1), call("b", depth=1)] == [0, 0, 1, 2, 3]
+    assert [
+        call(depth=1),
+        call(depth=1),
+        call(depth=2),
+        call(depth=1, seed=1),
+        call("b", depth=1),
+    ] == [0, 0, 1, 2, 3]
     Run("a", SMOKE, CPU, root).forget()
     assert [call(depth=1), call("b", depth=1)] == [4, 3]
 
@@ -75,8 +81,12 @@ def test_an_edit_voids_a_trial_only_if_it_is_to_code_that_the_trial_runs(file, c
 
 def test_comments_docstrings_and_commits_void_nothing(call, root, monkeypatch):
     call()
-    (root / "experiments/a.py").write_text(FILES["experiments/a.py"].replace("Doc", "Other").replace("4", "(4)  # why"))
-    (root / "experiments/data.py").write_text(FILES["experiments/data.py"].replace(":\n", ':\n    """Doc."""\n'))
+    (root / "experiments/a.py").write_text(
+        FILES["experiments/a.py"].replace("Doc", "Other").replace("4", "(4)  # why")
+    )
+    (root / "experiments/data.py").write_text(
+        FILES["experiments/data.py"].replace(":\n", ':\n    """Doc."""\n')
+    )
     describe = run.describe
     monkeypatch.setattr(run, "describe", lambda device: describe(device) | {"commit": "another"})
     assert call() == 0
@@ -129,7 +139,9 @@ def test_a_sweep_seeds_every_combination_and_saves_a_line_for_each_of_its_rows(r
 
     for reused in (0, 4):
         sweeping = Run("a", SMOKE, CPU, root)
-        table = pd.read_csv(sweeping.save(sweeping.sweep(trial, depth=(1, 2), seed=range(3, 5), name="fixed")))
+        table = pd.read_csv(
+            sweeping.save(sweeping.sweep(trial, depth=(1, 2), seed=range(3, 5), name="fixed"))
+        )
         assert sweeping.reused_trials == reused
         assert list(table.model) == ["x", "y"] * 4
         assert list(table.value.fillna(table.other)) == [13, 0.5, 14, 0.5, 23, 0.5, 24, 0.5]
@@ -138,13 +150,19 @@ def test_a_sweep_seeds_every_combination_and_saves_a_line_for_each_of_its_rows(r
 @pytest.mark.parametrize("name", experiments.NAMES)
 def test_the_real_experiments_depend_on_the_layer_and_on_no_drawing(name):
     imports = fingerprint.fingerprint(experiments.FOLDER / f"{name}.py").imports
-    assert {"tel_triton.layer", "tel_triton.op"} <= imports
-    assert "tel_triton.style" not in imports, "a file that only draws belongs in fingerprint.IGNORED"
+    assert {"tel_triton.layer", "tel_triton._ops.operators"} <= imports
+    assert "tel_triton.plot_style" not in imports, (
+        "a file that only draws belongs in fingerprint.IGNORED"
+    )
 
 
 def test_jobs_run_in_other_processes_and_share_the_journal(root):
     def trial(device, seed):
-        return {"drawn": torch.rand(()).item(), "process": os.getpid(), "threads": torch.get_num_threads()}
+        return {
+            "drawn": torch.rand(()).item(),
+            "process": os.getpid(),
+            "threads": torch.get_num_threads(),
+        }
 
     def sweep(seeds):
         parallel = Run("a", SMOKE, CPU, root, jobs=2)
@@ -154,7 +172,9 @@ def test_jobs_run_in_other_processes_and_share_the_journal(root):
     rows, reused = sweep(range(4))
     assert reused == 3
     assert rows[:3].equals(first)
-    assert list(rows.drawn) == [torch.rand((), generator=torch.manual_seed(seed)).item() for seed in range(4)]
+    assert list(rows.drawn) == [
+        torch.rand((), generator=torch.manual_seed(seed)).item() for seed in range(4)
+    ]
     assert os.getpid() not in set(rows.process)
     assert set(rows.threads) == {1}
     assert rows.device.str.contains("1 thread").all()

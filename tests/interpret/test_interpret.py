@@ -13,7 +13,15 @@ from sklearn.tree import DecisionTreeClassifier
 from torch.nn.utils.prune import l1_unstructured
 
 from tel_triton import TreeEnsemble, leaf_probabilities
-from tel_triton.interpret import explain, export_text, feature_importances, plot_tree, prune, shrink_splits, structure
+from tel_triton.interpret import (
+    explain,
+    export_text,
+    feature_importances,
+    plot_tree,
+    prune,
+    shrink_splits,
+    structure,
+)
 from tel_triton.sklearn import TELClassifier, TELRegressor
 
 
@@ -67,7 +75,9 @@ def stump(weight, bias, leaves, **options):
 
 def as_a_reader_would(rule, row):
     """Work out from a printed sum and a row how much of the row takes the branch."""
-    total, relation, threshold, band, notes = re.fullmatch(r"(.+) ([≥≤<>]) (\S+) ± (\S+)(.*)", rule).groups()
+    total, relation, threshold, band, notes = re.fullmatch(
+        r"(.+) ([≥≤<>]) (\S+) ± (\S+)(.*)", rule
+    ).groups()
     value = float(rest[1]) if (rest := re.search(r"others add ([-\d.e]+)", notes)) else 0.0
     for sign, factor, term in re.findall(r"(?:^|([+−]) (\S+) × )(.+?)(?= [+−] |$)", total):
         column = next(name for name in row.index if name in term)
@@ -78,9 +88,13 @@ def as_a_reader_would(rule, row):
         elif " is " in term:
             number = term == f"[{column} is {row[column]}]"
         else:
-            number = eval(term.strip("[]").replace(column, "x"), {"x": row[column], "clip": np.clip})
+            number = eval(
+                term.strip("[]").replace(column, "x"), {"x": row[column], "clip": np.clip}
+            )
         value += number * float(factor or 1) * (-1 if sign == "−" else 1)
-    u = np.clip((value - float(threshold)) / float(band) / 2 * (1 if relation in "≥>" else -1) + 0.5, 0, 1)
+    u = np.clip(
+        (value - float(threshold)) / float(band) / 2 * (1 if relation in "≥>" else -1) + 0.5, 0, 1
+    )
     return u * u * (3 - 2 * u)
 
 
@@ -96,14 +110,18 @@ def test_printed_rules_reproduce_the_routing(model, patients, max_terms):
     ]
     assert any(row.isna().any() for row in rows)
     assert any(0.1 < degree < 0.9 for _, degree in checks)
-    np.testing.assert_allclose(*zip(*checks, strict=True), atol=0.05)  # the numbers are rounded for print
+    np.testing.assert_allclose(
+        *zip(*checks, strict=True), atol=0.05
+    )  # the numbers are rounded for print
 
 
 def test_both_accounts_add_up_to_the_prediction(model, patients):
     table = patients[0][:6]
     outputs = getattr(model, "decision_function", model.predict)(table)
     layer = model.layer_
-    memberships = leaf_probabilities(model.encode(table), layer.split_weight, layer.split_bias).detach()
+    memberships = leaf_probabilities(
+        model.encode(table), layer.split_weight, layer.split_bias
+    ).detach()
     for index, output in enumerate(outputs):
         why = model.explain(table.iloc[index])
         np.testing.assert_allclose(why.output, output)
@@ -135,21 +153,32 @@ def test_a_row_may_come_in_any_form(model, patients):
 
 def test_importances_rank_noise_last(model, patients):
     assert model.feature_importances_.argmin() == 3
-    np.testing.assert_allclose(feature_importances(model, patients[0]), model.feature_importances_, atol=1e-5)
+    np.testing.assert_allclose(
+        feature_importances(model, patients[0]), model.feature_importances_, atol=1e-5
+    )
 
 
 def test_importances_count_repeated_rows():
     rng, x = np.random.default_rng(0), np.zeros((5000, 2))
     x[:1000, 0], x[1000:, 1] = rng.normal(size=1000), np.arange(4000) % 2
     model = TELRegressor(1, 2, max_steps=40).fit(x, x.sum(1))
-    pieces = [feature_importances(model, rows) for rows in (x, np.concatenate([x[:1000:10], x[1000:1400]]))]
+    pieces = [
+        feature_importances(model, rows)
+        for rows in (x, np.concatenate([x[:1000:10], x[1000:1400]]))
+    ]
     np.testing.assert_allclose([model.feature_importances_] * 2, pieces, atol=0.05)
 
 
 def test_importances_find_a_rare_column_that_decides_its_rows():
-    x = np.column_stack([np.tile([-1.0, 1.0], 2000), np.isin(np.arange(4000), [3, 1002, 2003, 3002])])
-    layer = TreeEnsemble(2, 1, 2, 1, routing="hard")  # sign(x0) + 1000 × x1, to which both contribute 1 on average
-    for parameter, values in zip(layer.parameters(), ([1, 0, 0, 1], [0, -0.5], [1, -1, 1000, 0]), strict=True):
+    x = np.column_stack(
+        [np.tile([-1.0, 1.0], 2000), np.isin(np.arange(4000), [3, 1002, 2003, 3002])]
+    )
+    layer = TreeEnsemble(
+        2, 1, 2, 1, routing="hard"
+    )  # sign(x0) + 1000 × x1, to which both contribute 1 on average
+    for parameter, values in zip(
+        layer.parameters(), ([1, 0, 0, 1], [0, -0.5], [1, -1, 1000, 0]), strict=True
+    ):
         parameter.detach().flatten().copy_(torch.tensor(values))
     np.testing.assert_allclose(feature_importances(layer, x), [0.5, 0.5], atol=0.02)
 
@@ -162,9 +191,15 @@ def test_leaves_account_for_every_row(model, patients):
 
 def test_text_is_in_the_tables_names_and_units():
     rng = np.random.default_rng(0)
-    table = pd.DataFrame({"income": rng.uniform(0, 1e5, 900), "job": rng.choice(["a", "b", "c"], 900)})
+    table = pd.DataFrame(
+        {"income": rng.uniform(0, 1e5, 900), "job": rng.choice(["a", "b", "c"], 900)}
+    )
     y = np.where(table.job == "b", 0, np.where(table.income > 70_000, 200, 100))
-    text = TELRegressor(1, 2, sparsity=1, hardness=1, max_steps=300, learning_rate=0.02).fit(table, y).export_text()
+    text = (
+        TELRegressor(1, 2, sparsity=1, hardness=1, max_steps=300, learning_rate=0.02)
+        .fit(table, y)
+        .export_text()
+    )
     assert re.match(r"job is (not )?b; 900 rows", text)
     assert float(re.search(r"income ≤ (\S+) ±", text)[1]) == pytest.approx(70_000, abs=1500)
     predictions = sorted(map(float, re.findall(r"predicts ([^;]+)", text)))
@@ -214,7 +249,9 @@ def test_one_path_of_a_deep_tree_costs_its_own_nodes(monkeypatch):
 
 def test_a_split_on_a_gap_says_so():
     table = pd.DataFrame({"lactate": [1.0, 2.0, 3.0, np.nan] * 20})
-    text = TELClassifier(1, 1, sparsity=1, max_steps=20).fit(table, table.lactate.isna()).export_text()
+    text = (
+        TELClassifier(1, 1, sparsity=1, max_steps=20).fit(table, table.lactate.isna()).export_text()
+    )
     assert re.match(r"lactate is not missing; 80 rows\n.*yes: .* 60 rows; observed 0% True", text)
 
 
@@ -225,14 +262,18 @@ def test_a_long_split_says_what_it_leaves_out():
         "├─ yes: leaf 0: P(class 1) = 0.731",
         "└─ no: leaf 1: P(class 1) = 0.269",
     ]
-    assert export_text(layer, max_terms=None).startswith("x1 + 0.5 × x2 − 0.25 × x0 + 0.25 × x3 ≥ 2 ± 0.12\n")
+    assert export_text(layer, max_terms=None).startswith(
+        "x1 + 0.5 × x2 − 0.25 × x0 + 0.25 × x3 ≥ 2 ± 0.12\n"
+    )
 
 
 def test_a_converted_tree_reads_as_the_original():
     iris = load_iris()
     tree = DecisionTreeClassifier(max_depth=2, random_state=0).fit(iris.data[:, 3:], iris.target)
     names = {"feature_names": ["width"], "class_names": "SEV"}
-    assert export_text(TreeEnsemble.from_sklearn(tree), iris.data[:, 3:], iris.target, **names).splitlines() == [
+    assert export_text(
+        TreeEnsemble.from_sklearn(tree), iris.data[:, 3:], iris.target, **names
+    ).splitlines() == [
         "width ≤ 0.8; 150 rows",
         "├─ yes: leaf 0: predicts S 1, E 0, V 0; 50 rows; observed 100% S, 0% E, 0% V",
         "└─ no: width ≤ 1.75; 100 rows",
@@ -257,16 +298,27 @@ def test_a_bare_layer_reads_frames_by_name():
 
 @pytest.mark.parametrize("y", [[0.0, 2.0, 2.0, 2.0], [[0], [2], [2], [2]], np.eye(3)[[0, 2, 2, 2]]])
 def test_a_bare_layers_labels_may_come_in_any_form(y):
-    assert "observed 25% a, 0% b, 75% c" in export_text(random_layer(1, 3, 1, 1), np.ones((4, 1)), y, class_names="abc")
+    assert "observed 25% a, 0% b, 75% c" in export_text(
+        random_layer(1, 3, 1, 1), np.ones((4, 1)), y, class_names="abc"
+    )
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"routing": "hard"}, {"routing": "logistic"}, {"bias": False, "gamma": 3.0}, {"sum_trees": False}]
+    "options",
+    [
+        {},
+        {"routing": "hard"},
+        {"routing": "logistic"},
+        {"bias": False, "gamma": 3.0},
+        {"sum_trees": False},
+    ],
 )
 def test_a_bare_layer_is_explained_exactly(options):
     layer = random_layer(5, 3, 4, 3, **options)
     layer.split_weight.detach()[..., 2] = 0
-    x = torch.randn(20, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    x = torch.randn(
+        20, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0), requires_grad=True
+    )
     why = explain(layer, x[0], x)
     output, baseline = (layer(row).reshape(-1, 3).sum(0).detach() for row in (x[0], x.mean(0)))
     np.testing.assert_allclose(why.baseline, baseline)
@@ -292,7 +344,11 @@ def test_wrapped_weights_are_read_as_they_are_now(wrap, name):
     layer(x).square().mean().backward()
     torch.optim.Adam(layer.parameters(), lr=0.1).step()  # which leaves a hook's tensor stale
     before = {key: value.clone() for key, value in layer.state_dict().items()}
-    why, text, pruned = explain(layer, x[0], x), export_text(layer, x), prune(layer, x, min_rows=1e-9)
+    why, text, pruned = (
+        explain(layer, x[0], x),
+        export_text(layer, x),
+        prune(layer, x, min_rows=1e-9),
+    )
     assert layer.training
     torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
     assert why.output == pytest.approx(layer.eval()(x[0]).item())
@@ -314,7 +370,9 @@ def test_reading_leaves_each_part_of_a_layer_in_its_own_mode():
     ("routing", "key"), [("smooth_step", "Within ±"), ("logistic", "over 95%"), ("hard", "one way")]
 )
 def test_the_key_describes_the_routing(routing, key):
-    rule, *_, last = export_text(stump([1.0], [0.0], [1.0, 2.0], routing=routing, gamma=0.3)).splitlines()
+    rule, *_, last = export_text(
+        stump([1.0], [0.0], [1.0, 2.0], routing=routing, gamma=0.3)
+    ).splitlines()
     assert key in last
     assert ("±" in rule) == (routing != "hard")
 
@@ -348,8 +406,16 @@ def test_pictures_hold_their_text(model, patients, size):
         (lambda layer: export_text(layer, feature_names="aab"), ValueError, "3 different names"),
         (lambda layer: export_text(layer, features="abc"), TypeError, "features"),
         (lambda layer: export_text(layer, np.ones((4, 2))), ValueError, r"\[rows >= 1, 3\]"),
-        (lambda layer: export_text(layer, np.ones((4, 3)), [0, 1]), ValueError, "each of the 4 rows"),
-        (lambda layer: export_text(layer, np.ones((2, 3)), ["a", "b"]), TypeError, "y must be numbers"),
+        (
+            lambda layer: export_text(layer, np.ones((4, 3)), [0, 1]),
+            ValueError,
+            "each of the 4 rows",
+        ),
+        (
+            lambda layer: export_text(layer, np.ones((2, 3)), ["a", "b"]),
+            TypeError,
+            "y must be numbers",
+        ),
         (lambda layer: export_text(layer, y=[0, 1]), ValueError, "y needs"),
         (lambda layer: explain(layer, [0, np.nan, 0]), ValueError, r"features \[1\]"),
         (lambda layer: plot_tree(layer), ValueError, "at most 64 leaves"),

@@ -16,7 +16,9 @@ from tel_triton.sklearn import TELClassifier
 
 def ladder():
     """A hard tree that maps 0, 1, 2 and 3 to themselves, with 0 and 1 on the left."""
-    return TreeEnsemble.from_sklearn(DecisionTreeRegressor().fit([[0], [1], [2], [3]], [0, 1, 2, 3]))
+    return TreeEnsemble.from_sklearn(
+        DecisionTreeRegressor().fit([[0], [1], [2], [3]], [0, 1, 2, 3])
+    )
 
 
 def rows(*counts):
@@ -32,7 +34,11 @@ def outputs(layer):
     [
         ((5, 5, 5, 5), [0, 1, 2, 3], 2),
         ((5, 5, 9, 1), [0, 1, 2.1, 2.1], 2),
-        ((1, 1, 5, 5), [2, 2, 2, 3], 1),  # the right subtree moves up, and takes the left one's rows
+        (
+            (1, 1, 5, 5),
+            [2, 2, 2, 3],
+            1,
+        ),  # the right subtree moves up, and takes the left one's rows
         ((1, 1, 1, 1), [1.5] * 4, 1),
     ],
 )
@@ -51,7 +57,13 @@ def test_leaves_that_do_not_differ_merge():
 
 
 def test_a_pruned_layer_keeps_its_settings_and_trains_with_the_same_optimiser():
-    settings = {"gamma": 0.5, "routing": "logistic", "sum_trees": False, "backend": "cpu", "sparse_grad": True}
+    settings = {
+        "gamma": 0.5,
+        "routing": "logistic",
+        "sum_trees": False,
+        "backend": "cpu",
+        "sparse_grad": True,
+    }
     x = torch.randn(200, 4, dtype=torch.float64)
     pruned = prune(TreeEnsemble(4, 2, 2, 3, dtype=x.dtype, **settings), x)
     assert {name: getattr(pruned, name) for name in settings} == settings
@@ -88,7 +100,9 @@ def test_hard_routing_gives_pearsons_test(table):
 
 
 def test_soft_memberships_keep_the_tests_level():
-    draws = torch.rand(1000, 3, 100, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    draws = torch.rand(
+        1000, 3, 100, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
+    )
     rejected = [p_value(membership**3, share, y[:, None]) <= 0.05 for membership, share, y in draws]
     assert np.mean(rejected) == pytest.approx(0.05, abs=0.02)
 
@@ -97,9 +111,14 @@ def test_an_overgrown_tree_shrinks_and_predicts_better():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(3000, 5)).astype(np.float32)
     y = (x[:, 0] > 0) ^ (rng.random(3000) < 0.2)
-    layer = TreeEnsemble.from_sklearn(DecisionTreeClassifier(max_depth=7, random_state=0).fit(x[:500], y[:500]))
+    layer = TreeEnsemble.from_sklearn(
+        DecisionTreeClassifier(max_depth=7, random_state=0).fit(x[:500], y[:500])
+    )
     pruned = prune(layer, x[500:1000], y[500:1000], alpha=0.01)
-    before, after = ((tree(torch.tensor(x[1000:])).argmax(1).numpy() == y[1000:]).mean() for tree in (layer, pruned))
+    before, after = (
+        (tree(torch.tensor(x[1000:])).argmax(1).numpy() == y[1000:]).mean()
+        for tree in (layer, pruned)
+    )
     assert count_leaves(pruned) == 2 < count_leaves(layer) / 10
     assert after > before + 0.02
 

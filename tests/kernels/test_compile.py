@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 from unittest.mock import patch
@@ -28,8 +29,8 @@ class Case(NamedTuple):
     shape: Shape
     dtype: torch.dtype = torch.float32
     backend: str = "triton"
-    changes: dict = {}  # to the problem
-    wanted: str = "xslb"  # the gradients of x, splits, leaves and biases
+    changes: Mapping = {}  # to the problem
+    needs_grad: str = "xslb"  # the gradients of x, splits, leaves and biases
     is_deterministic: bool = False
     precision: str = "highest"
 
@@ -44,7 +45,10 @@ CASES = {
     "wide": Case(Shape(8192, 512, 128, 32, 6)),
     "very wide, probed": Case(Shape(33, 22_000, 1000, 3, 8), torch.bfloat16),
     "deepest, hard, only leaves": Case(
-        Shape(2**20, 3, 2, 1, 24), torch.float16, changes={"routing": routing.HARD, "split_bias": None}, wanted="l"
+        Shape(2**20, 3, 2, 1, 24),
+        torch.float16,
+        changes={"routing": routing.HARD, "split_bias": None},
+        needs_grad="l",
     ),
     "all ones, per tree, logistic, deterministic": Case(
         Shape(1, 1, 1, 1, 1),
@@ -52,12 +56,14 @@ CASES = {
         changes={"routing": routing.LOGISTIC, "sum_trees": False},
         is_deterministic=True,
     ),
-    "one feature to a thread": Case(Shape(9, 3, 200, 1, 3), backend="triton_sparse", wanted="x"),
+    "one feature to a thread": Case(
+        Shape(9, 3, 200, 1, 3), backend="triton_sparse", needs_grad="x"
+    ),
     "a curve's penalty in float64, deterministic": Case(
         Shape(33, 57, 1, 5, 5),
         torch.float64,
         changes={"routing": ENTMAX_PENALTY, "sum_trees": False},
-        wanted="xsb",
+        needs_grad="xsb",
         is_deterministic=True,
     ),
 }
@@ -69,7 +75,11 @@ ARCHITECTURES = {
     "sm_100": ["narrow", "widest held", "wide"],
     "sm_120": ["narrow", "two terms of grad_y in a product"],
     "sm_75": ["narrow", "all ones, per tree, logistic, deterministic"],
-    "gfx942": ["narrow", "deepest, hard, only leaves", "a curve's penalty in float64, deterministic"],
+    "gfx942": [
+        "narrow",
+        "deepest, hard, only leaves",
+        "a curve's penalty in float64, deterministic",
+    ],
 }
 
 
@@ -81,20 +91,27 @@ def in_a_fresh_process(*arguments):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_launches_compile_and_fit(architecture):
-    assert in_a_fresh_process(__file__, "compile_all", architecture).splitlines() == ARCHITECTURES[architecture]
+    assert (
+        in_a_fresh_process(__file__, "compile_all", architecture).splitlines()
+        == ARCHITECTURES[architecture]
+    )
 
 
 def test_a_card_that_nothing_fits_warns_once_and_walks():
     warning, kernels = in_a_fresh_process(__file__, "compile_for_a_tiny_card").splitlines()
-    assert re.match("The tensor-core kernels .* do not fit .*shared memory.* the slower walk", warning)
-    assert "walk_forward" in kernels
-    assert "walk_backward" in kernels
-    assert "block" not in kernels
+    assert re.match(
+        "The tensor-core kernels .* do not fit .*shared memory.* the slower walk", warning
+    )
+    assert "sparse_forward_kernel" in kernels
+    assert "sparse_backward_kernel" in kernels
+    assert "dense" not in kernels
 
 
 @pytest.mark.parametrize(("architecture", "can_run"), [("sm_60", False), ("sm_80", True)])
 def test_the_trial_kernel_tells_where_triton_can_run(architecture, can_run):
-    assert in_a_fresh_process(__file__, "compile_the_trial_kernel", architecture).endswith(f"{can_run}\n")
+    assert in_a_fresh_process(__file__, "compile_the_trial_kernel", architecture).endswith(
+        f"{can_run}\n"
+    )
 
 
 def test_a_users_kernel_keeps_blackwells_tensor_memory():
@@ -106,8 +123,8 @@ def test_a_users_kernel_keeps_blackwells_tensor_memory():
 @pytest.mark.emulated
 def test_the_cache_on_disk_serves_whichever_kernel_comes_first():
     script = (
-        "from tel_triton.kernels import backend, dense, sparse\n"
-        "kernels = [dense.block_forward, dense.block_backward, sparse.walk_forward, sparse.walk_backward]\n"
+        "from tel_triton.kernels import backend; from tel_triton.kernels.dense import kernels as dense; from tel_triton.kernels.sparse import kernels as sparse\n"
+        "kernels = [dense.dense_forward_kernel, dense.dense_backward_kernel, sparse.sparse_forward_kernel, sparse.sparse_backward_kernel]\n"
         "print(sorted(kernel.cache_key for kernel in kernels[::{}]))"
     )
     assert in_a_fresh_process("-c", script.format(1)) == in_a_fresh_process("-c", script.format(-1))
@@ -119,8 +136,8 @@ def binaries_of(case, architecture):
     torch.use_deterministic_algorithms(case.is_deterministic)
     torch.set_float32_matmul_precision(case.precision)
     problem = offline.meta_problem(case.shape, case.dtype)._replace(**case.changes)
-    wanted = tuple(gradient in case.wanted for gradient in "xslb")
-    return offline.compile_launches(problem, case.backend, architecture, wanted)
+    needs_grad = tuple(gradient in case.needs_grad for gradient in "xslb")
+    return offline.compile_launches(problem, case.backend, architecture, needs_grad)
 
 
 def compile_all(architecture):
@@ -131,7 +148,9 @@ def compile_all(architecture):
         binaries = binaries_of(case, architecture)
         suits_card = architecture not in ("sm_75", "gfx942")
         suits_case = case.backend == "triton" and case.dtype != torch.float64 and "hard" not in name
-        uses_tensor_cores = any("mma" in binary.assembly or "mfma" in binary.assembly for binary in binaries)
+        uses_tensor_cores = any(
+            "mma" in binary.assembly or "mfma" in binary.assembly for binary in binaries
+        )
         assert uses_tensor_cores == (suits_card and suits_case), name
         for binary in binaries:
             where = name, binary.name
@@ -142,7 +161,7 @@ def compile_all(architecture):
                 assert re.search(rf"\.target {architecture}a?\b", binary.assembly), where
             if architecture in ("sm_90", "sm_100", "sm_120") and binary.name != "probe":
                 assert not touches_memory_before_its_wait(binary.assembly), where
-            if binary.name == "walk_forward":
+            if binary.name == "sparse_forward_kernel":
                 assert not shuffles_a_product(binary.assembly), where
         print(name)
 
@@ -176,12 +195,14 @@ def compile_the_trial_kernel(architecture):
     import triton
 
     from tel_triton.bench import offline
-    from tel_triton.kernels import card
+    from tel_triton.kernels.runtime import device
 
     triton.runtime.driver.set_active(offline.Driver(architecture))
-    with patch.object(triton.compiler.CompiledKernel, "_init_handles") as load:  # that alone needs the GPU
+    with patch.object(
+        triton.compiler.CompiledKernel, "_init_handles"
+    ) as load:  # that alone needs the GPU
         with suppress(triton.TritonError):
-            card.load_a_kernel()
+            device.load_a_kernel()
         print(load.called)
 
 

@@ -10,14 +10,21 @@ from torch.autograd.functional import jacobian
 import tel_triton as tel
 
 pytest.importorskip("triton")
-from tel_triton.kernels import dense_launch, guard, replay
+from tel_triton.kernels import guard
+from tel_triton.kernels.dense import launcher
+from tel_triton.kernels.runtime import replay
 
 pytestmark = pytest.mark.kernels
 
 
 @pytest.fixture(autouse=True)
 def _unchecked(monkeypatch):
-    for name, value in {"INTERPRETED": False, "_passed": set(), "_failed": set(), "ROWS": 9}.items():
+    for name, value in {
+        "INTERPRETED": False,
+        "_passed": set(),
+        "_failed": set(),
+        "ROWS": 9,
+    }.items():
         monkeypatch.setattr(guard, name, value)
     guard._warn_once.cache_clear()
 
@@ -37,14 +44,16 @@ def test_right_kernels_are_checked_once_and_in_silence(monkeypatch):
 def test_the_first_backward_may_be_batched():
     x, *weights = (tensor.to(DEVICE) for tensor in make(5, 4, 2, 2, 5))
     found, right = (
-        jacobian(lambda x, name=name: tel.tree_ensemble(x, *weights, backend=name)[0], x, vectorize=True)
+        jacobian(
+            lambda x, name=name: tel.tree_ensemble(x, *weights, backend=name)[0], x, vectorize=True
+        )
         for name in ("triton", "reference")
     )
     assert_close([found], [right])
 
 
 def blocks_launched(launches):
-    return [name for name, *_ in launches if name.startswith("block")]
+    return [name for name, *_ in launches if name.startswith("dense")]
 
 
 def test_a_check_that_a_capture_prevents_is_made_by_a_later_call(monkeypatch, launches):
@@ -57,7 +66,7 @@ def test_a_check_that_a_capture_prevents_is_made_by_a_later_call(monkeypatch, la
     assert blocks_launched(launches) == []
 
     assert_accurate(tensors, "triton")
-    assert blocks_launched(launches) == ["block_forward", "block_backward"]
+    assert blocks_launched(launches) == ["dense_forward_kernel", "dense_backward_kernel"]
 
 
 def test_a_backward_outside_the_capture_finds_its_tape_written(monkeypatch, deterministic):
@@ -72,14 +81,14 @@ def test_a_backward_outside_the_capture_finds_its_tape_written(monkeypatch, dete
 
 
 def test_a_kernel_that_does_not_compile_gives_a_warning_and_the_right_result(monkeypatch):
-    launch = dense_launch.launch
+    launch = launcher.launch
 
     def refused(kernel, *args, **named):
         if "MERGE" in named and replay._collected.get() is None:
             raise RuntimeError("PassManager::run failed")
         launch(kernel, *args, **named)
 
-    monkeypatch.setattr(dense_launch, "launch", refused)
+    monkeypatch.setattr(launcher, "launch", refused)
     with pytest.warns(UserWarning, match="do not compile .* PassManager::run failed") as caught:
         assert_accurate(make(5, 4, 2, 2, 5), "triton")
     assert len(caught) == 1
@@ -87,7 +96,7 @@ def test_a_kernel_that_does_not_compile_gives_a_warning_and_the_right_result(mon
 
 @pytest.mark.parametrize("formula", ["SPLIT", "MERGE"])  # the second is in backward alone
 def test_a_wrong_kernel_gives_a_warning_and_the_right_result(formula, monkeypatch):
-    launch, wrong = dense_launch.launch, []
+    launch, wrong = launcher.launch, []
 
     def miscompiled(kernel, *args, **named):
         if formula in named:
@@ -95,7 +104,7 @@ def test_a_wrong_kernel_gives_a_warning_and_the_right_result(formula, monkeypatc
             wrong.append(kernel)
         launch(kernel, *args, **named)
 
-    monkeypatch.setattr(dense_launch, "launch", miscompiled)
+    monkeypatch.setattr(launcher, "launch", miscompiled)
     with pytest.warns(UserWarning, match="tensor-core kernels are wrong") as caught:
         assert_accurate(make(5, 4, 2, 2, 5), "triton")
         assert_accurate(make(7, 4, 2, 3, 5), "triton")

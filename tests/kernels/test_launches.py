@@ -19,9 +19,11 @@ pytest.importorskip("triton")
 from triton.runtime.jit import KernelInterface, mangle_type
 
 from tel_triton.bench import offline
-from tel_triton.kernels import backend, card, compiler, guard, job, probe, replay, sparse_launch
-from tel_triton.kernels.dense_launch import Blocks
-from tel_triton.kernels.sparse_launch import Walk
+from tel_triton.kernels import backend, guard, probe
+from tel_triton.kernels.dense.launcher import DenseLauncher
+from tel_triton.kernels.runtime import compiler, device, job, replay
+from tel_triton.kernels.sparse import launcher
+from tel_triton.kernels.sparse.launcher import SparseLauncher
 
 
 @pytest.fixture
@@ -32,12 +34,18 @@ def dry(monkeypatch):
     def record(kernel, grid):
         def launch(*args, **named):
             arguments = dict(zip(kernel.arg_names, args, strict=False)) | named
-            seen.append((kernel, grid, {name: signature(value) for name, value in arguments.items()}))
+            seen.append(
+                (kernel, grid, {name: signature(value) for name, value in arguments.items()})
+            )
 
         return launch
 
     monkeypatch.setattr(KernelInterface, "__getitem__", record)
-    for module in (card, compiler, guard):  # with no driver, the card is the stand-in and nothing is compiled
+    for module in (
+        device,
+        compiler,
+        guard,
+    ):  # with no driver, the card is the stand-in and nothing is compiled
         monkeypatch.setattr(module, "launch_context", lambda: None)
     return seen
 
@@ -50,41 +58,43 @@ def signature(value):
 
 def step(shape, name="triton", dtype=torch.float32, **changes):
     problem = offline.meta_problem(Shape(*shape), dtype)._replace(**changes)
-    y, memo = dispatch.forward(problem, name, keep=True)
-    return y, *dispatch.backward(problem._replace(gamma=memo[0]), name, memo, y, [True] * 4)
+    y, saved = dispatch.forward(problem, name, keep=True)
+    return y, *dispatch.backward(problem._replace(gamma=saved[0]), name, saved, y, [True] * 4)
 
 
 @pytest.mark.parametrize(
     ("shape", "routing", "expected"),
     [
-        ((256, 32, 4, 10, 4), "smooth_step", {"block"}),
-        ((8192, 64, 8, 32, 9), "smooth_step", {"block"}),
-        ((8192, 64, 8, 32, 10), "smooth_step", {"block", "walk"}),
-        ((8192, 64, 8, 32, 12), "smooth_step", {"block", "walk"}),
-        ((8192, 64, 8, 32, 13), "smooth_step", {"walk"}),
-        ((1024, 64, 8, 8, 14), "smooth_step", {"block", "walk"}),
-        ((1024, 64, 8, 8, 20), "smooth_step", {"walk"}),
-        ((8, 64, 8, 32, 9), "smooth_step", {"block", "walk"}),
-        ((4096, 1024, 100, 32, 6), "smooth_step", {"block"}),
-        ((4096, 1024, 100, 2, 9), "smooth_step", {"block", "walk"}),
-        ((4096, 1024, 100, 2, 7), "smooth_step", {"block", "walk"}),
-        ((4096, 1024, 100, 2, 12), "smooth_step", {"block", "walk"}),
-        ((2**19, 1024, 100, 2, 12), "smooth_step", {"walk"}),
-        ((4096, 1024, 1000, 2, 12), "smooth_step", {"walk"}),
-        ((8, 64, 8, 2, 14), "logistic", {"block"}),
-        ((8192, 64, 8, 32, 4), "hard", {"walk"}),
+        ((256, 32, 4, 10, 4), "smooth_step", {"dense"}),
+        ((8192, 64, 8, 32, 9), "smooth_step", {"dense"}),
+        ((8192, 64, 8, 32, 10), "smooth_step", {"dense", "sparse"}),
+        ((8192, 64, 8, 32, 12), "smooth_step", {"dense", "sparse"}),
+        ((8192, 64, 8, 32, 13), "smooth_step", {"sparse"}),
+        ((1024, 64, 8, 8, 14), "smooth_step", {"dense", "sparse"}),
+        ((1024, 64, 8, 8, 20), "smooth_step", {"sparse"}),
+        ((8, 64, 8, 32, 9), "smooth_step", {"dense", "sparse"}),
+        ((4096, 1024, 100, 32, 6), "smooth_step", {"dense"}),
+        ((4096, 1024, 100, 2, 9), "smooth_step", {"dense", "sparse"}),
+        ((4096, 1024, 100, 2, 7), "smooth_step", {"dense", "sparse"}),
+        ((4096, 1024, 100, 2, 12), "smooth_step", {"dense", "sparse"}),
+        ((2**19, 1024, 100, 2, 12), "smooth_step", {"sparse"}),
+        ((4096, 1024, 1000, 2, 12), "smooth_step", {"sparse"}),
+        ((8, 64, 8, 2, 14), "logistic", {"dense"}),
+        ((8192, 64, 8, 32, 4), "hard", {"sparse"}),
     ],
 )
 def test_what_shapes_settle(shape, routing, expected, dry):
     step(shape, routing=tel.Routing.named(routing))
     names = [kernel.fn.__name__ for kernel, *_ in dry]
-    for suffix in ("_forward", "_backward"):
+    for suffix in ("_forward_kernel", "_backward_kernel"):
         assert {name.removesuffix(suffix) for name in names if name.endswith(suffix)} == expected
     assert ("probe" in names) == (len(expected) == 2)
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(("gamma", "loser", "sum_trees"), [(0.01, Blocks, False), (100, Walk, True)])
+@pytest.mark.parametrize(
+    ("gamma", "loser", "sum_trees"), [(0.01, DenseLauncher, False), (100, SparseLauncher, True)]
+)
 @pytest.mark.emulated
 def test_the_device_chooses_by_sparsity(gamma, loser, sum_trees, monkeypatch):
     tensors = make(5, 4, 2, 1, 8)
@@ -97,17 +107,25 @@ def test_the_device_chooses_by_sparsity(gamma, loser, sum_trees, monkeypatch):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("gamma", [0.01, 100])
-@pytest.mark.parametrize("shape", [(70, 5, 3, 1, 10), (5, 131, 131, 1, 7)])  # the second's gradients are never zeroed
-def test_in_deterministic_mode_the_algorithm_not_chosen_leaves_no_trace(shape, gamma, deterministic):
+@pytest.mark.parametrize(
+    "shape", [(70, 5, 3, 1, 10), (5, 131, 131, 1, 7)]
+)  # the second's gradients are never zeroed
+def test_in_deterministic_mode_the_algorithm_not_chosen_leaves_no_trace(
+    shape, gamma, deterministic
+):
     assert_accurate(make(*shape), "triton", gamma=gamma)  # in this mode, new memory holds NaN
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("gamma", [0.01, 100])
 @pytest.mark.emulated
-def test_half_precision_sums_are_rounded_whichever_algorithm_made_them(gamma, monkeypatch, launches):
-    monkeypatch.setattr(sparse_launch, "FLAG_DEPTH", 8)
-    monkeypatch.setattr(torch, "empty_like", lambda like, **options: torch.full_like(like, torch.nan, **options))
+def test_half_precision_sums_are_rounded_whichever_algorithm_made_them(
+    gamma, monkeypatch, launches
+):
+    monkeypatch.setattr(launcher, "FLAG_DEPTH", 8)
+    monkeypatch.setattr(
+        torch, "empty_like", lambda like, **options: torch.full_like(like, torch.nan, **options)
+    )
     tensors = make(6, 4, 2, 1, 8, dtype=torch.bfloat16)
     assert_close(run(tensors, "triton", gamma=gamma), exact(tensors, gamma=gamma), 2**-7)
     assert {"probe", "flag_touched"} <= {name for name, *_ in launches}
@@ -118,30 +136,41 @@ def test_half_precision_sums_are_rounded_whichever_algorithm_made_them(gamma, mo
 def test_sparse_gradients_follow_the_probe(gamma, lists_terms, monkeypatch):
     monkeypatch.setattr(backend, "DEEP", 8)
     calls, listed = [], backend.row_sparse.weight_gradients
-    monkeypatch.setattr(backend.row_sparse, "weight_gradients", lambda *args: calls.append(args) or listed(*args))
+    monkeypatch.setattr(
+        backend.row_sparse, "weight_gradients", lambda *args: calls.append(args) or listed(*args)
+    )
     x, *weights = tensors = make(5, 4, 2, 1, 8)
     weights = [weight.to(DEVICE).detach().requires_grad_() for weight in weights]
     y = tel.tree_ensemble(x.to(DEVICE), *weights, gamma=gamma, backend="triton", sparse_grad=True)
     gradients = torch.autograd.grad(y, weights, y.detach())
     assert bool(calls) == lists_terms
-    assert_close([each.to_dense() for each in gradients], exact(tensors, gamma=gamma, grad_y=y.detach().cpu())[2:])
+    assert_close(
+        [each.to_dense() for each in gradients],
+        exact(tensors, gamma=gamma, grad_y=y.detach().cpu())[2:],
+    )
 
 
 @pytest.mark.kernels
 def test_backward_follows_the_choice_that_wrote_its_tape():
     tensors = [tensor.to(DEVICE) for tensor in make(5, 4, 2, 1, 8)]
-    problem = dispatch.Problem(*tensors, 0.01, tel.Routing.named("smooth_step"), True, torch.float32)
-    y, memo = dispatch.forward(problem, "triton", True)
-    stale = problem._replace(gamma=memo[0], split_weight=0 * tensors[1], split_bias=0 * tensors[3])  # all soft
-    found = dispatch.backward(stale, "triton", memo, y, [False, False, True, False]).leaf_weight
+    problem = dispatch.Problem(
+        *tensors, 0.01, tel.Routing.named("smooth_step"), True, torch.float32
+    )
+    y, saved = dispatch.forward(problem, "triton", True)
+    stale = problem._replace(
+        gamma=saved[0], split_weight=0 * tensors[1], split_bias=0 * tensors[3]
+    )  # all soft
+    found = dispatch.backward(stale, "triton", saved, y, [False, False, True, False]).leaf_weight
     assert_close([found], exact(tensors, gamma=0.01, grad_y=y.cpu())[3:4])
 
 
 @pytest.mark.kernels
 def test_the_probe_estimates_the_splits_reached():
-    x, split_weight, _, split_bias = tensors = [tensor.to(DEVICE) for tensor in make(300, 8, 1, 5, 8)]
+    x, split_weight, _, split_bias = tensors = [
+        tensor.to(DEVICE) for tensor in make(300, 8, 1, 5, 8)
+    ]
     problem = dispatch.Problem(*tensors, 1.0, tel.Routing.named("smooth_step"), True, x.dtype)
-    votes, _ = probe.gates(problem, Walk(job.Job.of(problem)), 0, None, False)
+    votes, _ = probe.gates(problem, SparseLauncher(job.Job.of(problem)), 0, None, False)
     splits = (tel.decision_path(x, split_weight, split_bias).node < 255).sum() / (300 * 5)
     assert 0.85 < -votes.sum() / (2 * 32 * 32) / splits < 1.18
 
@@ -152,7 +181,9 @@ def test_noting_a_pass_keeps_no_tensor():
     tensors = [tensor.to(DEVICE).requires_grad_() for tensor in make(6, 3, 2, 1, 2)]
     gc.disable()
     try:
-        outputs = [weakref.ref(tel.tree_ensemble(*tensors, backend="triton_sparse")) for _ in range(3)]
+        outputs = [
+            weakref.ref(tel.tree_ensemble(*tensors, backend="triton_sparse")) for _ in range(3)
+        ]
         assert [output() for output in outputs] == [None] * 3
     finally:
         gc.enable()
@@ -214,7 +245,9 @@ def test_grids_and_workspace_are_bounded(shape, name, is_deterministic, dry, req
 def test_a_walk_through_many_large_trees_keeps_its_tape_and_short_offsets(dry):
     step((8192, 4096, 8, 130, 12), "triton_sparse")
     step((8192, 64, 8, 16, 16))
-    walks = [arguments for kernel, _, arguments in dry if kernel.fn.__name__ == "walk_backward"]
+    walks = [
+        arguments for kernel, _, arguments in dry if kernel.fn.__name__ == "sparse_backward_kernel"
+    ]
     assert all(each["step"] * each["FEATURES"] << each["DEPTH"] < 2**31 for each in walks)
     assert walks[-1]["is_kept"]
 
@@ -242,22 +275,36 @@ def test_a_replay_has_room_for_all_its_scratch_at_once(shape, dry):
     assert all(algorithms)
     assert algorithms.is_replayable
     with PeakBytes(set) as forward:
-        y, memo = dispatch.forward(problem, "triton", keep=True)
+        y, saved = dispatch.forward(problem, "triton", keep=True)
     with PeakBytes(set) as backward:
-        gradients = dispatch.backward(problem._replace(gamma=memo[0]), "triton", memo, y, [True] * 4)
+        gradients = dispatch.backward(
+            problem._replace(gamma=saved[0]), "triton", saved, y, [True] * 4
+        )
     assert forward.peak - y.nbytes <= WORKSPACE_BYTES
-    assert backward.peak + tape_bytes - sum(gradient.nbytes for gradient in gradients) <= WORKSPACE_BYTES
+    assert (
+        backward.peak + tape_bytes - sum(gradient.nbytes for gradient in gradients)
+        <= WORKSPACE_BYTES
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("name", "depth"), [("triton", 4), ("triton", 8), ("triton", 10), ("triton_sparse", 8)])
+@pytest.mark.parametrize(
+    ("name", "depth"), [("triton", 4), ("triton", 8), ("triton", 10), ("triton_sparse", 8)]
+)
 def test_rows_trees_and_gamma_compile_nothing(name, depth, dtype, dry):
     def variants():
         """Triton compiles for each dtype and constant, and for a number that is 1 or a multiple of 16 unless told."""
         for kernel, _, arguments in dry:
             fixed = getattr(kernel, "kwargs", vars(kernel))["do_not_specialize"]
-            sizes = {name: value for name, value in arguments.items() if name.islower() and type(value) in (int, float)}
-            hints = {name: name in fixed or (value == 1, value % 16 == 0) for name, value in sizes.items()}
+            sizes = {
+                name: value
+                for name, value in arguments.items()
+                if name.islower() and type(value) in (int, float)
+            }
+            hints = {
+                name: name in fixed or (value == 1, value % 16 == 0)
+                for name, value in sizes.items()
+            }
             yield kernel, *(arguments | hints).items(), *map(mangle_type, sizes.values())
 
     step((64, 8, 2, 1, depth), name, dtype, gamma=1.0)
@@ -283,16 +330,21 @@ def test_precision_follows_pytorch(dry):
 @pytest.mark.parametrize(("trees", "depth"), [(32, 10), (8, 14)])
 def test_the_compiler_is_told_the_size_of_the_tape(name, rows, trees, depth, dry):
     problem = offline.meta_problem(Shape(rows, 64, 8, trees, depth))
-    memo = dispatch.forward(problem, name, keep=True)[1]
+    saved = dispatch.forward(problem, name, keep=True)[1]
     assert [(each.shape, each.dtype) for each in dispatch.memo_like(problem, name)] == [
-        (each.shape, each.dtype) for each in memo
+        (each.shape, each.dtype) for each in saved
     ]
-    assert (memo[1].numel() > 100 * rows) == (rows < 2**22)  # a job in chunks keeps nothing for its rows
+    assert (saved[1].numel() > 100 * rows) == (
+        rows < 2**22
+    )  # a job in chunks keeps nothing for its rows
 
 
 @pytest.mark.parametrize(("trees", "depth"), [(32, 10), (8, 14)])
 def test_one_compiled_graph_knows_the_tape_for_any_rows(trees, depth, dry):
-    problem, mode = offline.meta_problem(Shape(777, 64, 8, trees, depth)), FakeTensorMode(shape_env=ShapeEnv())
+    problem, mode = (
+        offline.meta_problem(Shape(777, 64, 8, trees, depth)),
+        FakeTensorMode(shape_env=ShapeEnv()),
+    )
     x = mode.from_tensor(torch.empty(777, 64), static_shapes=False)
     with mode:
         size = dispatch.memo_like(problem._replace(x=x), "triton")[1].shape[0].node.expr
@@ -314,14 +366,25 @@ def test_one_compiled_graph_knows_the_tape_for_any_rows(trees, depth, dry):
 def test_a_replayed_pass_is_of_its_own_tensors(name, shape, dtype, monkeypatch):
     for seed in range(4):
         tensors, gamma = make(*shape, dtype=dtype, seed=seed), 1.0 + seed
-        assert_close(run(tensors, name, gamma=gamma), exact(tensors, gamma=gamma), max(1e-4, torch.finfo(dtype).eps))
+        assert_close(
+            run(tensors, name, gamma=gamma),
+            exact(tensors, gamma=gamma),
+            max(1e-4, torch.finfo(dtype).eps),
+        )
         if seed == 1:
-            monkeypatch.setattr(backend.passes, "run", lambda *_: pytest.fail("the pass was not replayed"))
+            monkeypatch.setattr(
+                backend.passes, "run", lambda *_: pytest.fail("the pass was not replayed")
+            )
 
 
 def test_a_replay_on_a_card_passes_addresses(monkeypatch):
     def tensors():
-        return torch.empty(9)[1:], 0.5 + torch.rand(()).item(), None, torch.empty(80, dtype=torch.uint8)[16:]
+        return (
+            torch.empty(9)[1:],
+            0.5 + torch.rand(()).item(),
+            None,
+            torch.empty(80, dtype=torch.uint8)[16:],
+        )
 
     x, gamma, _, tape = given = tensors()
     y, scratch, kernel = torch.empty(4, 2), torch.empty(6), MagicMock()
@@ -338,7 +401,9 @@ def test_a_replay_on_a_card_passes_addresses(monkeypatch):
 @pytest.mark.kernels
 def test_a_replay_tells_apart_tensors_that_were_once_the_same():
     x, *weights = (tensor.to(DEVICE) for tensor in make(4, 2, 2, 1, 2))
-    problem = dispatch.Problem(x, *weights, torch.ones((), device=DEVICE), tel.Routing.named("logistic"), True, x.dtype)
+    problem = dispatch.Problem(
+        x, *weights, torch.ones((), device=DEVICE), tel.Routing.named("logistic"), True, x.dtype
+    )
     for grad_y in (x, x, x, torch.randn_like(x)):
         gradients = dispatch.backward(problem, "triton", (), grad_y, [True] * 4)
     assert_close(gradients, exact([x, *weights], routing="logistic", grad_y=grad_y)[1:])

@@ -50,21 +50,29 @@ def test_a_folder_with_some_results_gets_their_figures_alone(tmp_path):
 
 def test_released_results_still_draw(tmp_path, monkeypatch):
     figures = {}
-    monkeypatch.setattr(Figure, "savefig", lambda figure, file, **_: figures.update({file.stem: figure}))
+    monkeypatch.setattr(
+        Figure, "savefig", lambda figure, file, **_: figures.update({file.stem: figure})
+    )
     main(["--results", str(RELEASED), "--out", str(tmp_path)])
     for name in (file.stem for file in RELEASED.iterdir()):
         if name in SUMMARIES:
-            assert re.search(r"\d\.\d{3}", (tmp_path / "tables" / f"{name}.md").read_text(encoding="utf-8")), name
+            assert re.search(
+                r"\d\.\d{3}", (tmp_path / "tables" / f"{name}.md").read_text(encoding="utf-8")
+            ), name
         else:
             assert any(axes.has_data() for axes in figures[name].axes), name
 
 
 def test_the_docs_quote_the_tables_as_they_are():
     page = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("docs/*.md"))
-    quotes = re.findall(r"<!-- (?:copied from )?paper_figures/tables/(\S+) -->\n((?:\|.*\n)+)", page)
+    quotes = re.findall(
+        r"<!-- (?:copied from )?paper_figures/tables/(\S+) -->\n((?:\|.*\n)+)", page
+    )
     assert {"speed.md", "cnn_head.md"} <= dict(quotes).keys()
     for name, quote in quotes:
-        assert set(quote.splitlines()) <= set((TABLES / name).read_text(encoding="utf-8").splitlines()), name
+        assert set(quote.splitlines()) <= set(
+            (TABLES / name).read_text(encoding="utf-8").splitlines()
+        ), name
 
 
 def test_a_copied_table_is_replaced_and_nothing_else(tmp_path):
@@ -80,19 +88,35 @@ def test_the_speed_figure_has_the_processes_median_and_the_table_their_range():
     def process(eager_ms, graph_ms, baseline_ms):
         times = {("auto", "eager"): eager_ms, ("auto", "graph"): graph_ms}
         times |= {("dense_compiled", mode): baseline_ms for mode in ("eager", "graph")}
-        return [{"method": method, "mode": mode, "median_ms": ms} for (method, mode), ms in times.items()]
+        return [
+            {"method": method, "mode": mode, "median_ms": ms}
+            for (method, mode), ms in times.items()
+        ]
 
     processes = [process(50, 1, 100), process(50, 8, 120), process(50, 2, 110)]
-    point = pd.read_csv(RELEASED / "speed.csv").iloc[0].to_dict() | {"step": "forward_backward", "leaves": 2}
-    frame = pd.DataFrame(point | row | {"process": index} for index, rows in enumerate(processes) for row in rows)
+    point = pd.read_csv(RELEASED / "speed.csv").iloc[0].to_dict() | {
+        "step": "forward_backward",
+        "leaves": 2,
+    }
+    frame = pd.DataFrame(
+        point | row | {"process": index} for index, rows in enumerate(processes) for row in rows
+    )
     assert [text.get_text() for text in speed.draw(frame).axes[0].texts] == ["(2.2×)", "55×"]
     (line,) = speed.tables(frame)["speed"].to_dict("records")
-    assert (line["Forward and backward, ms"], line["Speed-up"], line["Processes"]) == ("1 to 8", "15 to 100×", 3)
-    (line,) = speed.tables(frame.query("process > 0 or method == 'auto'"))["speed"].to_dict("records")
+    assert (line["Forward and backward, ms"], line["Speed-up"], line["Processes"]) == (
+        "1 to 8",
+        "15 to 100×",
+        3,
+    )
+    (line,) = speed.tables(frame.query("process > 0 or method == 'auto'"))["speed"].to_dict(
+        "records"
+    )
     assert (line["Speed-up"], line["Processes"]) == ("15 to 55×", 2)
 
 
-@pytest.mark.parametrize(("name", "by", "models"), [("benchmark_auc", "model", 4), ("routing_auc", "routing", 2)])
+@pytest.mark.parametrize(
+    ("name", "by", "models"), [("benchmark_auc", "model", 4), ("routing_auc", "routing", 2)]
+)
 def test_committed_comparisons_are_complete_and_tuned_alike(name, by, models):
     results = pd.read_csv(RESULTS / f"{name}.csv")
     assert set(results.dataset) == set(STANDARD.datasets)
@@ -118,7 +142,12 @@ def test_the_fractional_tree_skips_one_way_splits():
 def test_the_paired_test_counts_data_sets_and_not_splits():
     leads = [0.01, 0.02, 0.03, 0.04, 0.0005]
     rows = [
-        {"dataset": dataset, "seed": seed, "model": model, "test_auc": 0.9 + lead * (model == "tel")}
+        {
+            "dataset": dataset,
+            "seed": seed,
+            "model": model,
+            "test_auc": 0.9 + lead * (model == "tel"),
+        }
         for dataset, lead in enumerate(leads)
         for seed in range(3)
         for model in ("tel", "cart")
@@ -147,7 +176,13 @@ def test_a_saving_counts_only_at_competitive_auc(tel_auc, saving):
 def test_each_model_levels_off_near_its_own_best():
     curves = {"tel": (0.897, 0.9, 0.89), "xgboost": (0.8, 0.9, 0.91)}
     frame = pd.DataFrame(
-        {"model": model, "trees": trees, "parameters": trees * len(model), "seed": seed, "test_auc": auc + seed / 100}
+        {
+            "model": model,
+            "trees": trees,
+            "parameters": trees * len(model),
+            "seed": seed,
+            "test_auc": auc + seed / 100,
+        }
         for model, aucs in curves.items()
         for trees, auc in zip((1, 10, 30), aucs, strict=True)
         for seed in range(2)
@@ -162,7 +197,9 @@ def test_speed_ups_compare_runs_at_one_rate_and_span_the_data_sets():
     frame = pd.DataFrame(
         {"learning_rate": rate, "dataset": dataset, "method": method, "seconds": seconds}
         for (rate, dataset), three in times.items()
-        for method, seconds in zip(("smooth_step", "logistic", "dense_compiled"), three, strict=True)
+        for method, seconds in zip(
+            ("smooth_step", "logistic", "dense_compiled"), three, strict=True
+        )
     )
     summary = training_time.summary(frame.assign(depth=10, reached_leaves=1, test_auc=0.9))
     assert list(summary["Over logistic"]) == ["2.0×", "5.0 to 10.0×"]

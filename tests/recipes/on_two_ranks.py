@@ -25,7 +25,9 @@ class Network(nn.Module):
 
     def forward(self, x, penalise=False):
         features = self.body(x)
-        return features, self.block(features).square().mean() + (penalise and self.block[0].routing_entropy(features))
+        return features, self.block(features).square().mean() + (
+            penalise and self.block[0].routing_entropy(features)
+        )
 
 
 def inside(model, x):
@@ -100,13 +102,17 @@ def check_initialisation():
     layer.to_empty(device="cpu").reset_parameters()
     torch.manual_seed(0)
     expected = tel.TreeEnsemble(4, 2, 4, 2, gamma=0.3)
-    assert_close([parameter.full_tensor() for parameter in layer.parameters()], list(expected.parameters()))
+    assert_close(
+        [parameter.full_tensor() for parameter in layer.parameters()], list(expected.parameters())
+    )
     assert layer.gamma == 0.3
     x = torch.randn(50, 4)
     for each in (layer, expected):
         torch.manual_seed(0)
         each.init_from_data(x)
-    assert_close([parameter.full_tensor() for parameter in layer.parameters()], list(expected.parameters()))
+    assert_close(
+        [parameter.full_tensor() for parameter in layer.parameters()], list(expected.parameters())
+    )
 
 
 def run_the_recipe(folder):

@@ -10,7 +10,13 @@ from tel_triton.routing import Routing
 transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
 
-CONFIG = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+CONFIG = {
+    "vocab_size": 20,
+    "hidden_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "intermediate_size": 8,
+}
 TOKENS = torch.arange(20).view(4, 5)
 ROUTINGS = {"smooth_step": "smooth_step", "logistic": "logistic", "linear": Routing(lambda u: u)}
 
@@ -44,11 +50,15 @@ def build(**options):
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)
-@pytest.mark.parametrize(("kind", "garbage"), [(WithTrees, 1e-310), (WithTrees, 7), (WithOwnInitialisation, 1e-310)])
+@pytest.mark.parametrize(
+    ("kind", "garbage"), [(WithTrees, 1e-310), (WithTrees, 7), (WithOwnInitialisation, 1e-310)]
+)
 def test_a_new_head_has_the_constructors_gamma(kind, garbage, routing, tmp_path, monkeypatch):
     build().bert.save_pretrained(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(torch, "empty_like", lambda like, **options: torch.full_like(like, garbage, **options))
+        patch.setattr(
+            torch, "empty_like", lambda like, **options: torch.full_like(like, garbage, **options)
+        )
         model = kind.from_pretrained(tmp_path, routing=routing)
     assert model.head.gamma == 0.3
     assert model(TOKENS).isfinite().all()
@@ -63,7 +73,9 @@ def test_a_saved_head_keeps_its_gamma_and_outputs(routing, options, tmp_path):
     model = build(routing=routing)
     model.head.gamma = 0.11
     model.save_pretrained(tmp_path)
-    loaded, report = WithTrees.from_pretrained(tmp_path, routing=routing, output_loading_info=True, **options)
+    loaded, report = WithTrees.from_pretrained(
+        tmp_path, routing=routing, output_loading_info=True, **options
+    )
     assert not any(report.values())
     assert loaded.head.gamma == 0.11
     assert torch.equal(loaded(TOKENS), model.to(loaded.dtype)(TOKENS))
@@ -84,14 +96,18 @@ def test_accelerate_loads_into_an_empty_layer(include_buffers, tmp_path):
     torch.save(layer.state_dict(), path := tmp_path / "layer.bin")
     with accelerate.init_empty_weights(include_buffers):
         loaded = tel.TreeEnsemble(3, 2, gamma=0.3, routing="logistic")
-    accelerate.load_checkpoint_in_model(loaded, str(path), device_map={"": "cpu"}, dtype=torch.bfloat16)
+    accelerate.load_checkpoint_in_model(
+        loaded, str(path), device_map={"": "cpu"}, dtype=torch.bfloat16
+    )
     assert loaded.gamma == 0.3
     assert torch.equal(loaded(x), layer.bfloat16()(x))
 
 
 def test_the_rate_follows_gamma_in_accelerates_optimiser():
     layer = tel.TreeEnsemble(3, 2)
-    optimizer = accelerate.Accelerator(cpu=True).prepare(torch.optim.SGD(tel.param_groups(layer, 1.0)))
+    optimizer = accelerate.Accelerator(cpu=True).prepare(
+        torch.optim.SGD(tel.param_groups(layer, 1.0))
+    )
     tel.GammaScheduler(layer, 0.25, 1, optimizer).step()
     expected, layer.split_bias.grad = layer.split_bias - 0.25, torch.ones_like(layer.split_bias)
     optimizer.step()

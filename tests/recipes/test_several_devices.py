@@ -11,8 +11,15 @@ from examples.sharded import Network
 def torchrun(processes, module, *arguments):
     interface = "lo" if os.uname().sysname == "Linux" else "lo0"
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": interface}
-    launcher = "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
-    python("-m", *launcher, f"--nproc-per-node={processes}", "-m", module, *arguments, env=environment)
+    launcher = (
+        "torch.distributed.run",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    )
+    python(
+        "-m", *launcher, f"--nproc-per-node={processes}", "-m", module, *arguments, env=environment
+    )
 
 
 def test_two_processes_train_as_one_does(tmp_path):

@@ -32,7 +32,11 @@ ESTIMATORS = ["classifier", "tree", "regressor"]
 
 def test_every_file_has_a_test():
     others = ["logistic_state.pt", "scheduler_state.pt", "expected.npz", "table.csv"]
-    assert {path.name for path in FOLDER.iterdir()} == {*LAYERS, *(f"{name}.pkl" for name in ESTIMATORS), *others}
+    assert {path.name for path in FOLDER.iterdir()} == {
+        *LAYERS,
+        *(f"{name}.pkl" for name in ESTIMATORS),
+        *others,
+    }
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -41,7 +45,9 @@ def test_a_layer_predicts_and_trains(name):
     inputs = [x, layer.split_weight, layer.leaf_weight, layer.split_bias]
     y = layer(x)
     assert_close([y], [EXPECTED["layer"]], 1e-6)
-    assert_close(torch.autograd.grad(y.sum(), inputs), exact(inputs, gamma=0.4, grad_y=torch.ones(7, 2))[1:])
+    assert_close(
+        torch.autograd.grad(y.sum(), inputs), exact(inputs, gamma=0.4, grad_y=torch.ones(7, 2))[1:]
+    )
 
 
 def test_a_pickled_layer_is_whole():
@@ -72,7 +78,10 @@ def test_a_scheduler_resumes():
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_an_estimator_predicts(name):
-    model, table = pickle.loads((FOLDER / f"{name}.pkl").read_bytes()), pd.read_csv(FOLDER / "table.csv")
+    model, table = (
+        pickle.loads((FOLDER / f"{name}.pkl").read_bytes()),
+        pd.read_csv(FOLDER / "table.csv"),
+    )
     predict = model.predict if name == "regressor" else model.predict_proba
     np.testing.assert_allclose(predict(table), EXPECTED[name], rtol=1e-5, atol=1e-6)
 
@@ -82,7 +91,10 @@ def test_the_operator_keeps_its_schema():
         "Tensor x, Tensor split_weight, Tensor leaf_weight, Tensor? split_bias, Tensor gamma, "
         "int routing, bool sum_trees, str backend"
     )
-    assert str(torch.ops.tel_triton.forward.default._schema) == f"tel_triton::forward({problem}) -> (Tensor, Tensor)"
+    assert (
+        str(torch.ops.tel_triton.forward.default._schema)
+        == f"tel_triton::forward({problem}) -> (Tensor, Tensor)"
+    )
 
 
 @pytest.mark.parametrize(("code", "routing"), list(enumerate(["smooth_step", "logistic", "hard"])))
@@ -91,7 +103,8 @@ def test_the_routings_keep_their_codes(code, routing):
     y, gamma = torch.ops.tel_triton.forward(*tensors, torch.tensor(0.75), code, True, "auto")
     assert gamma == 0.75
     assert_close(
-        [y, *torch.autograd.grad(y, tensors, grad_y)], exact(tensors, gamma=0.75, routing=routing, grad_y=grad_y)
+        [y, *torch.autograd.grad(y, tensors, grad_y)],
+        exact(tensors, gamma=0.75, routing=routing, grad_y=grad_y),
     )
     halves = [tensor.bfloat16() for tensor in tensors]
     y, _ = torch.ops.tel_triton.forward(*halves, torch.tensor(0.75), code, True, "auto")
@@ -103,5 +116,14 @@ def test_the_sparsity_measures_keep_their_codes():
     x, split_weight, _, split_bias = make(9, 4, 1, 3, 3)
     probability = tel.leaf_probabilities(x, split_weight, split_bias)
     for code, expected in {3: (probability > 0).sum(-1), 4: probability.square().sum(-1)}.items():
-        arguments = x, split_weight, torch.ones(3, 8, 1), split_bias, torch.tensor(1.0), code, False, "auto"
+        arguments = (
+            x,
+            split_weight,
+            torch.ones(3, 8, 1),
+            split_bias,
+            torch.tensor(1.0),
+            code,
+            False,
+            "auto",
+        )
         assert_close([torch.ops.tel_triton.forward(*arguments)[0].squeeze(-1)], [expected])

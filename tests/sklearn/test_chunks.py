@@ -12,7 +12,9 @@ X, Y = load_wine(return_X_y=True)  # sorted by class, so no two chunks are alike
 
 
 def fit():
-    return TELClassifier(4, 2, max_steps=40, learning_rate=0.03).fit(X, Y, 1 + np.arange(len(Y)) / 50)
+    return TELClassifier(4, 2, max_steps=40, learning_rate=0.03).fit(
+        X, Y, 1 + np.arange(len(Y)) / 50
+    )
 
 
 @pytest.mark.parametrize(

@@ -59,14 +59,18 @@ def european(text):
     ],
 )
 def test_numbers_in_any_spelling_are_numbers(spell):
-    np.testing.assert_array_equal(outputs(table([spell(v) for v in AMOUNT.tolist()])), outputs(table()))
+    np.testing.assert_array_equal(
+        outputs(table([spell(v) for v in AMOUNT.tolist()])), outputs(table())
+    )
 
 
 @pytest.mark.parametrize("mark", ["?", "-", " ", "n.a.", "#DIV/0!", "Unknown", "\\N"])
 @pytest.mark.parametrize("dtype", [None, "category"])
 def test_a_mark_among_whole_numbers_is_a_gap(mark, dtype):
     text = table([mark, *CENTS[1:]]).to_csv(index=False)
-    typed = pd.read_csv(io.StringIO(text), dtype={"amount": dtype} if dtype else None).assign(noise=NOISE)
+    typed = pd.read_csv(io.StringIO(text), dtype={"amount": dtype} if dtype else None).assign(
+        noise=NOISE
+    )
     np.testing.assert_array_equal(outputs(typed), outputs(table([np.nan, *CENTS[1:]])))
 
 
@@ -82,7 +86,9 @@ def test_a_mark_among_whole_numbers_is_a_gap(mark, dtype):
         [f"USD {v}" for v in CENTS],
         [f"Rs {abs(v)}" for v in CENTS],
         [f"{v % 24}:{v % 59:02}" for v in CENTS],
-        [f"{v % 12 + 1}/{v % 11 + 1}/{1990 + v % 31}" for v in CENTS],  # the day or the month may come first
+        [
+            f"{v % 12 + 1}/{v % 11 + 1}/{1990 + v % 31}" for v in CENTS
+        ],  # the day or the month may come first
         pd.to_datetime(CENTS % 9000, unit="D").strftime("%d-%m-%y"),
     ],
 )
@@ -91,7 +97,9 @@ def test_quantities_in_doubt_are_refused_by_name(values):
         outputs(table(values))
 
 
-@pytest.mark.parametrize("spell", ["{} years old".format, lambda v: f"{v % 12 + 1}/{v // 12 + 1}/24"])
+@pytest.mark.parametrize(
+    "spell", ["{} years old".format, lambda v: f"{v % 12 + 1}/{v // 12 + 1}/24"]
+)
 def test_quantities_that_repeat_become_categories_with_a_warning(spell):
     with pytest.warns(UserWarning, match="'amount' holds quantities.*no order"):
         outputs(table([spell(v) for v in CENTS % 40]))
@@ -107,12 +115,20 @@ def test_a_column_of_only_new_values_is_named():
 def test_a_value_and_its_text_are_one_category(levels):
     values = [levels["abc".index(kind)] for kind in KIND]
     mixed = [*values[:150], *map(str, values[150:])]
-    np.testing.assert_array_equal(outputs(table(kind=mixed)), outputs(table(kind=list(map(str, values)))))
+    np.testing.assert_array_equal(
+        outputs(table(kind=mixed)), outputs(table(kind=list(map(str, values))))
+    )
 
 
 @pytest.mark.parametrize(
     "spell",
-    ["patient {}".format, "{:08}".format, "A-{}".format, "555-{:04}".format, lambda i: f"{i * 7919**5 % 16**12:x}"],
+    [
+        "patient {}".format,
+        "{:08}".format,
+        "A-{}".format,
+        "555-{:04}".format,
+        lambda i: f"{i * 7919**5 % 16**12:x}",
+    ],
 )
 def test_identifiers_are_left_out_with_a_warning(spell):
     X = table().assign(record=[spell(i) for i in range(300)])
@@ -150,25 +166,42 @@ def test_dates_are_years_in_any_container():
     assert model.export_text().startswith("seen ≤ 2022.")
     zoned = days.tz_localize("UTC").tz_convert("Asia/Tokyo")
     for same in (days.date, days.strftime("%Y-%m-%d"), zoned, zoned.astype(str), days.as_unit("s")):
-        np.testing.assert_array_equal(model.decision_function(pd.DataFrame({"seen": same})), model.decision_function(X))
+        np.testing.assert_array_equal(
+            model.decision_function(pd.DataFrame({"seen": same})), model.decision_function(X)
+        )
     with pytest.raises(ValueError, match="'seen' held dates"):
         model.predict(X.astype("int64"))
 
 
 @pytest.mark.parametrize(
-    "form", ["%d/%m/%Y", "%m/%d/%Y %I:%M %p", "%d.%m.%Y %H:%M", "%Y/%m/%d", "%b %d, %Y", "%d %B %Y", "%Y-%m", "%b %Y"]
+    "form",
+    [
+        "%d/%m/%Y",
+        "%m/%d/%Y %I:%M %p",
+        "%d.%m.%Y %H:%M",
+        "%Y/%m/%d",
+        "%b %d, %Y",
+        "%d %B %Y",
+        "%Y-%m",
+        "%b %Y",
+    ],
 )
 def test_dates_in_any_notation_that_leaves_no_doubt(form):
     days = pd.to_datetime(CENTS % 9000, unit="D")
     days = days if "%d" in form else days.to_period("M").to_timestamp()
     model = TELClassifier(**QUICK).fit(table(days.strftime(form)), Y)
-    np.testing.assert_array_equal(model.decision_function(table(days.strftime(form))), outputs(table(days)))
+    np.testing.assert_array_equal(
+        model.decision_function(table(days.strftime(form))), outputs(table(days))
+    )
 
 
 def test_a_word_in_several_spellings_is_one_category():
     towns = pd.Series(KIND).map({"a": "Zürich", "b": "São Paulo", "c": "no"})
     typed = towns.copy()
-    typed[::5], typed[1::7] = towns[::5].str.upper(), towns[1::7].str.normalize("NFD").str.replace(" ", "  ")
+    typed[::5], typed[1::7] = (
+        towns[::5].str.upper(),
+        towns[1::7].str.normalize("NFD").str.replace(" ", "  "),
+    )
     np.testing.assert_array_equal(outputs(table(kind=typed)), outputs(table(kind=towns)))
     codes = pd.Series(KIND).map({"a": "A", "b": "a", "c": "b"})
     np.testing.assert_array_equal(outputs(table(kind=codes)), outputs(table()))
@@ -200,7 +233,9 @@ def arrow_table():
     )
 
 
-@pytest.mark.parametrize("convert", [lambda t: t, pl.from_arrow, lambda t: t.to_pandas(types_mapper=pd.ArrowDtype)])
+@pytest.mark.parametrize(
+    "convert", [lambda t: t, pl.from_arrow, lambda t: t.to_pandas(types_mapper=pd.ArrowDtype)]
+)
 def test_every_library_gives_one_model_with_names(convert):
     plain, X = arrow_table().to_pandas(), convert(arrow_table())
     expected, model = (TELClassifier(**QUICK).fit(rows, pl.Series(Y)) for rows in (plain, X))
@@ -208,7 +243,12 @@ def test_every_library_gives_one_model_with_names(convert):
     assert model.export_text() == expected.export_text()
     assert set(np.argsort(model.feature_importances_)[-2:]) == {0, 1}
     row = plain.iloc[5]
-    for form in (X[5:6], row[::-1], row[::-1].to_dict(), next(plain.iloc[5:, ::-1].itertuples(index=False))):
+    for form in (
+        X[5:6],
+        row[::-1],
+        row[::-1].to_dict(),
+        next(plain.iloc[5:, ::-1].itertuples(index=False)),
+    ):
         assert model.explain(form).output == pytest.approx(model.decision_function(X)[5])
     for method in (model.predict, model.explain, model.export_text, model.prune):
         with pytest.raises(ValueError, match="'empty' in the place of 'amount'"):
@@ -258,13 +298,19 @@ def test_a_bare_layer_reads_any_frame_by_name():
 
 def test_sparse_rows_fit_as_dense_ones():
     X = OneHotEncoder().fit_transform(np.column_stack([KIND, AMOUNT > 4000]))
-    for same in (X, sparse.coo_array(X), pd.DataFrame(X.toarray()).astype(pd.SparseDtype(float, 0))):
+    for same in (
+        X,
+        sparse.coo_array(X),
+        pd.DataFrame(X.toarray()).astype(pd.SparseDtype(float, 0)),
+    ):
         np.testing.assert_array_equal(outputs(same), outputs(X.toarray()))
     with pytest.raises(ValueError, match="made dense"):
         TELClassifier().fit(sparse.eye(10**5), np.arange(10**5) % 2)
 
 
-@pytest.mark.parametrize("convert", [lambda values: values, list, lambda values: list(values[:, None])])
+@pytest.mark.parametrize(
+    "convert", [lambda values: values, list, lambda values: list(values[:, None])]
+)
 @pytest.mark.parametrize("name", ["y", "sample_weight", "groups", "y_val"])
 def test_a_masked_value_is_never_read(name, convert):
     arguments = {"y": AMOUNT, name: convert(np.ma.masked_greater(NOISE, 0.9))}
@@ -287,12 +333,16 @@ def test_a_mistyped_label_is_not_a_class(label):
 def test_labels_may_differ_in_case_only_if_they_are_codes():
     with pytest.raises(ValueError, match=r"'yes'.*case"):
         TELClassifier().fit(table(), ["Yes", *np.where(Y, "yes", "no")[1:]])
-    assert TELClassifier(**QUICK).fit(table(), np.where(Y, "A", "a")).classes_.tolist() == ["A", "a"]
+    assert TELClassifier(**QUICK).fit(table(), np.where(Y, "A", "a")).classes_.tolist() == [
+        "A",
+        "a",
+    ]
 
 
 def test_targets_that_are_objects():
     np.testing.assert_array_equal(
-        TELClassifier(**QUICK).fit(table(), Y.astype(object)).decision_function(table()), outputs(table())
+        TELClassifier(**QUICK).fit(table(), Y.astype(object)).decision_function(table()),
+        outputs(table()),
     )
     with pytest.raises(ValueError, match="several types"):
         TELClassifier().fit(table(), np.array([1, "1", 0] * 100, object))
@@ -311,19 +361,27 @@ def test_a_lazy_frame_is_refused():
 
 
 @pytest.mark.parametrize("num_trees", [1, 8])
-@pytest.mark.parametrize("case", ["code in 6%", "code in 70%", "two codes", "among the wild", "long tail", "two units"])
+@pytest.mark.parametrize(
+    "case", ["code in 6%", "code in 70%", "two codes", "among the wild", "long tail", "two units"]
+)
 def test_wild_values_do_not_hide_the_signal(case, num_trees):
     rng = np.random.default_rng(0)
     z, draw = rng.normal(size=2000), rng.random(2000)
     x, y = {
         "code in 6%": (np.where(draw < 0.06, -9999, z), (z > 0.3) & (draw >= 0.06)),
         "code in 70%": (np.where(draw < 0.7, -9999, z), (z > 0.3) & (draw >= 0.7)),
-        "two codes": (np.select([draw < 0.1, draw > 0.9], [-999, 1e9], z), (z > 0) & (abs(draw - 0.5) <= 0.4)),
+        "two codes": (
+            np.select([draw < 0.1, draw > 0.9], [-999, 1e9], z),
+            (z > 0) & (abs(draw - 0.5) <= 0.4),
+        ),
         "among the wild": (np.where(draw < 0.04, 1e6 + 1e5 * z, z), (draw < 0.04) & (z > 0)),
         "long tail": (np.exp(5 * z), z > 1.9),
         "two units": (np.where(draw < 0.5, 1e3, 1) * (10 + z), z > 0),
     }[case]
     x, y = np.column_stack([x, rng.random(2000)]), y + 0.03 * rng.normal(size=2000)
-    models = TELRegressor(num_trees, 3, max_steps=800), DecisionTreeRegressor(max_depth=3, random_state=0)
+    models = (
+        TELRegressor(num_trees, 3, max_steps=800),
+        DecisionTreeRegressor(max_depth=3, random_state=0),
+    )
     ours, cart = (model.fit(x[:1000], y[:1000]).score(x[1000:], y[1000:]) for model in models)
     assert ours > cart - 0.1

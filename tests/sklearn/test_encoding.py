@@ -24,7 +24,9 @@ def shops(rows, count, seed=0):
 def test_a_thousand_categories_all_count(num_trees):
     X, y = shops(8000, 1000)
     model = TELRegressor(**SMALL | {"num_trees": num_trees}).fit(X[:6000], 500 + y[:6000])
-    assert model.score(X[6000:], 500 + y[6000:]) > 0.75  # the 256 commonest hold about a quarter of the new rows
+    assert (
+        model.score(X[6000:], 500 + y[6000:]) > 0.75
+    )  # the 256 commonest hold about a quarter of the new rows
     assert model.feature_importances_[0] > 0.9
     assert model.export_text() == model.export_text(X[:6000], 500 + y[:6000])
     assert model.explain(X.iloc[0]).output == pytest.approx(model.predict(X[:1])[0])
@@ -32,9 +34,17 @@ def test_a_thousand_categories_all_count(num_trees):
 
 def test_an_effect_reads_in_the_targets_units():
     X, effect = shops(3000, 300)
-    rule = TELRegressor(1, 1, max_steps=60, sparsity=0.3).fit(X, 500 + 100 * (effect > 0)).export_text()
+    rule = (
+        TELRegressor(1, 1, max_steps=60, sparsity=0.3)
+        .fit(X, 500 + 100 * (effect > 0))
+        .export_text()
+    )
     assert 520 < float(re.match(r"\[mean y by shop\] [≤≥] ([\d.]+)", rule)[1]) < 580
-    rule = TELClassifier(1, 1, max_steps=60, sparsity=0.3).fit(X, np.where(effect > 0, "up", "down")).export_text()
+    rule = (
+        TELClassifier(1, 1, max_steps=60, sparsity=0.3)
+        .fit(X, np.where(effect > 0, "up", "down"))
+        .export_text()
+    )
     assert 0.2 < float(re.match(r"\[share of up by shop\] [≤≥] ([\d.]+)", rule)[1]) < 0.8
 
 
@@ -42,7 +52,10 @@ def test_a_row_does_not_see_its_own_target_in_an_effect():
     X, _ = shops(3000, 700)
     y = X["size"] + np.random.default_rng(1).logistic(size=3000) > 0
     model = TELClassifier(**SMALL).fit(X[:2000], y[:2000])
-    assert roc_auc_score(y[2000:], model.decision_function(X[2000:])) > roc_auc_score(y[2000:], X["size"][2000:]) - 0.02
+    assert (
+        roc_auc_score(y[2000:], model.decision_function(X[2000:]))
+        > roc_auc_score(y[2000:], X["size"][2000:]) - 0.02
+    )
     assert min(model.validation_loss_.values()) > 0.57  # the true odds give 0.6
 
 
@@ -60,7 +73,9 @@ def test_a_step_is_sharp_and_a_slope_is_not():
 
 def test_the_model_is_unsure_where_no_row_places_a_threshold():
     x = np.random.default_rng(0).random((3000, 2))
-    x = x[(x[:, 0] < 0.9) | (abs(x[:, 1] - 0.5) > 0.05)]  # only the rows that the threshold is not about lie near it
+    x = x[
+        (x[:, 0] < 0.9) | (abs(x[:, 1] - 0.5) > 0.05)
+    ]  # only the rows that the threshold is not about lie near it
     model = TELClassifier(**SMALL | {"max_steps": 200}).fit(x, (x[:, 0] > 0.9) & (x[:, 1] > 0.5))
     chance = model.predict_proba([[0.95, value] for value in np.linspace(0.44, 0.56, 25)])[:, 1]
     assert chance[0] < 0.05 < 0.95 < chance[-1]

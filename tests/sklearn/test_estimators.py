@@ -17,7 +17,10 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, parametrize_with_checks
+from sklearn.utils.estimator_checks import (
+    check_dataframe_column_names_consistency,
+    parametrize_with_checks,
+)
 
 from tel_triton.sklearn import TELClassifier, TELRegressor
 
@@ -61,7 +64,8 @@ def test_default_classifier_beats_boosting():
 def test_default_regressor_beats_boosting():
     x, y = make_friedman1(1000, noise=1, random_state=0)
     ours, theirs = (
-        m.fit(x[::2], y[::2]).score(x[1::2], y[1::2]) for m in (TELRegressor(), HistGradientBoostingRegressor())
+        m.fit(x[::2], y[::2]).score(x[1::2], y[1::2])
+        for m in (TELRegressor(), HistGradientBoostingRegressor())
     )
     assert ours > theirs
 
@@ -90,7 +94,10 @@ def test_repeated_rows_of_a_coarse_table_are_learnt():
 def test_many_classes_with_string_labels():
     x, y = make_blobs(900, 6, centers=30, random_state=0)
     labels = np.char.add("class ", y.astype(str))
-    assert TELClassifier(8, 3, max_steps=100).fit(x[::2], labels[::2]).score(x[1::2], labels[1::2]) > 0.95
+    assert (
+        TELClassifier(8, 3, max_steps=100).fit(x[::2], labels[::2]).score(x[1::2], labels[1::2])
+        > 0.95
+    )
 
 
 def test_training_stops_early_on_noise_and_keeps_its_best_step():
@@ -102,7 +109,10 @@ def test_training_stops_early_on_noise_and_keeps_its_best_step():
 
 
 def test_a_batch_is_no_larger_than_the_table():
-    huge, whole = (TELClassifier(**QUICK, batch_size=n).fit(*WINE).decision_function(WINE[0]) for n in (10**9, 256))
+    huge, whole = (
+        TELClassifier(**QUICK, batch_size=n).fit(*WINE).decision_function(WINE[0])
+        for n in (10**9, 256)
+    )
     np.testing.assert_array_equal(huge, whole)
 
 
@@ -135,7 +145,9 @@ def test_constant_targets_and_constant_tables(num_trees):
     model = TELRegressor(**QUICK | {"num_trees": num_trees})
     assert model.fit(WINE[0], np.full(178, 0.1)).predict(WINE[0]) == pytest.approx(0.1, abs=1e-12)
     assert not model.feature_importances_.any()
-    assert model.fit(np.ones((90, 2)), np.arange(90) % 2).predict([[1, 1]]) == pytest.approx(0.5, abs=0.1)
+    assert model.fit(np.ones((90, 2)), np.arange(90) % 2).predict([[1, 1]]) == pytest.approx(
+        0.5, abs=0.1
+    )
 
 
 @pytest.mark.parametrize("num_trees", [1, 40])
@@ -158,7 +170,13 @@ def test_weights_act_as_copies_in_any_order(init):
 
 @pytest.mark.parametrize(
     ("class_weight", "rare_weight", "expected"),
-    [(None, 1, 0.1), ("balanced", 1, 0.5), ("balanced", 2.5, 0.5), ({"rare": 3}, 1, 0.25), (None, 4.5, 1 / 3)],
+    [
+        (None, 1, 0.1),
+        ("balanced", 1, 0.5),
+        ("balanced", 2.5, 0.5),
+        ({"rare": 3}, 1, 0.25),
+        (None, 4.5, 1 / 3),
+    ],
 )
 def test_weights_set_the_odds(class_weight, rare_weight, expected):
     y = np.array(["rare"] * 100 + ["common"] * 900)
@@ -168,7 +186,9 @@ def test_weights_set_the_odds(class_weight, rare_weight, expected):
 
 
 def test_class_weights_may_name_labels_that_look_like_numbers():
-    model = TELClassifier(**QUICK, class_weight={"0": 1, "1": 3, "2": 5}).fit(np.zeros((400, 1)), ["0", "1"] * 200)
+    model = TELClassifier(**QUICK, class_weight={"0": 1, "1": 3, "2": 5}).fit(
+        np.zeros((400, 1)), ["0", "1"] * 200
+    )
     assert model.predict_proba([[0]])[0, 1] == pytest.approx(0.75, abs=0.03)
 
 
@@ -177,7 +197,12 @@ def test_a_single_trees_leaves_predict_what_their_rows_show():
     x = np.random.default_rng(0).normal(size=(500, 2))
 
     def largest_leaf(**options):
-        return TELRegressor(1, 1, max_steps=500, **options).fit(x, x[:, 0]).layer_.leaf_weight.abs().max()
+        return (
+            TELRegressor(1, 1, max_steps=500, **options)
+            .fit(x, x[:, 0])
+            .layer_.leaf_weight.abs()
+            .max()
+        )
 
     assert largest_leaf() < 1.0  # the mean of either half is ±0.8
     assert largest_leaf(hardness=0) > 2
@@ -189,7 +214,9 @@ def test_sparsity_drops_the_useless_columns(num_trees, seed):
     y = x[:, 0] + x[:, 1] > 0
     model = TELClassifier(num_trees, 1, encoding="linear", max_steps=300, random_state=seed)
     assert model.fit(x, y).layer_.split_weight[..., 2:].count_nonzero() > 2 * num_trees
-    assert model.set_params(sparsity=0.1).fit(x, y).layer_.split_weight[..., 2:].count_nonzero() == 0
+    assert (
+        model.set_params(sparsity=0.1).fit(x, y).layer_.split_weight[..., 2:].count_nonzero() == 0
+    )
     assert model.score(x, y) > 0.95
 
 
@@ -197,7 +224,9 @@ def test_sparsity_drops_the_useless_columns(num_trees, seed):
 @pytest.mark.parametrize("random_state", [None, 0])
 def test_global_random_states_are_left_alone(init, random_state):
     def states():
-        return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()))
+        return pickle.dumps(
+            (random.getstate(), np.random.get_state(), torch.get_rng_state().tolist())
+        )
 
     before = states()
     model = TELClassifier(**QUICK, init=init, random_state=random_state).fit(*WINE)
@@ -207,14 +236,21 @@ def test_global_random_states_are_left_alone(init, random_state):
 
 def test_the_seed_decides_the_model():
     first, again, other = (
-        TELClassifier(**QUICK, random_state=s).fit(*WINE).decision_function(WINE[0]) for s in (1, 1, 2)
+        TELClassifier(**QUICK, random_state=s).fit(*WINE).decision_function(WINE[0])
+        for s in (1, 1, 2)
     )
     assert (first == again).all()
     assert (first != other).all()
 
 
 @pytest.mark.parametrize(
-    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")]
+    "mode",
+    [
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu"),
+        lambda: torch.device("meta"),
+    ],
 )
 def test_the_callers_torch_modes_do_not_reach_the_model(mode):
     model = TELClassifier(**QUICK)
@@ -227,7 +263,9 @@ def test_the_callers_torch_modes_do_not_reach_the_model(mode):
 
 def test_the_layer_computes_the_decision_function():
     model = TELClassifier(**QUICK).fit(*WINE)
-    np.testing.assert_allclose(model.layer_(model.encode(WINE[0])).detach(), model.decision_function(WINE[0]))
+    np.testing.assert_allclose(
+        model.layer_(model.encode(WINE[0])).detach(), model.decision_function(WINE[0])
+    )
 
 
 @pytest.mark.parametrize(
@@ -266,5 +304,7 @@ def test_training_uses_the_gpu_and_leaves_the_model_on_the_cpu(num_trees):
 
 def test_reading_a_layer_loads_no_heavy_library():
     code = "import sys, tel_triton.interpret; print({'sklearn', 'pandas', 'matplotlib'} & set(sys.modules))"
-    output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True)
+    output = subprocess.check_output(
+        [sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True
+    )
     assert output.strip() == "set()"

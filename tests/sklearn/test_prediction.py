@@ -33,9 +33,13 @@ def hard_rows(model):
     """More than a slab: ordinary rows, then values on, beside and far beyond every term's ends."""
     X, rng = table(piecewise.SLAB + 300, 1)[0], np.random.default_rng(2)
     for index, name in enumerate(X.columns[:5]):
-        ends = np.array([end for term in model._terms if term.column == index for end in (term.low, term.high)])
+        ends = np.array(
+            [end for term in model._terms if term.column == index for end in (term.low, term.high)]
+        )
         ends = np.append(ends[np.isfinite(ends)], [0, -1, 0.5, 1e7, -1e12, 1.7e308, -1.7e308])
-        X.loc[700:, name] = rng.choice([*ends, *np.nextafter(ends, np.inf), *np.nextafter(ends, -np.inf)], len(X) - 700)
+        X.loc[700:, name] = rng.choice(
+            [*ends, *np.nextafter(ends, np.inf), *np.nextafter(ends, -np.inf)], len(X) - 700
+        )
     X.loc[::9, "kind"] = "new"
     return X
 
@@ -44,7 +48,9 @@ def hard_rows(model):
 def test_predictions_are_the_layers_in_any_batch(trees, depth, monkeypatch):
     model = TELRegressor(trees, depth, max_steps=20, learning_rate=0.03).fit(*table(600, 0))
     X, calls, forward = hard_rows(model), [], piecewise.forward
-    monkeypatch.setattr(piecewise, "forward", lambda *arguments: calls.append(1) or forward(*arguments))
+    monkeypatch.setattr(
+        piecewise, "forward", lambda *arguments: calls.append(1) or forward(*arguments)
+    )
     together = model.predict(X)
     assert bool(calls) == (depth <= 6)
     model.layer_.backend = "reference"

@@ -27,7 +27,9 @@ def patients():
     )
     risk = (table.age > 60).astype(int) + (table.smoker == "current") + table.diabetic.astype(int)
     table = table.mask(rng.random(table.shape) < 0.03)
-    table = table.assign(record=[f"patient {i}" for i in range(rows)], site="A", dose=1.0, notes=None)
+    table = table.assign(
+        record=[f"patient {i}" for i in range(rows)], site="A", dose=1.0, notes=None
+    )
     return table, pd.Series(np.where(risk > 1, "ill", "well"), dtype="category")
 
 
@@ -61,7 +63,10 @@ def test_dtypes_may_change_between_fit_and_predict(patients, model):
 
 
 def test_arrays_and_lists_may_hold_strings(patients):
-    table, y = patients[0].drop(columns="ward"), patients[1]  # only a frame can mark numbers as categories
+    table, y = (
+        patients[0].drop(columns="ward"),
+        patients[1],
+    )  # only a frame can mark numbers as categories
     model = TELClassifier(**QUICK).fit(table[:400], y[:400])
     for rows in (table.to_numpy(), table.to_numpy().tolist()):
         unnamed = TELClassifier(**QUICK).fit(rows[:400], y[:400].tolist())
@@ -86,7 +91,9 @@ def test_numbered_columns_keep_their_numbers():
         assert model.explain(row).output == pytest.approx(model.predict(table)[39])
 
 
-@pytest.mark.parametrize("levels", [pd.interval_range(0, 2), pd.date_range("2020", periods=2), [1, "many"]])
+@pytest.mark.parametrize(
+    "levels", [pd.interval_range(0, 2), pd.date_range("2020", periods=2), [1, "many"]]
+)
 def test_categories_of_any_type_survive_the_loss_of_their_dtype(levels):
     table = pd.DataFrame({"band": pd.Categorical.from_codes([0, 1] * 20, levels), "size": 1.0})
     model = TELRegressor(1, 1, max_steps=20).fit(table, [0, 1] * 20)
@@ -97,15 +104,25 @@ def test_categories_of_any_type_survive_the_loss_of_their_dtype(levels):
 
 def test_what_training_never_saw_counts_as_average():
     table = pd.DataFrame({"kind": ["a", "b", "c"] * 40, "size": np.arange(120.0)})
-    model = TELRegressor(**QUICK, encoding="linear").fit(table, table["size"] + 50 * (table.kind == "a"))
-    assert not model.encode(pd.DataFrame({"kind": ["z", None], "size": [np.nan, 59.5]})).abs().gt(1e-12).any()
+    model = TELRegressor(**QUICK, encoding="linear").fit(
+        table, table["size"] + 50 * (table.kind == "a")
+    )
+    assert (
+        not model.encode(pd.DataFrame({"kind": ["z", None], "size": [np.nan, 59.5]}))
+        .abs()
+        .gt(1e-12)
+        .any()
+    )
 
 
 def test_an_unseen_category_is_not_a_gap():
     table = pd.DataFrame({"kind": ["a", "b", "c", None] * 30})
     model = TELClassifier(**QUICK).fit(table, table.kind.isna())
     assert model.predict(pd.DataFrame({"kind": ["z", None]})).tolist() == [False, True]
-    notes = ["is a new or rare category" in str(model.explain({"kind": kind})) for kind in ("z", "a", None)]
+    notes = [
+        "is a new or rare category" in str(model.explain({"kind": kind}))
+        for kind in ("z", "a", None)
+    ]
     assert notes == [True, False, False]
 
 
@@ -124,7 +141,9 @@ def test_informative_gaps_beat_filling_in_the_mean(num_trees):
 def test_each_split_learns_its_own_way_for_a_gap():
     rng = np.random.default_rng(0)
     group, value, gap = rng.integers(2, size=900), rng.normal(size=900), rng.random(900) < 0.3
-    y = 10 * group + np.where(gap, group == 1, value > 0)  # a gap acts as a high value in one group only
+    y = 10 * group + np.where(
+        gap, group == 1, value > 0
+    )  # a gap acts as a high value in one group only
     x = np.column_stack([group, np.where(gap, np.nan, value)])
     model = TELRegressor(1, 2, max_steps=400).fit(x, y)
     rows = [[0, np.nan], [0, -1], [0, 1], [1, np.nan], [1, -1], [1, 1]]
@@ -135,7 +154,11 @@ def test_each_split_learns_its_own_way_for_a_gap():
     ("change", "error", "message"),
     [
         (lambda t: t.assign(lactate=np.inf), ValueError, "'lactate' holds an infinite value"),
-        (lambda t: t.assign(age=pd.Series(-np.inf, t.index, object)), ValueError, "'age' holds an infinite"),
+        (
+            lambda t: t.assign(age=pd.Series(-np.inf, t.index, object)),
+            ValueError,
+            "'age' holds an infinite",
+        ),
         (lambda t: t.assign(ward=np.inf), ValueError, "'ward' holds an infinite value"),
         (lambda t: t.rename(columns={"age": "years"}), ValueError, r"(?s)years.*age"),
         (lambda t: t.drop(columns="ward"), ValueError, "ward"),
@@ -143,7 +166,11 @@ def test_each_split_learns_its_own_way_for_a_gap():
         (lambda t: t.assign(age="old"), ValueError, "'age' held numbers"),
         (lambda t: t.assign(smoker=1), ValueError, "'smoker' held values such as 'current'"),
         (lambda t: t.assign(diabetic="yes"), ValueError, "'diabetic' held values such as False"),
-        (lambda t: t.assign(age=[1, "90+"] * 300), ValueError, "'age' held numbers in fit, got '90"),
+        (
+            lambda t: t.assign(age=[1, "90+"] * 300),
+            ValueError,
+            "'age' held numbers in fit, got '90",
+        ),
         (lambda t: t[:0], ValueError, "at least one row"),
     ],
 )
@@ -156,7 +183,11 @@ def test_mistakes_at_prediction_name_their_column(patients, model, change, error
     ("change", "error", "message"),
     [
         (lambda t: t.assign(dose=-np.inf), ValueError, "'dose' holds an infinite value"),
-        (lambda t: np.where(np.eye(600, 3, 2), np.inf, 0), ValueError, "'x2' holds an infinite value"),
+        (
+            lambda t: np.where(np.eye(600, 3, 2), np.inf, 0),
+            ValueError,
+            "'x2' holds an infinite value",
+        ),
         (lambda t: t.assign(seen=[[1, 2]] * 600), TypeError, "'seen' holds list"),
         (lambda t: t.assign(seen=1j), TypeError, "'seen' holds complex"),
         (lambda t: t.rename(columns={"dose": "age"}), ValueError, "(?s)several columns.*'age'"),
@@ -167,7 +198,9 @@ def test_mistakes_at_fitting_name_their_column(patients, change, error, message)
         TELClassifier(**QUICK).fit(change(patients[0]), patients[1])
 
 
-@pytest.mark.parametrize("y", [["a", "b", None], ["a", "b", np.nan], pd.array([0, 1, None], dtype="Int64")])
+@pytest.mark.parametrize(
+    "y", [["a", "b", None], ["a", "b", np.nan], pd.array([0, 1, None], dtype="Int64")]
+)
 def test_a_missing_label_is_refused(y):
     with pytest.raises(ValueError, match="1 of its values are missing"):
         TELClassifier().fit([[0], [1], [2]], y)

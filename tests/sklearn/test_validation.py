@@ -34,34 +34,59 @@ def visits(subjects, seed):
 @pytest.mark.parametrize("form", ["weights", "copies", "bootstrap"])
 def test_weights_and_copies_do_not_leak(form):
     (x, y), (x_new, y_new), rng = survey(500, 0), survey(4000, 1), np.random.default_rng(2)
-    rows = {"weights": np.arange(500), "copies": np.arange(5000) % 500, "bootstrap": rng.integers(500, size=3000)}[form]
+    rows = {
+        "weights": np.arange(500),
+        "copies": np.arange(5000) % 500,
+        "bootstrap": rng.integers(500, size=3000),
+    }[form]
     weight = rng.integers(500, 1500, 500) if form == "weights" else None
-    plain, other = TELClassifier(**SMALL).fit(x, y), TELClassifier(**SMALL).fit(x[rows], y[rows], weight)
-    assert log_loss(y_new, other.predict_proba(x_new)) < log_loss(y_new, plain.predict_proba(x_new)) + 0.03
+    plain, other = (
+        TELClassifier(**SMALL).fit(x, y),
+        TELClassifier(**SMALL).fit(x[rows], y[rows], weight),
+    )
+    assert (
+        log_loss(y_new, other.predict_proba(x_new))
+        < log_loss(y_new, plain.predict_proba(x_new)) + 0.03
+    )
 
 
 def test_only_the_ratios_of_weights_count():
     (x, y), weight = survey(200, 0), np.random.default_rng(0).integers(500, 1500, 200)
-    whole, scaled = (TELClassifier(4, 2, max_steps=40).fit(x, y, w).predict_proba(x) for w in (weight, weight / 1024))
+    whole, scaled = (
+        TELClassifier(4, 2, max_steps=40).fit(x, y, w).predict_proba(x)
+        for w in (weight, weight / 1024)
+    )
     np.testing.assert_array_equal(whole, scaled)
 
 
 def test_groups_keep_a_subjects_visits_together():
     (x, y, group), (x_new, y_new, _) = visits(150, 0), visits(500, 1)
-    leaky, safe = (TELClassifier(max_steps=400).fit(x, y, groups=g) for g in (None, [f"subject {i}" for i in group]))
-    assert log_loss(y_new, safe.predict_proba(x_new)) < 0.69 < log_loss(y_new, leaky.predict_proba(x_new))
+    leaky, safe = (
+        TELClassifier(max_steps=400).fit(x, y, groups=g)
+        for g in (None, [f"subject {i}" for i in group])
+    )
+    assert (
+        log_loss(y_new, safe.predict_proba(x_new))
+        < 0.69
+        < log_loss(y_new, leaky.predict_proba(x_new))
+    )
 
 
 def test_a_serial_number_does_not_hide_copies():
     (x, y, _), (x_new, y_new, _) = visits(150, 0), visits(500, 1)
-    x, x_new = (np.column_stack([np.arange(len(rows)) % 1200, rows[::8].repeat(8, 0)]) for rows in (x, x_new))
+    x, x_new = (
+        np.column_stack([np.arange(len(rows)) % 1200, rows[::8].repeat(8, 0)])
+        for rows in (x, x_new)
+    )
     assert log_loss(y_new, TELClassifier(max_steps=400).fit(x, y).predict_proba(x_new)) < 0.69
 
 
 def test_a_group_is_one_however_it_is_typed():
     x, y, group = visits(20, 0)
     typed = np.array([[g, str(g), f"{g} "][i % 3] for i, g in enumerate(group.tolist())], object)
-    clean, messy = (TELClassifier(2, 2, max_steps=20).fit(x, y, groups=g) for g in (group.astype(str), typed))
+    clean, messy = (
+        TELClassifier(2, 2, max_steps=20).fit(x, y, groups=g) for g in (group.astype(str), typed)
+    )
     assert messy.validation_loss_ == clean.validation_loss_
 
 
@@ -83,11 +108,18 @@ def test_a_block_never_straddles_the_split(groups):
 @pytest.mark.parametrize("num_trees", [1, 16])
 def test_given_rows_stop_the_training_and_teach_nothing(num_trees):
     x = np.random.default_rng(0).normal(size=(400, 3))
-    y, model = 50 + 10 * x[:, 0], TELRegressor(num_trees, 2, init="random", hardness=0, max_steps=100, patience=100)
+    y, model = (
+        50 + 10 * x[:, 0],
+        TELRegressor(num_trees, 2, init="random", hardness=0, max_steps=100, patience=100),
+    )
     agreeing = model.fit(x[:300], y[:300], X_val=x[300:], y_val=y[300:]).predict(x)
     assert model.best_step_ == 100
-    assert model.validation_loss_[100] == pytest.approx(np.mean((agreeing - y)[300:] ** 2) / y[:300].var(), abs=2e-3)
-    np.testing.assert_array_equal(model.fit(x[:300], y[:300], X_val=x[350:], y_val=y[350:] + 0.1).predict(x), agreeing)
+    assert model.validation_loss_[100] == pytest.approx(
+        np.mean((agreeing - y)[300:] ** 2) / y[:300].var(), abs=2e-3
+    )
+    np.testing.assert_array_equal(
+        model.fit(x[:300], y[:300], X_val=x[350:], y_val=y[350:] + 0.1).predict(x), agreeing
+    )
     assert model.fit(x[:300], y[:300], X_val=x[300:], y_val=100 - y[300:]).best_step_ == 0
 
 
@@ -99,13 +131,18 @@ def test_pipelines_and_searches_pass_them_on():
     with pytest.warns(UserWarning, match="transform_input"):
         Pipeline(steps).fit(x, y, tel__X_val=x_val, tel__y_val=y_val)
     with sklearn.config_context(enable_metadata_routing=True):
-        search = GridSearchCV(Pipeline(steps), {"tel__depth": [2]}, cv=GroupKFold(2)).fit(x, y, groups=group)
+        search = GridSearchCV(Pipeline(steps), {"tel__depth": [2]}, cv=GroupKFold(2)).fit(
+            x, y, groups=group
+        )
         assert (
             search.best_estimator_[1].validation_loss_
             == alone.fit(scaler.transform(x), y, groups=group).validation_loss_
         )
         search = GridSearchCV(
-            Pipeline(steps, transform_input=["X_val"]), {"tel__depth": [2]}, cv=2, error_score="raise"
+            Pipeline(steps, transform_input=["X_val"]),
+            {"tel__depth": [2]},
+            cv=2,
+            error_score="raise",
         )
         search.fit(x, y, X_val=x_val, y_val=y_val)
     alone.fit(scaler.transform(x), y, X_val=scaler.transform(x_val), y_val=y_val)
@@ -163,7 +200,9 @@ def test_auto_takes_the_gpu_only_for_a_long_step(options, has_gpu, expected, mon
         (True, False, 1e6, True),
     ],
 )
-def test_a_long_fit_shows_progress_on_a_terminal(verbose, is_terminal, quiet_seconds, shows, monkeypatch):
+def test_a_long_fit_shows_progress_on_a_terminal(
+    verbose, is_terminal, quiet_seconds, shows, monkeypatch
+):
     stream = io.StringIO()
     stream.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", stream)

@@ -1,0 +1,1 @@
+"""The backends as PyTorch operators, with their derivatives."""

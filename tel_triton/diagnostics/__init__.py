@@ -1,0 +1,1 @@
+"""Where rows go in the trees, and how sparse that is."""

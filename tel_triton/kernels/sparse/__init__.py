@@ -1,0 +1,1 @@
+"""The sparse algorithm: each row walks its own paths."""
