@@ -1,4 +1,4 @@
-"""Adam's step for some rows of a table, as `optimizer.update_rows` specifies it."""
+"""AdamW's step for some rows of a table, as `optimizer.update_rows` specifies it."""
 
 import math
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .arrays import ONE, ZEROS, array_at
+from .arrays import DTYPE_EXAMPLES, ONE
+from .codegen.memory import array_at, prefetch
 from .jit import kernel
-from .simd import prefetch
 
-AHEAD = 8  # rows that are loading while one is updated: in a deep tree each is a cache miss
+# In a deep tree each row is a cache miss, so this many are loading while one is updated.
+PREFETCH_ROWS = 8
 
 
 def update_rows(
@@ -22,52 +23,93 @@ def update_rows(
     steps: Tensor,
     rates: tuple[float, ...],
 ) -> None:
-    addresses = tuple(each.data_ptr() for each in (rows, gradient, weight, average, square, steps))
-    if not update(addresses, len(rows), tuple(weight.shape), ZEROS[weight.itemsize], rates):
+    """Update some rows of a parameter and of its state, in place. Every tensor is contiguous.
+
+    Args:
+        rows: [count] in int64, rising, and not empty.
+        gradient: [count, width], in the weight's dtype.
+        weight: [all rows, width], in float32 or float64.
+        average: Like `weight`, the moving average of the gradient.
+        square: Like `weight`, the moving average of the gradient's square.
+        steps: [all rows, 1] in float32, the number of updates that each row has had.
+        rates: (lr, beta1, beta2, eps, weight_decay, log(beta1), log(beta2)).
+
+    Raises:
+        IndexError: If a row is outside the table. Nothing is changed then.
+    """
+    addresses = (
+        rows.data_ptr(),
+        gradient.data_ptr(),
+        weight.data_ptr(),
+        average.data_ptr(),
+        square.data_ptr(),
+        steps.data_ptr(),
+    )
+    like = DTYPE_EXAMPLES[weight.itemsize]
+    if not _update(addresses, len(rows), tuple(weight.shape), like, rates):
         raise IndexError("a sparse gradient has an index outside its shape")
 
 
 @kernel
-def update(
+def _update(
     addresses: tuple[int, ...],
     count: int,
     shape: tuple[int, int],
     like: Any,
     rates: tuple[float, ...],
 ) -> bool:
-    """The rows must be in order. It returns whether they are within the table, and if not, changes nothing."""
+    """Update all the rows, on one thread.
+
+    Args:
+        addresses: Of the six tensors of `update_rows`, in its order.
+        count: The number of rows to update.
+        shape: The weight's.
+        like: A number of the weight's dtype.
+        rates: As for `update_rows`.
+
+    Returns:
+        Whether the rows are all within the table. If not, nothing is changed.
+    """
     rows_at, gradient_at, weight_at, average_at, square_at, steps_at = addresses
-    rows, gradients = (
-        array_at(rows_at, (count,), count),
-        array_at(gradient_at, (count, shape[1]), like),
-    )
-    weights, averages = array_at(weight_at, shape, like), array_at(average_at, shape, like)
-    squares, steps = array_at(square_at, shape, like), array_at(steps_at, (shape[0], 1), ONE)
+    all_rows, width = shape
+    rows = array_at(rows_at, (count,), np.int64(0))
+    gradients = array_at(gradient_at, (count, width), like)
+    weights = array_at(weight_at, shape, like)
+    averages = array_at(average_at, shape, like)
+    squares = array_at(square_at, shape, like)
+    steps = array_at(steps_at, (all_rows, 1), ONE)
     if rows[0] < 0 or rows[-1] >= len(weights):
         return False
-    lr, beta1, beta2, eps, weight_decay, log1, log2 = rates
-    real = type(like)  # Python's numbers would widen float32 arithmetic
-    share1, share2, kept, floor = (
-        real(1 - beta1),
-        real(1 - beta2),
-        real(1 - lr * weight_decay),
-        real(eps),
-    )
+
+    # Python's own numbers would widen float32 arithmetic to float64.
+    real = type(like)
+    lr, beta1, beta2, eps, weight_decay, log_beta1, log_beta2 = rates
+    average_rate = real(1 - beta1)
+    square_rate = real(1 - beta2)
+    decay = real(1 - lr * weight_decay)
+    epsilon = real(eps)
+
     for i in range(count):
-        later = rows[min(i + AHEAD, count - 1)]
+        upcoming = rows[min(i + PREFETCH_ROWS, count - 1)]
         for table in (weights, averages, squares):
-            prefetch(table[later])
-        prefetch(steps[later])
+            prefetch(table[upcoming])
+        prefetch(steps[upcoming])
+
+        # Each row has its own count of steps, and so its own bias corrections.
         row = rows[i]
         steps[row, 0] += ONE
-        rate = real(lr / (1 - math.exp(steps[row, 0] * log1)))
-        correction = real(1 / (1 - math.exp(steps[row, 0] * log2)))
-        gradient, weight, average, square = gradients[i], weights[row], averages[row], squares[row]
+        step_size = real(lr / (1 - math.exp(steps[row, 0] * log_beta1)))
+        square_correction = real(1 / (1 - math.exp(steps[row, 0] * log_beta2)))
+
+        gradient = gradients[i]
+        weight = weights[row]
+        average = averages[row]
+        square = squares[row]
         for j in range(len(weight)):
-            new_average = average[j] + share1 * (gradient[j] - average[j])
-            new_square = square[j] + share2 * (gradient[j] * gradient[j] - square[j])
-            weight[j] = kept * weight[j] - rate * new_average / (
-                np.sqrt(new_square * correction) + floor
-            )
-            average[j], square[j] = new_average, new_square
+            new_average = average[j] + average_rate * (gradient[j] - average[j])
+            new_square = square[j] + square_rate * (gradient[j] * gradient[j] - square[j])
+            denominator = np.sqrt(new_square * square_correction) + epsilon
+            weight[j] = decay * weight[j] - step_size * new_average / denominator
+            average[j] = new_average
+            square[j] = new_square
     return True

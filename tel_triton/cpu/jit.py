@@ -1,7 +1,9 @@
 """The decorators that compile a kernel, and the cache that keeps it on disk.
 
-Numba's own cache watches only the file that defines a kernel, though the code of all that it calls is compiled in.
-This one watches every file in this folder, so kernels must use nothing from outside it.
+Numba's own cache watches only the file that defines a kernel, although the code of everything that
+the kernel calls is compiled into it. This cache watches all of `cpu/`, and all of the folder that
+defines the kernel, with their subfolders. A kernel must use no function or constant of the package
+from anywhere else, or an edit there would leave it stale.
 """
 
 import hashlib
@@ -11,7 +13,7 @@ import uuid
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,72 +22,124 @@ from numba.core.caching import FunctionCache
 
 from ..source_hash import hash_folder
 
-FLAGS = ("contract",)  # not all of fastmath, which assumes that there is no NaN
-STAMP = f"{numba.__version__} {hash_folder(Path(__file__).parent)}".encode()
+# "contract" allows fused multiply-adds. The rest of fastmath would assume that there is no NaN.
+FASTMATH_FLAGS = ("contract",)
+CPU_FOLDER = Path(__file__).parent
 
 
-@cache
-def _say_once(message: str) -> None:
-    logging.getLogger("tel_triton").warning("tel_triton %s", message)
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function with Numba at its first call, and cache the machine code on disk.
+
+    Args:
+        function: It runs without the GIL, checks no bounds, and cannot allocate an array.
+
+    Returns:
+        A Numba dispatcher, which Python and other kernels can call.
+    """
+    return _compile(function, FASTMATH_FLAGS, _folder_of(function))
 
 
-class _Cache(FunctionCache):
-    """One file for each signature and kind of processor. A stale or damaged one is compiled again."""
-
-    def _file(self, signature: Any, codegen: Any) -> Path:
-        key = hashlib.sha256(repr((signature, codegen.magic_tuple())).encode()).hexdigest()[:16]
-        return Path(self.cache_path, f"{self._impl.filename_base}.{key}.nbc")
-
-    def _load_overload(self, signature: Any, context: Any) -> Any:
-        with suppress(
-            OSError, zlib.error
-        ):  # zlib is here for its checksum: LLVM would run damaged machine code
-            content = zlib.decompress(self._file(signature, context.codegen()).read_bytes())
-            if content.startswith(STAMP):
-                return self._impl.rebuild(context, pickle.loads(content[len(STAMP) :]))
-        _say_once(
-            "is compiling CPU kernels. Each takes some seconds at first use, and is then cached on disk."
-        )
-        return None
-
-    def _save_overload(self, signature: Any, compiled: Any) -> None:
-        file = self._file(signature, compiled.codegen)
-        unfinished = file.with_suffix(
-            f".{uuid.uuid4().hex}"
-        )  # another process may be reading the old file
-        with suppress(OSError):
-            unfinished.write_bytes(
-                zlib.compress(STAMP + numba.core.serialize.dumps(self._impl.reduce(compiled)), 1)
-            )
-            unfinished.replace(file)
+def summing_kernel(function: Callable[..., Any]) -> Any:
+    """As `kernel`, but the compiler may reorder a sum, so that it can use vectors."""
+    return _compile(function, (*FASTMATH_FLAGS, "reassoc"), _folder_of(function))
 
 
-def _compile(function: Callable[..., Any], flags: tuple[str, ...]) -> Any:
-    # Kernels allocate nothing, so they do without Numba's runtime, whose atomic reference counts would make
-    # threads fight over each array that they share. The "numpy" error model spares a check on each division.
+def wrapping_kernel(function: Callable[..., Any], wrapped: Any) -> Any:
+    """As `kernel`, for a function that has the kernel `wrapped` compiled into it.
+
+    The cache watches the folder of `wrapped`, which may be outside `cpu/`.
+    """
+    return _compile(function, FASTMATH_FLAGS, _folder_of(wrapped.py_func))
+
+
+def _compile(function: Callable[..., Any], flags: tuple[str, ...], folder: Path) -> Any:
     dispatcher = numba.njit(
         function,
         nogil=True,
+        # This spares a check on each division.
         error_model="numpy",
+        # Kernels allocate nothing, so they need no Numba runtime. Its atomic reference counts would
+        # make threads contend for each array that they share.
         _nrt=False,
         fastmath=set(flags),
         no_cfunc_wrapper=True,
     )
-    # Called with a variable that starts as a constant, a kernel would be compiled for that constant too.
-    call_template = dispatcher.get_call_template
-    dispatcher.get_call_template = lambda types, named: call_template(
-        tuple(map(numba.types.unliteral, types)), named
-    )
+    _ignore_literal_types(dispatcher)
     try:
-        dispatcher._cache = _Cache(function)
+        dispatcher._cache = _DiskCache(function, _stamp(folder))
     except RuntimeError:
-        _say_once(
-            "has no folder to cache CPU kernels in, so each process compiles them. Name one in NUMBA_CACHE_DIR."
+        _warn_once(
+            "has no folder to cache CPU kernels in, so each process compiles them. "
+            "Name one in NUMBA_CACHE_DIR."
         )
     return dispatcher
 
 
-kernel = partial(_compile, flags=FLAGS)
-summing_kernel = partial(
-    _compile, flags=(*FLAGS, "reassoc")
-)  # may reorder a sum, so that it vectorises
+def _ignore_literal_types(dispatcher: Any) -> None:
+    """Or else a variable that starts as a constant would cost a compilation for that constant."""
+    get_call_template = dispatcher.get_call_template
+
+    def get_plain_call_template(types: Any, named_types: Any) -> Any:
+        plain_types = tuple(numba.types.unliteral(each) for each in types)
+        return get_call_template(plain_types, named_types)
+
+    dispatcher.get_call_template = get_plain_call_template
+
+
+def _folder_of(function: Callable[..., Any]) -> Path:
+    """The folder to watch for this function. For anything under `cpu/`, it is `cpu/` itself."""
+    folder = Path(function.__code__.co_filename).parent
+    return CPU_FOLDER if folder.is_relative_to(CPU_FOLDER) else folder
+
+
+@cache
+def _stamp(folder: Path) -> bytes:
+    """Identifies the code that a kernel in this folder is made from, as it was first imported."""
+    folder_hash = hash_folder(folder).encode()
+    if folder == CPU_FOLDER:
+        return numba.__version__.encode() + b" " + folder_hash
+    return _stamp(CPU_FOLDER) + b" " + folder_hash
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("tel_triton").warning("tel_triton %s", message)
+
+
+class _DiskCache(FunctionCache):
+    """One file for each signature and kind of processor. A stale or damaged one is compiled again.
+
+    A file holds the stamp and then the pickled kernel. It is compressed for the sake of zlib's
+    checksum, since LLVM would run damaged machine code.
+    """
+
+    def __init__(self, function: Callable[..., Any], stamp: bytes) -> None:
+        super().__init__(function)
+        self._stamp = stamp
+
+    def _path(self, signature: Any, codegen: Any) -> Path:
+        description = repr((signature, codegen.magic_tuple()))
+        key = hashlib.sha256(description.encode()).hexdigest()[:16]
+        return Path(self.cache_path, f"{self._impl.filename_base}.{key}.nbc")
+
+    def _load_overload(self, signature: Any, context: Any) -> Any:
+        path = self._path(signature, context.codegen())
+        with suppress(OSError, zlib.error):
+            content = zlib.decompress(path.read_bytes())
+            if content.startswith(self._stamp):
+                pickled = content.removeprefix(self._stamp)
+                return self._impl.rebuild(context, pickle.loads(pickled))
+        _warn_once(
+            "is compiling CPU kernels. "
+            "Each takes some seconds at first use, and is then cached on disk."
+        )
+        return None
+
+    def _save_overload(self, signature: Any, compiled: Any) -> None:
+        path = self._path(signature, compiled.codegen)
+        # Another process may be reading the old file, so the new one replaces it in one step.
+        unfinished = path.with_suffix(f".{uuid.uuid4().hex}")
+        with suppress(OSError):
+            pickled = numba.core.serialize.dumps(self._impl.reduce(compiled))
+            unfinished.write_bytes(zlib.compress(self._stamp + pickled, level=1))
+            unfinished.replace(path)

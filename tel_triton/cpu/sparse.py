@@ -1,341 +1,342 @@
-"""The sparse algorithm in Numba: reached nodes forward, fractional nodes backward.
+"""The sparse algorithm: forward visits the nodes reached, and backward only the fractional ones.
 
-A tile of rows goes down a tree level by level, as a list of paths. Each path moves to its first reached
-child in place, and a path at a fractional node also appends a path for the right child. All of it is in
-long loops with no data-dependent branch, so dot products overlap and nothing is mispredicted.
-
-The finished list is the paper's fractional tree: one entry per leaf reached, and all but the rows' first
-paths name the fork that made them. Backward needs nothing else. Forward leaves the lists on a tape if they
-fit; otherwise backward makes them again.
-
-For example, take rows 0 and 1 in a tree of depth 2. Row 0 forks at the root, and then goes left at both nodes 1
-and 2. Row 1 goes right twice. The list is:
-
-    entry  ROW  NODE after each level  as a leaf  PARENT  FORK_NODE
-    0      0    1, 3                   0
-    1      1    2, 6                   3
-    2      0    2, 5                   2          0       0
-
-Backward reads it from the end. At entry 2, the fork's right mass is that entry's and its left mass is its
-parent's, entry 0. That gives node 0 its gradient, and entry 0 then holds both masses, for any fork above.
+For each tree, a part takes its rows a tile at a time, and lists their paths as `tape.py` describes.
+Forward adds each path's leaf to its row of the output, and leaves the lists on the tape if they
+fit. Backward then replays the tape. If they did not fit, it walks the trees again instead.
 """
 
-import numpy as np
-from numpy import ndarray
+from collections.abc import Sequence
 
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from ..problem import Shape
+from . import blocked_sums, threads
 from .arrays import (
-    ONE,
-    ZERO,
     GradientArrays,
     Operands,
     Packed,
+    needs_logit_gradients,
     output_rows,
-    share,
-    through_splits,
+    pack_output,
     unpack_operands,
     unpack_results,
+    work_of_part,
 )
 from .blocked_sums import add_back, set_aside
-from .jit import kernel, summing_kernel
-from .routing import branches, logit_gradients
-from .simd import add_scaled, dots, prefetch, widened
+from .codegen.memory import prefetch
+from .codegen.simd import add_scaled
+from .jit import kernel
+from .tape import (
+    FRACTIONAL_NODE,
+    GRADIENT,
+    MAX_PATHS,
+    NODE,
+    PROBABILITY,
+    ROOT_PATHS,
+    ROW,
+    SIZE,
+    SPARE,
+    SPAWNERS,
+    SUBTREE_DEPTH,
+    TREE,
+    WHOLE_TREE,
+    add_to_grad_x,
+    add_to_rows,
+    allocate_scratch,
+    allocate_tape,
+    fold,
+    trace,
+)
 
-# A tape is links [parts, 4, entries] and values [parts, 2, entries], with these rows.
-ROW, NODE, PARENT, FORK_NODE = range(4)
-PROBABILITY, FORK_LOGIT = range(2)
-SCRATCH_ROWS = 5  # in each part, each as long as the longest list
-LOGIT, LEFT, RIGHT, INDEX, IS_FORK = range(SCRATCH_ROWS)
-CURSORS = INDEX  # `replay` traces nothing, so this row is free there
-GRADIENT = RIGHT  # in backward
-# Each list follows a header entry. One of size 0 ends the tape.
-TREE, ROOTS, SIZE = range(3)
-
-MAX_PATHS = (
-    2**13
-)  # in a list; a tile that needs more is halved, and a single row is walked in pieces
-PIECE_DEPTH = 12  # a piece's leaves, and the other pieces' roots at depth 24, just fit a list
-TILE_PATHS = 2048  # what tiles aim at, so that a list stays in the cache
-WARM_BYTES = 2**19  # a second-level cache
-PROBE_PATHS = 32
+# The rows of a part's first tile. Each later tile is sized from the list before it.
+FIRST_TILE_ROWS = 128
+# The size of list that tiles aim at, so that it stays in the cache.
+TILE_PATHS = 2048
+# The largest tree that is prefetched whole: the size of a second-level cache.
+PREFETCH_BYTES = 2**19
+# `replay` traces nothing, so it can keep its places in the tape in this row of scratch.
+CURSORS = SPAWNERS
 
 
-@summing_kernel
-def _dot(a: ndarray, b: ndarray) -> np.floating:
-    total = ZERO
-    for i in range(len(a)):
-        total += a[i] * widened(b[i])
-    return total
+def forward(
+    shape: Shape, parts: int, packed: Packed, y: Tensor, paths: float, workspace_bytes: int
+) -> tuple[Tensor, ...]:
+    """Add the output to y.
 
+    Args:
+        shape: The problem's shape.
+        parts: The number of parts, which divide the rows.
+        packed: The problem, from `pack_operands`.
+        y: The output, zeroed.
+        paths: About how many paths each part will find, or 0 if no tape is needed.
+        workspace_bytes: The tape may take half of this.
 
-@kernel
-def estimate(packed: Packed) -> tuple[float, float]:
-    """The mean numbers of splits and of leaves that a row reaches in a tree under a routing with a band.
-
-    This is Knuth's estimate of a tree's size: follow one random path, and double its weight at each fork.
+    Returns:
+        The tape, (links, values). It is empty if it is not needed, or if any part's did not fit.
     """
-    operands = unpack_operands(packed)
-    x, weight, bias, gamma = operands.x, operands.split_weight, operands.split_bias, operands.gamma
-    splits, leaves, random = 0.0, 0.0, 1
-    for path in range(PROBE_PATHS):
-        row, tree, node, paths = path * len(x) // PROBE_PATHS, path * 7919 % len(weight), 0, 1.0
-        while node < weight.shape[1]:
-            logit = _dot(x[row], weight[tree, node]) + (
-                widened(bias[tree, node]) if len(bias) else ZERO
-            )
-            forks, random = abs(logit) < gamma / 2, random * 48271 & 0xFFFFFFFF
-            splits, paths = splits + paths, paths * (1 + forks)
-            node = 2 * node + 1 + (random >> 31 if forks else int(logit < 0))
-        leaves += paths
-    return splits / PROBE_PATHS, leaves / PROBE_PATHS
+    links, values = allocate_tape(shape, parts, y.dtype, paths, workspace_bytes // 2)
+    scratch = allocate_scratch(shape, parts, y.dtype)
+    threads.run(walk, parts, packed, pack_output(y), links, values, scratch, None, None)
+    # A part that ran out of room leaves a first header of size 0.
+    if paths and all(links[:, SIZE, 0].tolist()):
+        return torch.from_numpy(links), torch.from_numpy(values)
+    return ()
 
 
-@kernel
-def _trace(
-    operands: Operands, tree: int, first_row: int, roots: int, piece: int,
-    links: ndarray, values: ndarray, at: int, scratch: ndarray,
-) -> int:  # fmt: skip
-    """Make these rows' list at entry `at`, and return its size, or 0 if that would pass MAX_PATHS.
+def backward(
+    shape: Shape,
+    dtype: torch.dtype,
+    parts: int,
+    packed: Packed,
+    results: Packed,
+    tape: Sequence[Tensor],
+    workspace_bytes: int,
+) -> None:
+    """Add to the gradients.
 
-    Given a piece, only that subtree of depth PIECE_DEPTH keeps its probability. Outputs and gradients are
-    linear in the leaves' probabilities, so the pieces add up to the whole.
+    Args:
+        shape: The problem's shape.
+        dtype: The dtype of sums.
+        parts: The number of parts, which divide the trees. It need not be forward's.
+        packed: The problem, from `pack_operands`.
+        results: grad_y and the gradients, from `pack_gradients`.
+        tape: What `forward` returned.
+        workspace_bytes: The blocked sums may take an eighth of this.
     """
-    x, weight, bias = operands.x, operands.split_weight, operands.split_bias
-    row, node, parent, fork_node = (
-        links[ROW][at:],
-        links[NODE][at:],
-        links[PARENT][at:],
-        links[FORK_NODE][at:],
-    )
-    probability, fork_logit = values[PROBABILITY][at:], values[FORK_LOGIT][at:]
-    logit, left, right = scratch[LOGIT], scratch[LEFT], scratch[RIGHT]
-    index, is_fork = scratch[INDEX].view(np.uint32), scratch[IS_FORK].view(np.uint32)
-    for i in range(roots):
-        row[i], node[i], probability[i] = first_row + i, 0, ONE
-    size, width, splits = roots, 1, weight[tree]
-    while width <= len(splits):
-        if piece >= 0 and width << PIECE_DEPTH == len(splits) + 1:
-            for i in range(size):
-                probability[i] = probability[i] if node[i] == width - 1 + piece else ZERO
-        dots(logit, x, row[:size], splits, node, bias[tree] if len(bias) else splits[0, :0])
-        branches(operands, logit[:size], left, right)
-        for i in range(
-            size
-        ):  # a NaN logit forks too, so that backward meets it, but its NaN paths never do
-            is_fork[i] = (left[i] != ZERO) & (right[i] != ZERO) & (probability[i] > ZERO)
-        forks = np.uintp(0)  # unsigned indices skip Numba's test for negative ones
-        for i in range(size):
-            index[forks] = i
-            forks += is_fork[i]
-        if size + int(np.intp(forks)) > MAX_PATHS:
-            return 0
-        for fork in range(forks):
-            i, j = index[fork], np.uintp(size) + fork
-            row[j], node[j], probability[j] = row[i], 2 * node[i] + 2, probability[i] * right[i]
-            parent[j], fork_node[j], fork_logit[j] = i, node[i], logit[i]
-        for i in range(size):
-            is_right = (
-                left[i] == ZERO
-            )  # by arithmetic: a choice would compile to a branch in the loop's scalar tail
-            node[i], probability[i] = (
-                2 * node[i] + 1 + is_right,
-                probability[i] * (left[i] + np.float32(is_right)),
-            )
-        size, width = size + int(np.intp(forks)), 2 * width
-    for i in range(size):
-        node[i] -= len(splits)
-    return size
-
-
-@kernel
-def fold(
-    operands: Operands, grad_y: ndarray, links: ndarray, values: ndarray, at: int, scratch: ndarray
-) -> None:
-    """Fill scratch[GRADIENT] with the gradient of each fork's logit, in the list whose header is at entry `at`."""
-    tree, roots, size = links[TREE, at], links[ROOTS, at], links[SIZE, at]
-    paths, forks = slice(at + 1, at + 1 + size), slice(at + 1 + roots, at + 1 + size)
-    stride, offset = output_rows(grad_y, operands.x, tree)
-    mass, left, probability, parent = (
-        scratch[LOGIT],
-        scratch[LEFT],
-        values[PROBABILITY][paths],
-        links[PARENT][forks],
-    )
-    dots(
-        mass,
-        grad_y[offset::stride],
-        links[ROW][paths],
-        operands.leaf_weight[tree],
-        links[NODE][paths],
-        mass[:0],
-    )
-    for i in range(len(probability)):
-        mass[i] *= probability[i]
-    right = mass[roots:]
-    for later in range(len(parent)):  # backwards, so that both subtrees of a fork are complete
-        fork = np.uintp(len(parent) - 1 - later)
-        left[fork] = mass[parent[fork]]
-        mass[parent[fork]] += right[fork]
-    logit_gradients(operands, values[FORK_LOGIT][forks], left, right, scratch[GRADIENT])
-
-
-@kernel
-def _add_to_rows(
-    target: ndarray,
-    rows: ndarray,
-    scale: ndarray,
-    table: ndarray,
-    nodes: ndarray,
-    is_alone: bool,
-    spare: ndarray,
-) -> None:
-    """`add_scaled`. A row with a list to itself may reach millions of leaves, so that list is summed apart."""
-    if not is_alone or len(rows) == 0:
-        return add_scaled(target, rows, scale, table, nodes)
-    for start in range(0, target.shape[1], len(spare)):
-        columns = slice(start, start + len(spare))
-        total = target[rows[0], columns]
-        for i in range(len(total)):
-            spare[i], total[i] = total[i], ZERO
-        add_scaled(target[:, columns], rows, scale, table[:, columns], nodes)
-        for i in range(len(total)):
-            total[i] += spare[i]
-
-
-@kernel
-def add_to_grad_x(
-    grad_x: ndarray, rows: ndarray, splits: ndarray, nodes: ndarray, roots: int, scratch: ndarray
-) -> None:
-    """After `fold`. It starts from the list's end, where the terms are smallest."""
-    gradient = scratch[GRADIENT][: len(rows)]
-    _add_to_rows(grad_x, rows[::-1], gradient[::-1], splits, nodes[::-1], roots == 1, scratch[LEFT])
-
-
-@kernel
-def _backpropagate(
-    operands: Operands, grad_y: ndarray, gradients: GradientArrays, part: int,
-    links: ndarray, values: ndarray, at: int, scratch: ndarray, stash: Packed | None,
-) -> None:  # fmt: skip
-    """Add the gradients of the list whose header is at entry `at`."""
-    x, weight = operands.x, operands.split_weight
-    grad_x, grad_weight, grad_leaf, grad_bias = gradients
-    tree, roots, size = links[TREE, at], links[ROOTS, at], links[SIZE, at]
-    paths, forks = slice(at + 1, at + 1 + size), slice(at + 1 + roots, at + 1 + size)
-    row, leaf, probability = links[ROW][paths], links[NODE][paths], values[PROBABILITY][paths]
-    set_aside(stash, part, gradients, tree, roots, links[FORK_NODE][forks], leaf)
-    stride, offset = output_rows(grad_y, x, tree)
-    if len(grad_leaf):
-        add_scaled(grad_leaf[tree], leaf, probability, grad_y[offset::stride], row)
-    if not through_splits(gradients):
-        return
-    fold(operands, grad_y, links, values, at, scratch)
-    row, node, gradient = links[ROW][forks], links[FORK_NODE][forks], scratch[GRADIENT]
-    if len(grad_x):
-        add_to_grad_x(grad_x[part], row, weight[tree], node, roots, scratch)
-    if len(grad_weight):
-        add_scaled(grad_weight[tree], node, gradient, x, row)
-    if len(grad_bias):
-        for i in range(len(row)):
-            grad_bias[tree][node[i]] += gradient[i]
-
-
-@kernel
-def _warm(operands: Operands, gradients: GradientArrays, tree: int, paths: int) -> None:
-    """Stream a tree into the cache, if the last one had paths enough to gather most of it line by line."""
-    weight, leaf_weight = operands.split_weight, operands.leaf_weight
-    if paths > weight.shape[1] and weight[tree].nbytes + leaf_weight[tree].nbytes <= WARM_BYTES:
-        prefetch(weight[tree])
-        prefetch(leaf_weight[tree])
-        for array in (gradients.split_weight, gradients.leaf_weight):
-            prefetch(array[tree : tree + 1])
+    sums = None
+    if shape.rows > blocked_sums.MAX_PLAIN_ROWS:
+        sums = blocked_sums.allocate(shape, parts, dtype, workspace_bytes // 8)
+    scratch = allocate_scratch(shape, parts, dtype)
+    if tape:
+        links, values = map(Tensor.numpy, tape)
+        threads.run(replay, parts, packed, results, links, values, scratch, sums)
+    else:
+        links, values = allocate_tape(shape, parts, dtype, paths=0, max_bytes=0)
+        threads.run(walk, parts, packed, results, links, values, scratch, sums, True)
 
 
 @kernel
 def walk(
-    part: int, parts: int, packed: Packed, results: Packed,
-    links: ndarray, values: ndarray, scratch: ndarray, stash: Packed | None, backward: bool | None,
-) -> None:  # fmt: skip
-    """Add a share of the outputs to y, and keep the lists if they fit; or with y as grad_y, add gradients.
+    part: int,
+    parts: int,
+    packed: Packed,
+    results: Packed,
+    all_links: ndarray,
+    all_values: ndarray,
+    all_scratch: ndarray,
+    sums: Packed | None,
+    is_backward: bool | None,
+) -> None:
+    """Walk rows down trees, and add either their outputs or their gradients.
 
-    In forward, `backward` is None rather than False, so that Numba compiles only what forward runs.
+    In forward, a part owns some rows in every tree, and keeps its lists on its slice of the tape if
+    they all fit. In backward, it owns some trees for every row, and keeps nothing.
+
+    Args:
+        part: This part's number.
+        parts: The number of parts.
+        packed: The problem, from `pack_operands`.
+        results: From `pack_output` in forward, and from `pack_gradients` in backward.
+        all_links: From `allocate_tape`, written.
+        all_values: Likewise.
+        all_scratch: From `allocate_scratch`.
+        sums: From `blocked_sums.allocate`, or None.
+        is_backward: True, or else None. Unlike False, None is a type of its own, so Numba compiles
+            only the branch that runs.
     """
     operands = unpack_operands(packed)
+    # In backward, this is grad_y.
     y, gradients = unpack_results(results, operands, parts)
-    x, leaf_weight = operands.x, operands.leaf_weight
-    links, values, scratch = links[part], values[part], scratch[part]
-    is_forward, first_row, stop_row, first_tree, stop_tree = share(part, parts, operands, gradients)
-    at, keeps, tile, paths = 0, is_forward, 128, 0
+    is_forward, first_row, stop_row, first_tree, stop_tree = work_of_part(
+        part, parts, operands, gradients
+    )
+    links = all_links[part]
+    values = all_values[part]
+    scratch = all_scratch[part]
+    leaves = operands.leaf_weight.shape[1]
+    longest_list = min(MAX_PATHS, len(operands.x) * leaves)
+
+    keeps_lists = is_forward
+    header = 0
+    tile_rows = FIRST_TILE_ROWS
+    paths_in_tree = 0
     for tree in range(first_tree, stop_tree):
-        stride, offset = output_rows(y, x, tree)
-        _warm(operands, gradients, tree, paths)
-        row, piece, paths = first_row, -1, 0
+        stride, offset = output_rows(y, operands.x, tree)
+        _prefetch_tree(operands, gradients, tree, paths_in_tree)
+        paths_in_tree = 0
+        row = first_row
+        subtree = WHOLE_TREE
         while row < stop_row:
-            roots = min(tile, stop_row - row)
-            size = _trace(operands, tree, row, roots, piece, links, values, at + 1, scratch)
+            # List the tile's paths. If they are too many, try again with less.
+            root_paths = min(tile_rows, stop_row - row)
+            start = header + 1
+            size = trace(operands, tree, row, root_paths, subtree, links, values, start, scratch)
             if size == 0:
-                tile, piece = max(1, roots // 2), -1 if roots > 1 else 0
+                tile_rows = max(1, root_paths // 2)
+                subtree = WHOLE_TREE if root_paths > 1 else 0
                 continue
-            links[TREE, at], links[ROOTS, at], links[SIZE, at] = tree, roots, size
-            paths += size
-            if backward is None:
-                rows, leaves, probability = (
-                    links[ROW][at + 1 :],
-                    links[NODE][at + 1 :],
-                    values[PROBABILITY][at + 1 :],
-                )
-                # Only pieces are summed apart. Whether a smaller row is alone depends on how the rows are shared out.
-                target, spare = y[offset::stride], scratch[LEFT]
-                _add_to_rows(
-                    target, rows[:size], probability, leaf_weight[tree], leaves, piece >= 0, spare
+            links[TREE, header] = tree
+            links[ROOT_PATHS, header] = root_paths
+            links[SIZE, header] = size
+            paths_in_tree += size
+
+            # Use the list.
+            if is_backward is None:
+                # Only subtrees are summed apart. Whether any other row has a list to itself depends
+                # on how the rows are divided among the parts, and the output must not.
+                is_subtree = subtree >= 0
+                add_to_rows(
+                    y[offset::stride],
+                    links[ROW][start:][:size],
+                    values[PROBABILITY][start:],
+                    operands.leaf_weight[tree],
+                    links[NODE][start:],
+                    is_subtree,
+                    scratch[SPARE],
                 )
             else:
-                _backpropagate(operands, y, gradients, part, links, values, at, scratch, stash)
-            keeps = (
-                keeps
-                and at + size + 2 + min(MAX_PATHS, len(x) * leaf_weight.shape[1]) <= links.shape[1]
-            )
-            at = at + 1 + size if keeps else 0
-            if piece >= 0 and piece + 1 < leaf_weight.shape[1] >> PIECE_DEPTH:
-                piece += 1
+                _add_gradients(operands, y, gradients, part, links, values, header, scratch, sums)
+
+            # Keep it, if the next list is sure to fit too. Otherwise give up the whole tape, and
+            # write each further list at its start.
+            next_header = start + size
+            keeps_lists = keeps_lists and next_header + 1 + longest_list <= links.shape[1]
+            header = next_header if keeps_lists else 0
+
+            # Go on to this row's next subtree, or else to the next tile.
+            if subtree >= 0 and subtree + 1 < leaves >> SUBTREE_DEPTH:
+                subtree += 1
             else:
-                row, piece, tile = row + roots, -1, max(1, TILE_PATHS * roots // size)
-    links[SIZE, at] = 0
-    add_back(stash, part, gradients)
+                row += root_paths
+                subtree = WHOLE_TREE
+                tile_rows = max(1, TILE_PATHS * root_paths // size)
+
+    links[SIZE, header] = 0
+    add_back(sums, part, gradients)
 
 
 @kernel
 def replay(
-    part: int, parts: int, packed: Packed, results: Packed,
-    links: ndarray, values: ndarray, scratch: ndarray, stash: Packed | None,
-) -> None:  # fmt: skip
-    """Add the gradients of a share of the trees, from the tape that forward kept."""
+    part: int,
+    parts: int,
+    packed: Packed,
+    results: Packed,
+    all_links: ndarray,
+    all_values: ndarray,
+    all_scratch: ndarray,
+    sums: Packed | None,
+) -> None:
+    """Add the gradients of the lists that forward kept.
+
+    A part owns some trees. Forward divided the rows, so a tree's lists are spread over the slices
+    of the tape that each of forward's parts wrote. Within a slice they are in order of tree, and
+    this part skips over those before its own.
+
+    Args:
+        part: This part's number.
+        parts: The number of parts, which need not be forward's.
+        packed: The problem, from `pack_operands`.
+        results: grad_y and the gradients, from `pack_gradients`.
+        all_links: Forward's tape.
+        all_values: Likewise.
+        all_scratch: From `allocate_scratch`.
+        sums: From `blocked_sums.allocate`, or None.
+    """
     operands = unpack_operands(packed)
     grad_y, gradients = unpack_results(results, operands, parts)
-    _, _, _, first_tree, stop_tree = share(part, parts, operands, gradients)
-    scratch = scratch[part]
-    cursors = scratch[CURSORS].view(np.uint32)[
-        : len(links)
-    ]  # one in the tape of each of forward's parts
+    _, _, _, first_tree, stop_tree = work_of_part(part, parts, operands, gradients)
+    scratch = all_scratch[part]
+
+    # The next header to read in each slice of the tape.
+    writers = len(all_links)
+    cursors = scratch[CURSORS].view(np.uint32)[:writers]
     cursors[:] = 0
-    paths = 0
+
+    paths_in_tree = 0
     for tree in range(stop_tree):
-        if tree >= first_tree:
-            _warm(operands, gradients, tree, paths)
-        paths = 0
-        for writer in range(len(links)):
-            at = np.intp(cursors[writer])
-            while links[writer, SIZE, at] and links[writer, TREE, at] == tree:
-                if tree >= first_tree:
-                    _backpropagate(
-                        operands,
-                        grad_y,
-                        gradients,
-                        part,
-                        links[writer],
-                        values[writer],
-                        at,
-                        scratch,
-                        stash,
+        is_own_tree = tree >= first_tree
+        if is_own_tree:
+            _prefetch_tree(operands, gradients, tree, paths_in_tree)
+        paths_in_tree = 0
+        for writer in range(writers):
+            links = all_links[writer]
+            values = all_values[writer]
+            header = np.intp(cursors[writer])
+            while links[SIZE, header] != 0 and links[TREE, header] == tree:
+                if is_own_tree:
+                    _add_gradients(
+                        operands, grad_y, gradients, part, links, values, header, scratch, sums
                     )
-                paths, at = paths + links[writer, SIZE, at], at + 1 + links[writer, SIZE, at]
-            cursors[writer] = at
-    add_back(stash, part, gradients)
+                size = links[SIZE, header]
+                paths_in_tree += size
+                header += 1 + size
+            cursors[writer] = header
+
+    add_back(sums, part, gradients)
+
+
+@kernel
+def _add_gradients(
+    operands: Operands,
+    grad_y: ndarray,
+    gradients: GradientArrays,
+    part: int,
+    links: ndarray,
+    values: ndarray,
+    header: int,
+    scratch: ndarray,
+    sums: Packed | None,
+) -> None:
+    """Add the gradients of the list that follows entry `header` of `links` and `values`."""
+    x = operands.x
+    grad_x, grad_split, grad_leaf, grad_bias = gradients
+    tree = links[TREE, header]
+    root_paths = links[ROOT_PATHS, header]
+    start = header + 1
+    stop = start + links[SIZE, header]
+    paths = slice(start, stop)
+    spawned = slice(start + root_paths, stop)
+
+    leaves = links[NODE][paths]
+    fractional_nodes = links[FRACTIONAL_NODE][spawned]
+    set_aside(sums, part, gradients, tree, root_paths, fractional_nodes, leaves)
+
+    # A leaf's gradient is its probability times the row of grad_y.
+    stride, offset = output_rows(grad_y, x, tree)
+    if len(grad_leaf):
+        probability = values[PROBABILITY][paths]
+        add_scaled(grad_leaf[tree], leaves, probability, grad_y[offset::stride], links[ROW][paths])
+    if not needs_logit_gradients(gradients):
+        return
+
+    # The other three follow from the gradients of the fractional nodes' logits.
+    fold(operands, grad_y, links, values, header, scratch)
+    grad_logit = scratch[GRADIENT]
+    rows = links[ROW][spawned]
+    if len(grad_x):
+        weight = operands.split_weight[tree]
+        add_to_grad_x(grad_x[part], rows, weight, fractional_nodes, root_paths, scratch)
+    if len(grad_split):
+        add_scaled(grad_split[tree], fractional_nodes, grad_logit, x, rows)
+    if len(grad_bias):
+        for i in range(len(rows)):
+            grad_bias[tree][fractional_nodes[i]] += grad_logit[i]
+
+
+@kernel
+def _prefetch_tree(
+    operands: Operands, gradients: GradientArrays, tree: int, paths_in_last_tree: int
+) -> None:
+    """Stream a tree into the cache, if most of it would otherwise be fetched line by line."""
+    split_weight = operands.split_weight[tree]
+    leaf_weight = operands.leaf_weight[tree]
+    is_mostly_reached = paths_in_last_tree > len(split_weight)
+    if is_mostly_reached and split_weight.nbytes + leaf_weight.nbytes <= PREFETCH_BYTES:
+        prefetch(split_weight)
+        prefetch(leaf_weight)
+        for gradient in (gradients.split_weight, gradients.leaf_weight):
+            # Unlike an index, a slice is safe where the gradient is empty.
+            prefetch(gradient[tree : tree + 1])
