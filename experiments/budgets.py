@@ -9,47 +9,91 @@ from .synthetic import TABLES
 
 @dataclass(frozen=True)
 class Budget:
-    """The defaults are the budget `paper`."""
+    """The sizes of the experiments. The defaults are the budget `paper`.
 
-    seeds: int = 15  # a seed picks the test rows, the initial weights and the tuner's proposals
-    rounds: int = 50  # of tuning, for every model alike
+    A limit of None means no limit.
+
+    Attributes:
+        seeds: How many seeds. A seed picks the test rows, the initial weights and the tuner's
+            proposals.
+        rounds: The rounds of a search, which are the same for every model.
+        min_learning_rate: The lower end of the learning rates that a search tries.
+        min_gamma: The lower end of the gammas that a search tries.
+        datasets: The classification tables.
+
+        max_rows: The most rows of a table, where models are tuned.
+        validation_rows: A search uses enough folds to hold out this many rows. None uses all five.
+        max_epochs: The most epochs that a search gives the layer.
+        compactness_datasets: The tables of `compactness`.
+        compactness_trees: The numbers of trees in `compactness`, `matched_trees` and
+            `sparse_splits`.
+        matched_seeds: The tables of `matched_trees`, each with its number of seeds.
+        sparse_datasets: The tables of `sparse_splits`.
+        sparse_seeds: Replaces `seeds` in `sparse_splits`.
+
+        timing_datasets: The tables of `reached_leaves` and `training_time`.
+        timing_depths: The depths at which `training_time` times every method.
+        timing_extra_depths: Further depths, at which it times only the two routings, at one
+            learning rate.
+        timing_epochs: The epochs of `fractional_tree`, `reached_leaves` and `training_time`.
+        timing_seeds: Replaces `seeds` in `training_time`.
+        speed: The name of the preset in `tel_triton.bench.speed` that `speed` runs.
+        speed_processes: How many fresh processes run it.
+
+        variant_seeds: Replaces `seeds` in `depth_scaling`, `greedy_refinement`, `missing_values`
+            and `single_tree`.
+        regression_datasets: The regression tables, for the estimators.
+        synthetic_tables: The generated tables of `estimator_catboost`.
+        catboost_rows: The most rows of a PMLB table in `estimator_catboost` and `estimator_speed`.
+        timed_fit_stride: `estimator_speed` fits `datasets[::timed_fit_stride]`.
+        advice_datasets: The tables of `training_advice`.
+        max_steps: Replaces the number of steps of an estimator, or of a script that counts steps.
+        scaling_depths: The depths of `depth_scaling`.
+
+        image_sets: The data sets of `cnn_head` and `cnn_calibration`.
+        max_images: The most training images, and the most test images.
+        channels: The output channels of the two convolutions.
+        cnn_epochs: The epochs of the final training.
+        cnn_tuning_images: The most images in a search, those for validation included.
+        cnn_tuning_epochs: The epochs of each round of a search.
+    """
+
+    seeds: int = 15
+    rounds: int = 50
     min_learning_rate: float = 1e-5
     min_gamma: float = 1e-4
     datasets: tuple[str, ...] = PMLB_CLASSIFICATION
-    # routing_auc, benchmark_auc and compactness
+
+    # Tuned models on tables
     max_rows: int | None = None
-    validation_rows: int | None = None  # None: all five folds
+    validation_rows: int | None = None
     max_epochs: int = 100
     compactness_datasets: tuple[str, ...] = ("heart_c", "spambase", "crx")
     compactness_trees: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 64, 100, 250, 500)
-    # matched_trees and sparse_splits, which take `compactness_trees` and the tuning's settings too
-    matched_seeds: tuple[tuple[str, int], ...] = (("heart_c", 15), ("crx", 15))  # for each set
+    matched_seeds: tuple[tuple[str, int], ...] = (("heart_c", 15), ("crx", 15))
     sparse_datasets: tuple[str, ...] = ("heart_c", "spambase", "crx")
     sparse_seeds: int = 15
-    # reached_leaves and training_time
+
+    # Routing and timing
     timing_datasets: tuple[str, ...] = ("yeast", "spambase", "churn")
     timing_depths: tuple[int, ...] = (2, 4, 6, 8, 10, 12)
-    timing_extra_depths: tuple[
-        int, ...
-    ] = ()  # at which only the two routings are timed, and at one learning rate
+    timing_extra_depths: tuple[int, ...] = ()
     timing_epochs: int = 50
-    timing_seeds: int = 15  # in place of `seeds`, in training_time
-    # speed
-    speed: str = "FULL"  # the name of a preset in tel_triton.bench.speed
+    timing_seeds: int = 15
+    speed: str = "FULL"
     speed_processes: int = 3
-    # the estimators' experiments, and training_advice
-    variant_seeds: int = (
-        15  # in place of `seeds`, in greedy_refinement, missing_values and single_tree
-    )
+
+    # The estimators, and the advice on training
+    variant_seeds: int = 15
     regression_datasets: tuple[str, ...] = PMLB_REGRESSION
     synthetic_tables: tuple[str, ...] = tuple(TABLES)
-    catboost_rows: int | None = None  # of a PMLB set, in estimator_catboost and estimator_speed
-    timed_fit_stride: int = 1  # estimator_speed fits every so-manyth of `datasets`
+    catboost_rows: int | None = None
+    timed_fit_stride: int = 1
     advice_datasets: tuple[str, ...] = ("satimage", "optdigits")
-    max_steps: int | None = None  # None: as many as the estimator or the script takes
-    # depth_scaling, which takes `variant_seeds` and `max_steps` too
+    max_steps: int | None = None
     scaling_depths: tuple[int, ...] = (4, 8, 12, 14, 16, 20)
-    # cnn_head and cnn_calibration
+
+    # The CNN
     image_sets: tuple[str, ...] = IMAGE_SETS
     max_images: int | None = None
     channels: tuple[int, int] = (32, 64)
@@ -58,10 +102,12 @@ class Budget:
     cnn_tuning_epochs: int = 30
 
 
+# The budget of the committed results.
 STANDARD = Budget(
     seeds=3,
     rounds=10,
-    # Ten rounds over the full ranges would spend most on models that learn nothing, or route hard at once.
+    # Over the full ranges, most of ten rounds would go to models that learn nothing, or whose
+    # routing is hard from the start.
     min_learning_rate=1e-3,
     min_gamma=0.1,
     max_rows=10_000,
@@ -82,6 +128,7 @@ STANDARD = Budget(
     cnn_tuning_epochs=5,
 )
 
+# Only enough to show that everything runs.
 SMOKE = replace(
     STANDARD,
     seeds=2,

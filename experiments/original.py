@@ -1,4 +1,4 @@
-"""The layer as its authors' code sets it up, for the experiments that follow routing through training."""
+"""The layer as its authors' code sets it up, for following the routing through training."""
 
 from torch import Tensor, nn
 
@@ -7,11 +7,18 @@ from tel_triton.datasets import Examples
 
 from .training import outputs
 
+INITIAL_BOUND = 0.01
+
 
 class OriginalModel(nn.Module):
-    """Batch normalisation, then trees without biases and with weights from U(±0.01).
+    """Batch normalisation, and then trees without biases, whose weights start from U(±0.01).
 
-    The library's own initialisation scales with gamma and starts sparse, which would hide what is measured.
+    The library's own initialisation scales with gamma, so that a row reaches few leaves from the
+    start. That would hide how training changes the routing.
+
+    Args:
+        like: Rows that give the numbers of features and classes.
+        trees, depth, gamma, routing: As in `TreeEnsemble`.
     """
 
     def __init__(
@@ -24,11 +31,14 @@ class OriginalModel(nn.Module):
             features, like.classes, trees, depth, gamma=gamma, routing=routing, bias=False
         )
         for parameter in self.layer.parameters():
-            nn.init.uniform_(parameter, -0.01, 0.01)
+            nn.init.uniform_(parameter, -INITIAL_BOUND, INITIAL_BOUND)
 
     def forward(self, x: Tensor) -> Tensor:
+        """From x [rows, features] to logits [rows, classes]."""
         return self.layer(self.normalise(x))
 
     def reached_leaves(self, examples: Examples) -> Tensor:
+        """How many leaves each row reaches in each tree, as floats [rows, trees]."""
         x = outputs(self.normalise, examples.x)
-        return tel.reached_leaves(x, self.layer.split_weight, gamma=self.layer.gamma).float()
+        counts = tel.reached_leaves(x, self.layer.split_weight, gamma=self.layer.gamma)
+        return counts.float()

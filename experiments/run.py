@@ -1,11 +1,15 @@
-"""One experiment's run: its budget and device, the journal of its finished trials, and its results file."""
+"""`Run`, which an experiment's `measure(run)` uses to run its trials.
+
+A *trial* is one seeded measurement. It is the unit that the journal stores, and that a resumed run
+skips. A *task* is a chain of trials that must run in order, such as the rounds of one search. It
+is the unit that is given to a process.
+"""
 
 import json
 import os
-import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from copy import copy
 from functools import partial
 from importlib import import_module
@@ -24,148 +28,212 @@ from tel_triton.bench.environment import describe
 from tel_triton.bench.results import Row
 from tel_triton.datasets import FILES
 
-from . import FOLDER
+from . import FOLDER, script_path
 from .budgets import Budget
 from .fingerprint import fingerprint
+from .journal import Journal
 
-JOURNAL = "trials.sqlite"
-LIBRARIES = (
-    "numpy",
-    "sklearn",
-    "optuna",
-    "xgboost",
-    "catboost",
-)  # versioned where the script imports them
 Results = Iterator[Row]
 Trial = Callable[..., Row | Iterable[Row]]
+Task = Callable[..., Iterable[Row]]
+
+# The results of a script that imports one of these, however indirectly, record its version.
+VERSIONED_LIBRARIES = ("numpy", "sklearn", "optuna", "xgboost", "catboost")
 
 
 class Run:
+    """One run of one experiment.
+
+    Args:
+        name: The experiment's name, which is that of its script and of its results file.
+        budget: How much work to do.
+        device: Where PyTorch models run.
+        out: The folder of the results file and the journal.
+        jobs: The number of processes. If there are several, each has one thread.
+
+    Attributes:
+        reused_trials: How many results have come from the journal so far.
+
+    Example:
+        >>> def trial(device, depth, seed):
+        ...     return {"leaves": 2**depth}
+        >>> run = Run("leaves", BUDGETS["smoke"], torch.device("cpu"), Path("out"))
+        >>> file = run.save(run.sweep(trial, depth=(2, 4), seed=range(3)))
+    """
+
     def __init__(
         self, name: str, budget: Budget, device: torch.device, out: Path, jobs: int = 1
     ) -> None:
-        self.name, self.budget, self.device, self.out, self.jobs = name, budget, device, out, jobs
-        self._threads = torch.get_num_threads() if jobs == 1 else 1
+        self.name = name
+        self.budget = budget
+        self.device = device
+        self.out = out
+        self.jobs = jobs
         self.reused_trials = 0
-        # The code is read now, as it is imported: an edit made during the run is not the code that runs.
-        code = fingerprint(script := FOLDER / f"{name}.py")
-        versions = {
-            library: import_module(library).__version__
-            for library in LIBRARIES
-            if library in code.imports
-        }
-        with _limited_to(self._threads):
-            self._environment = describe(device) | versions
-        # Code that is in no script, as in a notebook, may have changed unseen, so no other run takes its trials.
-        self._identity = self._environment | {
-            "commit": code.digest if script.is_file() else uuid4().hex
-        }
-        del self._identity[
-            "source"
-        ]  # it changes with any edit to the package, even one that no trial depends on
+        self._threads = torch.get_num_threads() if jobs == 1 else 1
+
+        # Read the code at the start, when it is imported. A later edit is not the code that runs.
+        script = script_path(FOLDER, name)
+        code = fingerprint(script)
+
+        # The environment is what each row records. A CPU's name includes its number of threads.
+        with _thread_limit(self._threads):
+            self._environment = describe(device) | _library_versions(code.imports)
+
+        # The identity is what must match for a trial to be reused. "source" and "commit" change
+        # with edits that no trial depends on, so the script's fingerprint stands in for both.
+        self._identity = dict(self._environment)
+        del self._identity["source"]
+        if script.is_file():
+            self._identity["commit"] = code.digest
+        else:
+            # Code in a notebook can change unseen, so no other run may reuse its trials.
+            self._identity["commit"] = uuid4().hex
 
     def sweep(self, trial: Trial, **settings: Any) -> Results:
-        """Run `trial(device, **settings)` once for every combination. A tuple, list or range holds values to try."""
-        axes = (
-            value if isinstance(value, tuple | list | range) else [value]
-            for value in settings.values()
-        )
+        """Run a trial for every combination of the settings.
+
+        Args:
+            trial: Called as `trial(device, **combination)`, under the rules of `once`.
+            **settings: A tuple, list or range holds values to try. Any other value is fixed.
+
+        Returns:
+            A row for each combination. The last setting varies fastest.
+        """
 
         def task(run: Run, *values: Any) -> Results:
-            chosen = dict(zip(settings, values, strict=True))
-            yield run.once(partial(trial, run.device, **chosen), **chosen)
+            combination = dict(zip(settings, values, strict=True))
+            yield run.once(partial(trial, run.device, **combination), **combination)
 
+        axes = [_values_to_try(setting) for setting in settings.values()]
         return self.each(task, *axes)
 
-    def each(self, task: Callable[..., Iterable[Row]], *axes: Iterable[Any]) -> Results:
-        """The rows of `task(run, *values)` for every combination, in order, from `jobs` processes.
+    def each(self, task: Task, *axes: Iterable[Any]) -> Results:
+        """Run a task for every combination of values, in `jobs` processes.
 
-        A task journals its own trials with `run.once`, so none that has finished waits for another to be stored.
+        Args:
+            task: Called as `task(run, *values)`. It runs its trials through `run.once`, so each is
+                stored as soon as it finishes.
+            *axes: The values to try for each of the task's further arguments.
+
+        Yields:
+            The tasks' rows, in the order of the combinations.
         """
         combinations = list(product(*axes))
-        tasks = (delayed(_work)(task, self, values) for values in combinations)
-        for rows, reused in tqdm(
-            Parallel(self.jobs, return_as="generator")(tasks), self.name, len(combinations)
-        ):
-            self.reused_trials += reused
+        calls = (delayed(_run_task)(task, self, values) for values in combinations)
+        outcomes = Parallel(self.jobs, return_as="generator")(calls)
+        for rows, reused_trials in tqdm(outcomes, desc=self.name, total=len(combinations)):
+            self.reused_trials += reused_trials
             yield from rows
 
     def grid(self, *axes: Iterable[Any]) -> Iterable[tuple[Any, ...]]:
-        """Every combination, under a progress bar, for a loop in this process."""
+        """Every combination of the axes' values, with a progress bar, for a loop in one process."""
         return tqdm(list(product(*axes)), desc=self.name)
 
     def once(self, trial: Trial, *, seed: int = 0, **settings: Any) -> Row:
-        """The settings, what `trial()` measures, and where. Several rows from it become one, of lists.
+        """Run a trial, unless it has finished before with this device, code, data and settings.
 
-        A trial that finished with these settings, on this device, code and data, is not run again. So whatever
-        it takes from the budget must be among the settings.
+        Args:
+            trial: Called without arguments. It returns a row, or yields several.
+            seed: Seeds PyTorch before the call.
+            **settings: What tells this trial from the others. They must include whatever the trial
+                takes from the budget, since the journal does not see the budget.
+
+        Returns:
+            The settings, the measurements, "cpu_seconds" and the environment, as JSON's types.
+            If the trial yields several rows, each measurement is a list.
         """
         settings["seed"] = seed
-        checksums = list(FILES.sha256.filter(like=f"{settings.get('dataset')}/"))
-        key = _json([settings, self._identity, checksums], sort_keys=True)
-        if found := self._sql(
-            "SELECT result FROM trials WHERE experiment = ? AND settings = ?", key
-        ):
+        key = self._journal_key(settings)
+        result = self._journal.find(key)
+        if result is None:
+            result = _to_json(self._measure(trial, settings))
+            self._journal.store(key, result)
+        else:
             self.reused_trials += 1
-            return json.loads(found[0][0])
-        torch.manual_seed(seed)
-        start = _cpu_seconds()
-        with _limited_to(self._threads):
-            measured = trial()
-            row = settings | (
-                measured if isinstance(measured, dict) else pd.DataFrame(measured).to_dict("list")
-            )
-        row["cpu_seconds"] = _cpu_seconds() - start
-        result = _json(
-            row | {name: fact for name, fact in self._environment.items() if name not in row}
-        )
-        self._sql("INSERT OR REPLACE INTO trials VALUES (?, ?, ?)", key, result)
         return json.loads(result)
 
     def forget(self) -> None:
-        self._sql("DELETE FROM trials WHERE experiment = ?")
+        """Delete this experiment's finished trials, so that they run again."""
+        self._journal.clear()
 
     def save(self, rows: Iterable[Row]) -> Path:
-        """Write NAME.csv, once all the rows are in. A row whose values are lists becomes a line for each item."""
+        """Write the results file, once all the rows are in.
+
+        Args:
+            rows: A row that holds lists becomes a line for each of their items.
+
+        Returns:
+            The file, `out/NAME.csv`.
+        """
         lines: list[Row] = []
         for row in rows:
-            has_lists = any(isinstance(value, list) for value in row.values())
-            lines += pd.DataFrame(row).to_dict("records") if has_lists else [row]
-        results.write(file := self.out / f"{self.name}.csv", lines, self.device)
+            if any(isinstance(value, list) for value in row.values()):
+                lines.extend(pd.DataFrame(row).to_dict("records"))
+            else:
+                lines.append(row)
+        file = self.out / f"{self.name}.csv"
+        results.write(file, lines, self.device)
         return file
 
-    def _sql(self, statement: str, *values: str) -> list[Any]:
-        self.out.mkdir(parents=True, exist_ok=True)
-        with closing(sqlite3.connect(self.out / JOURNAL, timeout=60)) as journal, journal:
-            journal.execute(
-                "CREATE TABLE IF NOT EXISTS trials(experiment, settings, result, PRIMARY KEY (experiment, settings))"
-            )
-            return journal.execute(statement, (self.name, *values)).fetchall()
+    @property
+    def _journal(self) -> Journal:
+        return Journal(self.out, self.name)
+
+    def _journal_key(self, settings: Row) -> str:
+        dataset = settings.get("dataset")
+        data_checksums = list(FILES.sha256.filter(like=f"{dataset}/"))
+        return _to_json([settings, self._identity, data_checksums], sort_keys=True)
+
+    def _measure(self, trial: Trial, settings: Row) -> Row:
+        torch.manual_seed(settings["seed"])
+        start = _cpu_seconds()
+        with _thread_limit(self._threads):
+            measured = trial()
+            if not isinstance(measured, dict):
+                measured = pd.DataFrame(measured).to_dict("list")
+
+        row = settings | measured
+        row["cpu_seconds"] = _cpu_seconds() - start
+        for column, value in self._environment.items():
+            row.setdefault(column, value)
+        return row
 
 
-def _work(
-    task: Callable[..., Iterable[Row]], run: Run, values: tuple[Any, ...]
-) -> tuple[list[Row], int]:
-    """A task's rows, and how many finished trials it reused: another process cannot add to the run's count."""
+def _run_task(task: Task, run: Run, values: tuple[Any, ...]) -> tuple[list[Row], int]:
+    """A task's rows, and how many trials it reused."""
+    # Another process cannot add to the run's count, so every task counts on a copy.
     run = copy(run)
     run.reused_trials = 0
-    return list(task(run, *values)), run.reused_trials
+    rows = list(task(run, *values))
+    return rows, run.reused_trials
+
+
+def _values_to_try(setting: Any) -> Iterable[Any]:
+    return setting if isinstance(setting, tuple | list | range) else [setting]
+
+
+def _library_versions(imports: set[str]) -> dict[str, str]:
+    imported = [library for library in VERSIONED_LIBRARIES if library in imports]
+    return {library: import_module(library).__version__ for library in imported}
 
 
 @contextmanager
-def _limited_to(threads: int) -> Iterator[None]:
-    before = torch.get_num_threads()
+def _thread_limit(threads: int) -> Iterator[None]:
+    previous = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        torch.set_num_threads(previous)
 
 
 def _cpu_seconds() -> float:
-    return time.process_time() + os.times().children_user + os.times().children_system
+    """The processor time of this process and of its finished children."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
 
 
-_json = partial(
-    json.dumps, default=lambda array: array.tolist()
-)  # NumPy's and PyTorch's numbers too
+def _to_json(value: Any, sort_keys: bool = False) -> str:
+    """JSON, in which NumPy's and PyTorch's arrays and scalars become lists and numbers."""
+    return json.dumps(value, sort_keys=sort_keys, default=lambda array: array.tolist())

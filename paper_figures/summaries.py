@@ -1,4 +1,7 @@
-"""For each experiment that has no figure, the function that makes its table."""
+"""The tables of the experiments that have one table and no figure.
+
+Each function takes a results file, and returns a table whose index becomes its first columns.
+"""
 
 from collections.abc import Callable
 
@@ -8,40 +11,61 @@ from .common import mean_and_error
 
 
 def estimator_defaults(frame: pd.DataFrame) -> pd.DataFrame:
-    means = frame.pivot_table(["auc", "log_loss", "rmse"], "dataset", "model", sort=False)
-    means.loc["mean"] = means.drop(columns="rmse").mean()  # each RMSE has its own unit
-    return means.set_axis([f"{score}, {model}" for score, model in means], axis=1)
+    """Each model's mean scores on each data set, and over all of them."""
+    means = frame.pivot_table(
+        values=["auc", "log_loss", "rmse"], index="dataset", columns="model", sort=False
+    )
+    # Each data set's RMSE has its own unit, so they have no mean.
+    means.loc["mean"] = means.drop(columns="rmse").mean()
+    titles = [f"{score}, {model}" for score, model in means.columns]
+    return means.set_axis(titles, axis="columns")
 
 
 def estimator_catboost(frame: pd.DataFrame) -> pd.DataFrame:
-    losses = frame.pivot_table("loss", ["source", "dataset"], "model", sort=False)
-    ratios = losses.drop(columns="catboost").div(losses.catboost, axis=0)
-    summary = ratios.groupby("source", sort=False).agg(["median", "max"]).stack(future_stack=True)
-    return (
-        pd.concat([ratios, summary]).rename_axis(["source", "dataset"]).add_suffix(" over catboost")
+    """Each model's loss over CatBoost's on each table, and each source's median and worst."""
+    losses = frame.pivot_table(
+        values="loss", index=["source", "dataset"], columns="model", sort=False
     )
+    ratios = losses.drop(columns="catboost").div(losses.catboost, axis="index")
+    by_source = ratios.groupby("source", sort=False).agg(["median", "max"])
+    table = pd.concat([ratios, by_source.stack(future_stack=True)])
+    return table.rename_axis(["source", "dataset"]).add_suffix(" over catboost")
 
 
 def estimator_time(frame: pd.DataFrame) -> pd.DataFrame:
-    return (
-        frame[["rows", "steps", "seconds"]]
-        .agg(["min", "median", "max"])
-        .rename_axis("over data sets")
-    )
+    """The range of fitting times in an estimator_time.csv, which release 0.1.0 wrote."""
+    extremes = frame[["rows", "steps", "seconds"]].agg(["min", "median", "max"])
+    return extremes.rename_axis("over data sets")
 
 
 def greedy_refinement(frame: pd.DataFrame) -> pd.DataFrame:
-    means = {column: "mean" for column in frame if column.endswith(("_auc", "_accuracy"))}
-    return frame.groupby("model", sort=False).agg(means | {"conversion_error": "max"})
+    """Each model's mean scores at each stage, and its largest error of conversion."""
+    score_columns = [column for column in frame if column.endswith(("_auc", "_accuracy"))]
+    statistics = dict.fromkeys(score_columns, "mean") | {"conversion_error": "max"}
+    return frame.groupby("model", sort=False).agg(statistics)
+
+
+def missing_values(frame: pd.DataFrame) -> pd.DataFrame:
+    """Each model's mean AUC under each mechanism of erasing."""
+    return frame.pivot_table(values="auc", index="mechanism", columns="model", sort=False)
+
+
+def single_tree(frame: pd.DataFrame) -> pd.DataFrame:
+    """Each model's mean AUC and size."""
+    return frame.pivot_table(values=["auc", "leaves", "terms_per_split"], index="model", sort=False)
 
 
 def training_advice(frame: pd.DataFrame) -> pd.DataFrame:
-    """A cell has a value for each data set."""
+    """Each setting's means over the seeds. A cell lists a value for each data set."""
     groups = frame.groupby(["setting", "dataset"], sort=False)
-    means = groups[["leaves", "hard_gap"]].mean().map("{:.2f}".format)
-    cells = pd.concat([groups.accuracy.agg(mean_and_error), means], axis=1)
-    table = cells.groupby("setting", sort=False).agg(" / ".join).rename_axis("Setting")
-    return table.set_axis(["Test accuracy", "Leaves reached, of 64", "`hard_gap`"], axis=1)
+    by_dataset = pd.DataFrame(
+        {
+            "Test accuracy": groups.accuracy.agg(mean_and_error),
+            "Leaves reached, of 64": groups.leaves.mean().map("{:.2f}".format),
+            "`hard_gap`": groups.hard_gap.mean().map("{:.2f}".format),
+        }
+    )
+    return by_dataset.groupby("setting", sort=False).agg(" / ".join).rename_axis("Setting")
 
 
 SUMMARIES: dict[str, Callable[[pd.DataFrame], pd.DataFrame]] = {
@@ -49,9 +73,7 @@ SUMMARIES: dict[str, Callable[[pd.DataFrame], pd.DataFrame]] = {
     "estimator_catboost": estimator_catboost,
     "estimator_time": estimator_time,
     "greedy_refinement": greedy_refinement,
-    "missing_values": lambda frame: frame.pivot_table("auc", "mechanism", "model", sort=False),
-    "single_tree": lambda frame: frame.pivot_table(
-        ["auc", "leaves", "terms_per_split"], "model", sort=False
-    ),
+    "missing_values": missing_values,
+    "single_tree": single_tree,
     "training_advice": training_advice,
 }

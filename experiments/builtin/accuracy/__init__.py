@@ -1,0 +1,1 @@
+"""The accuracy of tuned models on tables. Results: docs/paper.md."""

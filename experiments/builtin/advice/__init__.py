@@ -1,0 +1,1 @@
+"""The measurements behind the advice in docs/training.md."""

@@ -1,0 +1,1 @@
+"""The scikit-learn estimators, untuned. Results: docs/estimators.md."""

@@ -1,0 +1,1 @@
+"""The size of the layer against that of XGBoost. Results: docs/paper.md."""

@@ -1,0 +1,1 @@
+"""The time of single steps and of whole runs. Results: docs/benchmarks.md and docs/paper.md."""

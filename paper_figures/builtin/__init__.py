@@ -1,0 +1,1 @@
+"""The figures and tables of `experiments.builtin`, in the same folders."""

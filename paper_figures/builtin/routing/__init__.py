@@ -1,0 +1,1 @@
+"""Figures of how few nodes a row reaches."""

@@ -1,0 +1,1 @@
+"""Figures and tables of the size of the layer against that of XGBoost."""

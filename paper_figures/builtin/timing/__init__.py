@@ -1,0 +1,1 @@
+"""Figures and tables of the time of single steps and of whole runs."""

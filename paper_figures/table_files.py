@@ -1,0 +1,49 @@
+"""Writing a table as Markdown and LaTeX, and updating the copies of it in the docs."""
+
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from tel_triton.bench.results import markdown
+
+SIGNIFICANT_DIGITS = 5
+LATEX_SYMBOLS = str.maketrans({"±": r"$\pm$", "×": r"$\times$", "−": "$-$", "<": "$<$"})
+
+
+def write_table(table: pd.DataFrame, markdown_file: Path) -> None:
+    """Write the table, without its index, to `markdown_file` and to a .tex file beside it."""
+    markdown_file.write_text(markdown(table, SIGNIFICANT_DIGITS), encoding="utf-8")
+    markdown_file.with_suffix(".tex").write_text(latex(table), encoding="utf-8")
+    print(f"wrote {markdown_file}")
+
+
+def latex(table: pd.DataFrame) -> str:
+    """The table for LaTeX's booktabs package, with all but the first column aligned right."""
+    alignment = "l" + "r" * (len(table.columns) - 1)
+    text = table.to_latex(
+        index=False,
+        escape=True,
+        column_format=alignment,
+        na_rep="",
+        float_format=f"%.{SIGNIFICANT_DIGITS}g",
+    )
+    return text.translate(LATEX_SYMBOLS)
+
+
+def copy_into_docs(markdown_file: Path, docs: Path) -> None:
+    """Replace the table under each line `<!-- copied from paper_figures/tables/NAME.md -->`.
+
+    Args:
+        markdown_file: The table, NAME.md.
+        docs: The folder of the pages.
+    """
+    marker = f"<!-- copied from paper_figures/tables/{markdown_file.name} -->\n"
+    marker_and_table = re.compile(re.escape(marker) + r"(\|.*\n)*")
+    replacement = marker + markdown_file.read_text(encoding="utf-8")
+    for page in docs.glob("*.md"):
+        text = page.read_text(encoding="utf-8")
+        if marker in text:
+            # Given a string in place of a function, `sub` would read its backslashes as escapes.
+            page.write_text(marker_and_table.sub(lambda _: replacement, text), encoding="utf-8")
+            print(f"wrote {page}")

@@ -1,0 +1,79 @@
+"""`python -m paper_figures`, on the committed results and on those of an earlier release."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from matplotlib.figure import Figure
+from matplotlib.image import imread
+
+from experiments import RESULTS
+from paper_figures.__main__ import FOLDER, main
+from paper_figures.summaries import SUMMARIES
+
+# Some lines of each results file of release 0.1.0.
+RELEASED = Path(__file__).with_name("released")
+COMMITTED_NAMES = sorted(file.stem for file in RESULTS.glob("*.csv"))
+
+
+def contrast(picture):
+    """The standard deviation of a PNG's colours, which is 0 if it is blank."""
+    return imread(picture)[..., :3].std()
+
+
+@pytest.mark.parametrize("name", COMMITTED_NAMES)
+def test_committed_results_draw_and_give_the_committed_tables(name, tmp_path, monkeypatch):
+    savefig = Figure.savefig
+
+    # Writing both files would lay the figure out four times, which is slow.
+    def save_small_png(figure, file, **options):
+        figure.set_layout_engine("none")
+        if file.suffix == ".png":
+            savefig(figure, file, dpi=30)
+
+    monkeypatch.setattr(Figure, "savefig", save_small_png)
+    main([name, "--out", str(tmp_path)])
+
+    assert list(tmp_path.glob("*/*"))
+    for picture in (tmp_path / "figures").iterdir():
+        assert contrast(picture) > 0.02
+    for table in (tmp_path / "tables").iterdir():
+        committed = FOLDER / "tables" / table.name
+        assert table.read_bytes() == committed.read_bytes(), "run `make figures`"
+
+
+def test_a_folder_with_some_results_gets_only_their_figures(tmp_path):
+    shutil.copy(RELEASED / "fractional_tree.csv", tmp_path)
+    main(["--results", str(tmp_path)])
+
+    pdf, png = sorted(tmp_path.glob("*/*"))
+    assert pdf.read_bytes().startswith(b"%PDF")
+    assert b"CreationDate" not in pdf.read_bytes()
+    assert contrast(png) > 0.05
+
+
+def test_released_results_still_draw(tmp_path, monkeypatch):
+    figures = {}
+
+    def keep_figure(figure, file, **options):
+        figures[file.stem] = figure
+
+    monkeypatch.setattr(Figure, "savefig", keep_figure)
+    main(["--results", str(RELEASED), "--out", str(tmp_path)])
+
+    for file in RELEASED.iterdir():
+        name = file.stem
+        if name in SUMMARIES:
+            table = (tmp_path / "tables" / f"{name}.md").read_text(encoding="utf-8")
+            assert re.search(r"\d\.\d{3}", table), name
+        else:
+            assert any(axes.has_data() for axes in figures[name].axes), name
+
+
+def test_a_missing_results_file_is_named_before_anything_is_drawn(tmp_path, capsys):
+    shutil.copy(RESULTS / "activations.csv", tmp_path)
+    with pytest.raises(SystemExit):
+        main(["activations", "fractional_tree", "--results", str(tmp_path)])
+    assert "python -m experiments fractional_tree" in capsys.readouterr().err
+    assert not (tmp_path / "figures").exists()
