@@ -1,20 +1,30 @@
-"""Refining a greedy tree, once `TreeEnsemble.from_sklearn` has made a layer of it."""
+"""Refining a greedily grown tree, once `TreeEnsemble.from_sklearn` has made a layer of it."""
 
 import torch
 
 from .layer import TreeEnsemble
 
-LOWEST_PROBABILITY = 0.02  # a pure leaf has no finite logit
+# Added to every probability before its logarithm is taken, since a pure leaf has no finite logit.
+LOWEST_PROBABILITY = 0.02
 
 
 def soften(layer: TreeEnsemble, gamma: float = 1.0, *, logits: bool = False) -> None:
-    """Ready a converted layer for gradient descent, in place. Its inputs must be standardised.
+    """Prepare a converted layer for gradient descent, in place, by giving it smooth-step routing.
 
-    Each threshold becomes a band `gamma` standard deviations wide. With `logits`, a classifier's leaves
-    turn from probabilities into logits, for a cross-entropy loss.
+    Args:
+        layer: a result of `TreeEnsemble.from_sklearn`, for a model of standardised inputs.
+        gamma: the width of the band around each threshold, in standard deviations.
+        logits: whether to turn a classifier's leaves from probabilities into logits, for a
+            cross-entropy loss.
+
+    Example:
+        >>> layer = TreeEnsemble.from_sklearn(DecisionTreeClassifier(max_depth=4).fit(x, y))
+        >>> soften(layer, logits=True)
     """
-    layer.routing, layer.gamma = "smooth_step", gamma
+    layer.routing = "smooth_step"
+    layer.gamma = gamma
     if logits:
+        # The leaves are divided by the number of trees, so that the sum of the trees is their mean.
         with torch.no_grad():
             probability = layer.leaf_weight * layer.num_trees + LOWEST_PROBABILITY
             layer.leaf_weight.copy_(probability.log() / layer.num_trees)

@@ -1,150 +1,342 @@
-"""Splits placed where the rows are, level by level.
+"""Placing the splits where the rows are, for `TreeEnsemble.init_from_data`.
 
-Each split passes through the mean of the rows that reach it. Its direction is drawn mostly from their own covariance,
-so a long cell tends to be cut across. Where rows are alone, equal, or too close for the weights' dtype to tell apart,
-the tree ends: the splits below pass every row on whole.
+The rows that reach a node are its *cell*. Each tree is built in two stages:
 
-The bands are about as wide at the root as at the last level. A band in proportion to its cell would blur the many
-small cells along a high split: on a photograph at depth 16, that cost nearly 2 dB.
+1. Cut every cell in two, level by level from the root. The cut passes through the cell's mean. Its
+   direction is drawn mostly from the cell's covariance, so a long cell tends to be cut across.
+   A branch ends where its rows are alone, equal, or too close for the weights' dtype to tell apart.
+   The splits below that point send every row one way.
+
+2. Scale the cuts into weights, which sets the width of their bands. The bands are about as wide at
+   the root as at the last level. A band in proportion to its cell would blur the many small cells
+   along a split near the root: on a photograph at depth 16, that cost nearly 2 dB.
+
+Both stages work on rows whose columns have been divided by their standard deviations.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-FORKS = 1.5  # the bands on a row's path that it lies in; 1.25 fitted training rows better, and 1.75 held-out ones
-STRAY = 0.5  # the length of a direction's uniform part, without which rows unlike a cell's own all lie on its split
-WIDEST_BAND = 2.0  # in spreads of the split's own rows
-ROWS_PER_LEAF, FEWEST_ROWS = (
-    16,
-    2**14,
-)  # a tree is placed on a sample, where there are more rows than both
-RESOLUTION = 4  # the least mean distance that is split, in rounding errors of the logit
-STEEP = 20  # a typical logit, in bands, of a split without a bias where the tree has ended
-CHUNK = 2**18  # numbers in a product of rows, so that it stays in a CPU's cache
+from ..problem import sum_dtype
+
+# The mean number of fractional nodes on a row's path: splits whose logit is inside the band, so
+# that both children are reached. 1.25 fitted training rows better, and 1.75 held-out ones.
+FRACTIONAL_NODES_PER_PATH = 1.5
+
+# The widest that a band may be, in spreads of its own cell.
+MAX_BAND = 2.0
+
+# The length of the uniformly random part of a direction, beside a part of length 1 from the
+# covariance. Without it, new rows that are unlike a cell's own would all lie on its split.
+UNIFORM_PART = 0.5
+
+# A tree is placed on a random sample, whose size is the larger of these.
+SAMPLE_ROWS_PER_LEAF = 16
+MIN_SAMPLE_ROWS = 2**14
+
+# A cell is cut only if its rows' mean distance from the cut is over this many rounding errors.
+MIN_ROUNDING_ERRORS = 4
+
+# A row counts as no nearer to a cut than the cell's mean distance divided by this. Whole numbers
+# often lie exactly on a cut, and one distance of 0 would make a geometric mean 0.
+MAX_NEARNESS = 100
+
+# Without a bias, a cell's mean counts as the origin if its squared length is well below this share
+# of a row's squared distance from it.
+ORIGIN_TOLERANCE = 1e-4
+
+# Without a bias, the typical size of logit / gamma at a split below the end of a branch.
+STEEP_LOGIT = 20
+
+# The most numbers in one elementwise product of rows, so that it stays in a CPU's cache.
+CHUNK_NUMBERS = 2**18
+
+
+class Cells(NamedTuple):
+    """The rows that are still being cut at one level, grouped by the node that they reach.
+
+    Attributes:
+        members: [members], the rows' indices, ordered by node.
+        cell_of_member: [members], the index of each member's cell.
+        nodes: [cells], each cell's node in the tree.
+        sizes: [cells], how many members each has.
+        starts: [cells], where each cell starts in `members`.
+    """
+
+    members: Tensor
+    cell_of_member: Tensor
+    nodes: Tensor
+    sizes: Tensor
+    starts: Tensor
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Each cell's mean of one value for each member: [members] -> [cells]."""
+        # The sums are float64, since a cell may be far smaller than its distance from the origin.
+        sums = values.new_zeros(len(self.sizes), dtype=torch.float64)
+        sums.index_add_(0, self.cell_of_member, values.double())
+        return (sums / self.sizes).to(values.dtype)
 
 
 class Level(NamedTuple):
-    """The splits of one level, in columns of unit spread, and the rows that reach them."""
+    """The cuts of one level. A row goes left where row · direction ≥ threshold.
+
+    Attributes:
+        nodes: [cuts], each cut's node in the tree.
+        direction: [cuts, features], each of length 1.
+        threshold: [cuts].
+        spread: [cuts], the geometric mean of the distances from the cell's rows to the cut.
+            Outliers hardly move such a mean.
+        typical_spread: 0-d, the median over the rows of their cell's spread.
+        distance: [rows that were cut], from each row to its cut, in spreads of its cell.
+    """
 
     nodes: Tensor
-    direction: Tensor  # [nodes, features], each of length 1
+    direction: Tensor
     threshold: Tensor
-    spread: Tensor  # the geometric mean of its rows' distances, which outliers hardly move
-    typical_spread: Tensor  # 0-d: the median over the rows
-    distance: Tensor  # of each row from its split, in spreads
+    spread: Tensor
+    typical_spread: Tensor
+    distance: Tensor
+
+
+def checked_rows(x: Tensor, in_features: int, split_weight: Tensor) -> Tensor:
+    """Check the argument of `init_from_data`.
+
+    Returns:
+        x as [rows, in_features], on the weight's device, in float32 or float64.
+    """
+    if not isinstance(x, Tensor) or not x.is_floating_point() or x.layout != torch.strided:
+        found = f"{x.layout} {x.dtype}" if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(f"x must be a dense floating-point torch.Tensor, got {found}")
+    if x.dim() == 0 or x.shape[-1] != in_features or x.numel() == 0:
+        raise ValueError(
+            f"x must have shape [..., {in_features}] and at least one row, got {list(x.shape)}"
+        )
+    if split_weight.is_meta:
+        raise ValueError(
+            "the layer is on the meta device: call to_empty() and reset_parameters() first"
+        )
+
+    rows = x.detach().reshape(-1, in_features).to(split_weight.device, sum_dtype(split_weight))
+    is_finite = rows.isfinite()
+    if not is_finite.all():
+        row, column = (~is_finite).nonzero()[0].tolist()
+        raise ValueError(
+            f"x must hold no NaN or infinity, got {rows[row, column]} in row {row}, column {column}"
+        )
+    return rows
 
 
 @torch.no_grad()
 def place_splits(
-    x: Tensor, trees: int, depth: int, gamma: float, has_bias: bool, dtype: torch.dtype
+    x: Tensor, num_trees: int, depth: int, gamma: float, has_bias: bool, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """The weights and biases for finite rows [rows, features] in float32 or float64.
+    """Compute splits that divide these rows about evenly among each tree's leaves.
 
-    Without `has_bias`, the biases mean nothing.
+    Args:
+        x: finite rows, [rows, features], in float32 or float64.
+        num_trees: the number of trees.
+        depth: their depth.
+        gamma: the layer's gamma.
+        has_bias: whether the splits have a bias. If not, they all pass through the origin.
+        dtype: the dtype of the results.
+
+    Returns:
+        `split_weight` [trees, 2**depth - 1, features] and `split_bias` [trees, 2**depth - 1].
+        Without `has_bias`, the second means nothing.
     """
-    limits, is_placed = torch.finfo(dtype), False
-    unit = _units(x, has_bias, limits.eps)
-    rows, shape = x / unit, (trees, 2**depth - 1, x.shape[1])
-    weight, bias = (
-        x.new_zeros(shape, dtype=dtype),
-        x.new_full(shape[:2], min(gamma, limits.max), dtype=dtype),
-    )
-    for tree in range(trees):
-        if (
-            not has_bias
-        ):  # no split through the origin passes every row on whole, but a steep one passes on most
-            lengths = rows.norm(dim=1)
-            scale = STEEP * gamma / lengths[lengths > 0].median().nan_to_num(1) / unit
-            weight[tree] = (scale * torch.randn_like(weight[tree], dtype=x.dtype)).clamp(
-                limits.min, limits.max
-            )
-        sample = torch.randperm(len(x), device=x.device)[: max(ROWS_PER_LEAF << depth, FEWEST_ROWS)]
-        if not (levels := list(_levels(rows, sample, depth, has_bias, limits.eps))):
+    limits = torch.finfo(dtype)
+    column_scale = _column_scales(x, has_bias, limits.eps)
+    rows = x / column_scale
+    num_rows, num_features = x.shape
+    num_splits = 2**depth - 1
+    sample_size = max(SAMPLE_ROWS_PER_LEAF * 2**depth, MIN_SAMPLE_ROWS)
+
+    # A split that is never placed keeps these values, which send every row left.
+    weight = x.new_zeros((num_trees, num_splits, num_features), dtype=dtype)
+    bias = x.new_full((num_trees, num_splits), min(gamma, limits.max), dtype=dtype)
+
+    has_placed_any = False
+    for tree in range(num_trees):
+        if not has_bias:
+            steep_weight = _steep_splits(rows, column_scale, num_splits, gamma)
+            weight[tree] = steep_weight.clamp(limits.min, limits.max)
+
+        sample = torch.randperm(num_rows, device=x.device)[:sample_size]
+        levels = _cut_levels(rows, sample, depth, has_bias, limits.eps)
+        if not levels:
             continue
-        distances = torch.cat([level.distance * level.typical_spread for level in levels])
-        band = 2 * distances.kthvalue(min(len(distances), int(FORKS * len(sample)))).values
+
+        band = _common_band(levels, len(sample))
         for level in levels:
-            steepness = gamma / level.spread / (band / level.typical_spread).clamp(max=WIDEST_BAND)
-            splits = (
-                torch.column_stack([level.direction / unit, -level.threshold]) * steepness[:, None]
-            ).to(dtype)
-            fits = splits.isfinite().all(1)
-            weight[tree, level.nodes[fits]], bias[tree, level.nodes[fits]] = (
-                splits[fits, :-1],
-                splits[fits, -1],
-            )
-            is_placed |= bool(fits.any())
-    if not is_placed and (x != x[0]).any():
+            level_weight, level_bias = _scale_cuts(level, band, gamma, column_scale, dtype)
+            # A very small cell may need a split too steep for the dtype.
+            fits = level_weight.isfinite().all(1) & level_bias.isfinite()
+            nodes = level.nodes[fits]
+            weight[tree, nodes] = level_weight[fits]
+            bias[tree, nodes] = level_bias[fits]
+            has_placed_any |= len(nodes) > 0
+
+    if not has_placed_any and (x != x[0]).any():
         raise ValueError(
             f"x has rows too close together for splits in {dtype} to tell apart: standardise them"
         )
     return weight, bias
 
 
-def _units(x: Tensor, has_bias: bool, eps: float) -> Tensor:
-    """What to divide each column by. A constant one gets infinity, and so no weight, unless it serves as a bias."""
+def _column_scales(x: Tensor, has_bias: bool, eps: float) -> Tensor:
+    """What to divide each column by: usually its standard deviation."""
     low, high = x.aminmax(dim=0)
-    size = torch.maximum(-low, high)  # divided out first, since squares might overflow
-    deviation, mean = torch.std_mean(x / size, 0, correction=0)
-    # A column that varies only in its last digits would otherwise fill every logit with its rounding.
-    unit = size * torch.maximum(deviation, eps**0.5 * mean.abs())
-    return unit.where(low < high, torch.inf if has_bias else size.where(size > 0, torch.inf))
+    # The magnitude is divided out first, since the squares of x might overflow.
+    magnitude = torch.maximum(-low, high)
+    deviation, mean = torch.std_mean(x / magnitude, 0, correction=0)
+    # Without this floor, a column that varies only in its last digits would fill every logit with
+    # its rounding errors.
+    floor = eps**0.5 * mean.abs()
+    scale = magnitude * torch.maximum(deviation, floor)
+
+    # A constant column gets infinity, and so no weight, unless it can stand in for a missing bias.
+    is_varying = low < high
+    if has_bias:
+        return scale.where(is_varying, torch.inf)
+    constant_scale = magnitude.where(magnitude > 0, torch.inf)
+    return scale.where(is_varying, constant_scale)
 
 
-def _levels(
-    rows: Tensor, members: Tensor, depth: int, has_bias: bool, eps: float
-) -> Iterator[Level]:
-    """`members` numbers the rows that are still being split, and is kept in the order of their nodes."""
-    node = torch.zeros_like(members)
+def _steep_splits(rows: Tensor, column_scale: Tensor, num_splits: int, gamma: float) -> Tensor:
+    """Random weights [splits, features] for the nodes below the end of a branch, with no bias.
+
+    No split through the origin sends every row only one way, but a steep one does so for most.
+    """
+    lengths = rows.norm(dim=1)
+    # The median is NaN if every row is zero.
+    typical_length = lengths[lengths > 0].median().nan_to_num(1)
+    std = STEEP_LOGIT * gamma / typical_length / column_scale
+    return std * torch.randn(num_splits, rows.shape[1], dtype=rows.dtype, device=rows.device)
+
+
+# Stage 1: cutting the cells.
+
+
+def _cut_levels(
+    rows: Tensor, sample: Tensor, depth: int, has_bias: bool, eps: float
+) -> list[Level]:
+    """Cut the sampled rows from the root down, until the last level or until no cell can be cut."""
+    levels = []
+    cells = _group_by_node(sample, torch.zeros_like(sample))
     for _ in range(depth):
-        nodes, cell, count = node.unique_consecutive(return_inverse=True, return_counts=True)
-        first, noise = (
-            count.cumsum(0) - count,
-            torch.randn(len(members), dtype=rows.dtype, device=rows.device),
-        )
-        noise -= _means(noise, cell, count)[cell]
-        direction = embedding_bag(members, rows, first, mode="sum", per_sample_weights=noise)
-        direction = _normalised(direction) + STRAY * _normalised(torch.randn_like(direction))
-        example = rows[members[first]]
-        if not has_bias:  # at right angles to the mean, unless that is the origin already
-            centre = embedding_bag(members, rows, first, mode="mean")
-            square = centre.square().sum(1) + 1e-4 * (example - centre).square().sum(1)
-            direction -= centre * ((direction * centre).sum(1) / square)[:, None]
+        first_rows = rows[cells.members[cells.starts]]
+        direction = _draw_directions(rows, cells)
+        if not has_bias:
+            direction = _turn_through_origin(direction, rows, cells, first_rows)
         direction = _normalised(direction)
-        along = _dots(rows, members, direction, cell)
-        threshold = _means(along, cell, count) * has_bias
-        offset = along - threshold[cell]
-        average = _means(offset.abs(), cell, count)
-        is_placed = (count > 1) & (average > RESOLUTION * eps * (direction * example).norm(dim=1))
-        if not (goes_on := is_placed[cell]).any():
-            return
-        distance = offset.abs().maximum(average[cell] / 100)  # whole numbers often lie on a split
-        spread = _means(distance.log(), cell, count).exp()
-        splits = (each[is_placed] for each in (nodes, direction, threshold, spread))
-        own_spread = spread[cell[goes_on]]
-        yield Level._make([*splits, own_spread.median(), distance[goes_on] / own_spread])
-        node, order = (2 * node + 1 + (offset < 0))[goes_on].sort(stable=True)
-        members = members[goes_on][order]
+
+        # Put each cut through its cell's mean, and measure the members' signed distances from it.
+        projection = _project(rows, cells, direction)
+        threshold = cells.mean(projection) if has_bias else direction.new_zeros(len(direction))
+        offset = projection - threshold[cells.cell_of_member]
+        mean_distance = cells.mean(offset.abs())
+
+        # Keep the cuts that the weights' dtype can resolve. A logit's rounding error grows with
+        # the products that it adds up, which one row of the cell gives well enough.
+        logit_size = (direction * first_rows).norm(dim=1)
+        is_cut = (cells.sizes > 1) & (mean_distance > MIN_ROUNDING_ERRORS * eps * logit_size)
+        continues = is_cut[cells.cell_of_member]
+        if not continues.any():
+            break
+
+        min_distance = mean_distance[cells.cell_of_member] / MAX_NEARNESS
+        distance = offset.abs().maximum(min_distance)
+        spread = cells.mean(distance.log()).exp()
+        spread_of_member = spread[cells.cell_of_member[continues]]
+        level = Level(
+            nodes=cells.nodes[is_cut],
+            direction=direction[is_cut],
+            threshold=threshold[is_cut],
+            spread=spread[is_cut],
+            typical_spread=spread_of_member.median(),
+            distance=distance[continues] / spread_of_member,
+        )
+        levels.append(level)
+
+        # Send the members of the cells that were cut on to their children.
+        left_child = 2 * cells.nodes[cells.cell_of_member] + 1
+        child = torch.where(offset < 0, left_child + 1, left_child)
+        cells = _group_by_node(cells.members[continues], child[continues])
+    return levels
+
+
+def _group_by_node(members: Tensor, node_of_member: Tensor) -> Cells:
+    sorted_nodes, order = node_of_member.sort(stable=True)
+    nodes, cell_of_member, sizes = sorted_nodes.unique_consecutive(
+        return_inverse=True, return_counts=True
+    )
+    starts = sizes.cumsum(0) - sizes
+    return Cells(members[order], cell_of_member, nodes, sizes, starts)
+
+
+def _draw_directions(rows: Tensor, cells: Cells) -> Tensor:
+    """A random direction for each cell, [cells, features], mostly from the cell's covariance."""
+    # A sum of rows with normal weights that add up to 0 has the rows' covariance, up to a factor.
+    noise = torch.randn(len(cells.members), dtype=rows.dtype, device=rows.device)
+    noise -= cells.mean(noise)[cells.cell_of_member]
+    from_covariance = embedding_bag(
+        cells.members, rows, cells.starts, mode="sum", per_sample_weights=noise
+    )
+    uniform = torch.randn_like(from_covariance)
+    return _normalised(from_covariance) + UNIFORM_PART * _normalised(uniform)
+
+
+def _turn_through_origin(
+    direction: Tensor, rows: Tensor, cells: Cells, first_rows: Tensor
+) -> Tensor:
+    """Make each direction orthogonal to its cell's mean, unless that mean is the origin.
+
+    The cut then passes through both the origin and the mean, and so needs no bias.
+    """
+    mean = embedding_bag(cells.members, rows, cells.starts, mode="mean")
+    squared_radius = (first_rows - mean).square().sum(1)
+    squared_length = mean.square().sum(1) + ORIGIN_TOLERANCE * squared_radius
+    along_mean = (direction * mean).sum(1) / squared_length
+    return direction - mean * along_mean[:, None]
+
+
+def _project(rows: Tensor, cells: Cells, direction: Tensor) -> Tensor:
+    """The dot product of each member's row with its cell's direction, [members]."""
+    chunk_rows = max(1, CHUNK_NUMBERS // rows.shape[1])
+    member_chunks = cells.members.split(chunk_rows)
+    cell_chunks = cells.cell_of_member.split(chunk_rows)
+    projections = []
+    for member_chunk, cell_chunk in zip(member_chunks, cell_chunks, strict=True):
+        products = rows.index_select(0, member_chunk) * direction.index_select(0, cell_chunk)
+        projections.append(products.sum(1))
+    return torch.cat(projections)
 
 
 def _normalised(vectors: Tensor) -> Tensor:
     return vectors / vectors.norm(dim=1, keepdim=True)
 
 
-def _means(values: Tensor, cell: Tensor, count: Tensor) -> Tensor:
-    """Summed in float64, since a cell may be far smaller than its distance from the origin."""
-    sums = values.new_zeros(len(count), dtype=torch.float64).index_add_(0, cell, values.double())
-    return (sums / count).to(values.dtype)
+# Stage 2: choosing the bands.
 
 
-def _dots(a: Tensor, i: Tensor, b: Tensor, j: Tensor) -> Tensor:
-    """a[i[n]] · b[j[n]] for each n."""
-    step = max(1, CHUNK // a.shape[1])
-    pairs = zip(i.split(step), j.split(step), strict=True)
-    return torch.cat(
-        [(a.index_select(0, some) * b.index_select(0, others)).sum(1) for some, others in pairs]
-    )
+def _common_band(levels: list[Level], num_rows: int) -> Tensor:
+    """The width of band that gives a row FRACTIONAL_NODES_PER_PATH fractional nodes, on average."""
+    distances = torch.cat([level.distance * level.typical_spread for level in levels])
+    num_inside = min(len(distances), int(FRACTIONAL_NODES_PER_PATH * num_rows))
+    half_width = distances.kthvalue(num_inside).values
+    return 2 * half_width
+
+
+def _scale_cuts(
+    level: Level, band: Tensor, gamma: float, column_scale: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """A level's weights [cuts, features] and biases [cuts], for rows in their original units."""
+    band_in_spreads = (band / level.typical_spread).clamp(max=MAX_BAND)
+    # The logit changes by gamma across the band.
+    steepness = gamma / level.spread / band_in_spreads
+    weight = level.direction / column_scale * steepness[:, None]
+    bias = -level.threshold * steepness
+    return weight.to(dtype), bias.to(dtype)

@@ -1,13 +1,55 @@
-"""The gamma that a forward pass had, for when activation checkpointing runs it again during backward.
+"""Giving a recomputed forward pass the gamma that it first had.
 
-Autograd numbers its nodes in the order in which it makes them. So each change of gamma is filed under the next
-number, and the node that asks for a recomputation tells by its own number which gamma was in force:
+The problem
+-----------
+Activation checkpointing throws away a forward pass's activations, and runs the pass again during
+backward. Gamma changes in place, and a schedule may change it between the two runs:
 
-    nodes 0-9: batch A | gamma 1 -> 0.5 | nodes 10-19: batch B | gamma 0.5 -> 0.2
-    changes = [(10, 1), (20, 0.5)]: node 7 gets 1, node 12 gets 0.5, and node 25 the present 0.2.
+    loss_a = checkpoint(layer, a)    # gamma is 1
+    layer.gamma = 0.5
+    loss_b = checkpoint(layer, b)    # gamma is 0.5
+    layer.gamma = 0.2
+    (loss_a + loss_b).backward()     # calls layer(b) and layer(a) again
 
-A CUDA graph's replay runs no Python, so it files no change and makes no node. A call that a graph records therefore
-copies gamma as part of the graph, and a recomputation that a graph records reads that snapshot.
+If the repeated calls read the present 0.2, the gradients would be wrong, with no error. They need
+0.5 and 1. But checkpointing does not tell the layer which of its calls is being repeated.
+
+The mechanism
+-------------
+Autograd numbers its nodes in the order in which it makes them, so those numbers serve as a clock.
+(In this file a "node" is always autograd's, and never a tree's.)
+
+1. Before gamma is overwritten, `change_gamma` logs the old value, with the number that the next
+   node will get. If the passes above make ten nodes each:
+
+       time ->   nodes 0-9 (a)  |  gamma 1 -> 0.5  |  nodes 10-19 (b)  |  gamma 0.5 -> 0.2
+       log                         Change(10, 1)                          Change(20, 0.5)
+
+2. Every call of the layer gets its gamma from `gamma_in_force`. Outside backward, that is the
+   present value.
+
+3. A call during backward is a recomputation. Autograd is then running a node that the original pass
+   made, and that node's number dates the pass. Undoing every change that was logged after the node
+   gives the pass's gamma: 1 for node 7, 0.5 for node 12, and the present 0.2 for node 25.
+
+Two cases raise an error, since the answer is not known. The log keeps only the last MAX_CHANGES
+values. And each thread numbers its nodes separately, so the log starts again when another thread
+calls the layer.
+
+CUDA graphs
+-----------
+A graph's replay runs no Python, so it logs no change and makes no node, and the log cannot date it.
+Instead, a call that is being captured takes a *snapshot*: a copy of gamma, made by a kernel in the
+graph, which every replay therefore refreshes. The recomputation, when it is captured in its turn,
+finds that snapshot by the node's number and reads it in place of gamma.
+
+A graph may also contain a change of gamma, which any replay then repeats without logging it. Once
+such a change has been captured, eager calls take snapshots too.
+
+torch.compile
+-------------
+Compiled code runs none of the layer's Python either. It reaches the history through the two
+operators at the end of this file.
 """
 
 from collections import deque
@@ -21,215 +63,346 @@ from torch import Tensor
 from .._ops import torch_internals
 from ..checks import is_capturing
 
-MOST_CHANGES = 256  # between a forward pass and its backward
+# How many changes, or snapshots, may lie between a forward pass and its recomputation.
+MAX_CHANGES = 256
+
+# The number of a change that was made in another thread than the calls. It is after every node.
 UNNUMBERED = float("inf")
 
 
+class Change(NamedTuple):
+    """One change of gamma.
+
+    Attributes:
+        next_node: the number of the first node that was made after the change, or UNNUMBERED.
+        old_gamma: the value before it. In the oldest entry of a full log, None means forgotten.
+    """
+
+    next_node: float
+    old_gamma: Tensor | None
+
+
 class Snapshot(NamedTuple):
-    """The gamma of one call."""
+    """The gamma of one call, for use with CUDA graphs.
 
-    node: int  # the number of the call's first node
-    gamma: Tensor | None  # None stands for all the calls that have been forgotten
+    Attributes:
+        first_node: the number of the call's first node.
+        gamma: a copy. In the oldest entry of a full log, None stands for all the forgotten calls.
+    """
+
+    first_node: int
+    gamma: Tensor | None
 
 
-class History:
+class Recomputation(NamedTuple):
+    """A pass that is being repeated.
+
+    Attributes:
+        backward: the running backward, and the node in it that asked for the pass.
+        gamma: what every call of the layer in this pass gets.
+    """
+
+    backward: torch_internals.Backward
+    gamma: Tensor
+
+
+class GammaHistory:
+    """The earlier values of one layer's gamma."""
+
     def __init__(self) -> None:
-        self.changes: deque[tuple[float, Tensor | None]] = (
-            deque()
-        )  # (next node, gamma before it, if still known)
-        self.thread: int | None = (
-            None  # each thread numbers its nodes apart, and the changes use this one's
-        )
-        self.is_used = False  # whether there has been a call since the last change
-        self.is_in_flight = (
-            False  # whether a call since the last recomputation may yet be recomputed
-        )
-        self.changed_in_flight = False
-        self.is_lost = (
-            False  # whether the changes that such a call needs were numbered by another thread
-        )
-        self.serves_compiled_code = False
+        # The log, oldest first, and the thread whose node numbers it uses.
+        self.changes: deque[Change] = deque()
+        self.thread: int | None = None
+        # A value that no call has used is never needed again, so it is not logged.
+        self.called_since_change = False
+        # The latest recomputation in the running backward.
+        self.recomputation: Recomputation | None = None
+
+        # These three detect a log that was cleared while it was needed. Each leads to the next, and
+        # a recomputation resets them all.
+        # There has been a call that may yet be recomputed.
+        self.has_pending_call = False
+        # Gamma has changed since that call.
+        self.has_pending_change = False
+        # Another thread has called the layer since that change, which cleared the log.
+        self.has_lost_change = False
+
+        # The snapshots, oldest first, and whether a CUDA graph has captured a change of gamma.
         self.snapshots: deque[Snapshot] = deque()
-        self.is_set_by_graph = (
-            False  # whether a CUDA graph has recorded a change, which any replay may repeat
-        )
-        self.recomputing: tuple[torch_internals.Backward, Tensor] | None = (
-            None  # the latest in the running backward, and its gamma
-        )
+        self.is_changed_by_graph = False
+
+        # Whether compiled code has asked for gamma. See `change_gamma`.
+        self.serves_compiled_code = False
 
     def record_change(self, gamma: Tensor) -> None:
-        """Call this before gamma is overwritten."""
-        self.is_set_by_graph |= is_capturing(gamma)
-        if self.is_used:
-            if self.thread != get_ident():
-                self.thread = None
-            self.changes.append(
-                (torch_internals.next_node() if self.thread else UNNUMBERED, gamma.detach().clone())
-            )
-            if len(self.changes) > MOST_CHANGES + 1:
-                self.changes.popleft()
-                self.changes[0] = self.changes[0][0], None
-            self.is_used, self.changed_in_flight = False, self.is_in_flight
-        # A checkpointed function that sets gamma itself gets what it sets. A hook runs with gradients off.
-        if torch.is_grad_enabled() and (backward := torch_internals.running_backward()):
-            self._remember(backward, gamma)
+        """Note that the buffer `gamma` is about to be overwritten."""
+        self.is_changed_by_graph |= is_capturing(gamma)
 
-    def in_force(self, gamma: Tensor) -> Tensor:
-        if backward := torch_internals.running_backward():
-            return self._recall(backward, gamma)
+        if self.called_since_change:
+            next_node: float
+            if self.thread == get_ident():
+                next_node = torch_internals.next_node()
+            else:
+                # This thread's numbers say nothing about the caller's nodes. With no thread, the
+                # log starts again at the next call.
+                next_node = UNNUMBERED
+                self.thread = None
+            self.changes.append(Change(next_node, gamma.detach().clone()))
+            # One entry beyond the limit stays, to mark where the forgotten values end.
+            if len(self.changes) > MAX_CHANGES + 1:
+                self.changes.popleft()
+                self.changes[0] = Change(self.changes[0].next_node, None)
+            self.called_since_change = False
+            self.has_pending_change = self.has_pending_call
+
+        # A checkpointed function may set gamma itself. When it is repeated, its later calls must
+        # get what it sets, so they read the buffer. A backward hook that sets gamma is not such a
+        # function, and is told apart by running with gradients off.
+        if torch.is_grad_enabled():
+            backward = torch_internals.running_backward()
+            if backward is not None:
+                self._start_recomputation(backward, gamma)
+
+    def gamma_for_call(self, gamma: Tensor) -> Tensor:
+        """Note a call of the layer, and return its gamma: the buffer `gamma`, or an old value."""
+        backward = torch_internals.running_backward()
+        if backward is not None:
+            return self._gamma_for_recomputation(backward, gamma)
+
         if self.thread != get_ident():
-            self.is_lost |= self.changed_in_flight
-            self.thread = get_ident()
-            self.changes.clear()
-            self.snapshots.clear()
-        self.is_used, self.recomputing = True, None
-        self.is_in_flight |= torch_internals.may_be_recomputed()
-        if self._needs_snapshots(gamma) and torch_internals.may_be_recomputed():
+            self._restart_in_this_thread()
+        self.called_since_change = True
+        self.recomputation = None
+        may_be_recomputed = torch_internals.may_be_recomputed()
+        self.has_pending_call |= may_be_recomputed
+        if may_be_recomputed and self._needs_snapshots(gamma):
             self._take_snapshot(gamma)
         return gamma
 
-    def _needs_snapshots(self, gamma: Tensor) -> bool:
-        return self.is_set_by_graph or is_capturing(gamma)
+    def _restart_in_this_thread(self) -> None:
+        """Forget what was numbered by another thread."""
+        self.has_lost_change |= self.has_pending_change
+        self.thread = get_ident()
+        self.changes.clear()
+        self.snapshots.clear()
 
-    def _take_snapshot(self, gamma: Tensor) -> None:
-        node = torch_internals.next_node()
-        if (
-            not torch.is_grad_enabled()
-        ):  # the call is inside an autograd Function, whose node has already been made
-            node -= 1
-        self.snapshots.append(Snapshot(node, gamma.detach().clone()))
-        if len(self.snapshots) > MOST_CHANGES + 1:
-            self.snapshots.popleft()
-            self.snapshots[0] = Snapshot(self.snapshots[0].node, None)
+    # Recomputation.
 
-    def _snapshot_for(self, node: int) -> Snapshot | None:
-        """A reentrant checkpoint's node comes before its calls. Any other node that asks comes after them."""
-        if torch_internals.is_in_reentrant_checkpoint():
-            return next((each for each in self.snapshots if each.node >= node), None)
-        return next(
-            (each for each in reversed(self.snapshots) if each.node <= node or each.gamma is None),
-            None,
-        )
+    def _gamma_for_recomputation(
+        self, backward: torch_internals.Backward, present: Tensor
+    ) -> Tensor:
+        if self.recomputation is not None:
+            is_same_pass = self.recomputation.backward == backward
+            # A nested checkpoint starts a backward of its own, over nodes that the outer
+            # recomputation has just made. Their numbers are too late to date the original pass.
+            is_nested = self.recomputation.backward.task != backward.task
+            if is_same_pass or is_nested:
+                return self.recomputation.gamma
 
-    def _gamma_at(self, node: int, present: Tensor) -> Tensor | None:
-        if self._needs_snapshots(present) and (snapshot := self._snapshot_for(node)):
-            return snapshot.gamma
-        gamma: Tensor | None = present
-        for next_node, before in reversed(self.changes):
-            if next_node <= node:
-                break
-            gamma = before
-            if next_node == UNNUMBERED:
-                break
-        return gamma
-
-    def _recall(self, backward: torch_internals.Backward, present: Tensor) -> Tensor:
-        # Nested checkpoints start a backward of their own, over nodes that the outer recomputation has just made.
-        if self.recomputing and (
-            self.recomputing[0] == backward or self.recomputing[0].task != backward.task
-        ):
-            return self.recomputing[1]
         gamma = self._gamma_at(backward.node, present)
         if gamma is None and self._needs_snapshots(present):
             raise RuntimeError(
-                f"with CUDA graphs, a checkpointed forward pass and its backward can be at most {MOST_CHANGES} calls "
-                "of the layer apart. The gamma that this pass had is no longer known"
+                "with CUDA graphs, a checkpointed forward pass and its backward can be at most "
+                f"{MAX_CHANGES} calls of the layer apart. The gamma that this pass had is no "
+                "longer known"
             )
-        is_lost = self.is_lost
-        self.is_in_flight = self.changed_in_flight = self.is_lost = False
-        if gamma is None or is_lost:
-            cause = (
-                "while several threads used the layer"
-                if is_lost
-                else f"more than {MOST_CHANGES} times"
-            )
-            raise RuntimeError(
-                f"gamma was set {cause} between a checkpointed forward pass and its backward, so the value that the "
-                "pass had is not known. Set gamma after backward instead"
-            )
-        self._remember(backward, gamma)
+
+        has_lost_change = self.has_lost_change
+        self.has_pending_call = False
+        self.has_pending_change = False
+        self.has_lost_change = False
+        if has_lost_change:
+            raise _unknown_gamma_error("while several threads used the layer")
+        if gamma is None:
+            raise _unknown_gamma_error(f"more than {MAX_CHANGES} times")
+
+        self._start_recomputation(backward, gamma)
         return gamma
 
-    def _remember(self, backward: torch_internals.Backward, gamma: Tensor) -> None:
-        if self.recomputing is None:
-            torch_internals.after_backward(lambda: setattr(self, "recomputing", None))
-        elif self.recomputing[0].task != backward.task:
-            backward = self.recomputing[0]
-        self.recomputing = backward, gamma
+    def _gamma_at(self, node: int, present: Tensor) -> Tensor | None:
+        """The gamma of the pass that made this node, or None if it has been forgotten."""
+        if self._needs_snapshots(present):
+            snapshot = self._snapshot_for(node)
+            if snapshot is not None:
+                return snapshot.gamma
+
+        # Undo, newest first, the changes that came after the node.
+        gamma: Tensor | None = present
+        for change in reversed(self.changes):
+            if change.next_node <= node:
+                break
+            gamma = change.old_gamma
+            # A change from another thread is taken to be the first one after the node.
+            if change.next_node == UNNUMBERED:
+                break
+        return gamma
+
+    def _start_recomputation(self, backward: torch_internals.Backward, gamma: Tensor) -> None:
+        """Give this gamma to the remaining calls of the pass that is being repeated."""
+        if self.recomputation is None:
+            torch_internals.after_backward(self._end_recomputation)
+        elif self.recomputation.backward.task != backward.task:
+            # A nested backward is a part of the outer recomputation.
+            backward = self.recomputation.backward
+        self.recomputation = Recomputation(backward, gamma)
+
+    def _end_recomputation(self) -> None:
+        self.recomputation = None
+
+    # CUDA graphs.
+
+    def _needs_snapshots(self, gamma: Tensor) -> bool:
+        return self.is_changed_by_graph or is_capturing(gamma)
+
+    def _take_snapshot(self, gamma: Tensor) -> None:
+        first_node = torch_internals.next_node()
+        # With gradients off, the call is inside an autograd Function, such as a reentrant
+        # checkpoint, whose node has already been made.
+        if not torch.is_grad_enabled():
+            first_node -= 1
+        self.snapshots.append(Snapshot(first_node, gamma.detach().clone()))
+        if len(self.snapshots) > MAX_CHANGES + 1:
+            self.snapshots.popleft()
+            self.snapshots[0] = Snapshot(self.snapshots[0].first_node, None)
+
+    def _snapshot_for(self, node: int) -> Snapshot | None:
+        """The snapshot of the pass that made this node, or None if that pass took none."""
+        # A reentrant checkpoint's node is made before the calls inside it.
+        if torch_internals.is_in_reentrant_checkpoint():
+            for snapshot in self.snapshots:
+                if snapshot.first_node >= node:
+                    return snapshot
+            return None
+
+        # Any other node that asks for a recomputation is made after them.
+        for snapshot in reversed(self.snapshots):
+            if snapshot.first_node <= node or snapshot.gamma is None:
+                return snapshot
+        return None
 
 
-# By storage, since compiled code knows no more of a layer than its tensors. Copies and pickles start afresh.
-_histories: WeakKeyDictionary[torch.UntypedStorage, History] = WeakKeyDictionary()
+def _unknown_gamma_error(how: str) -> RuntimeError:
+    return RuntimeError(
+        f"gamma was set {how} between a checkpointed forward pass and its backward, so the value "
+        "that the pass had is not known. Set gamma after backward instead"
+    )
 
 
-def history_of(gamma: Tensor) -> History:
+# A history is found by the storage of gamma's buffer, since an operator in compiled code sees the
+# layer's tensors and not the layer. A copied or unpickled layer therefore starts with none.
+_histories: WeakKeyDictionary[torch.UntypedStorage, GammaHistory] = WeakKeyDictionary()
+
+
+def _history_of(gamma: Tensor) -> GammaHistory:
     try:
         storage = gamma.untyped_storage()
-    except (
-        NotImplementedError
-    ):  # a transform's stand-in for gamma has no storage, and lasts for one call
-        return History()
-    return _histories.get(storage) or _histories.setdefault(storage, History())
+    except NotImplementedError:
+        # Under torch.func, gamma may be a wrapper that has no storage and lasts for one call.
+        return GammaHistory()
+    history = _histories.get(storage)
+    if history is None:
+        history = _histories.setdefault(storage, GammaHistory())
+    return history
 
 
-def pass_on_history(gamma: Tensor, successor: Tensor) -> None:
-    _histories[successor.untyped_storage()] = history_of(gamma)
+# What the layer calls.
 
 
 def gamma_in_force(gamma: Tensor) -> Tensor:
-    """`gamma` itself, unless this call repeats an earlier one that had another value."""
+    """The gamma that a call of the layer must compute with.
+
+    Args:
+        gamma: the layer's 0-d buffer.
+
+    Returns:
+        Its present value, unless this call repeats an earlier one that had another.
+    """
     if not torch.compiler.is_compiling():
-        return history_of(gamma).in_force(gamma)
-    return gamma if _cannot_ask(gamma) else torch.ops.tel_triton.gamma_in_force(gamma)
+        return _history_of(gamma).gamma_for_call(gamma)
+    if _can_use_operators(gamma):
+        return torch.ops.tel_triton.gamma_in_force(gamma)
+    return gamma
 
 
 def change_gamma(gamma: Tensor, value: float | Tensor) -> float | Tensor:
-    """Returns the value in a form that can be kept. What a compiled CUDA graph computes lasts only until its replay."""
-    if not torch.compiler.is_compiling():
-        (history := history_of(gamma)).record_change(gamma)
-        # A compiled backward may ask for gamma again, and autograd would refuse it one that it saw change.
-        (gamma.data if history.serves_compiled_code else gamma).fill_(value)
-        return value
+    """Overwrite gamma in place, and log its old value.
+
+    Args:
+        gamma: the layer's 0-d float64 buffer.
+        value: a float or a 0-d tensor.
+
+    Returns:
+        `value`, in a form that is safe to keep.
+    """
+    if torch.compiler.is_compiling():
+        return _change_gamma_in_compiled_code(gamma, value)
+
+    history = _history_of(gamma)
+    history.record_change(gamma)
+    if history.serves_compiled_code:
+        # A compiled backward may have saved the buffer, in order to ask for gamma again. Autograd
+        # refuses a saved tensor that it has seen change, and it does not see a write to `data`.
+        gamma.data.fill_(value)
+    else:
+        gamma.fill_(value)
+    return value
+
+
+def pass_on_history(old_buffer: Tensor, new_buffer: Tensor) -> None:
+    """Keep gamma's history when a cast or a move replaces its buffer."""
+    _histories[new_buffer.untyped_storage()] = _history_of(old_buffer)
+
+
+# torch.compile.
+
+
+def _change_gamma_in_compiled_code(gamma: Tensor, value: float | Tensor) -> float | Tensor:
     new_gamma = torch.ones_like(gamma) * value
-    if not _cannot_ask(gamma):
-        new_gamma = torch.ops.tel_triton.record_change(
-            gamma, new_gamma
-        )  # it runs outside the graphs and their pool
-    gamma.view(1).copy_(
-        new_gamma
-    )  # PyTorch 2.13 compiles away a write to a 0-d float64 tensor on the CPU
+    if _can_use_operators(gamma):
+        new_gamma = torch.ops.tel_triton.record_change(gamma, new_gamma)
+    # The write goes through a view, since PyTorch 2.13 compiles away a write to a 0-d float64
+    # tensor on the CPU.
+    gamma.view(1).copy_(new_gamma)
+
+    # Under mode="reduce-overhead", `value` may lie in a CUDA graph's memory pool, which the next
+    # replay overwrites. The operator's result is allocated outside the graphs, so it lasts.
     if isinstance(value, Tensor) and value.device == gamma.device:
         return new_gamma
     return value
 
 
-# Compiled code runs none of the layer's Python, so it reaches the history through operators.
+def _can_use_operators(gamma: Tensor) -> bool:
+    """The operators have no derivative or batching rule, and an exported program has no history."""
+    return not (
+        torch_internals.is_exporting() or torch_internals.is_transformed() or gamma.requires_grad
+    )
 
 
-def _cannot_ask(gamma: Tensor) -> bool:
-    return torch_internals.is_exporting() or torch_internals.is_transformed() or gamma.requires_grad
+def _gamma_in_force_operator(gamma: Tensor) -> Tensor:
+    history = _history_of(gamma)
+    history.serves_compiled_code = True
+    # An operator may not return its own input.
+    return history.gamma_for_call(gamma).clone()
 
 
-def _gamma_in_force(gamma: Tensor) -> Tensor:
-    (history := history_of(gamma)).serves_compiled_code = True
-    return history.in_force(gamma).clone()
+def _record_change_operator(gamma: Tensor, value: Tensor) -> Tensor:
+    _history_of(gamma).record_change(gamma)
+    # The new value passes through, since a compiler drops an operator whose result is not used.
+    return value.clone()
 
 
-def _record_change(gamma: Tensor, value: Tensor) -> Tensor:
-    history_of(gamma).record_change(gamma)
-    return value.clone()  # a compiler drops an operator whose result is not used
+# A replay would skip the operators' Python, so mode="reduce-overhead" must leave them out of its
+# CUDA graphs.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
 
-
-# A CUDA graph's replay would skip their bookkeeping, so mode="reduce-overhead" must leave them out of its graphs.
-_RUNS_PYTHON = (torch.Tag.cudagraph_unsafe,)
-
-torch.library.define("tel_triton::gamma_in_force", "(Tensor gamma) -> Tensor", tags=_RUNS_PYTHON)
-torch.library.impl("tel_triton::gamma_in_force", "default", _gamma_in_force)
+torch.library.define("tel_triton::gamma_in_force", "(Tensor gamma) -> Tensor", tags=_TAGS)
+torch.library.impl("tel_triton::gamma_in_force", "default", _gamma_in_force_operator)
 torch.library.register_fake("tel_triton::gamma_in_force", lambda gamma: torch.empty_like(gamma))
+
 torch.library.define(
-    "tel_triton::record_change", "(Tensor gamma, Tensor value) -> Tensor", tags=_RUNS_PYTHON
+    "tel_triton::record_change", "(Tensor gamma, Tensor value) -> Tensor", tags=_TAGS
 )
-torch.library.impl("tel_triton::record_change", "default", _record_change)
+torch.library.impl("tel_triton::record_change", "default", _record_change_operator)
 torch.library.register_fake(
     "tel_triton::record_change", lambda gamma, value: torch.empty_like(value)
 )
