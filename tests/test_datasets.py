@@ -1,4 +1,4 @@
-"""Loading, checking and downloading, on small files made here and a loopback server."""
+"""Loading, checking and downloading data sets, with small files made here and a loopback server."""
 
 import gzip
 import hashlib
@@ -15,106 +15,116 @@ from tel_triton import datasets
 from tel_triton.datasets import DataError, Examples, load_images, load_pmlb, standardise
 
 HEART = "pmlb/heart_c/heart_c.tsv.gz"
-# As in PMLB, the target is not last, and its labels do not start at 0.
+
+# As in PMLB, the target is not the last column, and its labels do not start at 0.
 TABLE = gzip.compress(b"a\ttarget\tb\n1\t7\t0.5\n2\t-1\t1.5\n3\t7\t2.5\n")
 
 
-def put(file, content):
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_bytes(content)
-
-
-def idx(array):
-    return bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.tobytes()
-
-
 @pytest.fixture(autouse=True)
-def server(tmp_path, monkeypatch):
-    """Every address points at tmp_path/remote, and every folder into tmp_path."""
+def _local_server(tmp_path, monkeypatch):
+    """Serve every address from tmp_path/remote, and move every data folder into tmp_path."""
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path / "remote")
     with HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
         urls = f"http://127.0.0.1:{server.server_port}/" + datasets.FILES.index
         monkeypatch.setattr(datasets, "FILES", datasets.FILES.assign(url=urls))
         monkeypatch.setattr(datasets, "SYSTEM_FOLDER", tmp_path / "system")
         monkeypatch.setenv("TEL_TRITON_DATA", str(tmp_path / "local"))
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        yield server
+        yield
         server.shutdown()
 
 
-@pytest.fixture
-def publish(tmp_path):
-    def publish(folder, path, content, checksum_of=None):
-        put(tmp_path / folder / path, content)
-        datasets.FILES.loc[path, "sha256"] = hashlib.sha256(checksum_of or content).hexdigest()
-
-    return publish
+def write(file, content):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(content)
 
 
-def test_labels_are_recoded_and_taken_out_of_the_features(publish):
-    publish("local", HEART, TABLE)
+def publish(folder, path, content, checksum_of=None):
+    """Put a data file in a folder, and list a checksum for it: by default, its own."""
+    write(folder / path, content)
+    datasets.FILES.loc[path, "sha256"] = hashlib.sha256(checksum_of or content).hexdigest()
+
+
+# Examples.
+
+
+def test_a_seed_holds_out_30_percent_of_each_class_with_their_labels():
+    # Each row's feature is its index. The first 180 rows are of class 0, and the last 20 of 1.
+    indices = np.arange(200)
+    examples = Examples(indices[:, None], indices // 180)
+    distinct_test_parts = set()
+    for seed in (0, 0, 1, 2, 3):
+        training, test = examples.divide(seed)
+        assert sorted([*training.x.flat, *test.x.flat]) == list(indices)
+        assert np.bincount(test.y).tolist() == [54, 6]
+        assert (test.x[:, 0] // 180 == test.y).all()
+        distinct_test_parts.add(test.x.tobytes())
+    assert len(distinct_test_parts) == 4
+
+
+@pytest.mark.parametrize(("limit", "kept"), [(50, 50), (199, 200), (500, 200), (None, 200)])
+def test_at_most_keeps_every_row_if_too_few_would_be_dropped_to_stratify(limit, kept):
+    indices = np.arange(200)
+    examples = Examples(indices[:, None], indices // 180)
+    assert len(examples.at_most(limit).y) == kept
+
+
+@pytest.mark.parametrize("offset", [1e6, -1e6])
+def test_the_size_of_real_targets_does_not_decide_how_many_rows_are_kept(offset):
+    indices = np.arange(200)
+    examples = Examples(indices[:, None], indices + offset)
+    for limit, kept in [(50, 50), (199, 199), (200, 200), (500, 200), (None, 200)]:
+        assert len(examples.at_most(limit).y) == kept
+
+
+def test_test_rows_are_scaled_as_the_training_rows_are():
+    training = Examples(np.array([[1.0], [5.0]]), None)
+    test = Examples(np.array([[7.0], [9.0]]), None)
+    scaled_training, scaled_test = standardise(training, test)
+    assert scaled_training.x.tolist() == [[-1], [1]]
+    assert scaled_test.x.tolist() == [[2], [3]]
+
+
+# Tables.
+
+
+def test_labels_are_recoded_and_taken_out_of_the_features(tmp_path):
+    publish(tmp_path / "local", HEART, TABLE)
     x, y = load_pmlb("heart_c")
-    assert (x.dtype, y.dtype) == (np.float32, np.int64)
+    assert x.dtype == np.float32
     assert x.tolist() == [[1, 0.5], [2, 1.5], [3, 2.5]]
+    assert y.dtype == np.int64
     assert y.tolist() == [1, 0, 1]
 
 
-def test_regression_targets_keep_their_values(publish):
-    publish("local", "pmlb/503_wind/503_wind.tsv.gz", TABLE)
+def test_regression_targets_keep_their_values(tmp_path):
+    publish(tmp_path / "local", "pmlb/503_wind/503_wind.tsv.gz", TABLE)
     _, y = load_pmlb("503_wind")
     assert y.dtype == np.float32
     assert y.tolist() == [7, -1, 7]
 
 
-def test_a_seed_holds_out_30_percent_of_each_class_with_their_labels():
-    examples = Examples(np.arange(200)[:, None], np.arange(200) // 180)
-    tests = set()
-    for seed in (0, 0, 1, 2, 3):
-        training, test = examples.divide(seed)
-        assert sorted([*training.x.flat, *test.x.flat]) == list(range(200))
-        assert np.bincount(test.y).tolist() == [54, 6]
-        assert (test.x[:, 0] // 180 == test.y).all()
-        tests.add(test.x.tobytes())
-    assert len(tests) == 4
-    assert [len(examples.at_most(rows).y) for rows in (50, 199, 500, None)] == [50, 200, 200, 200]
-
-
-@pytest.mark.parametrize("offset", [1e6, -1e6])
-def test_the_size_of_real_targets_does_not_decide_how_many_rows_are_kept(offset):
-    examples = Examples(np.arange(200)[:, None], np.arange(200) + offset)
-    assert [len(examples.at_most(rows).y) for rows in (50, 199, 200, 500, None)] == [
-        50,
-        199,
-        200,
-        200,
-        200,
-    ]
-
-
-def test_test_rows_are_scaled_as_the_training_rows_are():
-    training, test = standardise(
-        Examples(np.array([[1.0], [5]]), None), Examples(np.array([[7.0], [9]]), None)
-    )
-    assert (training.x.tolist(), test.x.tolist()) == ([[-1], [1]], [[2], [3]])
-
-
 @pytest.mark.parametrize(
-    ("load", "known"), [(load_pmlb, "spambase"), (load_images, "fashion-mnist")]
+    ("load", "known_name"), [(load_pmlb, "spambase"), (load_images, "fashion-mnist")]
 )
-def test_an_unknown_name_is_told_the_known_ones(load, known):
-    with pytest.raises(ValueError, match=f"{known}.*got 'iris'"):
+def test_the_error_for_an_unknown_name_lists_the_known_ones(load, known_name):
+    with pytest.raises(ValueError, match=f"{known_name}.*got 'iris'"):
         load("iris")
 
 
-def test_a_download_is_cached(publish, tmp_path):
-    publish("remote", HEART, TABLE)
-    first, _ = load_pmlb("heart_c")
+# Downloads and checksums.
+
+
+def test_a_download_is_cached(tmp_path):
+    publish(tmp_path / "remote", HEART, TABLE)
+    downloaded = load_pmlb("heart_c")
     (tmp_path / "remote" / HEART).unlink()
-    assert load_pmlb("heart_c")[0].tolist() == first.tolist()
+    assert load_pmlb("heart_c").x.tolist() == downloaded.x.tolist()
     assert (tmp_path / "cache/tel-triton" / HEART).read_bytes() == TABLE
-    assert not (tmp_path / "local").exists()  # it may be read-only
+    # The user's own folder may be read-only.
+    assert not (tmp_path / "local").exists()
 
 
 def test_a_failed_download_says_which_file_to_put_where(tmp_path):
@@ -124,57 +134,76 @@ def test_a_failed_download_says_which_file_to_put_where(tmp_path):
     assert str(tmp_path / "local" / HEART) in str(error.value)
 
 
-def test_a_wrong_download_is_not_kept(publish, tmp_path):
-    publish("remote", HEART, b"<html>Sign in</html>", checksum_of=TABLE)
+def test_a_wrong_download_is_not_kept(tmp_path):
+    publish(tmp_path / "remote", HEART, b"<html>Sign in</html>", checksum_of=TABLE)
     with pytest.raises(DataError, match="checksum"):
         load_pmlb("heart_c")
     assert not any(file.is_file() for file in (tmp_path / "cache").rglob("*"))
 
 
-def test_a_wrong_local_file_is_refused_and_left_alone(publish, tmp_path):
-    publish("local", HEART, TABLE[:-1], checksum_of=TABLE)
+def test_a_wrong_local_file_is_refused_and_left_alone(tmp_path):
+    truncated = TABLE[:-1]
+    publish(tmp_path / "local", HEART, truncated, checksum_of=TABLE)
     with pytest.raises(DataError, match="checksum"):
         load_pmlb("heart_c")
-    assert (tmp_path / "local" / HEART).read_bytes() == TABLE[:-1]
+    assert (tmp_path / "local" / HEART).read_bytes() == truncated
 
 
-@pytest.mark.parametrize("folder", ["local", "system", "remote"])
-def test_idx_files_are_checked_by_their_contents(publish, folder):
-    pixels, labels = (
-        np.arange(5 * 2 * 3, dtype=np.uint8).reshape(5, 2, 3),
-        np.arange(5, dtype=np.uint8),
-    )
-    for part, rows in (("train", slice(3)), ("t10k", slice(3, 5))):
-        for kind, array in (("images-idx3", pixels), ("labels-idx1", labels)):
-            content = idx(array[rows])
-            publish(
-                folder, f"mnist/{part}-{kind}-ubyte.gz", gzip.compress(content), checksum_of=content
-            )
-    train, test = load_images("mnist")
-    assert train.x.tolist() == pixels[:3, None].tolist()
+# Images.
+
+
+def publish_idx(folder, path, array):
+    unsigned_byte_code = 8
+    header = bytes([0, 0, unsigned_byte_code, array.ndim])
+    sizes = np.array(array.shape, ">u4").tobytes()
+    content = header + sizes + array.tobytes()
+    publish(folder, path, gzip.compress(content), checksum_of=content)
+
+
+@pytest.mark.parametrize("source", ["local", "system", "remote"])
+def test_idx_files_are_checked_by_their_contents(tmp_path, source):
+    pixels = np.arange(5 * 2 * 3, dtype=np.uint8).reshape(5, 2, 3)
+    labels = np.arange(5, dtype=np.uint8)
+    folder = tmp_path / source
+    publish_idx(folder, "mnist/train-images-idx3-ubyte.gz", pixels[:3])
+    publish_idx(folder, "mnist/train-labels-idx1-ubyte.gz", labels[:3])
+    publish_idx(folder, "mnist/t10k-images-idx3-ubyte.gz", pixels[3:])
+    publish_idx(folder, "mnist/t10k-labels-idx1-ubyte.gz", labels[3:])
+
+    training, test = load_images("mnist")
+    assert training.x.tolist() == pixels[:3, None].tolist()
+    assert training.y.tolist() == [0, 1, 2]
     assert test.x.tolist() == pixels[3:, None].tolist()
-    assert (train.y.tolist(), test.y.tolist()) == ([0, 1, 2], [3, 4])
+    assert test.y.tolist() == [3, 4]
 
 
 @pytest.mark.parametrize(
-    "content", [b"not gzip", gzip.compress(bytes(100))[:-9]], ids=["plain", "cut"]
+    "content", [b"not gzip", gzip.compress(bytes(100))[:-9]], ids=["not gzip", "truncated"]
 )
 def test_a_damaged_idx_file_is_named(tmp_path, content):
-    put(tmp_path / "local/mnist/train-images-idx3-ubyte.gz", content)
+    write(tmp_path / "local/mnist/train-images-idx3-ubyte.gz", content)
     with pytest.raises(DataError, match=r"train-images-idx3-ubyte\.gz does not match"):
         load_images("mnist")
 
 
-def test_cifar_batches_are_read_in_order_with_channels_first(publish):
+def test_cifar_batches_are_read_in_order_with_channels_first(tmp_path):
+    # Each batch has one image, whose label tells the batch. The archive lists them out of order.
+    label_of_batch = {"test_batch": 9}
+    for number in (3, 1, 5, 2, 4):
+        label_of_batch[f"data_batch_{number}"] = number
+    pixels = [10] * 1024 + [20] * 1024 + [30] * 1024
+
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
-        for label, name in [(9, "test_batch"), *((i, f"data_batch_{i}") for i in (3, 1, 5, 2, 4))]:
-            record = bytes([label] + [10] * 1024 + [20] * 1024 + [30] * 1024)
-            member = tarfile.TarInfo(f"cifar-10-batches-bin/{name}.bin")
+        for batch, label in label_of_batch.items():
+            record = bytes([label, *pixels])
+            member = tarfile.TarInfo(f"cifar-10-batches-bin/{batch}.bin")
             member.size = len(record)
             archive.addfile(member, io.BytesIO(record))
-    publish("remote", "cifar-10/cifar-10-binary.tar.gz", buffer.getvalue())
-    train, test = load_images("cifar-10")
-    assert (train.y.tolist(), test.y.tolist()) == ([1, 2, 3, 4, 5], [9])
-    assert train.x.shape == (5, 3, 32, 32)
-    assert train.x.mean((0, 2, 3)).tolist() == [10, 20, 30]
+    publish(tmp_path / "remote", "cifar-10/cifar-10-binary.tar.gz", buffer.getvalue())
+
+    training, test = load_images("cifar-10")
+    assert training.y.tolist() == [1, 2, 3, 4, 5]
+    assert test.y.tolist() == [9]
+    assert training.x.shape == (5, 3, 32, 32)
+    assert training.x.mean(axis=(0, 2, 3)).tolist() == [10, 20, 30]

@@ -1,7 +1,10 @@
-"""Run by test_several_devices.py under torchrun: each way of sharding gives what one process gives on all the rows."""
+"""Checks that each way of sharding a model gives what one process gives on all the rows.
+
+test_several_devices.py runs this under torchrun, on two ranks. In FSDP's words, a *unit* is a
+module that `fully_shard` was called on. The root is always one.
+"""
 
 import sys
-from itertools import product
 from pathlib import Path
 
 import torch
@@ -16,106 +19,157 @@ from torch.utils.checkpoint import checkpoint
 import tel_triton as tel
 from examples.sharded import finish, train
 
+NUM_RANKS = 2
+
+# The units that the layer may belong to, as paths in `Network`.
+LAYER = "block.0"
+BLOCK = "block"
+ROOT = ""
+
 
 class Network(nn.Module):
-    def __init__(self, trees):
+    def __init__(self, num_trees):
         super().__init__()
         self.body = nn.Linear(3, 4)
-        self.block = nn.Sequential(tel.TreeEnsemble(4, 2, trees, 2, gamma=0.7))
+        self.block = nn.Sequential(tel.TreeEnsemble(4, 2, num_trees, depth=2, gamma=0.7))
 
-    def forward(self, x, penalise=False):
+    @property
+    def layer(self):
+        return self.block[0]
+
+    def forward(self, x, with_penalty=False):
+        """The layer's input, and a loss."""
         features = self.body(x)
-        return features, self.block(features).square().mean() + (
-            penalise and self.block[0].routing_entropy(features)
-        )
+        loss = self.block(features).square().mean()
+        if with_penalty:
+            loss = loss + self.layer.routing_entropy(features)
+        return features, loss
 
 
-def inside(model, x):
-    return model(x, True)[1]
+# Losses that call the penalty at different moments.
 
 
-def outside(model, x):
+def penalty_inside_forward(model, x):
+    _, loss = model(x, with_penalty=True)
+    return loss
+
+
+def penalty_after_forward(model, x):
     features, loss = model(x)
-    return loss + model.block[0].routing_entropy(features)
+    return loss + model.layer.routing_entropy(features)
 
 
-def alone(model, x):
+def checkpointed_penalty(model, x):
+    features, loss = model(x)
+    return loss + checkpoint(model.layer.routing_entropy, features, use_reentrant=False)
+
+
+def penalty_alone(model, x):
     with torch.no_grad():
         features, _ = model(x)
-    return model.block[0].routing_entropy(features)
+    return model.layer.routing_entropy(features)
 
 
-def first(model, x):
-    with torch.no_grad():
-        features, _ = model(x)
-    return model.block[0].routing_entropy(features) + model(x)[1]
+def penalty_before_forward(model, x):
+    penalty = penalty_alone(model, x)
+    _, loss = model(x)
+    return penalty + loss
 
 
-def checkpointed(model, x):
-    features, loss = model(x)
-    return loss + checkpoint(model.block[0].routing_entropy, features, use_reentrant=False)
+def seeded_network(num_trees):
+    torch.manual_seed(0)
+    model = Network(num_trees)
+    nn.init.normal_(model.layer.leaf_weight)
+    return model
 
 
-def pair(unit, trees=3, **options):
-    """A plain model, and the same with the root and this part of it sharded."""
-    models = []
-    for _ in range(2):
-        torch.manual_seed(0)
-        models.append(Network(trees))
-        nn.init.normal_(models[-1].block[0].leaf_weight)
-    for name in dict.fromkeys([unit, ""]):
-        fully_shard(models[1].get_submodule(name), **options)
-    return models
+def plain_and_sharded(unit, num_trees=3, **options):
+    """A plain model, and an equal one whose layer belongs to this unit."""
+    plain = seeded_network(num_trees)
+    sharded = seeded_network(num_trees)
+    if unit != ROOT:
+        fully_shard(sharded.get_submodule(unit), **options)
+    fully_shard(sharded, **options)
+    return plain, sharded
 
 
-def compare(models, loss, tolerance=1e-5):
-    plain, sharded = models
+def assert_same_gradients(unit, loss_of, tolerance=1e-5, **options):
+    plain, sharded = plain_and_sharded(unit, **options)
     x = torch.randn(16, 3)
-    for _ in range(2):  # gradients accumulate
-        loss(plain, x).backward()
-        loss(sharded, x[dist.get_rank() :: 2]).backward()
-    for (name, expected), got in zip(plain.named_parameters(), sharded.parameters(), strict=True):
-        if expected.grad is not None and expected.grad.any():
-            error = (got.grad.full_tensor() - expected.grad).norm() / expected.grad.norm()
+    own_rows = x[dist.get_rank() :: NUM_RANKS]
+    # The second pass checks that gradients accumulate.
+    for _ in range(2):
+        loss_of(plain, x).backward()
+        loss_of(sharded, own_rows).backward()
+
+    for name, parameter in plain.named_parameters():
+        expected = parameter.grad
+        if expected is not None and expected.any():
+            gradient = sharded.get_parameter(name).grad.full_tensor()
+            error = (gradient - expected).norm() / expected.norm()
             assert error < tolerance, (name, error)
 
 
-def check_other_layouts():
-    mixed = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-    replicated = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
-    for unit in ("block.0", "block"):
-        compare(pair(unit, trees=1), outside)  # one rank holds nothing
-        compare(pair(unit, mesh=replicated), outside)
-        compare(pair(unit, mp_policy=mixed), outside, 0.1)
+def check_the_penalty(unit):
+    for reshard in (True, False):
+        losses = [penalty_inside_forward, penalty_after_forward, checkpointed_penalty]
+        # FSDP reduces no gradient for a weight that was left gathered, and is used before its
+        # unit's forward. The layer avoids that only if it is a unit itself.
+        if reshard or unit == LAYER:
+            losses += [penalty_before_forward, penalty_alone]
+        for loss_of in losses:
+            print(f"{unit=} {loss_of.__name__} {reshard=}", flush=True)
+            assert_same_gradients(unit, loss_of, reshard_after_forward=reshard)
 
 
 def check_the_report(unit):
-    x, (plain, sharded) = torch.randn(16, 3), pair(unit)
-    reports = [model.block[0].sparsity_report(model(x)[0]) for model in (plain, sharded)]
-    assert_close(*map(tuple, reports))
+    x = torch.randn(16, 3)
+
+    def report_of(model):
+        features, _ = model(x)
+        return tuple(model.layer.sparsity_report(features))
+
+    plain, sharded = plain_and_sharded(unit)
+    assert_close(report_of(plain), report_of(sharded))
+
+
+def check_other_layouts():
+    mixed_precision = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    replicated = init_device_mesh("cpu", (NUM_RANKS, 1), mesh_dim_names=("replicate", "shard"))
+    for unit in (LAYER, BLOCK):
+        # With one tree, one rank holds none.
+        assert_same_gradients(unit, penalty_after_forward, num_trees=1)
+        assert_same_gradients(unit, penalty_after_forward, mesh=replicated)
+        assert_same_gradients(unit, penalty_after_forward, tolerance=0.1, mp_policy=mixed_precision)
+
+
+def assert_same_weights(sharded, plain):
+    gathered = [parameter.full_tensor() for parameter in sharded.parameters()]
+    assert_close(gathered, list(plain.parameters()))
 
 
 def check_initialisation():
+    def new_layer():
+        return tel.TreeEnsemble(4, 2, num_trees=4, depth=2, gamma=0.3)
+
     with torch.device("meta"):
-        layer = fully_shard(tel.TreeEnsemble(4, 2, 4, 2, gamma=0.3))
+        sharded = fully_shard(new_layer())
     torch.manual_seed(0)
-    layer.to_empty(device="cpu").reset_parameters()
+    sharded.to_empty(device="cpu").reset_parameters()
     torch.manual_seed(0)
-    expected = tel.TreeEnsemble(4, 2, 4, 2, gamma=0.3)
-    assert_close(
-        [parameter.full_tensor() for parameter in layer.parameters()], list(expected.parameters())
-    )
-    assert layer.gamma == 0.3
+    plain = new_layer()
+    assert_same_weights(sharded, plain)
+    assert sharded.gamma == 0.3
+
     x = torch.randn(50, 4)
-    for each in (layer, expected):
+    for layer in (sharded, plain):
         torch.manual_seed(0)
-        each.init_from_data(x)
-    assert_close(
-        [parameter.full_tensor() for parameter in layer.parameters()], list(expected.parameters())
-    )
+        layer.init_from_data(x)
+    assert_same_weights(sharded, plain)
 
 
-def run_the_recipe(folder):
+def run_the_example(folder):
+    """Train in one run and in two, and leave whole.pt and resumed.pt for the test to compare."""
     for name, last_step in (("whole", 40), ("resumed", 15), ("resumed", 40)):
         train(folder / name, last_step, torch.device("cpu"))
         if dist.get_rank() == 0:
@@ -124,14 +178,10 @@ def run_the_recipe(folder):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    for unit in ("block.0", "block", ""):
-        for loss, reshard in product([inside, outside, checkpointed, first, alone], [True, False]):
-            # FSDP reduces no gradient of any weight that is used before a unit's forward and was left gathered.
-            if reshard or unit == "block.0" or loss not in (first, alone):
-                print(unit, loss.__name__, reshard, flush=True)
-                compare(pair(unit, reshard_after_forward=reshard), loss)
+    for unit in (LAYER, BLOCK, ROOT):
+        check_the_penalty(unit)
         check_the_report(unit)
     check_other_layouts()
     check_initialisation()
-    run_the_recipe(Path(sys.argv[1]))
+    run_the_example(Path(sys.argv[1]))
     finish()
