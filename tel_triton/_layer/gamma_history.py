@@ -52,8 +52,8 @@ Compiled code runs none of the layer's Python either. It reaches the history thr
 operators at the end of this file.
 """
 
+import threading
 from collections import deque
-from threading import get_ident
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -66,8 +66,23 @@ from ..checks import is_capturing
 # How many changes, or snapshots, may lie between a forward pass and its recomputation.
 MAX_CHANGES = 256
 
-# The number of a change that was made in another thread than the calls. It is after every node.
+# The number of a change that was made in another thread than the calls. Such a change is always the
+# last in the log, and comes after every pass that the log covers.
 UNNUMBERED = float("inf")
+
+
+class _ThisThread(threading.local):
+    """`token` is a different object in each thread.
+
+    `threading.get_ident` would not do. A new thread may get the identifier of one that has ended,
+    but numbers its nodes from 0 again.
+    """
+
+    def __init__(self) -> None:
+        self.token = object()
+
+
+_this_thread = _ThisThread()
 
 
 class Change(NamedTuple):
@@ -110,9 +125,9 @@ class GammaHistory:
     """The earlier values of one layer's gamma."""
 
     def __init__(self) -> None:
-        # The log, oldest first, and the thread whose node numbers it uses.
+        # The log, oldest first, and the token of the thread whose node numbers it uses.
         self.changes: deque[Change] = deque()
-        self.thread: int | None = None
+        self.thread: object | None = None
         # A value that no call has used is never needed again, so it is not logged.
         self.called_since_change = False
         # The latest recomputation in the running backward.
@@ -140,7 +155,7 @@ class GammaHistory:
 
         if self.called_since_change:
             next_node: float
-            if self.thread == get_ident():
+            if self.thread is _this_thread.token:
                 next_node = torch_internals.next_node()
             else:
                 # This thread's numbers say nothing about the caller's nodes. With no thread, the
@@ -169,7 +184,7 @@ class GammaHistory:
         if backward is not None:
             return self._gamma_for_recomputation(backward, gamma)
 
-        if self.thread != get_ident():
+        if self.thread is not _this_thread.token:
             self._restart_in_this_thread()
         self.called_since_change = True
         self.recomputation = None
@@ -182,7 +197,7 @@ class GammaHistory:
     def _restart_in_this_thread(self) -> None:
         """Forget what was numbered by another thread."""
         self.has_lost_change |= self.has_pending_change
-        self.thread = get_ident()
+        self.thread = _this_thread.token
         self.changes.clear()
         self.snapshots.clear()
 
@@ -232,9 +247,6 @@ class GammaHistory:
             if change.next_node <= node:
                 break
             gamma = change.old_gamma
-            # A change from another thread is taken to be the first one after the node.
-            if change.next_node == UNNUMBERED:
-                break
         return gamma
 
     def _start_recomputation(self, backward: torch_internals.Backward, gamma: Tensor) -> None:

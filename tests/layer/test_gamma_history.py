@@ -223,6 +223,33 @@ def test_forward_in_another_thread_than_the_schedule(reentrant):
         gradients_after(several_forwards_before_backward, wrap)
 
 
+@each_checkpoint_kind
+def test_a_change_from_another_thread_does_not_hide_earlier_changes(reentrant):
+    def scenario(layer, loss_of, batches):
+        first = loss_of(batches[0])
+        layer.gamma = 0.7
+        second = loss_of(batches[1])
+        run_in_a_thread(setattr, layer, "gamma", 1.3)
+        (first + second).backward()
+
+    assert_same_gradients(scenario, partial(checkpointed, reentrant=reentrant))
+
+
+@each_checkpoint_kind
+def test_each_step_in_a_new_thread(reentrant):
+    """A new thread numbers its nodes from 0, and often gets the identifier of one that ended."""
+
+    def step(layer, loss_of, x, next_gamma):
+        loss_of(x).backward()
+        layer.gamma = next_gamma
+
+    def scenario(layer, loss_of, batches):
+        for number in range(20):
+            run_in_a_thread(step, layer, loss_of, batches[0], 0.5 + number / 10)
+
+    assert_same_gradients(scenario, partial(checkpointed, reentrant=reentrant))
+
+
 # torch.compile.
 
 
