@@ -1,125 +1,170 @@
-"""The command line."""
+"""The command line, `tel-triton`. Its one command is `speed`, which `bench.speed` implements."""
 
 import argparse
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .bench.measure import TOLERANCES
+from .bench.methods import PRECISIONS
 from .checks import MAX_DEPTH, check_count, check_gamma
 from .dispatch import BACKENDS
 
+# What a shell reports for a command that Ctrl-C ended.
+INTERRUPTED_STATUS = 130
 
-def _count(text: str, most: int | None = None) -> int:
-    check_count("it", int(text), most)
-    return int(text)
-
-
-def _gamma(text: str) -> float:
-    check_gamma(float(text), torch.device("cpu"))
-    return float(text)
-
-
-def _option(read: Callable[[str], Any], is_list: bool = False) -> Callable[[str], Any]:
-    """argparse puts the option's name before the reason, but drops the reason of a plain ValueError."""
-
-    def parse(text: str) -> Any:
-        try:
-            return (
-                tuple(sorted({*map(read, text.replace(",", " ").split())}))
-                if is_list
-                else read(text)
-            )
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from error
-
-    return parse
+Reader = Callable[[str], Any]
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Run the command line.
+
+    Args:
+        argv: The arguments after the program's name. The default is the process's own.
+    """
+    parser = _build_parser()
+    options = vars(parser.parse_args(argv))
+
+    # This is imported after parsing, so that --help does not wait for scikit-learn and Matplotlib.
+    from .bench import speed
+
+    out = options.pop("out")
+    is_quick = options.pop("quick")
+    if not is_quick:
+        preset = speed.FULL
+    elif options["check_only"]:
+        preset = speed.QUICK_CHECK
+    else:
+        preset = speed.QUICK
+
+    try:
+        # Each option that remains is a field of the settings.
+        speed.run(out, preset._replace(**options))
+    except (ValueError, OSError, ArithmeticError, MemoryError) as error:
+        parser.exit(1, f"tel-triton: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(INTERRUPTED_STATUS, "tel-triton: interrupted\n")
+
+
+def _build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tel-triton", description="The Tree Ensemble Layer on Triton kernels."
     )
+    commands = parser.add_subparsers(required=True)
     summary = (
         "train the layer, and measure its time, memory and leaves reached against depth and gamma"
     )
-    command = parser.add_subparsers(required=True).add_parser(
+    # With SUPPRESS, an option that is not given is absent, and the preset's value stays.
+    speed = commands.add_parser(
         "speed", help=summary, description=summary, argument_default=argparse.SUPPRESS
     )
-    add, count, depth = command.add_argument, _option(_count), partial(_count, most=MAX_DEPTH)
-    add(
+    _add_speed_options(speed)
+    return parser
+
+
+def _add_speed_options(parser: argparse.ArgumentParser) -> None:
+    count = _keeping_reason(_read_count)
+    depth = _keeping_reason(_read_depth)
+    gamma = _keeping_reason(_read_gamma)
+
+    parser.add_argument(
         "--quick",
         action="store_true",
         default=False,
         help="fewer points and no compiled baseline: under a minute",
     )
-    add(
+    parser.add_argument(
         "--out",
         type=Path,
         default=Path("out"),
         metavar="DIR",
         help="for speed.csv and the figures (default: out)",
     )
-    add(
+    parser.add_argument(
         "--dataset",
         metavar="NAME",
         help="digits (the default), random, or a PMLB classification set",
     )
-    add(
+    parser.add_argument(
         "--rows",
         type=count,
         metavar="B",
         help="of the batch that is timed (default: 8192 on a GPU, else 256)",
     )
-    add("--trees", type=count, metavar="T", help="default: 32 on a GPU, else 10")
-    add("--features", type=count, metavar="P", help="with --dataset random (default: 64)")
-    add("--outputs", type=count, metavar="K", help="with --dataset random (default: 10)")
-    add(
-        "--depths",
-        type=_option(depth, is_list=True),
-        metavar="2,4,8",
-        help="the sweep at gamma 1; '' for none",
+    parser.add_argument("--trees", type=count, metavar="T", help="default: 32 on a GPU, else 10")
+    parser.add_argument(
+        "--features", type=count, metavar="P", help="with --dataset random (default: 64)"
     )
-    add(
+    parser.add_argument(
+        "--outputs", type=count, metavar="K", help="with --dataset random (default: 10)"
+    )
+    parser.add_argument(
+        "--depths", type=_list_of(depth), metavar="2,4,8", help="the sweep at gamma 1; '' for none"
+    )
+    parser.add_argument(
         "--gammas",
-        type=_option(_gamma, is_list=True),
+        type=_list_of(gamma),
         metavar="0.1,1,10",
         help="the sweep at depth D; '' for none",
     )
-    add("--gamma-depth", type=_option(depth), metavar="D", help="default: 10")
-    add("--dtype", choices=TOLERANCES, help="default: float32")
-    add("--backend", choices=BACKENDS, help="default: auto")
-    add_untimed = command.add_mutually_exclusive_group().add_argument
-    add_untimed(
+    parser.add_argument("--gamma-depth", type=depth, metavar="D", help="default: 10")
+    parser.add_argument("--dtype", choices=PRECISIONS, help="default: float32")
+    parser.add_argument("--backend", choices=BACKENDS, help="default: auto")
+
+    untimed = parser.add_mutually_exclusive_group()
+    untimed.add_argument(
         "--check-only",
         action="store_true",
         default=False,
         help="train and compare with float64; time nothing",
     )
-    add_untimed(
+    untimed.add_argument(
         "--only-compile",
         action="store_true",
         help="fill the cache of the layer's kernels; time nothing",
     )
-    options = vars(parser.parse_args(argv))
 
-    from .bench import (
-        speed,  # after parsing, so that --help does not wait for scikit-learn and Matplotlib
-    )
 
-    out, is_quick = options.pop("out"), options.pop("quick")
-    preset = (
-        speed.FULL if not is_quick else speed.QUICK_CHECK if options["check_only"] else speed.QUICK
-    )
-    try:
-        speed.run(out, preset._replace(**options))
-    except (ValueError, OSError, ArithmeticError, MemoryError) as error:
-        parser.exit(1, f"tel-triton: {error}\n")
-    except KeyboardInterrupt:
-        parser.exit(130, "tel-triton: interrupted\n")
+def _read_count(text: str) -> int:
+    count = int(text)
+    # argparse puts the option's name before the message, so "it" has something to refer to.
+    check_count("it", count)
+    return count
+
+
+def _read_depth(text: str) -> int:
+    depth = int(text)
+    check_count("it", depth, MAX_DEPTH)
+    return depth
+
+
+def _read_gamma(text: str) -> float:
+    gamma = float(text)
+    check_gamma(gamma, torch.device("cpu"))
+    return gamma
+
+
+def _keeping_reason(read: Reader) -> Reader:
+    """argparse shows the message of an ArgumentTypeError, but drops that of a ValueError."""
+
+    def read_option(text: str) -> Any:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return read_option
+
+
+def _list_of(read: Reader) -> Reader:
+    """A reader of values separated by commas or spaces, which sorts them and drops repeats."""
+
+    def read_list(text: str) -> tuple[Any, ...]:
+        values = {read(word) for word in text.replace(",", " ").split()}
+        return tuple(sorted(values))
+
+    return read_list
 
 
 if __name__ == "__main__":

@@ -1,19 +1,18 @@
-"""The one style of every figure: `with matplotlib.rc_context(STYLE)`."""
+"""The colours and style of every figure. Draw inside `with matplotlib.rc_context(STYLE)`."""
 
 from typing import Any
 
 from cycler import cycler
 
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
-COLORS = BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY, GREY = (
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#E69F00",
-    "#CC79A7",
-    "#56B4E9",
-    "#555555",
-)
+BLUE = "#0072B2"
+VERMILION = "#D55E00"
+GREEN = "#009E73"
+ORANGE = "#E69F00"
+PURPLE = "#CC79A7"
+SKY = "#56B4E9"
+GREY = "#555555"
+COLORS = (BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY, GREY)
 
 STYLE: dict[Any, Any] = {
     "axes.grid": True,
@@ -29,6 +28,7 @@ STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     "lines.linewidth": 1.5,
     "lines.markersize": 4,
-    "pdf.fonttype": 42,  # journals refuse Type 3 fonts
+    # Embed TrueType fonts, since journals refuse Type 3.
+    "pdf.fonttype": 42,
     "savefig.dpi": 200,
 }

@@ -1,4 +1,4 @@
-"""What a measurement was made on."""
+"""The device to measure on, and the description of it and the software that results record."""
 
 import platform
 import re
@@ -13,16 +13,22 @@ import torch
 from ..dispatch import HAS_TRITON
 from . import provenance
 
-# A history without this commit is not the project's. A machine that is sent the files alone may start one of its own.
+# A history that lacks this commit is not the project's. A machine that is sent only the files may
+# start a Git history of its own, whose commits would mean nothing to a reader.
 FIRST_COMMIT = "32d085c1376142a3280de8758875f1471fba5b32"
 
 
 def default_device() -> torch.device:
+    """Return the GPU if PyTorch sees one, and otherwise the CPU."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def timing_device() -> torch.device:
-    """The default device, unless Triton would interpret its kernels."""
+    """Return the default device, after checking that times taken on it would be meaningful.
+
+    Raises:
+        ValueError: The device is a GPU, but Triton would run its kernels in the interpreter.
+    """
     device = default_device()
     if device.type == "cuda" and HAS_TRITON and import_module("triton").knobs.runtime.interpret:
         raise ValueError(
@@ -32,7 +38,7 @@ def timing_device() -> torch.device:
 
 
 def describe(device: torch.device) -> dict[str, str]:
-    """The columns that every results file carries."""
+    """Return the columns that every results file carries: device, versions, commit and source."""
     return {
         "device": device_name(device),
         "python": platform.python_version(),
@@ -45,24 +51,32 @@ def describe(device: torch.device) -> dict[str, str]:
 
 
 def device_name(device: torch.device) -> str:
+    """Return a GPU's model, or a CPU's with its threads, as in "AMD EPYC (CPU, 2 threads)"."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    name = platform.processor() or platform.machine()
-    with suppress(OSError, IndexError):
-        name = re.findall(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())[0]
     threads = torch.get_num_threads()
-    return f"{name} (CPU, {threads} thread{'s' * (threads > 1)})"
+    noun = "threads" if threads > 1 else "thread"
+    return f"{_processor_name()} (CPU, {threads} {noun})"
+
+
+def _processor_name() -> str:
+    # On Linux, the platform module gives only the architecture.
+    with suppress(OSError):
+        model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+        if model:
+            return model[1]
+    return platform.processor() or platform.machine()
 
 
 @cache
 def _source() -> str:
-    """It is read once, since a file that is edited during a run is not the code that runs."""
+    """The source is hashed once, since a file edited during a run is not the code that runs."""
     return provenance.source_hash()
 
 
 @cache
 def _commit() -> str:
-    """HEAD, with "-modified" if the code differs from it, or "unknown" if HEAD cannot be shown to be the project's."""
+    """HEAD, with "-modified" if the code differs, or "unknown" outside the project's history."""
     history = provenance.git_lines("rev-list", "HEAD")
     if FIRST_COMMIT not in history:
         return "unknown"

@@ -1,6 +1,7 @@
-"""Which source made a measurement, in a form that needs no Git history on the machine that measured.
+"""Which source code made a measurement.
 
-Results record a hash of the package's source. Any real clone can later find the commit with that source.
+The machine that measures may have no Git history, so results record a hash of the package's
+source. Any real clone can later find the commit that has that source.
 """
 
 import subprocess
@@ -14,12 +15,12 @@ HASH_DIGITS = 12
 
 
 def source_hash() -> str:
-    """A hash of the names and contents of the running package's .py and .json files."""
+    """Return a hash of the names and contents of the running package's .py and .json files."""
     return hash_folder(ROOT / PACKAGE)[:HASH_DIGITS]
 
 
 def commit_with_source(source_hash: str) -> str | None:
-    """The newest commit in HEAD's history whose package has this hash, or None if there is none or no history."""
+    """Return the newest commit in HEAD's history whose package has this hash, if there is one."""
     for commit in git_lines("rev-list", "HEAD"):
         if source_hash_at(commit) == source_hash:
             return commit[:HASH_DIGITS]
@@ -27,9 +28,10 @@ def commit_with_source(source_hash: str) -> str | None:
 
 
 def source_hash_at(commit: str) -> str:
-    """What `source_hash` gives in a clean checkout of that commit."""
+    """Return what `source_hash` gives in a clean checkout of that commit."""
     blob_ids = {}
     for line in git_lines("ls-tree", "-r", commit, "--", PACKAGE):
+        # A line is "MODE TYPE ID<tab>PATH".
         entry, name = line.split("\t")
         if name.endswith(SUFFIXES):
             blob_ids[name.removeprefix(f"{PACKAGE}/")] = entry.split()[-1]
@@ -37,7 +39,7 @@ def source_hash_at(commit: str) -> str:
 
 
 def git_lines(*arguments: str) -> list[str]:
-    """The output of a Git command in this checkout. It is empty if the command fails, or if there is no checkout."""
+    """Run Git in this checkout, and return its output: nothing if it fails or there is none."""
     # An installed copy may lie inside somebody else's repository, which Git would otherwise find.
     if not (ROOT / ".git").exists():
         return []

@@ -1,78 +1,123 @@
 """Results files, and tables as Markdown.
 
-A results file is CSV in long format: a line for each measurement, with its settings and then its environment.
+A results file is CSV in long format. Each measurement has a line, with its own columns first and
+then those of `environment.describe`.
 """
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pandas as pd
 import torch
 
 from . import environment
 
+# One line of a results file, by column.
 Row = dict[str, Any]
 
 # Read as numbers, the version 3.10 would become 3.1, and a commit such as 1234e56 a float.
 TEXT_COLUMNS = ("python", "torch", "triton", "numba", "commit", "source")
+# The significant digits that a file keeps of each float.
+STORED_DIGITS = 7
 
 
 def write(
     path: Path, rows: Iterable[Row], device: torch.device, *, key: Sequence[str] = ()
 ) -> pd.DataFrame:
-    """Write the rows, each with the columns of `device`'s environment that it lacks, and return the file's table.
+    """Write a results file. It is replaced in one step, so an interruption leaves it as it was.
 
-    With a `key`, the file's earlier rows stay, except those that equal a new row in the `key` columns.
-    The file is replaced in one step, so an interruption leaves it as it was.
+    Args:
+        path: The CSV file. Its folder is made if need be.
+        rows: The measurements. Each gains the columns of the environment that it lacks.
+        device: The device that they were made on.
+        key: Columns that identify a measurement. With a key, the file's earlier rows stay, except
+            those that equal a new row in these columns. Without one, no earlier row stays.
+
+    Returns:
+        The whole file, as `read` gives it.
+
+    Raises:
+        ValueError: There are no rows, or the earlier rows are from another device.
     """
-    facts = environment.describe(device)
-    lines = [row | {name: fact for name, fact in facts.items() if name not in row} for row in rows]
+    description = environment.describe(device)
+    lines = [_with_defaults(row, description) for row in rows]
     if not lines:
         raise ValueError(f"there are no rows to write to {path}")
-    # Rows are compared as text, since a key such as gamma = 1/3 is rounded in the file.
-    table = pd.DataFrame(lines, dtype=object).map(text, digits=7)
+
+    # Keys are compared as text, since one such as gamma = 1/3 is rounded in the file.
+    table = pd.DataFrame(lines, dtype=object).map(text, digits=STORED_DIGITS)
     if key and path.exists():
-        earlier = pd.read_csv(path, dtype=str, na_filter=False)
-        if (stored := earlier.device[0]) != table.device[0]:
-            raise ValueError(
-                f"{path} holds results from {stored}; give {table.device[0]} a folder of its own"
-            )
-        old, new = (
-            pd.MultiIndex.from_frame(part.reindex(columns=key, fill_value=""))
-            for part in (earlier, table)
-        )
-        table = pd.concat([earlier[~old.isin(new)], table])
+        table = _append_to_earlier_rows(path, table, key)
+    own_columns = [name for name in table if name not in description]
+    environment_columns = [name for name in table if name in description]
+
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(".draft")
-    table[sorted(table, key=facts.__contains__)].to_csv(draft, index=False)
-    return read(draft.replace(path))
+    table[own_columns + environment_columns].to_csv(draft, index=False)
+    draft.replace(path)
+    return read(path)
 
 
-def read(path: Path) -> pd.DataFrame:
-    """Only an empty cell is missing: "None" may be a setting."""
+def read(file: Path | IO[Any]) -> pd.DataFrame:
+    """Read a results file. Only an empty cell is a missing value, since "None" may be a setting."""
     return pd.read_csv(
-        path, dtype=dict.fromkeys(TEXT_COLUMNS, str), keep_default_na=False, na_values=""
+        file, dtype=dict.fromkeys(TEXT_COLUMNS, str), keep_default_na=False, na_values=""
     )
 
 
 def markdown(table: pd.DataFrame, digits: int = 3) -> str:
-    """The first column names the rows, and the index is left out. Floats keep `digits` significant digits."""
+    """Format a table as Markdown.
 
-    def line(values: Iterable[Any]) -> str:
-        cells = (text(value, digits).replace("|", r"\|").replace("\n", " ") for value in values)
-        return f"| {' | '.join(cells)} |\n"
+    Args:
+        table: Its first column names the rows and is aligned left. Its index is left out.
+        digits: The significant digits that floats keep.
 
-    rule = ["---"] + ["---:"] * (table.shape[1] - 1)
-    return "".join(map(line, [table.columns, rule, *table.itertuples(index=False)]))
+    Returns:
+        The lines of the table, each ending in a newline.
+    """
+    alignments = ["---"] + ["---:"] * (len(table.columns) - 1)
+    lines = []
+    for values in (table.columns, alignments, *table.itertuples(index=False)):
+        cells = [_escape(text(value, digits)) for value in values]
+        lines.append(f"| {' | '.join(cells)} |\n")
+    return "".join(lines)
 
 
 def text(value: Any, digits: int) -> str:
-    """A float keeps `digits` significant digits, and a missing value is empty."""
-    if pd.isna(value) is True:  # a list or a tuple gives an array
+    """Format one cell. A float keeps `digits` significant digits, and a missing value is empty."""
+    # For a list or a tuple, isna gives an array.
+    if pd.isna(value) is True:
         return ""
     if isinstance(value, float):
-        return repr(float(f"{value:.{digits}g}")).removesuffix(
-            ".0"
-        )  # 1230, where the format alone gives 1.23e+03
+        # Going back to a float gives 1230, where the format alone gives 1.23e+03.
+        rounded = float(f"{value:.{digits}g}")
+        return repr(rounded).removesuffix(".0")
     return str(value)
+
+
+def _with_defaults(row: Row, defaults: Row) -> Row:
+    """The row's own columns keep their values and their order."""
+    return row | {name: value for name, value in defaults.items() if name not in row}
+
+
+def _append_to_earlier_rows(path: Path, table: pd.DataFrame, key: Sequence[str]) -> pd.DataFrame:
+    """The rows of the file that `table` does not replace, followed by `table`, all as text."""
+    earlier = pd.read_csv(path, dtype=str, na_filter=False)
+    earlier_device = earlier.device[0]
+    device = table.device[0]
+    if earlier_device != device:
+        raise ValueError(
+            f"{path} holds results from {earlier_device}; give {device} a folder of its own"
+        )
+
+    def keys_of(rows: pd.DataFrame) -> pd.MultiIndex:
+        return pd.MultiIndex.from_frame(rows.reindex(columns=key, fill_value=""))
+
+    is_replaced = keys_of(earlier).isin(keys_of(table))
+    return pd.concat([earlier[~is_replaced], table])
+
+
+def _escape(cell: str) -> str:
+    """A bar or a newline would end a Markdown cell."""
+    return cell.replace("|", r"\|").replace("\n", " ")

@@ -1,129 +1,241 @@
-"""`tel-triton speed`: train the layer, then measure it against depth and against gamma."""
+"""`tel-triton speed`: train the layer, then measure it against depth and against gamma.
+
+There are two *sweeps*: over depth at gamma 1, and over gamma at one depth. At each *point* of a
+sweep, a new layer is trained, and every method is checked and timed on its weights.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
-import psutil
 import torch
-from sklearn.datasets import load_digits
-from torch import Tensor
 from tqdm import tqdm
 
-from ..datasets import PMLB_CLASSIFICATION, Examples, load_pmlb, standardise
 from ..diagnostics.sparsity import reached_leaves
 from ..layer import TreeEnsemble
-from . import environment, measure, results, speed_figure
+from . import environment, measure, results, speed_models, speed_summary
+from .methods import BASELINES, STEPS, VARIANTS, Case, precision
 from .results import Row
-from .training import random_batches, train
+from .speed_models import Data
 
-TRAINING_ROWS, LEARNING_RATE = 256, 0.01
-DEFAULT_SIZES = {
-    "cpu": (256, 10),
-    "cuda": (8192, 32),
-}  # rows and trees; fewer would leave a GPU waiting for Python
+# By type of device. With fewer rows and trees, a GPU would be left waiting for Python.
+DEFAULT_ROWS = {"cpu": 256, "cuda": 8192}
+DEFAULT_TREES = {"cpu": 10, "cuda": 32}
 # A GPU's times vary little, so it needs fewer runs of each cell than a CPU does.
 MOST_GPU_SECONDS_EACH = 0.05
-WEIGHT_COPIES = 15  # the weights and, for each of three methods, a copy, a gradient and Adam's state; and some slack
 
 
 class Settings(NamedTuple):
-    depths: tuple[int, ...]  # at gamma 1
+    """What one run of the command measures. Start from a preset, such as `FULL`.
+
+    Attributes:
+        depths: The sweep over depth, at gamma 1.
+        gammas: The sweep over gamma, at `gamma_depth`.
+        gamma_depth: The depth of that sweep.
+        batches: Training steps. Epochs would make a larger data set take longer.
+        rivals: The methods that are measured beside `backend`.
+        seconds_each: About how long to run each cell for.
+        most_seconds: A rival whose forward and backward pass takes longer is not timed.
+        steps: The steps to time.
+        dataset: "digits", "random", or a PMLB classification set.
+        rows: The size of the batch that is timed; 0 gives the device's default.
+        trees: 0 gives the device's default.
+        features: For the data set "random"; 0 gives the data set's own.
+        outputs: Likewise.
+        dtype: One of `methods.PRECISIONS`, for the baselines too.
+        backend: The layer's backend.
+        check_only: Compare with float64, and time nothing.
+        only_compile: Run each of the layer's kernels, so that a later run finds them in Triton's
+            cache, and time nothing.
+        rehearsal_label: If it is set, Triton's kernels may be timed with no GPU, and the files
+            give this label in place of the device's name.
+    """
+
+    depths: tuple[int, ...]
     gammas: tuple[float, ...]
     gamma_depth: int
-    batches: int  # of training; not epochs, so that a larger data set takes no longer
-    rivals: tuple[str, ...]  # the methods beside the backend
+    batches: int
+    rivals: tuple[str, ...]
     seconds_each: float
     most_seconds: float
-    steps: tuple[str, ...] = measure.STEPS
+    steps: tuple[str, ...] = STEPS
     dataset: str = "digits"
-    rows: int = 0  # here and in the next three, 0 is the device's or the data set's
+    rows: int = 0
     trees: int = 0
     features: int = 0
     outputs: int = 0
     dtype: str = "float32"
     backend: str = "auto"
     check_only: bool = False
-    only_compile: bool = (
-        False  # run each of the layer's kernels, so that a later run finds them in Triton's cache
-    )
-    rehearsal_label: str = (
-        ""  # with one, emulated kernels may be timed, and the files give it in place of the device
-    )
+    only_compile: bool = False
+    rehearsal_label: str = ""
 
     @property
     def is_timed(self) -> bool:
+        """Whether the run takes any times."""
         return not (self.check_only or self.only_compile)
 
 
-RIVALS = (*measure.VARIANTS, *measure.BASELINES)
 FULL = Settings(
-    (2, 4, 6, 8, 10, 12, 14, 16), (0.01, 0.03, 0.1, 0.3, 1, 3, 10), 10, 200, RIVALS, 0.25, 2
+    depths=(2, 4, 6, 8, 10, 12, 14, 16),
+    gammas=(0.01, 0.03, 0.1, 0.3, 1, 3, 10),
+    gamma_depth=10,
+    batches=200,
+    rivals=(*VARIANTS, *BASELINES),
+    seconds_each=0.25,
+    most_seconds=2,
 )
 QUICK = Settings(
-    (2, 5, 8, 11), (0.01, 0.1, 1, 10), 7, 50, (*measure.VARIANTS, "dense_eager"), 0.05, 1
+    depths=(2, 5, 8, 11),
+    gammas=(0.01, 0.1, 1, 10),
+    gamma_depth=7,
+    batches=50,
+    rivals=(*VARIANTS, "dense_eager"),
+    seconds_each=0.05,
+    most_seconds=1,
 )
-SMOKE = Settings((2, 3), (0.1, 1), 2, 3, (*measure.VARIANTS, "dense_eager"), 0.01, 5)
+# Just enough to run all the code, for tests and rehearsals.
+SMOKE = Settings(
+    depths=(2, 3),
+    gammas=(0.1, 1),
+    gamma_depth=2,
+    batches=3,
+    rivals=(*VARIANTS, "dense_eager"),
+    seconds_each=0.01,
+    most_seconds=5,
+)
 # Two shapes and one routing, since without a GPU each compilation and each launch takes seconds.
-QUICK_CHECK = Settings((3,), (0.1, 10), 7, 10, (), 0, 0, check_only=True)
+QUICK_CHECK = Settings(
+    depths=(3,),
+    gammas=(0.1, 10),
+    gamma_depth=7,
+    batches=10,
+    rivals=(),
+    seconds_each=0,
+    most_seconds=0,
+    check_only=True,
+)
 
 
-class Data(NamedTuple):
-    x_train: Tensor
-    y_train: Tensor
-    x_test: Tensor
-    y_test: Tensor
-    outputs: int
+class Point(NamedTuple):
+    """One layer to train and measure. `sweep` is "depth" or "gamma"."""
+
+    sweep: str
+    depth: int
+    gamma: float
 
 
 def for_device(settings: Settings, device_type: str) -> Settings:
-    """The settings, with the sizes and the time for each cell that suit a "cpu" or a "cuda" device."""
-    rows, trees = DEFAULT_SIZES[device_type]
-    settings = settings._replace(rows=settings.rows or rows, trees=settings.trees or trees)
+    """Return the settings with the sizes, and time for each cell, that suit "cpu" or "cuda"."""
+    seconds_each = settings.seconds_each
     if device_type == "cuda":
-        settings = settings._replace(seconds_each=min(settings.seconds_each, MOST_GPU_SECONDS_EACH))
-    return settings
+        seconds_each = min(seconds_each, MOST_GPU_SECONDS_EACH)
+    return settings._replace(
+        rows=settings.rows or DEFAULT_ROWS[device_type],
+        trees=settings.trees or DEFAULT_TREES[device_type],
+        seconds_each=seconds_each,
+    )
 
 
 def run(out: Path, settings: Settings) -> pd.DataFrame:
-    """Print a table, and write to `out` speed.csv and its two figures, or else check.csv or compile.csv."""
-    device = _device(settings)
+    """Measure every point, print the results, and write them to a folder.
+
+    The results file is current after each point. An interruption still draws what is done.
+
+    Args:
+        out: The folder for speed.csv and its two figures. A run that times nothing writes
+            check.csv or compile.csv instead.
+        settings: What to measure.
+
+    Returns:
+        The results file's table.
+
+    Raises:
+        ValueError: The settings cannot be run here. The message names the command's option.
+        ArithmeticError: The layer raised or was inaccurate somewhere, or could not run at all.
+    """
+    device = _choose_device(settings)
     settings = for_device(settings, device.type)
-    points = [("depth", depth, 1.0) for depth in settings.depths]
-    points += [("gamma", settings.gamma_depth, gamma) for gamma in settings.gammas]
-    if not points:
-        raise ValueError("--depths and --gammas are both empty")
-    data = _load(settings, device)
+    points = _points(settings)
+    data = speed_models.load_data(
+        settings.dataset, settings.rows, settings.features, settings.outputs, device
+    )
     path = out / _file_name(settings)
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ValueError(f"--out must be a folder: {error}") from error
-    facts = {name: getattr(settings, name) for name in ("dataset", "dtype", "rows", "trees")}
-    facts |= {"features": data.x_train.shape[1], "outputs": data.outputs}
-    facts["device"] = settings.rehearsal_label or environment.device_name(device)
-    print(f"{settings.dataset}, {settings.dtype}, backend {settings.backend}, on {facts['device']}")
-    done: list[Row] = []
+
+    device_name = settings.rehearsal_label or environment.device_name(device)
+    print(f"{settings.dataset}, {settings.dtype}, backend {settings.backend}, on {device_name}")
+    run_columns = {
+        "dataset": settings.dataset,
+        "dtype": settings.dtype,
+        "rows": settings.rows,
+        "trees": settings.trees,
+        "features": data.features,
+        "outputs": data.outputs,
+        "device": device_name,
+    }
+
+    rows: list[Row] = []
+    progress = tqdm(points, unit="model")
     try:
-        for sweep, depth, gamma in (progress := tqdm(points, unit="model")):
-            progress.set_description(f"depth {depth}, gamma {gamma:g}")
-            for row in _measure_point(
-                data, settings, depth, gamma, trains_logistic=sweep == "gamma"
-            ):
-                done.append({"sweep": sweep, "depth": depth, "gamma": gamma} | facts | row)
-            results.write(path, done, device)
-    finally:  # after Ctrl-C too
-        if done:
-            frame = results.write(path, done, device)
-            _present(frame, path)
-    ours = [row for row in done if row["method"] == settings.backend]
-    if any(map(measure.is_fault, done)) or all(row["status"] != "ok" for row in ours):
+        for point in progress:
+            progress.set_description(f"depth {point.depth}, gamma {point.gamma:g}")
+            for row in _measure_point(data, settings, point):
+                rows.append(point._asdict() | run_columns | row)
+            results.write(path, rows, device)
+    finally:
+        # This runs after Ctrl-C too.
+        if rows:
+            frame = results.write(path, rows, device)
+            speed_summary.present(frame, path)
+
+    layer_statuses = [row["status"] for row in rows if row["method"] == settings.backend]
+    if any(measure.is_fault(row) for row in rows) or "ok" not in layer_statuses:
         raise ArithmeticError(
             f"the layer failed, or disagreed with float64; see the column status in {path}"
         )
     return frame
+
+
+def _choose_device(settings: Settings) -> torch.device:
+    """The device for the settings' backend, once it is known that the backend can run there."""
+    if settings.backend.startswith("cpu"):
+        device = torch.device("cpu")
+    else:
+        device = environment.timing_device()
+
+    # With no GPU, the kernels can run only in Triton's interpreter or under an emulator.
+    is_emulated = settings.backend.startswith("triton") and device.type == "cpu"
+    if is_emulated and settings.is_timed and not settings.rehearsal_label:
+        raise ValueError(
+            f"--backend {settings.backend} can be timed only on a GPU; "
+            "without one, add --check-only"
+        )
+    if settings.dtype == "tf32" and device.type == "cpu" and not is_emulated:
+        raise ValueError("--dtype tf32 needs a GPU")
+
+    # A call with no rows checks the backend and compiles nothing. Only a real launch shows whether
+    # there is an interpreter or an emulator, so that takes one row.
+    rows = 1 if is_emulated else 0
+    try:
+        layer = TreeEnsemble(1, 1, 1, 1, backend=settings.backend, device=device)
+        layer(torch.ones(rows, 1).to(device))
+    except ValueError as error:
+        # The layer's message starts with "backend", which is the option's name too.
+        raise ValueError(f"--{error}") from error
+    return device
+
+
+def _points(settings: Settings) -> list[Point]:
+    points = [Point("depth", depth, 1.0) for depth in settings.depths]
+    points += [Point("gamma", settings.gamma_depth, gamma) for gamma in settings.gammas]
+    if not points:
+        raise ValueError("--depths and --gammas are both empty")
+    return points
 
 
 def _file_name(settings: Settings) -> str:
@@ -134,191 +246,75 @@ def _file_name(settings: Settings) -> str:
     return "speed.csv"
 
 
-def _device(settings: Settings) -> torch.device:
-    device = (
-        torch.device("cpu") if settings.backend.startswith("cpu") else environment.timing_device()
-    )
-    is_emulated = settings.backend.startswith("triton") and device.type == "cpu"
-    if is_emulated and settings.is_timed and not settings.rehearsal_label:
-        raise ValueError(
-            f"--backend {settings.backend} can be timed only on a GPU; without one, add --check-only"
-        )
-    if settings.dtype == "tf32" and device.type == "cpu" and not is_emulated:
-        raise ValueError("--dtype tf32 needs a GPU")
-    try:  # With no rows nothing is compiled, but only a launch shows whether there is an interpreter or an emulator.
-        TreeEnsemble(1, 1, 1, 1, backend=settings.backend, device=device)(
-            torch.ones(int(is_emulated), 1).to(device)
-        )
-    except ValueError as error:
-        raise ValueError(f"--{error}") from error
-    return device
-
-
-def _load(settings: Settings, device: torch.device) -> Data:
-    if settings.dataset == "random":  # the label is the largest of some random linear functions
-        generator, features, outputs = (
-            np.random.default_rng(0),
-            settings.features or 64,
-            settings.outputs or 10,
-        )
-        x = generator.standard_normal((max(4096, 2 * settings.rows), features), np.float32)
-        y = (x @ generator.standard_normal((features, max(2, outputs)), np.float32)).argmax(1)
-    elif settings.features or settings.outputs:
-        raise ValueError(
-            f"--features and --outputs need --dataset random; {settings.dataset} has its own"
-        )
-    elif settings.dataset in (names := ("digits", *PMLB_CLASSIFICATION)):
-        x, y = (
-            load_digits(return_X_y=True)
-            if settings.dataset == "digits"
-            else load_pmlb(settings.dataset)
-        )
-        outputs = int(y.max()) + 1
-    else:
-        raise ValueError(
-            f"--dataset must be one of random, {', '.join(names)}; got {settings.dataset!r}"
-        )
-    examples = Examples(x.astype(np.float32), y.astype(np.int64))
-    training, test = standardise(
-        *examples.divide(0, stratify=settings.dataset != "random")
-    )  # it has rare classes
-    return Data(*training.to(device), *test.to(device), outputs)
-
-
-def _train(
-    data: Data, settings: Settings, depth: int, gamma: float, routing: str
-) -> tuple[TreeEnsemble, float]:
-    """The layer, in float32 whichever dtype is measured, and its test accuracy.
-
-    Every gamma starts from gamma 1's weights and learning rate. Scaled with gamma, they would undo it.
-    """
-    device, features = data.x_train.device, data.x_train.shape[1]
-    weight_bytes = 4 * settings.trees * 2**depth * (features + data.outputs)
-    if device.type == "cpu" and WEIGHT_COPIES * weight_bytes > psutil.virtual_memory().available:
-        raise MemoryError  # the system would raise nothing, and kill the process
-    torch.manual_seed(0)
-    layer = TreeEnsemble(
-        features,
-        data.outputs,
-        settings.trees,
-        depth,
-        routing=routing,
-        backend=settings.backend,
-        device=device,
-    )
-    optimizer = torch.optim.Adam(layer.param_groups(LEARNING_RATE), fused=True)
-    layer.gamma = gamma
-
-    # A single output is the log-odds of two classes.
-    model = layer if data.outputs > 1 else torch.nn.Sequential(layer, torch.nn.ZeroPad1d((1, 0)))
-    train(
-        model,
-        data.x_train,
-        data.y_train,
-        optimizer,
-        random_batches(data.x_train, settings.batches, TRAINING_ROWS),
-    )
-    with torch.no_grad():
-        return layer, (model(data.x_test).argmax(1) == data.y_test).double().mean().item()
-
-
-def _measure_point(
-    data: Data, settings: Settings, depth: int, gamma: float, trains_logistic: bool
-) -> Iterator[Row]:
-    with measure.precision(settings.dtype) as dtype:
-        with measure.noting_failure({"method": settings.backend}) as failure:
-            layer, accuracy = _train(data, settings, depth, gamma, "smooth_step")
-            assert layer.split_bias is not None
-            x = data.x_train[torch.arange(settings.rows) % len(data.x_train)]
-            leaves = (
-                reached_leaves(x, layer.split_weight, layer.split_bias, gamma=gamma)
-                .double()
-                .mean()
-                .item()
-            )
-            tensors = [
-                each.detach().to(dtype)
-                for each in (x, layer.split_weight, layer.leaf_weight, layer.split_bias)
-            ]
+def _measure_point(data: Data, settings: Settings, point: Point) -> Iterator[Row]:
+    """Train the point's layer, and yield the rows of every method on its weights."""
+    with precision(settings.dtype) as dtype:
+        with measure.recording_failure({"method": settings.backend}) as failure:
+            layer, accuracy = _train(data, settings, point, "smooth_step")
+            case, leaves = _case_of(layer, data, settings, point, dtype)
         if "status" in failure:
             yield failure
             return
-        facts = {settings.backend: {"leaves": leaves, "test_accuracy": accuracy}}
-        facts["sparse_grad"] = {"leaves": leaves}
-        if trains_logistic and "logistic" in settings.rivals:
-            with measure.noting_failure({"method": "logistic"}) as failure:
-                facts["logistic"] = {
-                    "test_accuracy": _train(data, settings, depth, gamma, "logistic")[1]
-                }
+
+        # By method. One that has no "leaves" here visits every leaf.
+        model_columns = {
+            settings.backend: {"leaves": leaves, "test_accuracy": accuracy},
+            "sparse_grad": {"leaves": leaves},
+        }
+        # Logistic routing costs the same on any weights, so it is timed on the smooth-step layer's.
+        # It is trained only for its accuracy, which the sweep over gamma shows.
+        if point.sweep == "gamma" and "logistic" in settings.rivals:
+            with measure.recording_failure({"method": "logistic"}) as failure:
+                logistic_accuracy = _train(data, settings, point, "logistic")[1]
+                model_columns["logistic"] = {"test_accuracy": logistic_accuracy}
             if "status" in failure:
                 yield failure
-        # Logistic routing costs the same on any weights, so it is timed on these too.
-        case, names = (
-            measure.Case(tensors, gamma, settings.backend),
-            [settings.backend, *settings.rivals],
-        )
-        own_names = [name for name in names if name not in measure.BASELINES]
-        rows: Iterator[Row]
-        if settings.only_compile:
-            rows = (_compile(case, name, settings.steps) for name in own_names)
-        elif settings.check_only:
-            rows = (measure.check(case, name) for name in own_names)
-        else:
-            rows = measure.measure(
-                case, names, settings.steps, settings.seconds_each, settings.most_seconds
-            )
-        for row in rows:
-            yield row | {"leaves": 2**depth} | facts.get(row["method"], {})
+
+        for row in _measure_case(case, settings):
+            yield row | {"leaves": 2**point.depth} | model_columns.get(row["method"], {})
 
 
-def _compile(case: measure.Case, name: str, steps: tuple[str, ...]) -> Row:
-    with measure.noting_failure({"method": name, "status": "ok"}) as row:
-        method = measure.Method(case, name)
-        for step in steps:
-            method.call(step)()
-    return row
-
-
-def _present(frame: pd.DataFrame, path: Path) -> None:
-    point, written = ["sweep", "depth", "gamma"], [path]
-    if "median_ms" in frame:
-        print(_table(frame))
-        for name, draw in (
-            ("speed", speed_figure.draw),
-            ("speed_details", speed_figure.draw_details),
-        ):
-            written.append(path.with_name(f"{name}.png"))
-            draw(frame).savefig(written[-1], dpi=200)
-        frame = frame[frame.status != "ok"].drop(columns=["leaves", "test_accuracy"])
-    if len(frame):
-        shown = frame.filter(
-            [*point, "method", "status", "error", "leaves", "test_accuracy", "reason"]
-        )
-        print(
-            shown.dropna(axis=1, how="all").to_string(
-                index=False, na_rep="", float_format="{:.3g}".format
-            )
-        )
-    print("Wrote", ", ".join(map(str, written)))
-
-
-def _table(frame: pd.DataFrame) -> str:
-    ours, tables = (
-        speed_figure.compared(frame).rename(columns={"median_ms": "ms", "baseline_ms": "dense_ms"}),
-        [],
+def _train(
+    data: Data, settings: Settings, point: Point, routing: str
+) -> tuple[TreeEnsemble, float]:
+    return speed_models.train_layer(
+        data,
+        trees=settings.trees,
+        depth=point.depth,
+        gamma=point.gamma,
+        routing=routing,
+        backend=settings.backend,
+        batches=settings.batches,
     )
-    for mode, rows in ours.groupby("mode"):
-        by_step = rows.pivot(
-            index=["sweep", "depth", "gamma"], columns="step", values=["ms", "dense_ms", "speed_up"]
+
+
+def _case_of(
+    layer: TreeEnsemble, data: Data, settings: Settings, point: Point, dtype: torch.dtype
+) -> tuple[Case, float]:
+    """The layer's weights with a batch of training rows, and the mean leaves that a row reaches."""
+    assert layer.split_bias is not None
+    # A data set with too few rows is repeated to fill the batch.
+    x = data.x_train[torch.arange(settings.rows) % len(data.x_train)]
+    leaves = reached_leaves(x, layer.split_weight, layer.split_bias, gamma=point.gamma)
+    tensors = [
+        tensor.detach().to(dtype)
+        for tensor in (x, layer.split_weight, layer.leaf_weight, layer.split_bias)
+    ]
+    return Case(tensors, point.gamma, settings.backend), leaves.double().mean().item()
+
+
+def _measure_case(case: Case, settings: Settings) -> Iterator[Row]:
+    """A run that times nothing leaves out the baselines."""
+    names = [settings.backend, *settings.rivals]
+    if settings.is_timed:
+        yield from measure.measure(
+            case, names, settings.steps, settings.seconds_each, settings.most_seconds
         )
-        if mode == "eager" and len(sparse := speed_figure.sparse_steps(frame)):
-            by_step["sparse_ms", "training_step"] = sparse.set_index(
-                ["sweep", "depth", "gamma"]
-            ).median_ms
-        text = by_step.swaplevel(axis=1).sort_index(axis=1, level=0, sort_remaining=False)
-        tables += [
-            f"{speed_figure.MODES[str(mode)]}:",
-            text.to_string(na_rep="-", float_format="{:,.2f}".format),
-            "",
-        ]
-    return "\n".join(tables)
+        return
+    for name in names:
+        if name in BASELINES:
+            continue
+        if settings.only_compile:
+            yield measure.compile_steps(case, name, settings.steps)
+        else:
+            yield measure.check(case, name)

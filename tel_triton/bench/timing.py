@@ -1,4 +1,4 @@
-"""Time and memory of calls that take no arguments."""
+"""The time and the peak memory of calls that take no arguments, eager or in a CUDA graph."""
 
 import os
 import time
@@ -15,12 +15,14 @@ import torch
 Call = Callable[[], object]
 Key = TypeVar("Key", bound=Hashable)
 
-MIN_ROUNDS = 5
+# One sample is the mean of a *burst*: as many calls, back to back, as take about this long.
 BURST_SECONDS = 0.01
+MIN_SAMPLES = 5
+CALLS_BEFORE_CAPTURE = 3
 
 
 def seconds(call: Call, device: torch.device, repeats: int = 1) -> float:
-    """Wall time for each call, Python's included, until the device is idle."""
+    """Return the mean wall time of `repeats` calls, Python's included, until `device` is idle."""
     _synchronize(device)
     start = time.perf_counter()
     for _ in range(repeats):
@@ -32,46 +34,74 @@ def seconds(call: Call, device: torch.device, repeats: int = 1) -> float:
 def quartiles(
     calls: Mapping[Key, Call], device: torch.device, seconds_each: float
 ) -> dict[Key, list[float]]:
-    """Each call's three quartiles, in seconds, from about `seconds_each` of runs.
+    """Time several calls side by side.
 
-    The calls take turns, so that a drift in the machine's speed falls on all alike. A turn is a burst of
-    about 10 ms, after one untimed call if they are shorter than that: all start with their data in cache.
+    Their bursts are interleaved, so that a drift in the machine's speed affects all alike.
+
+    Args:
+        calls: The calls, under any keys.
+        device: The device that they run on.
+        seconds_each: About how long to run each for. Each gets at least `MIN_SAMPLES` samples.
+
+    Returns:
+        For each key, the first quartile, the median and the third quartile, in seconds.
     """
-    once = {key: min(seconds(call, device) for _ in range(2)) for key, call in calls.items()}
+    # The first call may compile, so the estimate is the faster of two.
+    estimates = {}
+    for key, call in calls.items():
+        estimates[key] = min(seconds(call, device), seconds(call, device))
+
     samples: dict[Key, list[float]] = {key: [] for key in calls}
-    for turn in range(max(MIN_ROUNDS, int(seconds_each / BURST_SECONDS))):
+    most_samples = max(MIN_SAMPLES, int(seconds_each / BURST_SECONDS))
+    for taken in range(most_samples):
         for key, call in calls.items():
-            if turn >= MIN_ROUNDS and turn * once[key] > seconds_each:
-                continue
-            if once[key] < BURST_SECONDS:
-                call()
-            samples[key].append(seconds(call, device, max(1, int(BURST_SECONDS / once[key]))))
+            has_enough = taken >= MIN_SAMPLES and taken * estimates[key] > seconds_each
+            if not has_enough:
+                samples[key].append(_time_burst(call, device, estimates[key]))
     return {key: np.percentile(times, [25, 50, 75]).tolist() for key, times in samples.items()}
 
 
+def medians(
+    calls: Mapping[Key, Call], device: torch.device, seconds_each: float
+) -> dict[Key, float]:
+    """Time the calls as `quartiles` does, and return only the median seconds of each."""
+    times = quartiles(calls, device, seconds_each)
+    return {key: median for key, (_, median, _) in times.items()}
+
+
 def modes(device: torch.device) -> tuple[str, ...]:
+    """Return the ways in which the device can run a call: "eager", and on a GPU "graph" too."""
     return ("eager", "graph") if device.type == "cuda" else ("eager",)
 
 
 @dataclass
 class Replay:
+    """A call that replays a CUDA graph.
+
+    Attributes:
+        graph: The captured graph.
+        pool_bytes: The graph's own memory, which it holds for as long as it lives.
+        call: The call that was captured. It is kept because the graph uses its tensors by
+            address, and does not keep them alive.
+    """
+
     graph: torch.cuda.CUDAGraph
-    pool_bytes: int  # the graph's own memory, which it holds for as long as it lives
-    call: Call  # the graph uses this call's tensors by address, and does not keep them alive
+    pool_bytes: int
+    call: Call
 
     def __call__(self) -> None:
         self.graph.replay()
 
 
 def as_cuda_graph(call: Call) -> Replay:
-    graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
+    """Run `call` a few times, capture it in a CUDA graph, and return a call that replays that."""
+    graph = torch.cuda.CUDAGraph()
+    stream = _capture_stream()
     torch.cuda.synchronize()
-    with torch.cuda.stream(
-        stream
-    ):  # this also restores the current stream, which a failed capture does not
-        for _ in range(
-            3
-        ):  # compiling, and cuBLAS's workspace for this stream, must not be captured
+    # Leaving this block also restores the current stream, which a failed capture does not.
+    with torch.cuda.stream(stream):
+        # Compiling, and allocating cuBLAS's workspace for this stream, must not be captured.
+        for _ in range(CALLS_BEFORE_CAPTURE):
             call()
         with torch.cuda.graph(graph, stream=stream):
             before = torch.cuda.memory_reserved()
@@ -80,32 +110,47 @@ def as_cuda_graph(call: Call) -> Replay:
     return Replay(graph, pool_bytes, call)
 
 
+def peak_bytes(call: Call, device: torch.device) -> int:
+    """Return the most memory that one call allocates at once on `device`, its results included."""
+    if device.type != "cuda":
+        return _cpu_peak_bytes(call)
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    call()
+    return torch.cuda.max_memory_allocated(device) - before
+
+
+def _time_burst(call: Call, device: torch.device, estimated_seconds: float) -> float:
+    # A short call first runs once untimed, so that it starts with its data in the cache.
+    if estimated_seconds < BURST_SECONDS:
+        call()
+    repeats = max(1, int(BURST_SECONDS / estimated_seconds))
+    return seconds(call, device, repeats)
+
+
 @cache
 def _capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def peak_bytes(call: Call, device: torch.device) -> int:
-    """The most memory that the call holds at once, its results included."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        call()
-        return torch.cuda.max_memory_allocated(device) - before
-    # PyTorch's profiler sees tensors, and tracemalloc the CPU backend's NumPy arrays. The peaks are added.
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
+def _cpu_peak_bytes(call: Call) -> int:
+    """The sum of two peaks: of tensors, and of the NumPy arrays that the CPU backend makes."""
+    # Otherwise the profiler logs each start and stop.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         tracemalloc.start()
         try:
             call()
-            arrays = tracemalloc.get_traced_memory()[1]
+            _, array_peak = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()
+
     assert profile.kineto_results is not None
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    return arrays + max(
-        accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0)
-    )
+    # An allocation is a positive number of bytes, and a release a negative one.
+    changes = [event.nbytes() for event in events if event.name() == "[memory]"]
+    tensor_peak = max(accumulate(changes, initial=0))
+    return array_peak + tensor_peak
 
 
 def _synchronize(device: torch.device) -> None:

@@ -1,0 +1,143 @@
+"""The data and the trained layers that `tel-triton speed` measures."""
+
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+import torch
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+
+from ..datasets import PMLB_CLASSIFICATION, Examples, load_pmlb, standardise
+from ..layer import TreeEnsemble
+from .training import random_batches, train
+
+BATCH_SIZE = 256
+LEARNING_RATE = 0.01
+# The default sizes of the data set "random".
+RANDOM_FEATURES = 64
+RANDOM_OUTPUTS = 10
+RANDOM_LEAST_ROWS = 4096
+# A measurement holds the weights and, for each of three methods, a copy, a gradient and Adam's two
+# moments. The rest is slack.
+WEIGHT_COPIES = 15
+
+
+class Data(NamedTuple):
+    """A standardised classification data set, on the device.
+
+    Attributes:
+        x_train: [training rows, features], in float32.
+        y_train: [training rows], the class indices.
+        x_test: [test rows, features].
+        y_test: [test rows].
+        outputs: The layer's outputs: one for each class, or a single log-odds for two classes.
+    """
+
+    x_train: Tensor
+    y_train: Tensor
+    x_test: Tensor
+    y_test: Tensor
+    outputs: int
+
+    @property
+    def features(self) -> int:
+        """The number of columns of x."""
+        return self.x_train.shape[1]
+
+
+def load_data(dataset: str, rows: int, features: int, outputs: int, device: torch.device) -> Data:
+    """Load or draw a data set, and divide it into training and test rows.
+
+    Args:
+        dataset: "digits", "random", or the name of a PMLB classification set.
+        rows: The size of the batch that will be timed. A random set has enough rows to fill it.
+        features: For "random" only; 0 gives the default.
+        outputs: Likewise.
+        device: Where the tensors go.
+
+    Raises:
+        ValueError: The name is unknown, or `features` or `outputs` is given for a real data set.
+    """
+    is_random = dataset == "random"
+    if is_random:
+        outputs = outputs or RANDOM_OUTPUTS
+        x, y = _draw_random(rows, features or RANDOM_FEATURES, classes=max(2, outputs))
+    elif features or outputs:
+        raise ValueError(f"--features and --outputs need --dataset random; {dataset} has its own")
+    else:
+        x, y = _load_named(dataset)
+        outputs = int(y.max()) + 1
+
+    examples = Examples(x.astype(np.float32), y.astype(np.int64))
+    # A random set may have classes that are too rare to stratify.
+    training, test = examples.divide(0, stratify=not is_random)
+    training, test = standardise(training, test)
+    x_train, y_train = training.to(device)
+    x_test, y_test = test.to(device)
+    return Data(x_train, y_train, x_test, y_test, outputs)
+
+
+def train_layer(
+    data: Data, *, trees: int, depth: int, gamma: float, routing: str, backend: str, batches: int
+) -> tuple[TreeEnsemble, float]:
+    """Train a layer in float32, whichever dtype will be measured.
+
+    Args:
+        data: The data set.
+        trees: As for `TreeEnsemble`.
+        depth: As for `TreeEnsemble`.
+        gamma: As for `TreeEnsemble`.
+        routing: As for `TreeEnsemble`.
+        backend: As for `TreeEnsemble`.
+        batches: The number of training steps.
+
+    Returns:
+        The layer, and its accuracy on the test rows.
+
+    Raises:
+        MemoryError: Measuring the layer would not fit in a CPU's memory.
+    """
+    device = data.x_train.device
+    # On a CPU, the system would kill the process without raising anything.
+    weight_bytes = torch.float32.itemsize * trees * 2**depth * (data.features + data.outputs)
+    if device.type == "cpu" and WEIGHT_COPIES * weight_bytes > psutil.virtual_memory().available:
+        raise MemoryError
+
+    torch.manual_seed(0)
+    layer = TreeEnsemble(
+        data.features, data.outputs, trees, depth, routing=routing, backend=backend, device=device
+    )
+    optimizer = torch.optim.Adam(layer.param_groups(LEARNING_RATE), fused=True)
+    # Gamma is set last, so that every gamma starts from gamma 1's weights and learning rate. If
+    # those were scaled with gamma, they would cancel its effect.
+    layer.gamma = gamma
+
+    model: nn.Module = layer
+    if data.outputs == 1:
+        # A single output is the log-odds of two classes, so the other class's logit is zero.
+        model = nn.Sequential(layer, nn.ZeroPad1d((1, 0)))
+    row_indices = random_batches(data.x_train, batches, BATCH_SIZE)
+    train(model, data.x_train, data.y_train, optimizer, row_indices)
+
+    with torch.no_grad():
+        is_correct = model(data.x_test).argmax(1) == data.y_test
+    return layer, is_correct.double().mean().item()
+
+
+def _draw_random(batch_rows: int, features: int, classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Normal features, labelled by the largest of some random linear functions."""
+    generator = np.random.default_rng(0)
+    rows = max(RANDOM_LEAST_ROWS, 2 * batch_rows)
+    x = generator.standard_normal((rows, features), np.float32)
+    weights = generator.standard_normal((features, classes), np.float32)
+    return x, (x @ weights).argmax(1)
+
+
+def _load_named(dataset: str) -> tuple[np.ndarray, np.ndarray]:
+    if dataset == "digits":
+        return load_digits(return_X_y=True)
+    if dataset in PMLB_CLASSIFICATION:
+        return load_pmlb(dataset)
+    names = ", ".join(["random", "digits", *PMLB_CLASSIFICATION])
+    raise ValueError(f"--dataset must be one of {names}; got {dataset!r}")

@@ -1,0 +1,59 @@
+"""What `tel-triton speed` shows when it ends: its printed tables and its saved figures."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from . import speed_figure
+from .speed_figure import POINT_COLUMNS
+
+STATUS_COLUMNS = [*POINT_COLUMNS, "method", "status", "error", "leaves", "test_accuracy", "reason"]
+DPI = 200
+
+
+def present(frame: pd.DataFrame, path: Path) -> None:
+    """Print the results, and if any were timed, save their figures.
+
+    Args:
+        frame: The results.
+        path: The file that they have been written to. The figures go beside it.
+    """
+    written = [path]
+    untimed = frame
+    if "median_ms" in frame:
+        print(_times_table(frame))
+        written += save_figures(frame, path.parent)
+        untimed = frame[frame.status != "ok"].drop(columns=["leaves", "test_accuracy"])
+    if len(untimed):
+        statuses = untimed.filter(STATUS_COLUMNS).dropna(axis=1, how="all")
+        print(statuses.to_string(index=False, na_rep="", float_format="{:.3g}".format))
+    print("Wrote", ", ".join(map(str, written)))
+
+
+def save_figures(frame: pd.DataFrame, folder: Path) -> list[Path]:
+    """Draw speed.png and speed_details.png from the results, and return their paths in `folder`."""
+    main = folder / "speed.png"
+    details = folder / "speed_details.png"
+    speed_figure.draw(frame).savefig(main, dpi=DPI)
+    speed_figure.draw_details(frame).savefig(details, dpi=DPI)
+    return [main, details]
+
+
+def _times_table(frame: pd.DataFrame) -> str:
+    """A table for each mode, with a line for each point and a group of columns for each step."""
+    cells = speed_figure.compared(frame)
+    cells = cells.rename(columns={"median_ms": "ms", "baseline_ms": "dense_ms"})
+    sparse_grad = speed_figure.sparse_grad_cells(frame).set_index(POINT_COLUMNS)
+
+    lines = []
+    for mode, rows in cells.groupby("mode"):
+        table = rows.pivot(
+            index=POINT_COLUMNS, columns="step", values=["ms", "dense_ms", "speed_up"]
+        )
+        if mode == "eager" and len(sparse_grad):
+            table["sparse_ms", "training_step"] = sparse_grad.median_ms
+        by_step = table.swaplevel(axis=1).sort_index(axis=1, level=0, sort_remaining=False)
+        lines.append(f"{speed_figure.MODES[str(mode)]}:")
+        lines.append(by_step.to_string(na_rep="-", float_format="{:,.2f}".format))
+        lines.append("")
+    return "\n".join(lines)
