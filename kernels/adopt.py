@@ -1,82 +1,115 @@
-"""Turn a GPU run's sweep.csv and suite.csv into the library's table of settings and dense/sparse threshold."""
+"""Write the best settings of a GPU run into the library's table of tuned settings.
+
+The tile settings come from sweep.csv. The threshold between the dense and the sparse algorithm
+comes from the map in suite.csv, if there is one.
+"""
 
 import argparse
 import json
 from contextlib import suppress
 from pathlib import Path
 
-import archive
 import numpy as np
 import pandas as pd
-import rehearsal
+from measuring import archive, rehearsal
 
 from tel_triton.kernels.runtime.job import TABLE
 
-MIN_GAIN = 1.03  # less is noise
+# A smaller speed-up than this is noise.
+MIN_GAIN = 1.03
+# In sweep.csv, the column "changes" of the default settings.
+DEFAULTS = "{}"
+# The values of `dense_share` that are considered.
+THRESHOLDS = np.geomspace(0.005, 0.9, 60)
 
 
-def device_times(out: Path, name: str) -> pd.DataFrame:
-    """Replayed graphs, if there was a GPU to capture them."""
+def read_device_times(out: Path, name: str) -> pd.DataFrame:
+    """Read a results file. If it has times of CUDA graphs, leave out those of eager calls."""
     frame = archive.read(out, name)
-    return frame[frame["mode"] != "eager"] if (frame["mode"] == "graph").any() else frame
+    if (frame["mode"] == "graph").any():
+        # A row that failed has no mode, and must stay.
+        return frame[frame["mode"] != "eager"]
+    return frame
 
 
 def best_settings(sweep: pd.DataFrame) -> dict[str, float]:
-    """For each group of settings, the candidate that was accurate everywhere and gained the most."""
-    sweep = sweep.groupby("changes").filter(lambda rows: (rows.status == "ok").all())
-    times = sweep.pivot(index="workload", columns="changes", values="median_ms")
-    if "{}" not in times:
+    """For each setting, choose the candidate that was accurate everywhere and gained the most.
+
+    Args:
+        sweep: The rows of sweep.csv, in one mode.
+
+    Returns:
+        The settings that should differ from their defaults.
+    """
+    accurate = sweep.groupby("changes").filter(lambda rows: (rows.status == "ok").all())
+    times = accurate.pivot(index="workload", columns="changes", values="median_ms")
+    if DEFAULTS not in times:
         raise SystemExit(
             "the default settings failed or were inaccurate on this GPU; fix that before tuning"
         )
-    gains = np.exp(np.log(times.rdiv(times["{}"], axis=0)).mean()).sort_values()
-    return {
-        name: value
-        for changes in gains[gains > MIN_GAIN].index
-        for name, value in json.loads(changes).items()
-    }
+
+    # A candidate's gain is the geometric mean of its speed-ups over the defaults.
+    speed_ups = times.rdiv(times[DEFAULTS], axis=0)
+    gains = np.exp(np.log(speed_ups).mean())
+
+    # The largest gain comes last, so it overwrites the others for the same setting.
+    settings = {}
+    for changes, gain in gains.sort_values().items():
+        if gain > MIN_GAIN:
+            settings.update(json.loads(changes))
+    return settings
 
 
 def best_threshold(suite: pd.DataFrame) -> dict[str, float]:
-    """The share of splits reached that, as a threshold, loses the least time over the map."""
-    cells = suite[suite.part == "map"].assign(
-        share=lambda rows: rows.splits / (2.0**rows.depth - 1)
-    )
-    times = (
-        cells.pivot(index=["depth", "gamma", "share"], columns="method", values="median_ms")
-        .dropna()
-        .reset_index()
-    )
+    """Choose the share of splits reached above which the dense algorithm should run.
+
+    Args:
+        suite: The rows of suite.csv, in one mode.
+
+    Returns:
+        As "dense_share", the threshold with the least geometric mean of time over the map. It is
+        left out if the map has no times.
+    """
+    cells = suite[suite.part == "map"]
+    cells = cells.assign(share=cells.splits / (2.0**cells.depth - 1))
+    times = cells.pivot(index=["depth", "gamma", "share"], columns="method", values="median_ms")
+    times = times.dropna().reset_index()
     if times.empty:
         return {}
 
-    def loss(threshold: float) -> float:
-        return np.log(times.triton_dense.where(times.share > threshold, times.triton_sparse)).sum()
+    def total_log_time(threshold: float) -> float:
+        chosen_ms = times.triton_dense.where(times.share > threshold, times.triton_sparse)
+        return np.log(chosen_ms).sum()
 
-    thresholds = np.geomspace(0.005, 0.9, 60)
-    losses = np.array([loss(threshold) for threshold in thresholds])
-    return {"dense_share": round(float(np.median(thresholds[losses == losses.min()])), 4)}
+    # All the thresholds between two of the map's shares tie, so take the middle one.
+    totals = np.array([total_log_time(threshold) for threshold in THRESHOLDS])
+    best = THRESHOLDS[totals == totals.min()]
+    return {"dense_share": round(float(np.median(best)), 4)}
 
 
 def main() -> None:
+    """Run the command."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--table", type=Path, default=TABLE)
-    arguments = parser.parse_args()
-    sweep = device_times(arguments.out, "sweep.csv")
-    if arguments.table == TABLE and (sweep.device == rehearsal.LABEL).any():
+    options = parser.parse_args()
+
+    sweep = read_device_times(options.out, "sweep.csv")
+    if options.table == TABLE and (sweep.device == rehearsal.LABEL).any():
         raise SystemExit(
             "a rehearsal's times must not reach the library's table; name another with --table"
         )
-    table = json.loads(arguments.table.read_text()) if arguments.table.exists() else {}
-    key = sweep.table_key.iloc[0]
-    table[key] = best_settings(sweep)
+    settings = best_settings(sweep)
     with suppress(FileNotFoundError):
-        table[key] |= best_threshold(device_times(arguments.out, "suite.csv"))
-    arguments.table.write_text(json.dumps(table, indent=2, sort_keys=True) + "\n")
-    print(
-        f"{key}: {table[key]}\nThe changes were measured one at a time: run the tests stage again before committing."
-    )
+        settings |= best_threshold(read_device_times(options.out, "suite.csv"))
+
+    # The table has an entry for each architecture and release of Triton.
+    table = json.loads(options.table.read_text()) if options.table.exists() else {}
+    key = sweep.table_key.iloc[0]
+    table[key] = settings
+    options.table.write_text(json.dumps(table, indent=2, sort_keys=True) + "\n")
+    print(f"{key}: {settings}")
+    print("The changes were measured one at a time: run the tests stage again before committing.")
 
 
 if __name__ == "__main__":

@@ -1,27 +1,36 @@
-"""Check what the compiler makes of the GPU workloads on sm_90. Needs no GPU, and times nothing."""
+"""Compile the GPU workloads for sm_90, print each kernel's counts, and fail if one passes a limit.
+
+This needs no GPU, and times nothing.
+"""
 
 import argparse
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import torch
 import triton
-import workloads
-from workloads import Workload
+from measuring import workloads
+from measuring.workloads import Workload
 
-from tel_triton.bench import measure, results
-from tel_triton.bench.offline import SHARED_BYTES, compile_launches, meta_problem
-from tel_triton.problem import Shape
+from tel_triton.bench import results
+from tel_triton.bench.methods import precision
+from tel_triton.bench.offline import SHARED_BYTES, Binary, compile_launches, meta_problem
+from tel_triton.bench.results import Row
 
-PRECISIONS = ("float32", "tf32", "bfloat16")
-# No other kernel may spill. The forward ones have their registers capped, for more programs on a multiprocessor.
+ARCHITECTURE = "sm_90"
+DTYPES = ("float32", "tf32", "bfloat16")
+
+# The kernel for plain matrix products.
+MATMUL_KERNEL = "product"
+DENSE_KERNELS = ("dense_forward_kernel", "dense_backward_kernel")
+
+# No other kernel may spill. The forward kernels do because their registers are capped, so that a
+# multiprocessor holds more programs.
 MOST_STACK_BYTES = {
     "dense_forward_kernel": 16,
     "dense_backward_kernel": 112,
-    "product": 32,
+    MATMUL_KERNEL: 32,
     "sparse_forward_kernel": 32,
     "sparse_backward_kernel": 64,
 }
@@ -31,7 +40,7 @@ MOST_INSTRUCTIONS = {
     "sparse_forward_kernel": 1200,
     "sparse_backward_kernel": 2900,
 }
-# At full precision the blocks take twice the products, on operands that are half as large again.
+# In full float32 the dense algorithm takes twice the products, on operands half as large again.
 FLOAT32_MOST_STACK_BYTES = MOST_STACK_BYTES | {
     "dense_forward_kernel": 48,
     "dense_backward_kernel": 400,
@@ -40,75 +49,88 @@ FLOAT32_MOST_INSTRUCTIONS = MOST_INSTRUCTIONS | {
     "dense_forward_kernel": 2500,
     "dense_backward_kernel": 5100,
 }
-FLOAT32_WITH_ONE_PROGRAM = ("head", "uneven")  # their operands leave a second program no room
+# In float32, these workloads' operands leave no shared memory for a second program.
+FLOAT32_WITH_ONE_PROGRAM = ("head", "uneven")
+# A kernel with more atomic additions than this must have some that are 16 bytes wide.
+MOST_NARROW_ATOMICS = 8
+
+# An atomic addition to global memory. The atomics that set flags are not additions.
+ATOMIC_ADD = re.compile(r"(RED|ATOM)G\S*\.ADD")
+# A *loose wait* lets at least one tensor-core product stay in flight.
+LOOSE_WAIT = re.compile(r"wgmma\.wait_group\S* [1-9]")
 
 
-def describe(workload: Workload, precision: str) -> Iterator[dict[str, Any]]:
-    with measure.precision(precision) as dtype:
-        binaries = compile_launches(meta_problem(Shape(*workload[1:6]), dtype), "triton", "sm_90")
-    for binary in binaries:
-        atomics = [
-            opcode for opcode in binary.opcodes if re.match(r"(RED|ATOM)G\S*\.ADD", opcode)
-        ]  # not the flags'
-        yield {
-            "workload": workload.workload,
-            "dtype": precision,
-            "kernel": binary.name,
-            "registers": binary.registers,
-            "stack_bytes": binary.stack_bytes,
-            "shared_bytes": binary.shared_bytes,
-            "instructions": len(binary.opcodes),
-            "wgmma": sum(opcode.startswith("HGMMA") for opcode in binary.opcodes),
-            "loose_waits": len(re.findall(r"wgmma\.wait_group\S* [1-9]", binary.assembly)),
-            "atomics": len(atomics),
-            "atomics_of_16_bytes": sum("x4" in opcode for opcode in atomics),
-            "triton": triton.__version__,
-        }
+def compile_workload(workload: Workload, dtype: str) -> list[Row]:
+    """Return a row of counts for each kernel of the workload's forward and backward pass."""
+    with precision(dtype) as torch_dtype:
+        problem = meta_problem(workload.shape, torch_dtype)
+        binaries = compile_launches(problem, "triton", ARCHITECTURE)
+    return [{"workload": workload.name, "dtype": dtype} | _counts(binary) for binary in binaries]
+
+
+def _counts(binary: Binary) -> Row:
+    atomics = [opcode for opcode in binary.opcodes if ATOMIC_ADD.match(opcode)]
+    return {
+        "kernel": binary.name,
+        "registers": binary.registers,
+        "stack_bytes": binary.stack_bytes,
+        "shared_bytes": binary.shared_bytes,
+        "instructions": len(binary.opcodes),
+        "wgmma": sum(opcode.startswith("HGMMA") for opcode in binary.opcodes),
+        "loose_waits": len(LOOSE_WAIT.findall(binary.assembly)),
+        "atomics": len(atomics),
+        "atomics_of_16_bytes": sum("x4" in opcode for opcode in atomics),
+        "triton": triton.__version__,
+    }
 
 
 def faults(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    blocks = table[table.kernel.str.startswith("dense")]
-    may_be_alone = (blocks.dtype == "float32") & blocks.workload.isin(FLOAT32_WITH_ONE_PROGRAM)
+    """Return, for each kind of fault, the rows of the table that have it. There may be none."""
+    is_float32 = table["dtype"] == "float32"
+    is_dense = table.kernel.isin(DENSE_KERNELS)
 
-    def limits(usual: dict[str, int], in_float32: dict[str, int]) -> pd.Series:
-        return table.kernel.map(in_float32).where(table.dtype == "float32", table.kernel.map(usual))
+    def limit_of_each_row(usual: dict[str, int], in_float32: dict[str, int]) -> pd.Series:
+        """It is NaN for a kernel that has no limit."""
+        return table.kernel.map(in_float32).where(is_float32, table.kernel.map(usual))
 
+    most_stack_bytes = limit_of_each_row(MOST_STACK_BYTES, FLOAT32_MOST_STACK_BYTES).fillna(0)
+    most_instructions = limit_of_each_row(MOST_INSTRUCTIONS, FLOAT32_MOST_INSTRUCTIONS)
+    has_loose_wait = is_dense & (table.loose_waits > 0)
+    is_alone = is_dense & (2 * table.shared_bytes > SHARED_BYTES[ARCHITECTURE])
+    may_be_alone = is_float32 & table.workload.isin(FLOAT32_WITH_ONE_PROGRAM)
+    has_narrow_atomics = (table.atomics > MOST_NARROW_ATOMICS) & (table.atomics_of_16_bytes == 0)
     return {
-        "spills": table[
-            table.stack_bytes > limits(MOST_STACK_BYTES, FLOAT32_MOST_STACK_BYTES).fillna(0)
-        ],
-        "too long": table[
-            table.instructions > limits(MOST_INSTRUCTIONS, FLOAT32_MOST_INSTRUCTIONS)
-        ],
-        "no tensor cores": table[(table.kernel == "product") & (table.wgmma == 0)],
-        "a product still in flight, which some releases of ptxas get wrong": blocks[
-            blocks.loose_waits > 0
-        ],
-        "no room for a second program": blocks[
-            (2 * blocks.shared_bytes > SHARED_BYTES["sm_90"]) & ~may_be_alone
-        ],
-        "narrow atomics": table[(table.atomics > 8) & (table.atomics_of_16_bytes == 0)],
+        "spills": table[table.stack_bytes > most_stack_bytes],
+        "too long": table[table.instructions > most_instructions],
+        "no tensor cores": table[(table.kernel == MATMUL_KERNEL) & (table.wgmma == 0)],
+        "a product still in flight, which some releases of ptxas get wrong": table[has_loose_wait],
+        "no room for a second program": table[is_alone & ~may_be_alone],
+        "narrow atomics": table[has_narrow_atomics],
     }
 
 
 def main() -> None:
+    """Run the command."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--csv", type=Path)
-    parser.add_argument("--dtype", choices=PRECISIONS, action="append", help="default: all")
-    arguments = parser.parse_args()
-    dtypes = arguments.dtype or PRECISIONS
-    table = pd.DataFrame(
-        row for dtype in dtypes for workload in workloads.GPU for row in describe(workload, dtype)
-    )
+    parser.add_argument("--dtype", choices=DTYPES, action="append", help="default: all")
+    options = parser.parse_args()
+
+    rows = []
+    for dtype in options.dtype or DTYPES:
+        for workload in workloads.GPU:
+            rows += compile_workload(workload, dtype)
+    table = pd.DataFrame(rows)
     print(table.to_string(index=False))
-    if arguments.csv:
-        results.write(arguments.csv, table.to_dict("records"), torch.device("cpu"))
-    found = [
-        f"{fault}:\n{rows.to_string(index=False)}"
-        for fault, rows in faults(table).items()
-        if len(rows)
-    ]
-    raise SystemExit("\n".join(found) or None)
+    if options.csv:
+        results.write(options.csv, rows, torch.device("cpu"))
+
+    complaints = []
+    for fault, kernels in faults(table).items():
+        if len(kernels):
+            complaints.append(f"{fault}:\n{kernels.to_string(index=False)}")
+    if complaints:
+        raise SystemExit("\n".join(complaints))
 
 
 if __name__ == "__main__":

@@ -1,63 +1,86 @@
-"""Where a forward and backward pass on the CPU spends its time, in microseconds, beside what the target allows."""
+"""Print where a forward and backward pass on the CPU spends its time, in microseconds.
+
+whole           the pass
+idle operator   what autograd takes for any Python operator on the same tensors
+kernels         the Numba kernels
+our Python      the rest
+target allows   the most that the pass may take and still meet the workload's target
+"""
 
 import time
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import cycle
+from statistics import median
 from typing import Any
 from unittest.mock import patch
 
 import pandas as pd
 import torch
-import workloads
+from measuring import workloads
+from torch import Tensor
 
 from tel_triton.bench import environment, timing
-from tel_triton.bench.measure import Method
+from tel_triton.bench.methods import Method
 from tel_triton.cpu import threads
 
+CPU = torch.device("cpu")
+SECONDS_EACH = 2
 
-class Idle(torch.autograd.Function):
-    """What any Python operator on these tensors must pay: autograd, and zeroed gradients."""
+
+class IdleOperator(torch.autograd.Function):
+    """An operator that computes nothing, and so costs only autograd and zeroed results."""
 
     @staticmethod
-    def forward(ctx: Any, grad_y: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, like_output: Tensor, *tensors: Tensor) -> Tensor:
         ctx.save_for_backward(*tensors)
-        return torch.zeros_like(grad_y)
+        return torch.zeros_like(like_output)
 
     @staticmethod
-    def backward(ctx: Any, *_: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, *map(torch.zeros_like, ctx.saved_tensors)
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = [torch.zeros_like(tensor) for tensor in ctx.saved_tensors]
+        return (None, *gradients)
 
 
-def profile(workload: workloads.Workload) -> dict[str, float]:
-    device = torch.device("cpu")
-    ours, baseline = (Method(workload.case(device), name) for name in ("auto", "dense_compiled"))
-    launches: list[tuple[Any, ...]] = []
-    run = threads.run
+def profile(workload: workloads.Workload) -> dict[str, int]:
+    """Return the microseconds of each part that the module's docstring lists."""
+    layer = Method(workload.case(CPU), "auto")
+    baseline = Method(workload.case(CPU), "dense_compiled")
 
-    def timed_run(*arguments: Any) -> None:
+    def idle_forward_backward() -> None:
+        y = IdleOperator.apply(layer.grad_y, *layer.tensors)
+        torch.autograd.grad(y, layer.tensors, layer.grad_y)
+
+    # One kernel may serve both passes, so launches are told apart by their order too.
+    passes = cycle(["forward", "backward"])
+    kernel_samples: dict[tuple[str, str], list[float]] = defaultdict(list)
+    untimed_run = threads.run
+
+    def timed_run(kernel: Callable[..., None], *arguments: Any) -> None:
         start = time.perf_counter()
-        run(*arguments)
-        launches.append((arguments[0].__name__, len(launches) % 2, time.perf_counter() - start))
+        untimed_run(kernel, *arguments)
+        elapsed = time.perf_counter() - start
+        kernel_samples[kernel.__name__, next(passes)].append(elapsed)
 
     calls = {
-        "whole": ours.forward_backward,
-        "idle operator": lambda: torch.autograd.grad(
-            Idle.apply(ours.grad_y, *ours.tensors), ours.tensors, ours.grad_y
-        ),
+        "whole": layer.forward_backward,
+        "idle operator": idle_forward_backward,
         "baseline": baseline.forward_backward,
     }
     with patch.object(threads, "run", timed_run):
-        times = {
-            name: quartiles[1] for name, quartiles in timing.quartiles(calls, device, 2).items()
-        }
-    times["kernels"] = pd.DataFrame(launches).groupby([0, 1])[2].median().sum()
-    times["our Python"] = times["whole"] - times["kernels"] - times["idle operator"]
-    times["target allows"] = times.pop("baseline") / workload.targets["float32"]
-    return {name: round(1e6 * seconds) for name, seconds in times.items()}
+        seconds = timing.medians(calls, CPU, SECONDS_EACH)
+    seconds["kernels"] = sum(median(samples) for samples in kernel_samples.values())
+    seconds["our Python"] = seconds["whole"] - seconds["kernels"] - seconds["idle operator"]
+    seconds["target allows"] = seconds.pop("baseline") / workload.targets["float32"]
+    return {part: round(1e6 * value) for part, value in seconds.items()}
+
+
+def main() -> None:
+    """Run the command, on each of the CPU's workloads."""
+    print(environment.device_name(CPU))
+    profiles = {workload.name: profile(workload) for workload in workloads.CPU}
+    print(pd.DataFrame.from_dict(profiles, orient="index").to_string())
 
 
 if __name__ == "__main__":
-    print(environment.device_name(torch.device("cpu")))
-    print(
-        pd.DataFrame(
-            {workload.workload: profile(workload) for workload in workloads.CPU}
-        ).T.to_string()
-    )
+    main()

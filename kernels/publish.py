@@ -1,7 +1,8 @@
-"""Turn a GPU run's archive into the committed results, their report and figures, and the tables of the docs.
+"""Turn a GPU run's archive into the committed results, their figures, and the docs' tables.
 
-Each results file of the archive replaces its namesake in kernels/results/GPU whole, so no file mixes two runs. The
-README then shows that GPU. With no OUT, everything is drawn again from the results that are there.
+Each results file of the archive replaces its namesake in kernels/results/GPU whole, so no file
+mixes two runs. The README then shows that GPU. With no OUT, everything is drawn again from the
+results that are there.
 """
 
 import argparse
@@ -12,33 +13,44 @@ import shutil
 import zipfile
 from pathlib import Path
 
-import archive
-import comparison
-import pages
 import pandas as pd
-import readme_figure
-import rehearsal
-import report
+from measuring import archive, progress, rehearsal
+from publishing import comparison, pages, readme_figure, suite_report
 
-from tel_triton.bench import provenance, results, speed_figure
+from tel_triton.bench import provenance, results, speed_summary
 
 ROOT = Path(__file__).resolve().parents[1]
 MAIN_JOB_FILES = [comparison.main_job_file(dtype) for dtype in comparison.DTYPES]
 FILES = ["suite.csv", "rates.csv", *MAIN_JOB_FILES]
-DPI = 200
+# The words of a device's name that its folder's name leaves out: the maker and the memory.
+NOT_THE_MODEL = re.compile(r"nvidia|geforce|tesla|amd|\d+gb|hbm\w*")
 
 
 def publish(out: Path, root: Path) -> str:
-    """Copy the results of the archive in `out` to their GPU's folder under `root`, and return that folder's name."""
+    """Copy an archive's results to their GPU's folder, labelled with the commit that they measured.
+
+    Args:
+        out: The folder that has the archive.
+        root: The repository's root, or the folder that stands in for it.
+
+    Returns:
+        The name of the GPU's folder.
+
+    Raises:
+        ValueError: The archive is unreadable, has nothing to show, or is a rehearsal's and `root`
+            is the repository. Nothing has been written then.
+    """
     device, files = read_archive(out / archive.NAME)
     if device == rehearsal.LABEL and root == ROOT:
         raise ValueError(
-            "a rehearsal's times must not reach the committed results; name another folder with --into"
+            "a rehearsal's times must not reach the committed results; "
+            "name another folder with --into"
         )
     files = {name: table for name, table in files.items() if is_worth_publishing(name, table)}
-    if not files.keys() - {"rates.csv"}:
+    if all(name == "rates.csv" for name in files):
         raise ValueError(
-            f"{out / archive.NAME} has no times of the main job or of the targets; carry the run on first"
+            f"{out / archive.NAME} has no times of the main job or of the targets; "
+            "carry the run on first"
         )
 
     folder = folder_for(device, root)
@@ -50,17 +62,21 @@ def publish(out: Path, root: Path) -> str:
             table["commit"] = sources(table).map(labels)
             path.parent.mkdir(parents=True, exist_ok=True)
             table.to_csv(path, index=False)
-            print(f"Wrote {path}. Commit: {report.commits(table)}.")
+            print(f"Wrote {path}. Commit: {suite_report.commits(table)}.")
         elif path.exists():
-            print(f"Kept {path} from an earlier run. Commit: {report.commits(results.read(path))}.")
+            commits = suite_report.commits(results.read(path))
+            print(f"Kept {path} from an earlier run. Commit: {commits}.")
     return folder.name
 
 
 def read_archive(path: Path) -> tuple[str, dict[str, pd.DataFrame]]:
-    """The device, and the results files by name. They are read as text, so that copying changes no digit."""
+    """Return an archive's device, and its results files by name.
+
+    The files are read as text, so that copying them changes no digit.
+    """
     try:
         with zipfile.ZipFile(path) as packed:
-            device = json.loads(packed.read("progress.json"))["device"]
+            device = json.loads(packed.read(progress.FILE_NAME))["device"]
             contents = {name: packed.read(name) for name in FILES if name in packed.namelist()}
     except (OSError, KeyError, zipfile.BadZipFile) as error:
         raise ValueError(f"{path} is not the archive of a GPU run: {error}") from error
@@ -70,22 +86,21 @@ def read_archive(path: Path) -> tuple[str, dict[str, pd.DataFrame]]:
     }
     for name, table in files.items():
         if set(table.device) != {device}:
-            raise ValueError(
-                f"the run was on {device}, but its {name} is from {', '.join(table.device.unique())}"
-            )
+            devices = ", ".join(table.device.unique())
+            raise ValueError(f"the run was on {device}, but its {name} is from {devices}")
     return device, files
 
 
 def is_worth_publishing(name: str, table: pd.DataFrame) -> bool:
-    """A file that has no time of the layer for the docs would replace one that has."""
+    """Return whether a file has times for the docs. One without would replace one that has them."""
     if name == "rates.csv":
         return True
-    measurements = results.read(io.StringIO(table.to_csv(index=False)))  # type: ignore[arg-type]
-    comparisons = (
-        comparison.of_suite(measurements)
-        if name == "suite.csv"
-        else [comparison.of_main_job(measurements)]
-    )
+    # The table is all text, so it is parsed again to get numbers.
+    measurements = results.read(io.StringIO(table.to_csv(index=False)))
+    if name == "suite.csv":
+        comparisons = comparison.of_suite(measurements)
+    else:
+        comparisons = [comparison.of_main_job(measurements)]
     if any(each.modes for each in comparisons):
         return True
     print(f"Left out {name}, which has no time of the layer on the main job or the targets.")
@@ -93,12 +108,15 @@ def is_worth_publishing(name: str, table: pd.DataFrame) -> bool:
 
 
 def sources(table: pd.DataFrame) -> pd.Series:
-    """Each line's hash of the code that ran. An archive from before there was one has none."""
+    """Return each line's hash of the code that ran. It is empty if an older archive has none."""
     return table.get("source", pd.Series("", index=table.index))
 
 
 def commit_labels(tables: list[pd.DataFrame]) -> dict[str, str]:
-    """The commit of each source. The run's own label is not used, since its machine may have had another history."""
+    """Return the commit of each source hash in the tables, or why there is none.
+
+    The run's own labels are not used, since its machine may have had another Git history.
+    """
     labels = {}
     for source in pd.concat(map(sources, tables)).unique():
         if not source:
@@ -108,7 +126,8 @@ def commit_labels(tables: list[pd.DataFrame]) -> dict[str, str]:
         if commit is None:
             labels[source] = f"none (no commit has the source {source})"
             print(
-                f"No commit has the code that ran (source {source}). Commit that code, and publish again."
+                f"No commit has the code that ran (source {source}). "
+                "Commit that code, and publish again."
             )
         else:
             labels[source] = commit
@@ -116,13 +135,14 @@ def commit_labels(tables: list[pd.DataFrame]) -> dict[str, str]:
 
 
 def folder_for(device: str, root: Path) -> Path:
-    """h100 for "NVIDIA H100 80GB HBM3". If another model of GPU has that folder, the name keeps every word."""
+    """Return the folder for a device's results, such as h100 for "NVIDIA H100 80GB HBM3".
+
+    If another model of GPU already has that folder, the name keeps every word.
+    """
     if device == rehearsal.LABEL:
         return root / pages.RESULTS / "rehearsal"
     words = re.findall(r"[a-z0-9]+", device.lower())
-    model = [
-        word for word in words if not re.fullmatch(r"nvidia|geforce|tesla|amd|\d+gb|hbm\w*", word)
-    ]
+    model = [word for word in words if not NOT_THE_MODEL.fullmatch(word)]
     folder = root / pages.RESULTS / "-".join(model)
     for name in FILES:
         if (folder / name).exists() and results.read(folder / name).device[0] != device:
@@ -131,28 +151,25 @@ def folder_for(device: str, root: Path) -> Path:
 
 
 def redraw(folder: Path) -> None:
-    """The report and every figure of one GPU, from its results files."""
+    """Write the report and every figure in one GPU's folder, from its results files."""
     # An earlier run may have had parts or dtypes that these results lack.
     for figure in folder.glob("*.png"):
         figure.unlink()
     if (folder / "suite.csv").exists():
-        report.write(results.read(folder / "suite.csv"), folder)
+        suite_report.write(results.read(folder / "suite.csv"), folder)
     for name in MAIN_JOB_FILES:
         path = folder / name
         if path.exists():
-            measurements = results.read(path)
-            speed_figure.draw(measurements).savefig(path.with_name("speed.png"), dpi=DPI)
-            speed_figure.draw_details(measurements).savefig(
-                path.with_name("speed_details.png"), dpi=DPI
-            )
+            speed_summary.save_figures(results.read(path), path.parent)
     comparisons = comparison.read_all(folder)
     if comparisons:
-        readme_figure.draw(pages.for_figure(comparisons)).savefig(folder / pages.FIGURE, dpi=DPI)
+        drawn = readme_figure.draw(pages.for_figure(comparisons))
+        drawn.savefig(folder / pages.FIGURE, dpi=speed_summary.DPI)
     print(f"Drew the report and figures in {folder}.")
 
 
 def prepare(root: Path) -> None:
-    """Give another folder than the repository its own copy of both pages, and check that they have their markers."""
+    """Copy both pages to `root` if it lacks them, and check that they have their markers."""
     if root != ROOT and root.is_relative_to(ROOT / pages.RESULTS):
         raise ValueError(
             f"--into must be outside {ROOT / pages.RESULTS}, which holds the committed results"
@@ -166,6 +183,7 @@ def prepare(root: Path) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Run the command."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "out", type=Path, nargs="?", metavar="OUT", help=f"the folder with the run's {archive.NAME}"

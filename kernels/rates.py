@@ -1,119 +1,188 @@
-"""The rates of the card that the kernels' design leans on, written to OUT/rates.csv. Each kernel is checked first."""
+"""Measure the GPU's rates that the kernels' design depends on, and write them to OUT/rates.csv.
+
+These are reads from memory and from L2, atomic additions, and the cost of a launch. Each kernel's
+result is checked before it is timed.
+"""
 
 import argparse
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-import rehearsal
 import torch
 import triton
 import triton.language as tl
+from measuring import rehearsal
 from torch import Tensor
 
 from tel_triton.bench import timing
 
-BLOCK = 1024
-CACHED_BYTES = 2**22  # well inside the L2 of any card that Triton supports
+# The numbers in a *tile*, which a program reads or adds to at once.
+TILE = 1024
 LAUNCHES_IN_GRAPH = 100
 
 
+class Sizes(NamedTuple):
+    """The size of each measurement.
+
+    Attributes:
+        programs: The programs in a launch.
+        tiles_each: The tiles that each program visits.
+        cached_bytes: The size of a buffer that stays in L2.
+        seconds: How long to run each measurement for.
+    """
+
+    programs: int
+    tiles_each: int
+    cached_bytes: int
+    seconds: float
+
+    @property
+    def numbers(self) -> int:
+        """How many numbers one launch reads or adds to."""
+        return self.programs * self.tiles_each * TILE
+
+
+# A launch covers a GiB of floats. 4 MiB is well inside the L2 of any GPU that Triton supports.
+GPU_SIZES = Sizes(programs=4096, tiles_each=64, cached_bytes=2**22, seconds=0.2)
+REHEARSAL_SIZES = Sizes(programs=4, tiles_each=2, cached_bytes=16 * TILE, seconds=0)
+
+
+class Rate(NamedTuple):
+    """One line of rates.csv."""
+
+    name: str
+    value: float
+    unit: str
+
+
 @triton.jit
-def read_blocks(
-    source: tl.tensor, sums: tl.tensor, blocks: int, TURNS: tl.constexpr, BLOCK: tl.constexpr
+def read_tiles(
+    source: tl.tensor, sums: tl.tensor, tiles: int, TILES_EACH: tl.constexpr, TILE: tl.constexpr
 ) -> None:
-    """Each program adds up TURNS blocks of `source`, which wraps round after `blocks`. The loads bypass L1."""
-    total = tl.zeros([BLOCK], tl.float32)
-    for turn in range(TURNS):
-        block = (tl.program_id(0) * TURNS + turn) % blocks
-        total += tl.load(source + block * BLOCK + tl.arange(0, BLOCK), cache_modifier=".cg")
+    """Each program adds up TILES_EACH consecutive tiles, with loads that bypass L1.
+
+    Args:
+        source: [tiles * TILE]. After its last tile, the programs start again from its first.
+        sums: [programs], the output.
+    """
+    total = tl.zeros([TILE], tl.float32)
+    for step in range(TILES_EACH):
+        tile = (tl.program_id(0) * TILES_EACH + step) % tiles
+        total += tl.load(source + tile * TILE + tl.arange(0, TILE), cache_modifier=".cg")
     tl.store(sums + tl.program_id(0), tl.sum(total))
 
 
 @triton.jit
-def add_to_blocks(target: tl.tensor, blocks: int, TURNS: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """Each program adds 1 atomically to TURNS blocks of `target`, which wraps round after `blocks`."""
-    ones = tl.full([BLOCK], 1, target.dtype.element_ty)
-    for turn in range(TURNS):
-        block = (tl.program_id(0) * TURNS + turn) % blocks
-        tl.atomic_add(target + block * BLOCK + tl.arange(0, BLOCK), ones, sem="relaxed")
+def add_to_tiles(
+    target: tl.tensor, tiles: int, TILES_EACH: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    """Each program atomically adds 1 to every number of TILES_EACH consecutive tiles.
+
+    Args:
+        target: [tiles * TILE]. After its last tile, the programs start again from its first.
+    """
+    ones = tl.full([TILE], 1, target.dtype.element_ty)
+    for step in range(TILES_EACH):
+        tile = (tl.program_id(0) * TILES_EACH + step) % tiles
+        tl.atomic_add(target + tile * TILE + tl.arange(0, TILE), ones, sem="relaxed")
 
 
 @triton.jit
 def store_one(target: tl.tensor) -> None:
+    """Store a single 1: the least that a launch can do and still be checked."""
     tl.store(target, 1.0)
 
 
-def rates(device: torch.device) -> Iterator[tuple[str, float, str]]:
-    """Each rate's name, value and unit."""
+def measure_rates(device: torch.device) -> Iterator[Rate]:
+    """Yield each rate as soon as it is measured. On a CPU, this is a rehearsal."""
     is_gpu = device.type == "cuda"
-    programs, turns, cached_bytes = (4096, 64, CACHED_BYTES) if is_gpu else (4, 2, 16 * BLOCK)
-    numbers = programs * turns * BLOCK  # that a launch reads or adds to: a GiB of floats on a GPU
+    sizes = GPU_SIZES if is_gpu else REHEARSAL_SIZES
 
-    def seconds(call: timing.Call) -> float:
-        return timing.quartiles({"": call}, device, 0.2 * is_gpu)[""][1]
+    float_bytes = torch.float32.itemsize
+    buffers = {"memory": sizes.numbers, "L2": sizes.cached_bytes // float_bytes}
+    for place, length in buffers.items():
+        seconds = _time_reads(length, sizes, device)
+        yield Rate(f"reads from {place}", float_bytes * sizes.numbers / seconds / 1e9, "GB/s")
 
-    def reading(size: int) -> float:
-        source, sums = (
-            torch.randint(1, 8, (size,), device=device).float(),
-            torch.zeros(programs, device=device),
-        )
-
-        def call() -> None:
-            read_blocks[(programs,)](source, sums, size // BLOCK, turns, BLOCK)
-
-        call()
-        expect(sums.double().sum(), source.double().sum().item() * (numbers // size))
-        return seconds(call)
-
-    def adding(size: int, dtype: torch.dtype) -> float:
-        target = torch.zeros(size, dtype=dtype, device=device)
-
-        def call() -> None:
-            add_to_blocks[(programs,)](target, size // BLOCK, turns, BLOCK)
-
-        call()
-        expect(target, numbers // size)
-        return seconds(call)
-
-    yield "reads from memory", 4 * numbers / reading(numbers) / 1e9, "GB/s"
-    yield "reads from L2", 4 * numbers / reading(cached_bytes // 4) / 1e9, "GB/s"
     for dtype in (torch.float32, torch.int64):
-        name, width = str(dtype).removeprefix("torch."), dtype.itemsize
-        yield (
-            f"{name} atomics in L2",
-            width * numbers / adding(cached_bytes // width, dtype) / 1e9,
-            "GB/s",
-        )
-        yield (
-            f"{name} atomics on the same addresses",
-            adding(BLOCK, dtype) / (programs * turns) * 1e9,
-            "ns each",
-        )
+        name = str(dtype).removeprefix("torch.")
+        seconds = _time_additions(sizes.cached_bytes // dtype.itemsize, dtype, sizes, device)
+        yield Rate(f"{name} atomics in L2", dtype.itemsize * sizes.numbers / seconds / 1e9, "GB/s")
+
+        # With a buffer of one tile, every program contends for the same addresses.
+        seconds = _time_additions(TILE, dtype, sizes, device)
+        additions = sizes.programs * sizes.tiles_each
+        yield Rate(f"{name} atomics on the same addresses", seconds / additions * 1e9, "ns each")
+
     flag = torch.zeros(1, device=device)
-    yield "a launch from Python", seconds(lambda: store_one[(1,)](flag)) * 1e6, "µs"
-    expect(flag, 1)
+    seconds = _median_seconds(lambda: store_one[(1,)](flag), sizes, device)
+    yield Rate("a launch from Python", seconds * 1e6, "µs")
+    _expect(flag, 1)
+
+    def launch_many() -> None:
+        for _ in range(LAUNCHES_IN_GRAPH):
+            store_one[(1,)](flag)
+
     if is_gpu:
-        replay = timing.as_cuda_graph(
-            lambda: [store_one[(1,)](flag) for _ in range(LAUNCHES_IN_GRAPH)]
-        )
-        yield "a launch in a CUDA graph", seconds(replay) / LAUNCHES_IN_GRAPH * 1e6, "µs"
+        seconds = _median_seconds(timing.as_cuda_graph(launch_many), sizes, device)
+        yield Rate("a launch in a CUDA graph", seconds / LAUNCHES_IN_GRAPH * 1e6, "µs")
 
 
-def expect(got: Tensor, right: float) -> None:
-    if not (got == right).all():
+def _time_reads(length: int, sizes: Sizes, device: torch.device) -> float:
+    """The seconds of one launch of `read_tiles` on a buffer of `length` floats."""
+    # Sums of small integers are exact in float32.
+    source = torch.randint(1, 8, (length,), device=device).float()
+    sums = torch.zeros(sizes.programs, device=device)
+
+    def launch() -> None:
+        read_tiles[(sizes.programs,)](source, sums, length // TILE, sizes.tiles_each, TILE)
+
+    launch()
+    passes = sizes.numbers // length
+    _expect(sums.double().sum(), source.double().sum().item() * passes)
+    return _median_seconds(launch, sizes, device)
+
+
+def _time_additions(length: int, dtype: torch.dtype, sizes: Sizes, device: torch.device) -> float:
+    """The seconds of one launch of `add_to_tiles` on a buffer of `length` numbers."""
+    target = torch.zeros(length, dtype=dtype, device=device)
+
+    def launch() -> None:
+        add_to_tiles[(sizes.programs,)](target, length // TILE, sizes.tiles_each, TILE)
+
+    launch()
+    passes = sizes.numbers // length
+    _expect(target, passes)
+    return _median_seconds(launch, sizes, device)
+
+
+def _median_seconds(call: timing.Call, sizes: Sizes, device: torch.device) -> float:
+    return timing.medians({"call": call}, device, sizes.seconds)["call"]
+
+
+def _expect(actual: Tensor, expected: float) -> None:
+    if not (actual == expected).all():
         raise ArithmeticError(
-            f"a kernel gave {got} in place of {right}, so its time would mean nothing"
+            f"a kernel gave {actual} in place of {expected}, so its time would mean nothing"
         )
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """Run the command."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--rehearse", action="store_true", help=rehearsal.HELP)
     options = parser.parse_args()
     if not (options.rehearse or torch.cuda.is_available()):
         parser.error("PyTorch sees no GPU")
-    for rate, value, unit in rates(rehearsal.pick_device(options.rehearse)):
-        row = {"rate": rate, "value": None if options.rehearse else value, "unit": unit}
-        rehearsal.record(options.out / "rates.csv", [row], options.rehearse, ["rate"])
+
+    for rate in measure_rates(rehearsal.pick_device(options.rehearse)):
+        value = None if options.rehearse else rate.value
+        row = {"rate": rate.name, "value": value, "unit": rate.unit}
+        rehearsal.record(options.out / "rates.csv", [row], options.rehearse, key=["rate"])
         print(row, flush=True)
+
+
+if __name__ == "__main__":
+    main()

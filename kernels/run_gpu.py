@@ -1,15 +1,16 @@
-"""Everything worth running on a GPU, from a bare checkout with no network, most valuable first.
+"""Run everything worth running on a GPU, most valuable first, from a bare checkout with no network.
 
-It stops when its time is up, and the same command carries on from there. OUT gets two files, both current after
-every job: run.zip, with the results, the logs and the progress, and summary.md.
+It stops when its time is up, and the same command carries on from there. OUT gets two files, both
+current after every job: run.zip, with the results, the logs and the progress, and summary.md. The
+exit status is 1 if a job has failed, 3 if some are left, and otherwise 0.
 """
 
 import time
 
-STARTED = time.monotonic()  # importing PyTorch counts towards the time limit
+# The clock is read first, since importing PyTorch counts towards the time limit.
+STARTED = time.monotonic()
 
 import argparse
-import json
 import os
 import shlex
 import signal
@@ -19,279 +20,314 @@ import zipfile
 from contextlib import closing, suppress
 from pathlib import Path
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # the package need not be installed
+# The package need not be installed. Position 0 is this script's own folder.
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-import archive
-import jobs
 import pandas as pd
-import rehearsal
-import report
-import stages
 import torch
-from jobs import ROOT, Job
-from stages import Stage
+from measuring import archive, jobs, rehearsal, stages
+from measuring.jobs import ROOT, Job
+from measuring.progress import Progress
+from publishing import suite_tables
 
-from tel_triton.bench import provenance, results
+from tel_triton.bench import results
 
-CLOSING_SECONDS = 5  # to stop the jobs and write the archive
-# For all of a stage's warm-ups. With any job's own limit it fits in a command of ten minutes, so a job that comes
-# first in a command always gets a verdict, and is not started again in every later one.
+# Kept back from the time limit, to stop the jobs and write the archive.
+CLOSING_SECONDS = 5
+# For all of a stage's warm-ups together. This and any job's own limit fit in a command of ten
+# minutes, so a job that comes first in a command always gets a verdict. Otherwise every later
+# command would start it again.
 WARM_UP_SECONDS = 210
 GPU_BYTES_FOR_A_WORKER = 4e9
-# After these warnings the library goes on with a slower backend, whose times must not pass for the kernels'.
+# After these warnings the library goes on with a slower backend, whose times must not pass for
+# those of the kernels.
 FALLBACK_FILTERS = ("error:The tensor-core kernels", "error:Triton cannot run")
 
+# How much the summary quotes from logs.
+FAULTS_SHOWN_PER_STAGE = 3
+LOG_CHARACTERS_SHOWN = 200
 
-class Run:
-    """The plan and its progress. `folder` holds what the archive does, and `scratch` what is not worth keeping."""
+FAILED_STATUS = 1
+UNFINISHED_STATUS = 3
+
+
+class Runner:
+    """Runs stages until a deadline, and keeps the archive and the summary current.
+
+    Args:
+        progress: The plan, and what has finished.
+        chosen: The names of the stages to run, in order.
+        folder: The folder that the archive is made from.
+        scratch: A folder for what is not worth keeping.
+        out: The folder for the archive and the summary.
+        cores: The most warm-ups at a time.
+        deadline: When to stop, by `time.monotonic`.
+        environment: The jobs' environment variables.
+    """
 
     def __init__(
-        self, out: Path, folder: Path, scratch: Path, plan: dict[str, Stage], device: str
+        self,
+        progress: Progress,
+        chosen: list[str],
+        *,
+        folder: Path,
+        scratch: Path,
+        out: Path,
+        cores: int,
+        deadline: float,
+        environment: dict[str, str],
     ) -> None:
-        self.out, self.folder, self.scratch, self.plan, self.device = (
-            out,
-            folder,
-            scratch,
-            plan,
-            device,
-        )
-        self.code = provenance.source_hash()
-        self.warmed_up: set[str] = (
-            set()
-        )  # by this command, since the compilers' caches do not travel to the next
-        self.finished: dict[str, results.Row] = {}  # by job
-        if (folder / "progress.json").exists():
-            progress = json.loads((folder / "progress.json").read_text())
-            if progress["device"] != device:
-                raise ValueError(
-                    f"the archive is from {progress['device']}; give {device} a folder of its own"
-                )
-            self.finished = progress["finished"]
-        (folder / "logs").mkdir(exist_ok=True)
+        self.progress = progress
+        self.chosen = chosen
+        self.folder = folder
+        self.out = out
+        self.cores = cores
+        self.deadline = deadline
+        self.logs = folder / "logs"
+        self.logs.mkdir(exist_ok=True)
+        self.inductor_cache = scratch / "inductor"
+        self.environment = environment | {"TORCHINDUCTOR_CACHE_DIR": str(self.inductor_cache)}
+        # The warm-ups that were started beside an earlier stage. They are not part of the progress,
+        # since the compilers' caches do not travel to the next command.
+        self.early_warm_ups: set[str] = set()
 
-    def left(self, name: str) -> list[Job]:
-        return [job for job in self.plan[name].jobs if job.name not in self.finished]
-
-    def faults(self, name: str) -> list[str]:
-        return [
-            job.name for job in self.plan[name].jobs if self.finished.get(job.name, {}).get("fault")
-        ]
-
-    def reopen(self, names: list[str]) -> None:
-        """Stages that are asked for by name run again, unless there is a run of this same code to carry on."""
-        is_finished = not any(map(self.left, names))
-        for job in (
-            job.name for name in names for job in self.plan[name].jobs if job.name in self.finished
-        ):
-            if is_finished or self.finished[job]["code"] != self.code:
-                del self.finished[job]
-
-    def warm_ups_left(self, name: str) -> list[Job]:
-        """Each one once, though jobs share some. The longest come first, so that all end at about the same time."""
-        by_name = {}
-        for job in self.left(name):
-            for warm_up in job.warm_ups:
-                if warm_up.name not in self.warmed_up:
-                    by_name[warm_up.name] = warm_up._replace(most_seconds=WARM_UP_SECONDS)
-        return sorted(by_name.values(), key=lambda warm_up: warm_up.planned_seconds, reverse=True)
-
-    def run_stage(
-        self, name: str, cores: int, deadline: float, environment: dict[str, str], chosen: list[str]
-    ) -> None:
-        """`chosen` names all the stages that this command may run."""
-        stage = self.plan[name]
-        logs = self.folder / "logs"
-        caches = self.scratch / "inductor"
-        environment = environment | {"TORCHINDUCTOR_CACHE_DIR": str(caches)}
-
-        # What fails in a warm-up fails again in its job, so the outcomes are not kept.
-        warm_up_deadline = min(deadline, time.monotonic() + WARM_UP_SECONDS)
-        list(jobs.run(self.warm_ups_left(name), cores, warm_up_deadline, logs, environment))
-        # The baseline chose these tiles by timing them on a busy GPU. It must choose again, alone.
-        for choice in caches.rglob("*.best_config"):
-            choice.unlink()
-
-        later_warm_ups = []
-        if stage.warms_up in chosen:
-            later_warm_ups = self.warm_ups_left(stage.warms_up)
-        self.warmed_up.update(warm_up.name for warm_up in later_warm_ups)
-        queue = self.left(name) + later_warm_ups
-        with closing(jobs.run(queue, stage.workers, deadline, logs, environment)) as outcomes:
-            for job, fault, seconds in outcomes:
-                if job not in self.warmed_up:
-                    self.finished[job] = {"fault": fault, "seconds": seconds, "code": self.code}
-                    self.save()
-
-    def verdict(self, name: str) -> str:
-        planned, left, failed = self.plan[name].jobs, len(self.left(name)), len(self.faults(name))
-        words = [f"FAILED {failed} of {len(planned)}"] * bool(failed) + [
-            f"{left} of {len(planned)} left"
-        ] * bool(left)
-        is_stale = any(
-            self.finished[job.name]["code"] != self.code
-            for job in planned
-            if job.name in self.finished
-        )
-        return ", ".join(words or ["passed"]) + " (the code has changed since)" * is_stale
-
-    def summary(self) -> str:
-        def seconds(name: str) -> int:
-            return round(
-                sum(
-                    self.finished.get(job.name, {}).get("seconds", 0)
-                    for job in self.plan[name].jobs
-                )
-            )
-
-        table = pd.DataFrame(
-            {"stage": name, "verdict": self.verdict(name), "jobs' seconds": seconds(name)}
-            for name in self.plan
-        )
-        sections = [
-            f"# GPU run: {self.device}\n",
-            f"Source: {self.code}\n",
-            results.markdown(table),
-        ]
-        for name in self.plan:
-            for job in self.faults(name)[:3]:
-                last_line = (
-                    (self.folder / f"logs/{job}.log")
-                    .read_text(errors="replace")
-                    .strip()
-                    .split("\n")[-1]
-                )
-                sections.append(
-                    f"logs/{job}.log, {self.finished[job]['fault']}: `{last_line[-200:]}`\n"
-                )
-        # A table with no results yet is left out, and one that cannot be made must not end the run.
-        with suppress(Exception):
-            suite = results.read(self.folder / "suite.csv")
-            sections.append(results.markdown(report.targets_table(suite[suite.part == "targets"])))
-        with suppress(FileNotFoundError):
-            sections.append(
-                results.markdown(results.read(self.folder / "rates.csv")[["rate", "value", "unit"]])
-            )
-        return "\n".join(sections)
+    def run(self) -> None:
+        """Run each chosen stage that has jobs left and is likely to fit before the deadline."""
+        # The first runs in any case, or a short command might never do anything.
+        is_first = True
+        for name in self.chosen:
+            seconds_left = self.deadline - time.monotonic()
+            fits = seconds_left > self.progress.plan[name].least_seconds
+            if self.progress.jobs_left(name) and (is_first or fits):
+                self._warm_up(name)
+                self._run_jobs(name)
+                elapsed = time.monotonic() - STARTED
+                print(f"{name}: {self.progress.verdict(name)}, at {elapsed:.0f} s", flush=True)
+                is_first = False
 
     def save(self) -> None:
-        (self.folder / "progress.json").write_text(
-            json.dumps({"device": self.device, "finished": self.finished})
-        )
+        """Write the archive and the summary."""
+        self.progress.save()
         archive.pack(self.folder, self.out)
-        (self.out / "summary.md").write_text(self.summary(), encoding="utf-8")
+        (self.out / "summary.md").write_text(summary(self.progress, self.folder), encoding="utf-8")
+
+    def exit_status(self) -> int:
+        """Return the command's exit status, which depends only on the chosen stages."""
+        if any(self.progress.faults(name) for name in self.chosen):
+            return FAILED_STATUS
+        if any(self.progress.jobs_left(name) for name in self.chosen):
+            return UNFINISHED_STATUS
+        return 0
+
+    def _warm_up(self, name: str) -> None:
+        """Compile what the stage needs, on every core."""
+        deadline = min(self.deadline, time.monotonic() + WARM_UP_SECONDS)
+        warm_ups = self._warm_ups_left(name)
+        # What fails in a warm-up fails again in its job, so the outcomes are not kept.
+        list(jobs.run(warm_ups, self.cores, deadline, self.logs, self.environment))
+
+        # The baseline chose these tiles by timing them on a busy GPU. It must choose again, alone.
+        for choice in self.inductor_cache.rglob("*.best_config"):
+            choice.unlink()
+
+    def _run_jobs(self, name: str) -> None:
+        """Run the stage's own jobs, followed by a later stage's warm-ups if it has such a stage."""
+        stage = self.progress.plan[name]
+        queue = self.progress.jobs_left(name)
+        if stage.warms_up in self.chosen:
+            warm_ups = self._warm_ups_left(stage.warms_up)
+            self.early_warm_ups.update(warm_up.name for warm_up in warm_ups)
+            queue += warm_ups
+
+        outcomes = jobs.run(queue, stage.workers, self.deadline, self.logs, self.environment)
+        with closing(outcomes):
+            for outcome in outcomes:
+                if outcome.name not in self.early_warm_ups:
+                    self.progress.record(outcome)
+                    self.save()
+
+    def _warm_ups_left(self, name: str) -> list[Job]:
+        warm_ups = warm_ups_for(self.progress.jobs_left(name))
+        return [warm_up for warm_up in warm_ups if warm_up.name not in self.early_warm_ups]
 
 
-def job_environment(is_interpreted: bool) -> dict[str, str]:
-    return os.environ | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
-        "PYTHONWARNINGS": ",".join(
-            filter(None, [os.environ.get("PYTHONWARNINGS"), *FALLBACK_FILTERS])
-        ),
-        "PYTHONUNBUFFERED": "1",  # or a job that is stopped leaves an empty log
-        "TRITON_INTERPRET": str(int(is_interpreted)),
-        # Unless this is set, torch.compile moves Triton's cache in mid-process, and our kernels compile twice.
+def warm_ups_for(planned: list[Job]) -> list[Job]:
+    """Return the jobs' warm-ups, each only once.
+
+    The longest come first, so that all of them end at about the same time.
+    """
+    by_name = {}
+    for job in planned:
+        for warm_up in job.warm_ups:
+            by_name[warm_up.name] = warm_up._replace(most_seconds=WARM_UP_SECONDS)
+    return sorted(by_name.values(), key=lambda warm_up: warm_up.planned_seconds, reverse=True)
+
+
+def summary(progress: Progress, folder: Path) -> str:
+    """Return summary.md: each stage's verdict, some failures, the targets and the GPU's rates."""
+    verdicts = pd.DataFrame(
+        {
+            "stage": name,
+            "verdict": progress.verdict(name),
+            "jobs' seconds": round(progress.seconds(name)),
+        }
+        for name in progress.plan
+    )
+    sections = [
+        f"# GPU run: {progress.device}\n",
+        f"Source: {progress.source}\n",
+        results.markdown(verdicts),
+    ]
+
+    for name in progress.plan:
+        faults = list(progress.faults(name).items())
+        for job, fault in faults[:FAULTS_SHOWN_PER_STAGE]:
+            log = f"logs/{job}.log"
+            last_line = (folder / log).read_text(errors="replace").strip().split("\n")[-1]
+            sections.append(f"{log}, {fault}: `{last_line[-LOG_CHARACTERS_SHOWN:]}`\n")
+
+    # A table with no results yet is left out, and one that cannot be made must not end the run.
+    with suppress(Exception):
+        suite = results.read(folder / "suite.csv")
+        targets = suite_tables.targets_table(suite[suite.part == "targets"])
+        sections.append(results.markdown(targets))
+    with suppress(FileNotFoundError):
+        rates = results.read(folder / "rates.csv")
+        sections.append(results.markdown(rates[["rate", "value", "unit"]]))
+    return "\n".join(sections)
+
+
+def job_environment(is_rehearsal: bool, has_launcher: bool) -> dict[str, str]:
+    """Return this process's environment variables, with those that every job needs."""
+    python_path = [str(ROOT), os.environ.get("PYTHONPATH")]
+    # Of two warning filters that match, the later one wins.
+    warning_filters = [os.environ.get("PYTHONWARNINGS"), *FALLBACK_FILTERS]
+    # A rehearsal's launcher is an emulator, which runs the compiled kernels.
+    is_interpreted = is_rehearsal and not has_launcher
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
+        "PYTHONWARNINGS": ",".join(filter(None, warning_filters)),
+        # Otherwise a job that is stopped leaves an empty log.
+        "PYTHONUNBUFFERED": "1",
+        "TRITON_INTERPRET": "1" if is_interpreted else "0",
+        # Unless this is set, torch.compile moves Triton's cache in the middle of a process, and
+        # our kernels compile twice.
         "TRITON_CACHE_DIR": os.environ.get("TRITON_CACHE_DIR", str(Path.home() / ".triton/cache")),
-        # A job has one core. A pool of compilers would also still be starting while the first times are taken.
+        # A job has one core. A pool of compilers would also still be starting while the first
+        # times are taken.
         "OMP_NUM_THREADS": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
     }
+    if is_rehearsal:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    return environment
 
 
-def main(argv: list[str] | None = None) -> None:
+def choose_device(is_rehearsal: bool, cores: int) -> tuple[str, int]:
+    """Return the device's name, and how many of `cores` jobs its memory can hold at a time."""
+    if is_rehearsal:
+        return rehearsal.LABEL, cores
+    gpu = torch.cuda.get_device_properties(0)
+    most_workers = int(gpu.total_memory / GPU_BYTES_FOR_A_WORKER)
+    return gpu.name, max(1, min(cores, most_workers))
+
+
+def build_parser() -> argparse.ArgumentParser:
+    """Return the parser of the command's options."""
     parser = argparse.ArgumentParser(description=__doc__)
-    add, names = parser.add_argument, list(stages.plan(Path(), Path(), [], 1, is_rehearsal=False))
-    add("out", type=Path)
-    add(
+    parser.add_argument("out", type=Path)
+    parser.add_argument(
         "--seconds",
         type=float,
         default=float("inf"),
         help="the time limit of this command (default: none)",
     )
-    add(
+    parser.add_argument(
         "--resume",
         type=Path,
         metavar="ARCHIVE",
         help=f"carry on from this one (default: OUT/{archive.NAME}, if any)",
     )
-    add(
+    parser.add_argument(
         "--stage",
-        choices=names,
+        choices=stages.names(),
         action="append",
         help="only these; if they have finished, they run again",
     )
-    add(
+    parser.add_argument(
         "--cores",
         type=int,
         default=os.cpu_count(),
         help="the most jobs at a time (default: one for each core)",
     )
-    add(
+    parser.add_argument(
         "--launcher",
         type=shlex.split,
         metavar="COMMAND",
         help="starts each job, in place of python",
     )
-    add(
+    parser.add_argument(
         "--rehearse",
         action="store_true",
         help="tiny sizes with no GPU: under --launcher, or else in the interpreter",
     )
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    """Run the command. It always ends by raising SystemExit."""
+    parser = build_parser()
     options = parser.parse_args(argv)
-    out, cores = options.out.resolve(), options.cores
-    environment = job_environment(is_interpreted=options.rehearse and not options.launcher)
-    if not (options.seconds > CLOSING_SECONDS and cores > 0):
+    out = options.out.resolve()
+    own_archive = out / archive.NAME
+    if not (options.seconds > CLOSING_SECONDS and options.cores > 0):
         parser.error(f"--seconds must be over {CLOSING_SECONDS}, and --cores at least 1")
-    if options.rehearse:
-        device, environment["CUDA_VISIBLE_DEVICES"] = rehearsal.LABEL, ""
-    elif torch.cuda.is_available():
-        card = torch.cuda.get_device_properties(0)
-        device, cores = (
-            card.name,
-            max(1, min(cores, int(card.total_memory / GPU_BYTES_FOR_A_WORKER))),
-        )
-    else:
+    if not (options.rehearse or torch.cuda.is_available()):
         parser.error("PyTorch sees no GPU; use --rehearse to try the stages without one")
-    own = out / archive.NAME
-    if options.resume and own.exists() and options.resume.resolve() != own:
+    if options.resume and own_archive.exists() and options.resume.resolve() != own_archive:
         parser.error(
-            f"--resume would overwrite {own}; leave it out to carry on from that, or name another OUT"
+            f"--resume would overwrite {own_archive}; "
+            "leave it out to carry on from that, or name another OUT"
         )
+    device, cores = choose_device(options.rehearse, options.cores)
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
-        scratch, folder = Path(temporary), Path(temporary, "run")
-        plan = stages.plan(
-            folder, scratch, options.launcher or [sys.executable], cores, options.rehearse
-        )
+        scratch = Path(temporary)
+        folder = scratch / "run"
+        folder.mkdir()
+        launcher = options.launcher or [sys.executable]
+        plan = stages.plan(folder, scratch, launcher, cores, options.rehearse)
+
+        earlier_archive = options.resume or own_archive
         try:
-            folder.mkdir()
-            if options.resume or own.exists():
-                with zipfile.ZipFile(options.resume or own) as earlier:
-                    earlier.extractall(folder)
-            run = Run(out, folder, scratch, plan, device)
+            if options.resume or own_archive.exists():
+                with zipfile.ZipFile(earlier_archive) as packed:
+                    packed.extractall(folder)
+            progress = Progress(folder, plan, device)
             out.mkdir(parents=True, exist_ok=True)
         except (OSError, ValueError, zipfile.BadZipFile) as error:
-            parser.error(f"cannot carry on from {options.resume or own}: {error}")
-        chosen = list(dict.fromkeys(options.stage or names))
-        run.reopen(options.stage or [])
-        run.save()
-        deadline, has_worked = STARTED + options.seconds - CLOSING_SECONDS, False
+            parser.error(f"cannot carry on from {earlier_archive}: {error}")
+        progress.reopen(options.stage or [])
+
+        runner = Runner(
+            progress,
+            # A stage that is named twice runs once.
+            chosen=list(dict.fromkeys(options.stage or plan)),
+            folder=folder,
+            scratch=scratch,
+            out=out,
+            cores=cores,
+            deadline=STARTED + options.seconds - CLOSING_SECONDS,
+            environment=job_environment(options.rehearse, has_launcher=bool(options.launcher)),
+        )
+        runner.save()
+        # SIGTERM ends the run as Ctrl-C does, with the archive written.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
-            for name in chosen:
-                if run.left(name) and (
-                    not has_worked or deadline - time.monotonic() > plan[name].least_seconds
-                ):
-                    run.run_stage(name, cores, deadline, environment, chosen)
-                    print(
-                        f"{name}: {run.verdict(name)}, at {time.monotonic() - STARTED:.0f} s",
-                        flush=True,
-                    )
-                    has_worked = True
-        run.save()
-        print(run.summary())
-        raise SystemExit(
-            1 if any(map(run.faults, chosen)) else 3 if any(map(run.left, chosen)) else 0
-        )
+            runner.run()
+        runner.save()
+        print(summary(progress, folder))
+        raise SystemExit(runner.exit_status())
 
 
 if __name__ == "__main__":

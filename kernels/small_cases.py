@@ -1,25 +1,40 @@
-"""Launch every kernel on small, ragged shapes: the program to run under compute-sanitizer."""
+"""Launch every kernel on small, ragged shapes. This is the program for compute-sanitizer to run."""
+
+from typing import NamedTuple
 
 import torch
-from workloads import Workload
+from measuring.workloads import Workload
 
 import tel_triton as tel
+from tel_triton.bench.environment import default_device
+
+
+class SmallCase(NamedTuple):
+    """A workload that is named for the code that it reaches, and the options to run it with."""
+
+    workload: Workload
+    backend: str = "triton"
+    sum_trees: bool = True
+
 
 CASES = [
-    (Workload("the walk", 19, 5, 3, 3, 2, 1), "triton_sparse", True),
-    (Workload("a tape that fills", 3, 5, 3, 1, 8, 100), "triton_sparse", False),
-    (Workload("blocks, per tree", 19, 5, 3, 3, 2, 1), "triton_dense", False),
-    (Workload("lists", 70, 5, 3, 1, 7, 1), "triton", True),
-    (Workload("lists, with rows in registers", 70, 37, 3, 1, 7, 1), "triton", True),
-    (Workload("narrow rows, probed", 70, 5, 33, 1, 10, 0.1), "triton", True),
-    (Workload("products, probed", 5, 130, 65, 1, 7, 0.1), "triton", True),
-    (Workload("the same, going dense", 5, 130, 65, 1, 7, 100), "triton", True),
-    (Workload("wide rows on lists", 70, 130, 33, 1, 8, 2), "triton", True),
-    (Workload("three tiers, probed, with flags", 5, 5, 3, 1, 13, 0.1), "triton", True),
+    # name, rows, features, outputs, trees, depth, gamma
+    SmallCase(Workload("sparse", 19, 5, 3, 3, 2, 1), "triton_sparse"),
+    SmallCase(Workload("sparse, full tape", 3, 5, 3, 1, 8, 100), "triton_sparse", sum_trees=False),
+    SmallCase(Workload("dense, per tree", 19, 5, 3, 3, 2, 1), "triton_dense", sum_trees=False),
+    SmallCase(Workload("row lists", 70, 5, 3, 1, 7, 1)),
+    SmallCase(Workload("row lists, with rows in registers", 70, 37, 3, 1, 7, 1)),
+    SmallCase(Workload("narrow rows, probed", 70, 5, 33, 1, 10, 0.1)),
+    SmallCase(Workload("matrix products, probed", 5, 130, 65, 1, 7, 0.1)),
+    SmallCase(Workload("matrix products, probed and found dense", 5, 130, 65, 1, 7, 100)),
+    SmallCase(Workload("wide rows on row lists", 70, 130, 33, 1, 8, 2)),
+    SmallCase(Workload("three tiers, probed, with flags", 5, 5, 3, 1, 13, 0.1)),
 ]
 
-if __name__ == "__main__":
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+def main() -> None:
+    """Run each case forward and backward, with atomics and then deterministically."""
+    device = default_device()
     for workload, backend, sum_trees in CASES:
         tensors = [tensor.requires_grad_() for tensor in workload.case(device).tensors]
         for is_deterministic in (False, True):
@@ -27,7 +42,10 @@ if __name__ == "__main__":
             y = tel.tree_ensemble(
                 *tensors, gamma=workload.gamma, sum_trees=sum_trees, backend=backend
             )
-            assert all(
-                gradient.isfinite().all() for gradient in torch.autograd.grad(y.sum(), tensors)
-            )
-        print(workload.workload, "ran", flush=True)
+            for gradient in torch.autograd.grad(y.sum(), tensors):
+                assert gradient.isfinite().all()
+        print(workload.name, "ran", flush=True)
+
+
+if __name__ == "__main__":
+    main()

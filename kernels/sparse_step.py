@@ -1,7 +1,9 @@
-"""A whole training step against depth: `sparse_grad` with LazyAdam, beside dense gradients with fused Adam."""
+"""Time a whole training step against depth, with row-sparse gradients and with dense ones.
+
+The row-sparse step has `sparse_grad=True` and LazyAdam, and the dense step has fused Adam.
+"""
 
 import argparse
-from functools import partial
 from itertools import cycle
 from statistics import NormalDist
 
@@ -12,59 +14,72 @@ import tel_triton as tel
 from tel_triton.bench import environment, results, timing
 from tel_triton.bench.training import train
 
-FEATURES, OUTPUTS, TREES, LEAVES = 32, 4, 10, 1.5
-BATCHES = 256  # taken in turn: one batch, repeated, would keep a deep tree's paths in the cache
+FEATURES = 32
+OUTPUTS = 4
+TREES = 10
+# The weights are scaled so that a row reaches this many leaves of a tree, at any depth.
+LEAVES_REACHED = 1.5
+# Each step takes the next batch. One batch, repeated, would keep a deep tree's paths in the cache.
+BATCHES = 256
+SECONDS_EACH = 1.0
 
 
-def measure(rows: int, depth: int, device: torch.device, seconds_each: float) -> results.Row:
+def measure_depth(rows: int, depth: int, device: torch.device) -> results.Row:
+    """Time both steps on batches of `rows` rows, and return a line of the table."""
     torch.manual_seed(0)
-    x, y = (
-        torch.randn(BATCHES * rows, FEATURES, device=device),
-        torch.randint(OUTPUTS, (BATCHES * rows,), device=device),
-    )
+    x = torch.randn(BATCHES * rows, FEATURES, device=device)
+    y = torch.randint(OUTPUTS, (BATCHES * rows,), device=device)
+    # Each item is [1, rows]: a list of one batch, as `train` takes it.
     batches = cycle(torch.arange(len(x), device=device).view(BATCHES, 1, rows))
-    # A logit of this spread lies in the band with probability f, and a row reaches (1 + f)^depth leaves.
-    spread = 0.5 / NormalDist().inv_cdf(LEAVES ** (1 / depth) / 2)
-    calls: dict[str, timing.Call] = {}
-    for name, kind in (("sparse", tel.LazyAdam), ("dense", partial(torch.optim.Adam, fused=True))):
-        layer = tel.TreeEnsemble(
-            FEATURES, OUTPUTS, TREES, depth, sparse_grad=name == "sparse", device=device
-        )
-        torch.nn.init.normal_(layer.split_weight, std=spread / FEATURES**0.5)
-        step = partial(
-            train, layer, x, y, kind(layer.parameters(), lr=0)
-        )  # the same work, and the routing stays
-        calls[name] = lambda step=step: step(next(batches))  # type: ignore[misc]
-    sparse, dense = (
-        1e3 * median for _, median, _ in timing.quartiles(calls, device, seconds_each).values()
-    )
-    leaves = (
-        tel.reached_leaves(x[:rows], layer.split_weight, layer.split_bias).double().mean().item()
-    )
+
+    # Adam does the same work at any learning rate, and at 0 the routing stays as it is.
+    sparse_layer = _new_layer(depth, device, sparse_grad=True)
+    lazy_adam = tel.LazyAdam(sparse_layer.parameters(), lr=0)
+    dense_layer = _new_layer(depth, device, sparse_grad=False)
+    fused_adam = torch.optim.Adam(dense_layer.parameters(), lr=0, fused=True)
+
+    calls = {
+        "sparse": lambda: train(sparse_layer, x, y, lazy_adam, next(batches)),
+        "dense": lambda: train(dense_layer, x, y, fused_adam, next(batches)),
+    }
+    seconds = timing.medians(calls, device, SECONDS_EACH)
+    leaves = tel.reached_leaves(x[:rows], dense_layer.split_weight, dense_layer.split_bias)
     return {
         "Depth": depth,
-        "Leaves reached": leaves,
-        "Sparse, ms": sparse,
-        "Dense, ms": dense,
-        "Speed-up": dense / sparse,
+        "Leaves reached": leaves.double().mean().item(),
+        "Sparse, ms": 1e3 * seconds["sparse"],
+        "Dense, ms": 1e3 * seconds["dense"],
+        "Speed-up": seconds["dense"] / seconds["sparse"],
     }
 
 
+def _new_layer(depth: int, device: torch.device, sparse_grad: bool) -> tel.TreeEnsemble:
+    """A layer in which a standard normal row reaches about `LEAVES_REACHED` leaves of each tree."""
+    # If a logit lies in the band (-1/2, 1/2) with probability f, a row reaches (1 + f)^depth
+    # leaves. For a normal logit, 1 + f = 2 cdf(0.5 / std).
+    children_reached = LEAVES_REACHED ** (1 / depth)
+    logit_std = 0.5 / NormalDist().inv_cdf(children_reached / 2)
+    layer = tel.TreeEnsemble(
+        FEATURES, OUTPUTS, TREES, depth, sparse_grad=sparse_grad, device=device
+    )
+    torch.nn.init.normal_(layer.split_weight, std=logit_std / FEATURES**0.5)
+    return layer
+
+
 def main(argv: list[str] | None = None) -> None:
+    """Run the command, which prints a Markdown table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "depths", nargs="*", type=int, default=[6, 10, 14, 18, 20], help="20 needs 12 GB"
     )
     parser.add_argument("--rows", type=int, default=256)
-    args, device = parser.parse_args(argv), environment.timing_device()
-    print(
-        f"{environment.device_name(device)}: {args.rows} rows, {FEATURES} features, {OUTPUTS} outputs, {TREES} trees"
-    )
-    print(
-        results.markdown(
-            pd.DataFrame(measure(args.rows, depth, device, 1.0) for depth in args.depths)
-        )
-    )
+    options = parser.parse_args(argv)
+
+    device = environment.timing_device()
+    sizes = f"{options.rows} rows, {FEATURES} features, {OUTPUTS} outputs, {TREES} trees"
+    print(f"{environment.device_name(device)}: {sizes}")
+    lines = [measure_depth(options.rows, depth, device) for depth in options.depths]
+    print(results.markdown(pd.DataFrame(lines)))
 
 
 if __name__ == "__main__":

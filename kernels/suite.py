@@ -1,56 +1,161 @@
-"""Microbenchmarks of every backend against the dense baseline, added to OUT/suite.csv."""
+"""Time the backends against the dense baseline on random weights, and add to OUT/suite.csv.
+
+The suite has four parts:
+    targets    the automatic backend beside the compiled baseline, forward and backward
+    backends   every step, on every backend and both baselines
+    map        the sparse algorithm against the dense one, over depth and gamma
+    scaling    time and memory at ten times the rows, the trees and the features
+"""
 
 import argparse
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
-import floor
-import rehearsal
 import torch
-import workloads
+from measuring import floor, rehearsal, workloads
+from measuring.workloads import Workload
 from tqdm import tqdm
-from workloads import Workload
 
 from tel_triton.bench import measure
-from tel_triton.bench.measure import BASELINES, STEPS, Case
+from tel_triton.bench.methods import BASELINES, PRECISIONS, STEPS, Case, precision
 from tel_triton.bench.results import Row
 from tel_triton.dispatch import BACKENDS
 
 PARTS = ("targets", "backends", "map", "scaling")
+# A new row replaces the earlier rows that equal it in these columns.
 KEY = ["part", "workload", "depth", "gamma", "dtype", "method"]
+# How long to run each cell for, by type of device.
+SECONDS_EACH = {"cuda": 0.25, "cpu": 0.5}
+WORKLOADS_IN_A_REHEARSAL = 2
 
 
-def plan(
-    part: str, chosen: list[Workload], uses_triton: bool
-) -> tuple[list[Workload], list[str], list[str]]:
-    """The part's workloads, which start from those chosen if any are, and its methods and steps."""
-    table = workloads.GPU if uses_triton else workloads.CPU
-    backends = (
-        ["triton", "triton_sparse", "triton_dense"] if uses_triton else ["auto", "cpu", "cpu_dense"]
-    )
+class Platform(NamedTuple):
+    """What the suite measures by default, on a GPU or on a CPU.
+
+    Attributes:
+        workloads: The workloads that have names.
+        automatic: The backend that chooses between the two algorithms.
+        algorithms: The backends that always take the sparse algorithm, and the dense one.
+        map_base: The workload whose sizes the map has.
+        scaling_bases: A sparse workload and a dense one, which the part "scaling" enlarges.
+    """
+
+    workloads: list[Workload]
+    automatic: str
+    algorithms: tuple[str, str]
+    map_base: str
+    scaling_bases: tuple[str, str]
+
+
+GPU = Platform(
+    workloads=workloads.GPU,
+    automatic="triton",
+    algorithms=("triton_sparse", "triton_dense"),
+    # Its rows are wide. For narrow rows, the shape mostly decides which algorithm runs.
+    map_base="head",
+    scaling_bases=("deep", "all-soft"),
+)
+CPU = Platform(
+    workloads=workloads.CPU,
+    automatic="auto",
+    algorithms=("cpu", "cpu_dense"),
+    map_base="depth 4, gamma 1",
+    scaling_bases=("depth 10, gamma 1", "depth 8, gamma 100"),
+)
+
+
+class Plan(NamedTuple):
+    """What one part measures: each of these steps, of each method, on each workload."""
+
+    workloads: list[Workload]
+    methods: list[str]
+    steps: list[str]
+
+
+def plan_part(part: str, chosen: list[Workload], platform: Platform) -> Plan:
+    """Plan one of `PARTS`. Any `chosen` workloads replace those that it would start from."""
+    backends = [platform.automatic, *platform.algorithms]
     if part == "targets":
-        return chosen or table, [backends[0], "dense_compiled"], ["forward_backward"]
+        methods = [platform.automatic, "dense_compiled"]
+        return Plan(chosen or platform.workloads, methods, ["forward_backward"])
     if part == "backends":
-        return chosen or table, [*backends, *BASELINES], list(STEPS)
+        return Plan(chosen or platform.workloads, [*backends, *BASELINES], list(STEPS))
     if part == "map":
-        wide = (
-            [workloads.find("head", table)] if uses_triton else table
-        )  # on a GPU, shapes settle the narrow ones
-        return workloads.sparsity_map((chosen or wide)[0]), backends, ["forward_backward"]
-    sparse_and_dense = (
-        ("deep", "all-soft") if uses_triton else ("depth 10, gamma 1", "depth 8, gamma 100")
-    )
-    bases = chosen or [workloads.find(name, table) for name in sparse_and_dense]
-    return (
-        [each for base in bases for each in workloads.tenfold(base)],
-        backends[:1],
-        ["forward_backward"],
-    )
+        base = chosen[0] if chosen else workloads.find(platform.map_base, platform.workloads)
+        return Plan(workloads.sparsity_map(base), backends, ["forward_backward"])
+
+    bases = chosen or [workloads.find(name, platform.workloads) for name in platform.scaling_bases]
+    enlarged = [workload for base in bases for workload in workloads.tenfold(base)]
+    return Plan(enlarged, [platform.automatic], ["forward_backward"])
 
 
-def timed(case: Case, methods: list[str], steps: list[str], seconds_each: float) -> list[Row]:
+def for_rehearsal(plan: Plan) -> Plan:
+    """Keep a few workloads, and use the eager baseline.
+
+    Compiling the baseline for a CPU would show nothing about a GPU.
+    """
+    methods = ["dense_eager" if name in BASELINES else name for name in plan.methods]
+    without_repeats = list(dict.fromkeys(methods))
+    return Plan(plan.workloads[:WORKLOADS_IN_A_REHEARSAL], without_repeats, plan.steps)
+
+
+def run_part(part: str, plan: Plan, options: argparse.Namespace) -> list[str]:
+    """Run every workload in every precision, record or print the rows, and return the faults."""
+    is_timed = not (options.check_only or options.only_compile)
+    faults = []
+    runs = list(product(options.dtype or ["float32"], plan.workloads))
+    for dtype, workload in tqdm(runs, desc=part):
+        rows = run_workload(workload, dtype, plan.methods, plan.steps, options)
+        for row in rows:
+            # A check that could not be made, as for lack of memory, has not passed.
+            is_unchecked = options.check_only and row["status"] != "ok"
+            if measure.is_fault(row) or is_unchecked:
+                faults.append(f"{workload.name}, {dtype}, {row['method']}: {row['status']}")
+
+        if is_timed:
+            labels = {"part": part} | workload.columns(dtype)
+            labelled = [labels | row for row in rows]
+            rehearsal.record(options.out / "suite.csv", labelled, options.rehearse, KEY)
+        else:
+            for row in rows:
+                print(workload.name, dtype, row)
+    return faults
+
+
+def run_workload(
+    workload: Workload,
+    dtype: str,
+    methods: list[str],
+    steps: list[str],
+    options: argparse.Namespace,
+) -> list[Row]:
+    """Check, compile or time the methods on one workload, as the options ask."""
+    device = rehearsal.pick_device(options.rehearse)
+    if options.rehearse:
+        workload = workload.tiny()
+    if options.check_only:
+        workload = workload.shortened()
+
+    with measure.recording_failure({}) as failure, precision(dtype) as torch_dtype:
+        case = workload.case(device, torch_dtype)
+        if options.check_only:
+            return [measure.check(case, name) for name in methods if name not in BASELINES]
+        if options.only_compile:
+            return [measure.compile_steps(case, name, steps) for name in methods]
+        seconds_each = 0 if options.rehearse else SECONDS_EACH[device.type]
+        return time_case(case, methods, steps, seconds_each)
+    # This is reached only after a failure outside any one method, as in making the tensors.
+    return [{"method": name} | failure for name in methods]
+
+
+def time_case(case: Case, methods: list[str], steps: list[str], seconds_each: float) -> list[Row]:
+    """Return the rows of `measure.measure`, with the nodes reached and each step's floor."""
     reached = floor.reach(case)
-    facts = reached._asdict() | {"inputs_mb": sum(tensor.nbytes for tensor in case.tensors) / 1e6}
-    rows = [facts | row for row in measure.measure(case, methods, steps, seconds_each)]
+    inputs_mb = sum(tensor.nbytes for tensor in case.tensors) / 1e6
+    case_columns = reached._asdict() | {"inputs_mb": inputs_mb}
+    # The floors come after all the timings, since the first one measures the device.
+    rows = [case_columns | row for row in measure.measure(case, methods, steps, seconds_each)]
     for row in rows:
         if row["status"] == "ok":
             row |= floor.floor(case, reached, row["step"])
@@ -58,101 +163,67 @@ def timed(case: Case, methods: list[str], steps: list[str], seconds_each: float)
     return rows
 
 
-def compiled(case: Case, name: str, steps: list[str]) -> Row:
-    with measure.noting_failure({"method": name, "status": "ok"}) as row:
-        for step in (
-            steps if name != "dense_eager" else ()
-        ):  # it has nothing to compile, and takes the most memory
-            measure.Method(case, name).call(step)()
-    return row
-
-
-def run(
-    workload: Workload,
-    dtype: str,
-    methods: list[str],
-    steps: list[str],
-    options: argparse.Namespace,
-) -> list[Row]:
-    device = rehearsal.pick_device(options.rehearse)
-    with measure.noting_failure({}) as failure, measure.precision(dtype) as torch_dtype:
-        if options.rehearse:
-            workload = workload.tiny()
-        case = (workload.shortened() if options.check_only else workload).case(device, torch_dtype)
-        if options.check_only:
-            return [measure.check(case, name) for name in methods if name not in BASELINES]
-        if options.only_compile:
-            return [compiled(case, name, steps) for name in methods]
-        return timed(
-            case, methods, steps, 0 if options.rehearse else 0.25 if device.type == "cuda" else 0.5
-        )
-    return [{"method": name} | failure for name in methods]
-
-
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("out", type=Path)
-    add("--part", choices=PARTS, action="append", help="default: all, or with --workload, backends")
-    add(
+def build_parser() -> argparse.ArgumentParser:
+    """Return the parser of the command's options."""
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("out", type=Path)
+    parser.add_argument(
+        "--part", choices=PARTS, action="append", help="default: all, or with --workload, backends"
+    )
+    parser.add_argument(
         "--workload",
         action="append",
         default=[],
         help="a name, or any B,p,k,T,depth,gamma; default: the device's",
     )
-    add("--dtype", choices=measure.TOLERANCES, action="append", default=[], help="default: float32")
-    add(
+    parser.add_argument(
+        "--dtype", choices=PRECISIONS, action="append", default=[], help="default: float32"
+    )
+    parser.add_argument(
         "--method",
         choices=(*BACKENDS, *BASELINES),
         action="append",
         default=[],
         help="default: the part's",
     )
-    add(
+    parser.add_argument(
         "--check-only",
         action="store_true",
         help="compare with float64 on fewer rows and trees; write nothing",
     )
-    add("--only-compile", action="store_true", help="fill the compilers' caches; write nothing")
-    add("--rehearse", action="store_true", help=rehearsal.HELP)
+    parser.add_argument(
+        "--only-compile", action="store_true", help="fill the compilers' caches; write nothing"
+    )
+    parser.add_argument("--rehearse", action="store_true", help=rehearsal.HELP)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    """Run the command. It fails if the library raised or was inaccurate anywhere."""
+    parser = build_parser()
     options = parser.parse_args(argv)
-    uses_triton, faults = options.rehearse or torch.cuda.is_available(), []
+    platform = GPU if options.rehearse or torch.cuda.is_available() else CPU
     try:
-        chosen = [
-            workloads.find(text, workloads.GPU if uses_triton else workloads.CPU)
-            for text in options.workload
-        ]
+        chosen = [workloads.find(text, platform.workloads) for text in options.workload]
     except ValueError as error:
         parser.error(f"argument --workload: {error}")
-    if not uses_triton and any(
-        name.startswith(("triton", "tf32")) for name in options.method + options.dtype
-    ):
+    asks_for_triton = any(name.startswith("triton") for name in options.method)
+    if platform is CPU and (asks_for_triton or "tf32" in options.dtype):
         parser.error("the Triton backends and tf32 need a GPU, or --rehearse")
-    is_timed = not (options.check_only or options.only_compile)
-    for part in options.part or (["backends"] if chosen or options.check_only else PARTS):
-        table, methods, steps = plan(part, chosen, uses_triton)
-        methods = options.method or methods
-        if options.rehearse:  # compiling the baseline for a CPU would show nothing about a GPU
-            table, methods = (
-                table[:2],
-                [*dict.fromkeys(name.replace("compiled", "eager") for name in methods)],
-            )
-        for dtype, workload in tqdm(
-            [(dtype, each) for dtype in options.dtype or ["float32"] for each in table], part
-        ):
-            rows = run(workload, dtype, methods, steps, options)
-            for row in rows:
-                if measure.is_fault(row) or (options.check_only and row["status"] != "ok"):
-                    faults.append(f"{workload.workload}, {dtype}, {row['method']}: {row['status']}")
-                if not is_timed:
-                    print(workload.workload, dtype, row)
-            if is_timed:
-                labels = {"part": part, **workload._asdict(), "dtype": dtype}
-                labels["target"] = labels.pop("targets").get(dtype)
-                rehearsal.record(
-                    options.out / "suite.csv", [labels | row for row in rows], options.rehearse, KEY
-                )
-    raise SystemExit("; ".join(faults) or None)
+
+    default_parts = ["backends"] if chosen or options.check_only else PARTS
+    faults = []
+    for part in options.part or default_parts:
+        plan = plan_part(part, chosen, platform)
+        if options.method:
+            plan = plan._replace(methods=options.method)
+        if options.rehearse:
+            plan = for_rehearsal(plan)
+        faults += run_part(part, plan, options)
+    if faults:
+        raise SystemExit("; ".join(faults))
 
 
 if __name__ == "__main__":

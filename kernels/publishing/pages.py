@@ -1,14 +1,19 @@
-"""The parts of README.md and docs/benchmarks.md that are written from the GPUs' results, between two markers."""
+"""The parts of README.md and docs/benchmarks.md that are generated from the GPUs' results.
+
+In each page, that part lies between two HTML comments, its *markers*. Where a function takes
+`root`, that is the repository's root, or the folder that stands in for it.
+"""
 
 import re
 from pathlib import Path
 
-import comparison
 import numpy as np
 import pandas as pd
-from comparison import Comparison, sizes_in_words, speed_up_in_words, trees_in_words
 
 from tel_triton.bench.results import Row, markdown
+
+from . import comparison
+from .comparison import Comparison, sizes_in_words, speed_up_in_words, trees_in_words
 
 README = "README.md"
 BENCHMARKS = "docs/benchmarks.md"
@@ -21,34 +26,40 @@ GENERATED = re.compile(
     re.DOTALL,
 )
 
-# The README's table has these cases, and also whichever gains least, so that it cannot show only the best.
+# The README's table has these cases. It also has whichever gains least, so that it cannot show
+# only the best.
 README_WORKLOADS = ("head", "all-soft", "middle", "deep", "very-deep")
-README_DEPTHS = (6, 10, 12)  # past 12, the baseline does not fit in 80 GB
+# Past depth 12, the baseline does not fit in 80 GB.
+README_DEPTHS = (6, 10, 12)
 
 MODE_HEADINGS = {
     "graph": "CUDA graph:<br>speed-up, and ms",
     "eager": "Eager call:<br>speed-up, and ms",
 }
 MODE_PHRASES = {"graph": "in a CUDA graph", "eager": "in eager calls"}
-# What a reader must know about an older commit's times, by commit and dtype. A note goes when its results do.
+# What a reader must know about an older commit's times, by commit and dtype. Remove a note when
+# its results are replaced.
 NOTES = {
     ("6f762ff", "float32"): (
-        "That run's float32 had 18-bit sums. Today's default has float32's full precision, which is more work for\n"
+        "That run's float32 had 18-bit sums. Today's default has float32's full precision, "
+        "which is more work for\n"
         "the tensor cores, and no GPU has timed it."
     )
 }
 
 
 def gpu_folders(root: Path) -> list[Path]:
+    """Return each GPU's folder of committed results."""
     return sorted(folder for folder in (root / RESULTS).glob("*/") if folder.name != "cpu")
 
 
 def readme_gpu(root: Path) -> str:
-    """The name of the folder that the README shows, which its marker records."""
+    """Return the name of the GPU's folder that the README shows, which its first marker records."""
     return Path(find_markers(root / README)["folder"]).name
 
 
 def find_markers(page: Path) -> re.Match[str]:
+    """Return the match of the page's generated part, markers included, or raise ValueError."""
     match = GENERATED.search(page.read_text(encoding="utf-8"))
     if match is None:
         raise ValueError(f"{page} has lost the two comments between which its results go")
@@ -56,7 +67,7 @@ def find_markers(page: Path) -> re.Match[str]:
 
 
 def updated(root: Path, gpu: str) -> dict[Path, str]:
-    """The text that both pages should have, if the README shows the results in the folder named `gpu`."""
+    """Return each page's new text by its path, with the README showing the folder named `gpu`."""
     readme = _with_section(root / README, f"{RESULTS}/{gpu}", _readme_section(root / RESULTS / gpu))
     sections = [_benchmarks_section(folder) for folder in gpu_folders(root)]
     benchmarks = _with_section(root / BENCHMARKS, RESULTS, "\n".join(filter(None, sections)))
@@ -64,13 +75,18 @@ def updated(root: Path, gpu: str) -> dict[Path, str]:
 
 
 def for_figure(comparisons: list[Comparison]) -> Comparison:
-    """In the first dtype that has times, the main job if it has run, and else the suite."""
-    return min(
-        comparisons, key=lambda each: (comparison.DTYPES.index(each.dtype), not each.is_main_job)
-    )
+    """Choose what the README's figure shows.
+
+    That is the first dtype that has times. In it, the main job is preferred to the suite.
+    """
+    dtype = min((each.dtype for each in comparisons), key=comparison.DTYPES.index)
+    in_dtype = [each for each in comparisons if each.dtype == dtype]
+    main_jobs = [each for each in in_dtype if each.is_main_job]
+    return main_jobs[0] if main_jobs else in_dtype[0]
 
 
 def _with_section(page: Path, folder: str, section: str) -> str:
+    """The page's text with `section` between its markers, which name `folder` as the source."""
     match = find_markers(page)
     before = match.string[: match.start()]
     after = match.string[match.end() :]
@@ -80,21 +96,21 @@ def _with_section(page: Path, folder: str, section: str) -> str:
 
 
 def _readme_section(folder: Path) -> str:
+    """The figure, a table of a few cases, and a caption."""
     comparisons = comparison.read_all(folder)
     if not comparisons:
         raise ValueError(f"{folder} has no times for the README")
     drawn = for_figure(comparisons)
-    # The README names one commit, so what an earlier run left in the folder appears only in docs/benchmarks.md.
+    # The README names one commit, so what an earlier run left in the folder appears only in
+    # docs/benchmarks.md.
     same_run = [each for each in comparisons if each.commits == drawn.commits]
     # The suite's shapes differ more than the main job's, so they make the better table.
     suite = [each for each in same_run if not each.is_main_job]
     tabulated = next((each for each in suite if each.dtype == drawn.dtype), drawn)
 
     subject = "against tree depth" if drawn.is_main_job else f"on {len(drawn.cases)} shapes"
-    alternative = (
-        f"Time of tel-triton and of dense PyTorch {subject}: {drawn.device}, {drawn.dtype}"
-    )
-    figure = f"![{alternative}]({RESULTS}/{folder.name}/{FIGURE})\n"
+    alt_text = f"Time of tel-triton and of dense PyTorch {subject}: {drawn.device}, {drawn.dtype}"
+    figure = f"![{alt_text}]({RESULTS}/{folder.name}/{FIGURE})\n"
     table = _table(tabulated, _readme_cases(tabulated), has_names=False)
     caption = [
         f"Forward and backward in {tabulated.dtype}, with {tabulated.weights}.",
@@ -124,6 +140,7 @@ def _readme_cases(shown: Comparison) -> pd.DataFrame:
 
 
 def _speed_up_range(shown: Comparison) -> list[str]:
+    """A sentence with the least and the greatest speed-up in each mode, if there are any."""
     ranges = []
     for mode in shown.modes:
         speed_ups = shown.cases[f"{mode}_speed_up"].dropna()
@@ -137,18 +154,19 @@ def _speed_up_range(shown: Comparison) -> list[str]:
 
 
 def _notes(shown: Comparison) -> list[str]:
-    return [
-        NOTES[commit, shown.dtype] for commit in shown.commits if (commit, shown.dtype) in NOTES
-    ]
+    keys = [(commit, shown.dtype) for commit in shown.commits]
+    return [NOTES[key] for key in keys if key in NOTES]
 
 
 def _benchmarks_section(folder: Path) -> str:
+    """A heading, a caption and a whole table for each of one GPU's comparisons."""
+    link = f"../{RESULTS}/{folder.name}"
     paragraphs = []
     for shown in comparison.read_all(folder):
-        link = f"../{RESULTS}/{folder.name}"
+        commits = ", ".join(shown.commits)
         file = comparison.main_job_file(shown.dtype) if shown.is_main_job else "suite.csv"
         caption = [
-            f"Each pair is tel-triton / {shown.baseline}. Commit timed: {', '.join(shown.commits)}.",
+            f"Each pair is tel-triton / {shown.baseline}. Commit timed: {commits}.",
             f"{shown.versions}. From [{file}]({link}/{file}).",
         ]
         if not shown.is_main_job:
@@ -160,9 +178,8 @@ def _benchmarks_section(folder: Path) -> str:
         paragraphs.append("\n".join(caption) + "\n")
         paragraphs.append(_table(shown, shown.cases, has_names=not shown.is_main_job))
         if shown.is_main_job:
-            paragraphs.append(
-                f"![Time against depth and gamma]({link}/{Path(file).with_suffix('.png').as_posix()})\n"
-            )
+            figure = Path(file).with_suffix(".png").as_posix()
+            paragraphs.append(f"![Time against depth and gamma]({link}/{figure})\n")
     return "\n".join(paragraphs)
 
 

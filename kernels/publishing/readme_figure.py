@@ -5,15 +5,17 @@ from typing import Any
 import matplotlib
 import numpy as np
 import pandas as pd
-from comparison import Comparison, sizes_in_words, speed_up_in_words, trees_in_words
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from tel_triton.bench.speed_figure import LINES, MODES, PLAIN
+from tel_triton.bench.speed_figure import LINES, MODES, PLAIN_NUMBERS
 from tel_triton.plot_style import GREY, STYLE
 
-# A README is about 830 pixels wide. At 9 inches, type of 11 points is then as large as the page's own.
+from .comparison import Comparison, sizes_in_words, speed_up_in_words, trees_in_words
+
+# A README is about 830 pixels wide. In a figure of 9 inches, type of 11 points is then as large as
+# the page's own.
 WIDTH_INCHES = 9
 README_STYLE: dict[Any, Any] = {
     "font.size": 11,
@@ -22,10 +24,11 @@ README_STYLE: dict[Any, Any] = {
     "lines.markersize": 7,
 }
 TIME_LABEL = "Forward + backward (ms)"
+NOTE_LOOK: dict[str, Any] = {"color": GREY, "size": 9.5}
 
 
 def draw(comparison: Comparison) -> Figure:
-    """Time against depth for the main job, and time on each shape for the suite."""
+    """Draw time against depth for the main job, or the time on each shape for the suite."""
     with matplotlib.rc_context(STYLE | README_STYLE):
         figure = _draw_depths(comparison) if comparison.is_main_job else _draw_shapes(comparison)
         handles, labels = figure.axes[0].get_legend_handles_labels()
@@ -34,6 +37,7 @@ def draw(comparison: Comparison) -> Figure:
 
 
 def _draw_shapes(comparison: Comparison) -> Figure:
+    """A line for each shape, on which a grey bar joins the layer's time to the baseline's."""
     cases = comparison.cases
     figure = Figure(figsize=(WIDTH_INCHES, 1.5 + 0.43 * len(cases)))
     (panels,) = figure.subplots(1, len(comparison.modes), sharex=True, sharey=True, squeeze=False)
@@ -47,24 +51,25 @@ def _draw_shapes(comparison: Comparison) -> Figure:
         for line in lines:
             _mark_shape(axes, comparison, mode, line)
         axes.set(xscale="log", xlabel=TIME_LABEL, title=MODES[mode])
-        axes.xaxis.set(major_formatter=PLAIN, minor_formatter=NullFormatter())
+        axes.xaxis.set(major_formatter=PLAIN_NUMBERS, minor_formatter=NullFormatter())
         axes.grid(False, axis="y")
         axes.tick_params(axis="y", length=0)
 
     first = panels[0]
     low, high = first.get_xlim()
-    first.set_xlim(low, 6 * high)  # room for the speed-up beside the slowest time
+    # Leave room for the speed-up beside the slowest time.
+    first.set_xlim(low, 6 * high)
     first.set_ylim(len(cases) - 0.5, -0.5)
     first.set_yticks([])
     for line, case in cases.iterrows():
         _name_shape(first, line, trees_in_words(case), points_up=6)
-        _name_shape(first, line, sizes_in_words(case), points_up=-6, color=GREY, size=9.5)
+        _name_shape(first, line, sizes_in_words(case), points_up=-6, **NOTE_LOOK)
     figure.suptitle(_title(comparison, comparison.weights.capitalize()), wrap=True)
     return figure
 
 
 def _name_shape(axes: Axes, line: int, words: str, points_up: float, **look: Any) -> None:
-    """A tick's label would do, but it cannot have two sizes of type."""
+    """Write to the left of a line. A tick's label could not have two sizes of type."""
     axes.annotate(
         words,
         xy=(0, line),
@@ -83,7 +88,7 @@ def _mark_shape(axes: Axes, comparison: Comparison, mode: str, line: int) -> Non
     layer_ms = case[f"{mode}_ms"]
     dense_ms = case[f"{mode}_dense_ms"]
     place: dict[str, Any] = {"xytext": (8, 0), "textcoords": "offset points", "va": "center"}
-    note: dict[str, Any] = place | {"color": GREY, "size": 9.5}
+    note: dict[str, Any] = place | NOTE_LOOK
     if np.isnan(layer_ms):
         axes.annotate(
             f"tel-triton: {case.status}", (0, line), xycoords=("axes fraction", "data"), **note
@@ -96,6 +101,7 @@ def _mark_shape(axes: Axes, comparison: Comparison, mode: str, line: int) -> Non
 
 
 def _draw_depths(comparison: Comparison) -> Figure:
+    """The main job's sweep over depth, with the speed-up above each pair of times."""
     cases = comparison.cases[comparison.cases.sweep == "depth"]
     first = cases.iloc[0]
     figure = Figure(figsize=(WIDTH_INCHES, 4.4))
@@ -116,7 +122,7 @@ def _draw_depths(comparison: Comparison) -> Figure:
             yscale="log",
             title=MODES[mode],
         )
-        axes.yaxis.set(major_formatter=PLAIN, minor_formatter=NullFormatter())
+        axes.yaxis.set(major_formatter=PLAIN_NUMBERS, minor_formatter=NullFormatter())
         axes.margins(x=0.1, y=0.12)
     panels[0].set_ylabel(TIME_LABEL)
 
@@ -130,14 +136,13 @@ def _note_missing_baseline(axes: Axes, cases: pd.DataFrame) -> None:
     for reason, depths in cases.groupby("dense_status").depth:
         notes.append(f"dense: {reason} at depth {', '.join(map(str, depths))}")
     if notes:
-        axes.text(
-            0.98, 0.02, "\n".join(notes), transform=axes.transAxes, ha="right", color=GREY, size=9.5
-        )
+        axes.text(0.98, 0.02, "\n".join(notes), transform=axes.transAxes, ha="right", **NOTE_LOOK)
 
 
 def _title(comparison: Comparison, setup: str) -> str:
     commits = ", ".join(comparison.commits)
-    return f"{comparison.device}, {comparison.dtype}, with the speed-up in bold\n{setup}. Commit timed: {commits}"
+    heading = f"{comparison.device}, {comparison.dtype}, with the speed-up in bold"
+    return f"{heading}\n{setup}. Commit timed: {commits}"
 
 
 def _layer_look() -> dict[str, Any]:

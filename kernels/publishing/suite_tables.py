@@ -1,0 +1,107 @@
+"""Tables from the rows of suite.csv. Each function takes the rows of one part of the suite."""
+
+import numpy as np
+import pandas as pd
+from measuring import rehearsal
+
+from tel_triton.bench.measure import main_mode, with_speed_up
+
+# The backends that choose an algorithm, and those that always take one, for a GPU and a CPU.
+AUTOMATIC_BACKENDS = ["triton", "auto"]
+SPARSE_BACKENDS = ["triton_sparse", "cpu"]
+DENSE_BACKENDS = ["triton_dense", "cpu_dense"]
+
+# The columns that tell one case from another.
+CASE = ["workload", "dtype", "depth", "gamma"]
+# A file may lack these, as it does if nothing was timed.
+OPTIONAL_COLUMNS = ("target", "most_mb", "leaves", "inputs_mb", "peak_mb", "share_of_floor")
+TARGETS_HEADINGS = {
+    "workload": "workload",
+    "dtype": "dtype",
+    "leaves": "leaves",
+    "median_ms": "ms",
+    "baseline_ms": "baseline, ms",
+    "speed_up": "speed-up",
+    "target": "target",
+    "verdict": "verdict",
+    "over_best": "over the best backend",
+    "peak_mb": "peak MB",
+    "share_of_floor": "share of floor",
+}
+
+# The automatic backend has chosen well if it is within 20% or 20 µs of the faster algorithm.
+GOOD_CHOICE_RATIO = 1.2
+GOOD_CHOICE_SLACK_MS = 0.02
+
+
+def judged_cells(rows: pd.DataFrame) -> pd.DataFrame:
+    """Return the forward and backward cells by which each case is judged, with their speed-ups.
+
+    Those are CUDA graphs, if there are any. The workload "small" is there to show Python's time,
+    so it is always judged by eager calls.
+    """
+    cells = with_speed_up(rows, CASE)
+    judged_mode = np.where(cells.workload == "small", "eager", main_mode(rows))
+    return cells[(cells.step == "forward_backward") & (cells["mode"] == judged_mode)]
+
+
+def cases_table(rows: pd.DataFrame) -> pd.DataFrame:
+    """Compare the automatic backend with the two algorithms.
+
+    Returns:
+        A line for each case, timed or not, in the order of `rows`. It has the automatic backend's
+        judged cell, and these columns:
+            sparse_ms, dense_ms   the times of the two algorithms
+            over_best             the automatic backend's time over the faster of those
+            chose_well            whether it is close enough to that
+    """
+    cells = judged_cells(rows).set_index(CASE)
+    every_case = pd.MultiIndex.from_frame(rows[CASE].drop_duplicates())
+    automatic = cells[cells.method.isin(AUTOMATIC_BACKENDS)]
+    table = automatic.groupby(CASE).first().reindex(every_case)
+    table["sparse_ms"] = cells[cells.method.isin(SPARSE_BACKENDS)].groupby(CASE).median_ms.min()
+    table["dense_ms"] = cells[cells.method.isin(DENSE_BACKENDS)].groupby(CASE).median_ms.min()
+
+    best_ms = table[["sparse_ms", "dense_ms"]].min(axis=1)
+    allowed_ms = np.maximum(GOOD_CHOICE_RATIO * best_ms, best_ms + GOOD_CHOICE_SLACK_MS)
+    table["over_best"] = table.median_ms / best_ms
+    table["chose_well"] = table.median_ms <= allowed_ms
+    return table.reset_index()
+
+
+def targets_table(rows: pd.DataFrame) -> pd.DataFrame:
+    """Return a line for each case, with its target as met or missed. Empty columns are left out."""
+    missing = [name for name in OPTIONAL_COLUMNS if name not in rows]
+    rows = rows.assign(**dict.fromkeys(missing, np.nan))
+    table = cases_table(rows)
+    # The targets come from the rows themselves, since the table is empty where nothing was timed.
+    cases = rows.drop_duplicates(CASE).reset_index()
+
+    # A case has a target for speed, or one for memory, or none. A margin of 1 just meets it.
+    speed_margin = table.speed_up / cases.target
+    memory_margin = cases.most_mb / (table.inputs_mb + table.peak_mb)
+    margin = speed_margin.fillna(memory_margin)
+    verdict = pd.Series(np.select([margin >= 1, margin < 1], ["met", "missed"], "not measured"))
+
+    speed_target = cases.target.map("{:g}×".format)
+    memory_target = cases.most_mb.map("{:g} MB".format)
+    target = speed_target.where(cases.target.notna(), memory_target)
+
+    has_target = cases.target.notna() | cases.most_mb.notna()
+    table["target"] = target.where(has_target)
+    table["verdict"] = verdict.where(has_target & (cases.device != rehearsal.LABEL))
+    shown = table[list(TARGETS_HEADINGS)].rename(columns=TARGETS_HEADINGS)
+    return shown.dropna(axis=1, how="all")
+
+
+def scaling_table(rows: pd.DataFrame) -> pd.DataFrame:
+    """Return the factors by which time and memory grow at ten times each size."""
+    table = cases_table(rows)
+    # `workloads.tenfold` names the cases "deep: 1", "deep: 10 B", and so on.
+    table[["growth from", "size"]] = table.workload.str.split(": ", expand=True)
+    growth = []
+    for column, label in (("median_ms", "time"), ("peak_mb", "memory")):
+        by_size = table.pivot(index=["growth from", "dtype"], columns="size", values=column)
+        base = by_size.pop("1")
+        growth.append(by_size.div(base, axis=0).add_prefix(f"{label} at "))
+    return pd.concat(growth, axis=1).reset_index()
