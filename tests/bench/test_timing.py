@@ -1,4 +1,7 @@
-"""The timer and the memory meter, on a simulated GPU whose true times and sizes are known. No real clock is read."""
+"""Timing and peak memory, on a simulated GPU whose true times and sizes are known.
+
+No real clock is read.
+"""
 
 import gc
 import time
@@ -12,13 +15,12 @@ import torch
 from tel_triton.bench import timing
 
 CPU = torch.device("cpu")
-GPU = torch.device(
-    "cuda", 1
-)  # not the current device, so a call that leaves out its device gets the wrong one
+# It is not the current device, so a call that leaves out its device gets the wrong one.
+GPU = torch.device("cuda", 1)
 
 
 class SimulatedGpu:
-    """A launch returns at once, and the host's clock reaches the end of the work only by waiting for it."""
+    """A launch returns at once. The host's clock reaches the end of the work only by waiting."""
 
     def __init__(self):
         self.now = 100.0
@@ -36,6 +38,8 @@ class SimulatedGpu:
             self.capturing.kernels.append(seconds)
 
     def call(self, gpu_seconds, python_seconds=0.0):
+        """A call that spends time in Python, and then launches one kernel."""
+
         def call():
             self.now += python_seconds
             self.launch(gpu_seconds)
@@ -154,7 +158,7 @@ def test_a_short_call_is_timed_in_bursts(gpu):
     assert times == {"call": pytest.approx([1e-4] * 3, rel=0.03)}
 
 
-def test_calls_take_turns_and_start_with_a_warm_cache(gpu):
+def test_calls_are_interleaved_and_start_with_a_warm_cache(gpu):
     order = []
 
     def call_named(name):
@@ -167,9 +171,10 @@ def test_calls_take_turns_and_start_with_a_warm_cache(gpu):
 
     times = timing.quartiles({name: call_named(name) for name in "ab"}, GPU, 0.2)
     assert times == {name: pytest.approx([1e-3] * 3) for name in "ab"}
-    turns = [name for name, _ in groupby(order)]
-    assert len(turns) >= 2 * 20  # 0.2 s of each, in bursts of 10 ms
-    assert all(name == expected for name, expected in zip(turns, cycle("ab")))
+    bursts = [name for name, _ in groupby(order)]
+    # Each of the two gets 0.2 s, in bursts of 10 ms.
+    assert len(bursts) >= 2 * 20
+    assert all(name == expected for name, expected in zip(bursts, cycle("ab")))
 
 
 def test_only_a_gpu_has_graphs():
@@ -186,7 +191,8 @@ def test_a_graph_leaves_out_what_a_call_does_only_once_on_a_stream(gpu):
     streams = set()
 
     def call():
-        if gpu.stream not in streams:  # as cuBLAS makes its workspace
+        # cuBLAS makes its workspace in this way.
+        if gpu.stream not in streams:
             streams.add(gpu.stream)
             gpu.allocate(32_000)
             gpu.launch(60.0)
@@ -233,8 +239,5 @@ def test_peak_memory_on_the_cpu_counts_tensors_and_arrays():
 
 @pytest.mark.gpu
 def test_a_graph_holds_the_memory_of_its_call():
-    assert (
-        4e8
-        <= timing.as_cuda_graph(lambda: torch.ones(10**8, device="cuda").sum()).pool_bytes
-        < 4.5e8
-    )
+    replay = timing.as_cuda_graph(lambda: torch.ones(10**8, device="cuda").sum())
+    assert 4e8 <= replay.pool_bytes < 4.5e8

@@ -2,29 +2,21 @@
 
 import json
 import shutil
-import sys
 import zipfile
 
 import pandas as pd
+import publish
 import pytest
 from cases import ROOT
 from matplotlib.figure import Figure
+from measuring import rehearsal
+from publishing import comparison, pages, readme_figure
 
-from tel_triton.bench import results
-
-sys.path.append(str(ROOT / "kernels"))
-
-import comparison
-import pages
-import publish
-import readme_figure
-import rehearsal
+from tel_triton.bench import provenance, results
 
 H100 = "NVIDIA H100 80GB HBM3"
-COMMITS = {
-    "001e10": "aaaaaaaaaaaa",
-    "000002": "bbbbbbbbbbbb",
-}  # by source; as a number, neither would survive
+# By source hash. Both hashes would be spoilt if they were read as numbers.
+COMMITS = {"001e10": "aaaaaaaaaaaa", "000002": "bbbbbbbbbbbb"}
 SHAPE = {"rows": 8192, "features": 64, "outputs": 10, "trees": 32}
 
 
@@ -39,24 +31,21 @@ def environment(device, source):
 
 
 def cells(case, method, graph_ms, eager_ms, peak_mb, step="forward_backward"):
+    """One method's rows in both modes. A graph's memory must never be shown."""
     common = case | {"method": method, "status": "ok", "step": step, "leaves": 2.5}
     rows = []
     for mode, ms, megabytes in (("graph", graph_ms, 999.0), ("eager", eager_ms, peak_mb)):
-        rows.append(
-            common | {"mode": mode, "q1_ms": ms, "median_ms": ms, "q3_ms": ms, "peak_mb": megabytes}
-        )
+        quartiles = {"q1_ms": ms, "median_ms": ms, "q3_ms": ms}
+        rows.append(common | {"mode": mode, **quartiles, "peak_mb": megabytes})
     return rows
 
 
 def suite(device=H100, source="001e10", dtypes=("bfloat16", "tf32", "float32")):
     """The layer gains on `deep` and `uneven`, and loses on `transformer`."""
+    workloads = [("deep", 10, 0.2), ("uneven", 9, 1.0), ("transformer", 12, 8.0)]
     rows = []
     for dtype in dtypes:
-        for workload, depth, graph_ms in (
-            ("deep", 10, 0.2),
-            ("uneven", 9, 1.0),
-            ("transformer", 12, 8.0),
-        ):
+        for workload, depth, graph_ms in workloads:
             case = {
                 "part": "targets",
                 "workload": workload,
@@ -71,14 +60,15 @@ def suite(device=H100, source="001e10", dtypes=("bfloat16", "tf32", "float32")):
     return pd.DataFrame(rows)
 
 
+def failed_suite():
+    return suite().assign(status="failed").drop(columns=["step", "mode", "median_ms"])
+
+
 def main_job(dtype, device=H100, source="001e10"):
+    """The faster baseline is the compiled one in a graph, and the other in eager calls."""
+    points = [("depth", 2, 1), ("depth", 6, 1), ("depth", 10, 1), ("gamma", 10, 10)]
     rows = []
-    for sweep, depth, gamma in (
-        ("depth", 2, 1),
-        ("depth", 6, 1),
-        ("depth", 10, 1),
-        ("gamma", 10, 10),
-    ):
+    for sweep, depth, gamma in points:
         case = {
             "sweep": sweep,
             "depth": depth,
@@ -98,21 +88,26 @@ def main_job(dtype, device=H100, source="001e10"):
 
 @pytest.fixture
 def repository(tmp_path, monkeypatch):
+    """A folder with only the two pages, which the script takes for the repository."""
     root = tmp_path / "repository"
     (root / "docs").mkdir(parents=True)
     for page in (pages.README, pages.BENCHMARKS):
         shutil.copy(ROOT / page, root / page)
     monkeypatch.setattr(publish, "ROOT", root)
-    monkeypatch.setattr(publish.provenance, "commit_with_source", COMMITS.get)
+    monkeypatch.setattr(provenance, "commit_with_source", COMMITS.get)
+
     # Rendering takes most of the time, so a figure's file gets only its title.
-    monkeypatch.setattr(
-        Figure, "savefig", lambda figure, path, **_: path.write_text(figure.get_suptitle(), "utf-8")
-    )
+    def save_title(figure, path, **_):
+        path.write_text(figure.get_suptitle(), encoding="utf-8")
+
+    monkeypatch.setattr(Figure, "savefig", save_title)
     return root
 
 
 @pytest.fixture
 def run(repository, tmp_path):
+    """A function that packs tables, by name, into an archive, and publishes that."""
+
     def publish_archive(files, *options, device=H100):
         with zipfile.ZipFile(tmp_path / "run.zip", "w") as packed:
             packed.writestr("progress.json", json.dumps({"device": device, "finished": {}}))
@@ -123,20 +118,30 @@ def run(repository, tmp_path):
     return publish_archive
 
 
+def read(path):
+    return path.read_text(encoding="utf-8")
+
+
 def generated(root, page):
+    """The part of the page that the script writes."""
     return pages.find_markers(root / page)[0]
 
 
+def marks(axes):
+    return [text.get_text() for text in axes.texts]
+
+
 def contents(root):
+    """The bytes of every file under `root`."""
     return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 
 def test_the_pages_are_what_the_committed_results_give():
     for page, text in pages.updated(ROOT, pages.readme_gpu(ROOT)).items():
-        assert page.read_text(encoding="utf-8") == text, "run kernels/publish.py"
+        assert read(page) == text, "run kernels/publish.py"
 
 
-def test_no_committed_result_is_a_rehearsals_or_a_cpus():
+def test_no_gpus_folder_holds_results_from_a_rehearsal_or_a_cpu():
     files = [path for folder in pages.gpu_folders(ROOT) for path in folder.rglob("*.csv")]
     assert files
     for path in files:
@@ -153,13 +158,12 @@ def test_a_whole_run_is_published_under_its_true_commit(run, repository):
 
     folder = repository / "kernels/results/h100"
     for name, table in files.items():
-        assert (folder / name).read_text() == table.assign(commit="aaaaaaaaaaaa").to_csv(
-            index=False
-        )
+        relabelled = table.assign(commit="aaaaaaaaaaaa")
+        assert read(folder / name) == relabelled.to_csv(index=False)
     drawn = {path.relative_to(folder).as_posix() for path in folder.rglob("*.png")}
     assert {"targets-tf32.png", "speed-tf32/speed.png", "speed-bfloat16/speed_details.png"} <= drawn
-    assert "## Targets, tf32" in (folder / "report.md").read_text(encoding="utf-8")
-    title = (folder / "readme.png").read_text(encoding="utf-8")
+    assert "## Targets, tf32" in read(folder / "report.md")
+    title = read(folder / "readme.png")
     assert "bfloat16" in title
     assert "trained on digits" in title
     assert generated(repository, pages.BENCHMARKS).count("Commit timed: aaaaaaaaaaaa.") == 5
@@ -167,11 +171,8 @@ def test_a_whole_run_is_published_under_its_true_commit(run, repository):
 
 
 def test_the_readmes_table_has_the_times_and_the_worst_shape(run, repository):
-    before = (
-        (repository / pages.README)
-        .read_text(encoding="utf-8")
-        .replace(generated(repository, pages.README), "")
-    )
+    readme = repository / pages.README
+    prose = read(readme).replace(generated(repository, pages.README), "")
     run({"suite.csv": suite()})
     section = generated(repository, pages.README)
     assert [line for line in section.splitlines() if line.startswith("| 32 trees")] == [
@@ -182,7 +183,7 @@ def test_the_readmes_table_has_the_times_and_the_worst_shape(run, repository):
     ]
     assert "in bfloat16" in section
     assert "In tf32, over all the shapes, the speed-up was 0.50× to 20× in a CUDA graph" in section
-    assert (repository / pages.README).read_text(encoding="utf-8").replace(section, "") == before
+    assert read(readme).replace(section, "") == prose
 
 
 def test_a_run_that_was_cut_short_leaves_earlier_results_their_own_commit(run, repository):
@@ -192,7 +193,6 @@ def test_a_run_that_was_cut_short_leaves_earlier_results_their_own_commit(run, r
     assert "Commit timed: bbbbbbbbbbbb." in readme
     assert "aaaaaaaaaaaa" not in readme
     assert "tf32" not in readme
-    # The faster baseline is the compiled one in a graph, and the other in eager calls.
     assert "| **20×**<br>0.500 / 10.0 | **20×**<br>1.00 / 20.0 | 10.0 / 30.0 |" in readme
     benchmarks = generated(repository, pages.BENCHMARKS)
     assert benchmarks.count("Commit timed: aaaaaaaaaaaa.") == 3
@@ -203,10 +203,8 @@ def test_a_new_suite_leaves_nothing_of_the_old_one(run, repository):
     run({"suite.csv": suite()})
     run({"suite.csv": suite(source="000002", dtypes=["bfloat16"])})
     assert not any(b"aaaaaaaaaaaa" in text for text in contents(repository).values())
-    assert sorted(path.name for path in repository.rglob("*.png")) == [
-        "readme.png",
-        "targets-bfloat16.png",
-    ]
+    figures = sorted(path.name for path in repository.rglob("*.png"))
+    assert figures == ["readme.png", "targets-bfloat16.png"]
 
 
 def test_a_run_whose_code_changed_names_each_lines_commit(run, repository):
@@ -244,21 +242,17 @@ def test_a_shape_on_which_the_layer_failed_is_shown(run, repository):
 def test_another_gpu_gets_its_own_folder_and_the_readme(run, repository):
     for device in (H100, "NVIDIA A100-SXM4-80GB", "NVIDIA A100-SXM4-40GB"):
         run({"suite.csv": suite(device, dtypes=["bfloat16"])}, device=device)
-    assert [folder.name for folder in pages.gpu_folders(repository)] == [
-        "a100-sxm4",
-        "h100",
-        "nvidia-a100-sxm4-40gb",
-    ]
+    folders = [folder.name for folder in pages.gpu_folders(repository)]
+    assert folders == ["a100-sxm4", "h100", "nvidia-a100-sxm4-40gb"]
     assert "Device: NVIDIA A100-SXM4-40GB." in generated(repository, pages.README)
     assert generated(repository, pages.BENCHMARKS).count("### NVIDIA") == 3
 
+    # With no archive, the script restores the figures and the pages from the results.
     published = contents(repository)
     for figure in list(repository.rglob("*.png")):
         figure.unlink()
     readme = repository / pages.README
-    readme.write_text(
-        readme.read_text(encoding="utf-8").replace("**20×**", "**200×**"), encoding="utf-8"
-    )
+    readme.write_text(read(readme).replace("**20×**", "**200×**"), encoding="utf-8")
     publish.main([])
     assert contents(repository) == published
 
@@ -278,9 +272,7 @@ def test_a_rehearsal_goes_only_into_another_folder(run, repository, tmp_path, ca
     run(files, "--into", tmp_path / "preview", device=rehearsal.LABEL)
     assert contents(repository) == before
     assert rehearsal.LABEL in generated(tmp_path / "preview", pages.README)
-    assert rehearsal.LABEL in (tmp_path / "preview/kernels/results/rehearsal/readme.png").read_text(
-        encoding="utf-8"
-    )
+    assert rehearsal.LABEL in read(tmp_path / "preview/kernels/results/rehearsal/readme.png")
 
 
 @pytest.mark.parametrize(
@@ -288,14 +280,7 @@ def test_a_rehearsal_goes_only_into_another_folder(run, repository, tmp_path, ca
     [
         ({}, "has no times"),
         ({"suite.csv": suite().assign(part="map")}, "has no times"),
-        (
-            {
-                "suite.csv": suite()
-                .assign(status="failed")
-                .drop(columns=["step", "mode", "median_ms"])
-            },
-            "has no times",
-        ),
+        ({"suite.csv": failed_suite()}, "has no times"),
         (
             {"speed-tf32/speed.csv": main_job("tf32", "A processor (CPU, 1 thread)")},
             "is from A processor",
@@ -325,23 +310,23 @@ def test_a_missing_archive_or_marker_is_named_before_anything_is_written(
     assert not (repository / "kernels").exists()
 
 
-def test_the_figures_plot_each_modes_times():
+def test_the_main_jobs_figure_plots_each_modes_times():
     graphs, eager = readme_figure.draw(comparison.of_main_job(main_job("bfloat16"))).axes
     assert graphs.lines[0].get_xydata().tolist() == [[2, 0.5], [6, 0.5], [10, 0.5]]
     assert eager.lines[1].get_xydata().tolist() == [[2, 4], [6, 12], [10, 20]]
-    assert [text.get_text() for text in graphs.texts] == ["4.0×", "12×", "20×"]
+    assert marks(graphs) == ["4.0×", "12×", "20×"]
 
+
+def test_the_main_jobs_figure_says_why_a_baseline_is_missing():
     table = main_job("bfloat16")
     table.loc[(table.depth == 10) & table.method.str.startswith("dense"), "status"] = "too large"
-    graphs, eager = readme_figure.draw(comparison.of_main_job(table)).axes
-    assert [text.get_text() for text in graphs.texts] == [
-        "4.0×",
-        "12×",
-        "dense: too large at depth 10",
-    ]
+    graphs, _ = readme_figure.draw(comparison.of_main_job(table)).axes
+    assert marks(graphs) == ["4.0×", "12×", "dense: too large at depth 10"]
 
+
+def test_the_suites_figure_puts_each_shapes_times_and_words_on_one_line():
     graphs, eager = readme_figure.draw(comparison.of_suite(suite())[0]).axes
     assert graphs.lines[0].get_xydata().tolist() == [[1.0, 0], [0.2, 1], [8.0, 2]]
-    marks = [(text.xy[1], text.get_text()) for text in graphs.texts]
-    assert {(1, "20×"), (1, "32 trees of depth 10, γ = 0.1"), (2, "0.50×")} <= set(marks)
+    by_line = {(text.xy[1], text.get_text()) for text in graphs.texts}
+    assert {(1, "20×"), (1, "32 trees of depth 10, γ = 0.1"), (2, "0.50×")} <= by_line
     assert eager.lines[1].get_xdata().tolist() == [6.0] * 3

@@ -1,0 +1,71 @@
+"""kernels/report.py, and the tables in its report."""
+
+import shutil
+
+import pandas as pd
+import report
+from cases import ROOT
+from measuring import archive
+from publishing.suite_tables import targets_table
+
+BASELINE_MS = 10
+
+
+def gpu_rows(workload, eager_ms, graph_ms, **columns):
+    """The rows of the layer, with these times, and of the baseline, in both modes."""
+    case = {
+        "part": "targets",
+        "workload": workload,
+        "dtype": "float32",
+        "depth": 4,
+        "gamma": 1,
+        "device": "a GPU",
+        "status": "ok",
+        "step": "forward_backward",
+        **columns,
+    }
+    rows = []
+    for mode, layer_ms in (("eager", eager_ms), ("graph", graph_ms)):
+        rows.append(case | {"mode": mode, "method": "triton", "median_ms": layer_ms})
+        rows.append(case | {"mode": mode, "method": "dense_compiled", "median_ms": BASELINE_MS})
+    return rows
+
+
+def failed_row():
+    timed = gpu_rows("broken", eager_ms=9, graph_ms=1, target=5)[0]
+    return timed | {"status": "failed", "step": None, "mode": None, "median_ms": None}
+
+
+def test_targets_are_judged_by_graphs_but_small_by_eager_calls():
+    rows = [
+        *gpu_rows("deep", eager_ms=9, graph_ms=1, target=5),
+        *gpu_rows("middle", eager_ms=1, graph_ms=3, target=5),
+        *gpu_rows("small", eager_ms=9, graph_ms=1, target=2),
+        *gpu_rows("fits", eager_ms=1, graph_ms=1, most_mb=100, inputs_mb=50, peak_mb=40),
+        *gpu_rows("does not fit", eager_ms=1, graph_ms=1, most_mb=100, inputs_mb=50, peak_mb=60),
+        failed_row(),
+    ]
+    verdicts = targets_table(pd.DataFrame(rows)).verdict.tolist()
+    assert verdicts == ["met", "missed", "missed", "met", "missed", "not measured"]
+
+
+def test_results_with_no_columns_of_times_still_give_a_table():
+    rows = pd.DataFrame([failed_row()]).dropna(axis=1)
+    assert targets_table(rows).verdict.tolist() == ["not measured"]
+
+
+def test_released_results_in_an_archive_give_a_report_and_plots(tmp_path):
+    folder = tmp_path / "folder"
+    folder.mkdir()
+    shutil.copy(ROOT / "tests/bench/released/suite.csv", folder)
+    archive.pack(folder, tmp_path)
+    report.main([str(tmp_path)])
+
+    text = (tmp_path / "report.md").read_text(encoding="utf-8")
+    target = "| depth 4, gamma 1 | float32 | 3.76 | 0.426 | 0.568 | 1.33 | 2× | missed | 1.02 |"
+    scaling = "| 7.42 | 12.5 | 5.45 | 5.22 | 12.9 | 2.88 |"
+    assert target in text
+    assert "30 of 30" in text
+    assert scaling in text
+    assert (tmp_path / "map.png").exists()
+    assert (tmp_path / "targets.png").exists()
