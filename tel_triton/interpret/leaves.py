@@ -5,92 +5,116 @@ from math import ceil, log10
 
 from torch import Tensor
 
-from .reading import Reading
 from .structure import Leaf
+from .view import ModelView, probabilities
 
-FEWEST_ROWS = 0.05  # fewer print as 0, and nothing is observed in them
-MOST_CLASSES = 4  # beyond that, only the largest are named
+# A smaller support prints as 0 rows, so no target is reported for it.
+MIN_SUPPORT = 0.05
+# With more outputs or classes than this, only the largest are named.
+MAX_NAMED_OUTPUTS = 4
+# A probability this close to 0 or 1 gets no extra decimals.
+NEGLIGIBLE_PROBABILITY = 1e-7
+
+# Writes one output or class, given its name and value.
+Formatter = Callable[[str, float], str]
 
 
-def describe_leaf(reading: Reading, tree: int, leaf: Leaf) -> list[str]:
-    if reading.layer.num_trees > 1 and reading.layer.sum_trees:
-        lines = [f"adds {describe_output(reading, leaf.value, f'+.{max(3, reading.digits)}g')}"]
+def describe_leaf(view: ModelView, tree: int, leaf: Leaf) -> list[str]:
+    """Returns phrases for a leaf's prediction and, where known, its rows and their mean target.
+
+    For example: ["P(ill) = 0.305", "12.1 rows", "observed 26% ill"].
+    """
+    if view.layer.num_trees > 1 and view.layer.sum_trees:
+        number_format = f"+.{max(3, view.leaf_digits)}g"
+        phrases = [f"adds {_describe_output(view, leaf.value, number_format)}"]
     else:
-        lines = [describe_prediction(reading, leaf.value)]
-    if reading.census:
-        lines.append(describe_rows(reading.census.rows(tree, leaf)))
-        if (observed := observed_targets(reading, tree, leaf)) is not None:
-            if reading.class_names:
-                lines.append(
-                    "observed " + _by_class(reading.class_names, observed, _observed_share)
-                )
-            else:
-                lines.append(
-                    f"observed mean {', '.join(f'{value:.{max(5, reading.digits)}g}' for value in observed)}"
-                )
-    return lines
+        phrases = [describe_prediction(view, leaf.value)]
+    if view.census:
+        phrases.append(describe_rows(view.census.rows(tree, leaf)))
+    observed = observed_targets(view, tree, leaf)
+    if observed is not None:
+        phrases.append(_describe_observed(view, observed))
+    return phrases
 
 
-def observed_targets(reading: Reading, tree: int, leaf: Leaf) -> Tensor | None:
-    """The mean target of the leaf's rows, each counted by its membership."""
-    census = reading.census
-    if (
-        not census
-        or not census.target_sum.numel()
-        or census.support[tree, leaf.index] < FEWEST_ROWS
-    ):
+def observed_targets(view: ModelView, tree: int, leaf: Leaf) -> Tensor | None:
+    """Returns the mean target of the leaf's rows, weighted by membership, or None if unknown."""
+    census = view.census
+    if not census or not census.target_sum.numel():
         return None
-    return census.target_sum[tree, leaf.index] / census.support[tree, leaf.index]
+    support = census.support[tree, leaf.index]
+    if support < MIN_SUPPORT:
+        return None
+    return census.target_sum[tree, leaf.index] / support
 
 
 def describe_rows(rows: float) -> str:
+    """Writes a soft count of rows, such as "1 row" or "1,204.5 rows"."""
     count = f"{rows:,.1f}".removesuffix(".0")
-    return f"{count} row{'s' * (count != '1')}"
+    return "1 row" if count == "1" else f"{count} rows"
 
 
-def describe_prediction(reading: Reading, output: Tensor) -> str:
-    if reading.logits:
-        return _by_class(reading.class_names, reading.probabilities(output), _probability)
-    return f"predicts {describe_output(reading, output, f'.{max(5, reading.digits)}g')}"
+def describe_prediction(view: ModelView, output: Tensor) -> str:
+    """Writes a whole output, [outputs], as probabilities if it holds logits."""
+    if view.has_logits:
+        return _describe_classes(view.class_names, probabilities(output), _format_probability)
+    return f"predicts {_describe_output(view, output, _target_format(view))}"
 
 
-def describe_output(reading: Reading, output: Tensor, style: str) -> str:
+def _describe_observed(view: ModelView, observed: Tensor) -> str:
+    if view.class_names:
+        return "observed " + _describe_classes(view.class_names, observed, _format_class_share)
+    number_format = _target_format(view)
+    return "observed mean " + ", ".join(f"{value:{number_format}}" for value in observed)
+
+
+def _describe_output(view: ModelView, output: Tensor, number_format: str) -> str:
     if len(output) == 1:
-        unit = f" to the log-odds of {reading.class_names[1]}" if reading.logits else ""
-        return f"{output.item():{style}}{unit}"
-    names = (
-        reading.class_names
-        if len(reading.class_names) == len(output)
-        else [f"y{i}" for i in range(len(output))]
-    )
-    return _largest(names, output, lambda name, value: f"{name} {value:{style}}")
+        unit = f" to the log-odds of {view.class_names[1]}" if view.has_logits else ""
+        return f"{output.item():{number_format}}{unit}"
+    if len(view.class_names) == len(output):
+        names = view.class_names
+    else:
+        names = [f"y{index}" for index in range(len(output))]
+    return _describe_largest(names, output, lambda name, value: f"{name} {value:{number_format}}")
 
 
-def _probability(name: str, value: float) -> str:
+def _describe_classes(names: Sequence[str], shares: Tensor, formatter: Formatter) -> str:
+    """Of two classes, only the second is named."""
+    if len(names) == 2:
+        return formatter(names[1], shares[-1].item())
+    return _describe_largest(names, shares, formatter)
+
+
+def _describe_largest(names: Sequence[str], values: Tensor, formatter: Formatter) -> str:
+    if len(values) <= MAX_NAMED_OUTPUTS:
+        named = list(range(len(values)))
+    else:
+        named = values.topk(MAX_NAMED_OUTPUTS - 1).indices.tolist()
+    phrases = [formatter(names[index], values[index].item()) for index in named]
+    if len(named) < len(values):
+        phrases.append(f"{len(values) - len(named)} smaller")
+    return ", ".join(phrases)
+
+
+def _target_format(view: ModelView) -> str:
+    return f".{max(5, view.leaf_digits)}g"
+
+
+def _format_probability(name: str, value: float) -> str:
     return f"P({name}) = {value:.{max(3, _decimals(value))}f}"
 
 
-def _observed_share(name: str, value: float) -> str:
+def _format_class_share(name: str, value: float) -> str:
     return f"{value:.{max(0, _decimals(value) - 3)}%} {name}"
 
 
-def _decimals(share: float) -> int:
-    """Those that show two digits of a share's distance from 0 or 1: where a class is rare, all leaves lie there."""
-    distance = min(share, 1 - share)
-    return 1 + ceil(-log10(distance)) if distance > 1e-7 else 0
+def _decimals(probability: float) -> int:
+    """The decimals that show two digits of the distance from 0 or 1.
 
-
-def _by_class(classes: Sequence[str], shares: Tensor, describe: Callable[[str, float], str]) -> str:
-    if len(classes) == 2:
-        return describe(classes[1], shares[-1].item())
-    return _largest(classes, shares, describe)
-
-
-def _largest(names: Sequence[str], values: Tensor, describe: Callable[[str, float], str]) -> str:
-    order = (
-        range(len(values))
-        if len(values) <= MOST_CLASSES
-        else values.topk(MOST_CLASSES - 1).indices.tolist()
-    )
-    parts = [describe(names[i], values[i].item()) for i in order]
-    return ", ".join(parts + [f"{len(values) - len(order)} smaller"] * (len(order) < len(values)))
+    If a class is rare, all leaves are close to 0 or 1, and would otherwise print alike.
+    """
+    distance = min(probability, 1 - probability)
+    if distance > NEGLIGIBLE_PROBABILITY:
+        return 1 + ceil(-log10(distance))
+    return 0

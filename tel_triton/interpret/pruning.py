@@ -1,4 +1,4 @@
-"""Collapsing the branches that rows do not support."""
+"""Pruning: removing the branches that held-out rows do not support."""
 
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
@@ -7,156 +7,160 @@ import torch
 from torch import Tensor
 
 from .. import TreeEnsemble
-from .reading import Readable, Reading, read, unit_weights
+from .significance import p_value
 from .structure import Leaf, Node, Split, leaves_of, left_share, pack, unpack
+from .view import Model, ModelView, log_probabilities, unit_weights, view_of
 
-M = TypeVar("M", bound=Readable)
+ModelT = TypeVar("ModelT", bound=Model)
+
+# Copying a row takes about this many times as long as multiplying it by a split's weights.
+COPY_COST = 4
 
 
 def prune(
-    model: M,
+    model: ModelT,
     x: Any,
     y: Any = None,
     *,
     min_rows: float = 5,
     alpha: float = 0.05,
     logits: bool = False,
-) -> M:
-    """A copy of the model without the branches that the held-out rows x do not support.
+) -> ModelT:
+    """Makes a copy of the model without the branches that held-out rows do not support.
 
-    A branch goes if the memberships of its rows add up to less than `min_rows`, and they follow its sibling.
-    Given y, two sibling leaves also merge, from the bottom up, unless their targets differ at the level
-    `alpha`. A pruned estimator reports support and importances on x. `logits` says of a bare layer that its
-    outputs are logits, so that a single tree's leaves merge as probabilities.
+    Args:
+        model: a fitted estimator or a `TreeEnsemble`. It is not changed.
+        x: the held-out rows.
+        y: their targets. If given, sibling leaves merge, from the bottom up, unless their targets
+            differ significantly.
+        min_rows: a branch is removed if its rows' memberships add up to less. Those rows then
+            follow its sibling.
+        alpha: the significance level, for each split.
+        logits: whether a bare layer's outputs are logits. If so, a single tree's leaves merge as
+            probabilities.
+
+    Returns:
+        A model of the same type. An estimator then reports its support and importances on `x`.
+
+    Example:
+        smaller = prune(model, x_held_out, y_held_out)
+        assert count_leaves(smaller) <= count_leaves(model)
     """
     if not min_rows > 0:
         raise ValueError(f"min_rows must be positive, got {min_rows}")
     if not 0 < alpha <= 1:
         raise ValueError(f"alpha must be above 0 and at most 1, got {alpha}")
-    reading = read(model, x, y, logits=logits)
-    inputs, targets = reading.data(x, y)
-    pruner = _Pruner(reading, inputs, targets, min_rows, alpha)
-    everyone = _Rows(torch.arange(len(inputs), device="cpu"), unit_weights(inputs))
-    roots = [
-        pruner.prune(unpack(reading.layer, tree), everyone)
-        for tree in range(reading.layer.num_trees)
-    ]
+    view = view_of(model, x, y, logits=logits)
+    inputs, targets = view.read_data(x, y)
+
+    pruner = _Pruner(view, inputs, targets, min_rows, alpha)
+    all_rows = _Rows(torch.arange(len(inputs), device="cpu"), unit_weights(inputs))
+    trees = range(view.layer.num_trees)
+    roots = [pruner.prune(unpack(view.layer, tree), all_rows) for tree in trees]
+
     if isinstance(model, TreeEnsemble):
-        return cast(M, pack(roots, model))
-    smaller = replace(reading, layer=pack(roots, reading.layer))
-    return cast(M, model._with_trees(smaller.counted(inputs, targets), inputs))
+        return cast(ModelT, pack(roots, like=model))
+    pruned = replace(view, layer=pack(roots, like=view.layer)).with_census(inputs, targets)
+    return cast(ModelT, model._with_trees(pruned, inputs))
 
 
-def count_leaves(model: Readable) -> int:
-    """The number of leaves in all trees, without those that pruning or padding has cut off."""
-    layer = read(model).layer
-    return sum(1 for tree in range(layer.num_trees) for _ in leaves_of(unpack(layer, tree)))
+def count_leaves(model: Model) -> int:
+    """Counts the leaves of all trees, without those that pruning or padding has cut off.
 
+    Args:
+        model: a fitted estimator or a `TreeEnsemble`.
 
-def p_value(membership: Tensor, share: Tensor, targets: Tensor) -> float:
-    """Test that, among a node's rows, the share that goes left says nothing about the targets.
-
-    It is the score test of their covariance. With hard routing and classes, it is Pearson's chi-squared.
+    Returns:
+        The number of leaves that some input can reach.
     """
-    weight = membership / membership.sum()
-    contrast = membership * (share - weight @ share)
-    if (targets.count_nonzero(1) == 1).all() and (targets.sum(1) == 1).all():
-        # Classes' covariance has a known inverse, where the general way would take the cube of their number.
-        frequency = weight @ targets
-        score, variances = (contrast @ targets)[frequency > 0], frequency[frequency > 0]
-        return _chi_squared(score, variances, contrast, len(variances) - 1)
-    residual = targets - targets[0]  # so that a constant target is exactly zero
-    residual = residual - weight @ residual
-    spread = (weight @ residual.square()).sqrt()
-    residual = residual[:, spread > 0] / spread[spread > 0]
-    if not residual.numel():
-        return 1.0
-    variances, directions = torch.linalg.eigh(residual.T @ (weight[:, None] * residual))
-    free = variances > 1e-8  # targets that add up to a constant lose a degree of freedom
-    return _chi_squared(
-        contrast @ residual @ directions[:, free], variances[free], contrast, int(free.sum())
-    )
-
-
-def _chi_squared(score: Tensor, variances: Tensor, contrast: Tensor, freedom: int) -> float:
-    if not freedom or not contrast.any():
-        return 1.0
-    statistic = (score.square() / variances).sum() / contrast.square().sum()
-    return torch.special.gammaincc(statistic.new_tensor(freedom / 2), statistic / 2).item()
+    layer = view_of(model).layer
+    count = 0
+    for tree in range(layer.num_trees):
+        count += sum(1 for _ in leaves_of(unpack(layer, tree)))
+    return count
 
 
 @dataclass(frozen=True)
 class _Rows:
+    """The rows that reach a node, and how much of each does."""
+
     index: Tensor
     membership: Tensor
 
-    def scaled(self, share: Tensor) -> "_Rows":
-        return _Rows(self.index[share > 0], (self.membership * share)[share > 0])
+    def branch(self, share: Tensor) -> "_Rows":
+        """The rows of a child that gets this share of each."""
+        is_reached = share > 0
+        return _Rows(self.index[is_reached], (self.membership * share)[is_reached])
 
 
 @dataclass(frozen=True)
 class _Pruner:
-    reading: Reading
+    view: ModelView
     inputs: Tensor
     targets: Tensor | None
     min_rows: float
     alpha: float
 
     def prune(self, node: Node, rows: _Rows) -> Node:
+        """Returns what replaces the subtree at `node`."""
         if isinstance(node, Leaf):
             return node
-        share = self._share(node, rows)
-        to_left, to_right = rows.scaled(share), rows.scaled(1 - share)
-        left_rows, right_rows = to_left.membership.sum(), to_right.membership.sum()
-        if min(left_rows, right_rows) < self.min_rows:
-            survivor = self.prune(node.left if left_rows > right_rows else node.right, rows)
-            if isinstance(survivor, Split):
-                return survivor
-        else:
-            left, right = self.prune(node.left, to_left), self.prune(node.right, to_right)
-            # A split above one that stays must stay too, though its sides may be alike on average.
-            if (
-                isinstance(left, Split)
-                or isinstance(right, Split)
-                or self._sides_differ(rows, share)
-            ):
-                return Split(node.weight, node.bias, (left, right).__getitem__)
-        return Leaf(next(leaves_of(node)).index, self._merged(node, rows))
+        share = self._left_share(node, rows)
+        left_rows = rows.branch(share)
+        right_rows = rows.branch(1 - share)
+        left_support = left_rows.membership.sum()
+        right_support = right_rows.membership.sum()
 
-    def _share(self, split: Split, rows: _Rows) -> Tensor:
-        inputs, weight = self.inputs, split.weight
-        # Copying a row takes several times as long as multiplying it.
-        logit = (
-            (inputs @ weight)[rows.index]
-            if 4 * len(rows.index) > len(inputs)
-            else inputs[rows.index] @ weight
-        )
-        return left_share(self.reading.layer, logit + split.bias)
+        if min(left_support, right_support) < self.min_rows:
+            larger_child = node.left if left_support > right_support else node.right
+            survivor = self.prune(larger_child, rows)
+            return survivor if isinstance(survivor, Split) else self._collapse(node, rows)
+
+        left = self.prune(node.left, left_rows)
+        right = self.prune(node.right, right_rows)
+        # A split above one that stays must stay too, even if its sides are alike on average.
+        has_split_below = isinstance(left, Split) or isinstance(right, Split)
+        if has_split_below or self._sides_differ(rows, share):
+            return Split(node.weight, node.bias, lambda: left, lambda: right)
+        return self._collapse(node, rows)
+
+    def _left_share(self, split: Split, rows: _Rows) -> Tensor:
+        if COPY_COST * len(rows.index) > len(self.inputs):
+            products = (self.inputs @ split.weight)[rows.index]
+        else:
+            products = self.inputs[rows.index] @ split.weight
+        return left_share(self.view.layer, products + split.bias)
 
     def _sides_differ(self, rows: _Rows, share: Tensor) -> bool:
-        return (
-            self.targets is None
-            or p_value(rows.membership, share, self.targets[rows.index]) <= self.alpha
-        )
+        if self.targets is None:
+            return True
+        return p_value(rows.membership, share, self.targets[rows.index]) <= self.alpha
 
-    def _merged(self, node: Node, rows: _Rows) -> Tensor:
-        """The mean of a subtree's leaves over its rows."""
-        support = torch.stack(self._support(node, rows)) / rows.membership.sum()
-        values = torch.stack([leaf.value for leaf in leaves_of(node)])
-        if not self.reading.logits or self.reading.layer.num_trees > 1:
-            return support @ values
-        # In a mean of logits, one confident leaf with few rows would outvote the others.
-        logits = (self.reading.log_probabilities(values) + support.log()[:, None]).logsumexp(0)
-        return (
-            logits.diff()
-            if values.shape[1] == 1
-            else logits - logits.mean() + support @ values.mean(1)
-        )
+    def _collapse(self, node: Node, rows: _Rows) -> Leaf:
+        """Replaces a subtree by the mean of its leaves over its rows."""
+        leaves = list(leaves_of(node))
+        values = torch.stack([leaf.value for leaf in leaves])
+        weight = torch.stack(self._leaf_supports(node, rows)) / rows.membership.sum()
+        if self.view.has_logits and self.view.layer.num_trees == 1:
+            return Leaf(leaves[0].index, _logits_of_mean_probability(values, weight))
+        return Leaf(leaves[0].index, weight @ values)
 
-    def _support(self, node: Node, rows: _Rows) -> list[Tensor]:
+    def _leaf_supports(self, node: Node, rows: _Rows) -> list[Tensor]:
         if isinstance(node, Leaf):
             return [rows.membership.sum()]
-        share = self._share(node, rows)
-        return self._support(node.left, rows.scaled(share)) + self._support(
-            node.right, rows.scaled(1 - share)
-        )
+        share = self._left_share(node, rows)
+        left = self._leaf_supports(node.left, rows.branch(share))
+        right = self._leaf_supports(node.right, rows.branch(1 - share))
+        return left + right
+
+
+def _logits_of_mean_probability(logits: Tensor, weight: Tensor) -> Tensor:
+    """Averages [leaves, outputs] as probabilities.
+
+    In a mean of the logits themselves, one confident leaf with few rows would outweigh the others.
+    """
+    log_mean = (log_probabilities(logits) + weight.log()[:, None]).logsumexp(0)
+    if logits.shape[1] == 1:
+        return log_mean.diff()
+    # A common offset does not change the probabilities. Keep the one that the leaves had.
+    return log_mean - log_mean.mean() + weight @ logits.mean(1)

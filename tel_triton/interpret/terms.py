@@ -1,4 +1,4 @@
-"""What each of a layer's inputs means in terms of a table's columns."""
+"""How each encoded feature, which is an input of the layer, is computed from a table's column."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -11,16 +11,29 @@ from numpy import ndarray
 
 @dataclass(frozen=True)
 class Term:
-    """One input of the layer: (a function of one column - center) / scale. The function is, by kind:
+    """One encoded feature: (a function of one column - center) / scale.
 
-    number     the value, clipped to [low, high]
-    jump       1 if the value is above `low`
-    category   1 if the value is `category`, whose code in the table is `low`
-    effect     `effects` at the value's code: a mean of the target, which `category` names
-    missing    1 if there is no value
+    Pickled estimators hold this class, so its name, fields and kinds are a stored format.
 
-    Where the value is missing, the others are `center`, which leaves the routing to the last.
-    So are a category and an effect where the value is none of the known ones, which have the codes from 0.
+    | kind     | The function                                                          |
+    |----------|-----------------------------------------------------------------------|
+    | number   | the value, clipped to [low, high]. With both ends finite it is a ramp |
+    | jump     | 1 if the value is above `low`, else 0                                 |
+    | category | 1 if the value is the code `low`, else 0                              |
+    | effect   | a target encoding: `effects[value]`                                   |
+    | missing  | 1 if the value is missing, else 0                                     |
+
+    Where the value is missing, the first four kinds give `center`, so the feature is 0 and the
+    column's "missing" feature alone routes the row. "category" and "effect" also give `center`
+    for an unknown category, whose code is negative.
+
+    Attributes:
+        column: the index of the column.
+        kind: which function to apply.
+        low, high: the function's bounds, threshold or code.
+        category: what a rule prints: the category, or the name of a target encoding's mean.
+        center, scale: the standardisation.
+        effects: [categories], a target encoding's mean target for each code.
     """
 
     column: int
@@ -33,11 +46,19 @@ class Term:
     effects: Any = field(default=None, compare=False, repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Pickles of version 0.1.0 call a jump a step."""
-        vars(self).update(state, kind="jump" if state["kind"] == "step" else state["kind"])
+        # Pickles of version 0.1.0 call a jump a step.
+        kind = "jump" if state["kind"] == "step" else state["kind"]
+        vars(self).update(state, kind=kind)
 
-    def of(self, values: ndarray) -> ndarray:
-        """The function, before centring and scaling. NaN where `center` has to stand in."""
+    def unscaled(self, values: ndarray) -> ndarray:
+        """Applies the function, without centring or scaling.
+
+        Args:
+            values: [rows], the column's numbers or codes, with NaN for missing values.
+
+        Returns:
+            [rows], with NaN where `center` has to stand in.
+        """
         match self.kind:
             case "number":
                 return values.clip(self.low, self.high)
@@ -46,8 +67,8 @@ class Term:
             case "category":
                 return np.where(values >= 0, values == self.low, np.nan)
             case "effect":
-                return np.append(self.effects, np.nan)[
-                    np.where(values >= 0, values, -1).astype(int)
-                ]
+                # Missing and unknown values get the index -1, which finds the appended NaN.
+                codes = np.where(values >= 0, values, -1).astype(int)
+                return np.append(self.effects, np.nan)[codes]
             case "missing":
                 return np.isnan(values).astype(float)

@@ -1,10 +1,15 @@
-"""A fitted layer's output for a table. A row gets the same bits in any batch."""
+"""A fitted layer's output for a table. A row gets the same bits in any batch.
 
+Every encoded feature is a piecewise-linear function of one column. For shallow trees, the kernel in
+`piecewise` uses that to skip the encoding: it interpolates each split's logit between *knots*, the
+values of a column at which some feature bends. This module finds the knots.
+"""
+
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import groupby
 from math import inf, nextafter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,94 +17,141 @@ from numpy import ndarray
 
 from .. import TreeEnsemble, tree_ensemble
 from ..cpu import piecewise
-from ..interpret.census import CHUNK_ELEMENTS
-from ..interpret.structure import weights
+from ..interpret.census import rows_per_chunk
+from ..interpret.structure import detached_weights
 from ..interpret.terms import Term
-from .encoding import LARGEST_INPUT, encode
+from .preprocessing.encoding import MAX_INPUT, encode
 
-LARGEST = np.finfo(float).max
+MAX_FLOAT = np.finfo(float).max
 
 
 class Predictor:
+    """Computes a layer's output from a table's matrix. Pickled estimators hold this class.
+
+    Args:
+        terms: the encoded feature behind each of the layer's inputs.
+    """
+
     def __init__(self, terms: Sequence[Term]) -> None:
         self.terms = terms
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Predictor, (self.terms,)  # the knots are no part of the stored format
+        # The cached knots are no part of the stored format.
+        return Predictor, (self.terms,)
 
     def output(self, layer: TreeEnsemble, matrix: ndarray) -> ndarray:
+        """Computes the sum of the layer's trees, from its current weights.
+
+        Args:
+            layer: a float64 layer on the CPU.
+            matrix: [rows, columns], from `columns.to_matrix`.
+
+        Returns:
+            [rows, outputs].
+        """
+        weights = detached_weights(layer)
         if layer.depth <= piecewise.MAX_DEPTH:
-            return piecewise.forward(
-                matrix, self.knots, *weights(layer), layer.gamma, layer.routing
+            return piecewise.forward(matrix, self.knots, *weights, layer.gamma, layer.routing)
+
+        chunk_rows = rows_per_chunk(len(self.terms))
+        outputs = []
+        for start in range(0, len(matrix), chunk_rows):
+            inputs = encode(matrix[start : start + chunk_rows], self.terms, torch.float64)
+            # The backend "auto" would choose by the batch's size, and its algorithms round
+            # differently.
+            output = tree_ensemble(
+                inputs, *weights, gamma=layer.gamma, routing=layer.routing, backend="cpu"
             )
-        # The backend "auto" would choose by the batch's size, and its algorithms round differently.
-        options: dict[str, Any] = {"gamma": layer.gamma, "routing": layer.routing, "backend": "cpu"}
-        size = max(1, CHUNK_ELEMENTS // len(self.terms))
-        chunks = (
-            encode(rows, self.terms, torch.float64)
-            for rows in np.split(matrix, range(size, len(matrix), size))
-        )
-        return torch.cat(
-            [tree_ensemble(inputs, *weights(layer), **options) for inputs in chunks]
-        ).numpy()
+            outputs.append(output)
+        return torch.cat(outputs).numpy()
 
     @cached_property
     def knots(self) -> piecewise.Knots:
-        columns, first, positions, entries, base = [], [0], [], [], np.zeros(len(self.terms))
-        by_column = sorted(range(len(self.terms)), key=lambda i: self.terms[i].column)
-        for column, group in groupby(by_column, lambda i: self.terms[i].column):
-            inputs = np.array(list(group))
-            terms = [self.terms[i] for i in inputs]
-            position = np.unique(
-                np.clip([bend for term in terms for bend in _bends(term)], -LARGEST, LARGEST)
-            )
-            position = np.append(position if len(position) else 0, np.nan)
-            values = encode(
-                np.broadcast_to(position[:, None], (len(position), column + 1)),
-                terms,
-                torch.float64,
-            )
-            base[inputs] = values.median(
-                0
-            ).values.numpy()  # so that an indicator changes at one knot only
-            changes = values.numpy() - base[inputs]
-            knot, term = changes.nonzero()
-            entries.append((knot + first[-1], inputs[term], changes[knot, term]))
-            columns.append(column)
-            first.append(first[-1] + len(position))
-            positions.append(position)
-        entries.append((np.full(len(base), first[-1]), np.arange(len(base)), base))
-        knot, term, value = map(np.concatenate, zip(*entries, strict=True))
-        order = term.argsort(stable=True)  # so that no sum waits for the one before it
-        sparse = knot[order].astype(np.uint32), term[order].astype(np.uint32), value[order]
-        return piecewise.Knots(
-            np.array(columns), np.array(first), np.concatenate(positions), *sparse
+        """The knots of the columns in use, and the features' values at them."""
+        return _tabulate(self.terms)
+
+
+class _Entries(NamedTuple):
+    """Nonzero entries of the sparse matrix [knots + 1, features] in `piecewise.Knots`."""
+
+    knot: ndarray
+    feature: ndarray
+    value: ndarray
+
+
+def _tabulate(features: Sequence[Term]) -> piecewise.Knots:
+    indices_by_column = defaultdict(list)
+    for index, feature in enumerate(features):
+        indices_by_column[feature.column].append(index)
+    columns = sorted(indices_by_column)
+
+    first_knots = [0]
+    positions = []
+    entries = []
+    base = np.zeros(len(features))
+    for column in columns:
+        indices = np.array(indices_by_column[column])
+        own_features = [features[index] for index in indices]
+        position = _knot_positions(own_features)
+        # `encode` reads only this column of the matrix.
+        matrix = np.broadcast_to(position[:, None], (len(position), column + 1))
+        values = encode(matrix, own_features, torch.float64)
+
+        # Values are stored as changes from their median, so an indicator needs few entries.
+        base[indices] = values.median(0).values.numpy()
+        changes = values.numpy() - base[indices]
+        knot, own_index = changes.nonzero()
+        entries.append(
+            _Entries(first_knots[-1] + knot, indices[own_index], changes[knot, own_index])
         )
+        first_knots.append(first_knots[-1] + len(position))
+        positions.append(position)
+
+    # The matrix's last row holds the medians.
+    last_row = np.full(len(features), first_knots[-1])
+    entries.append(_Entries(last_row, np.arange(len(features)), base))
+    merged = _Entries(*(np.concatenate(field) for field in zip(*entries, strict=True)))
+    # In this order, successive entries add to different knots, so no sum waits for the last one.
+    order = merged.feature.argsort(stable=True)
+    return piecewise.Knots(
+        column=np.array(columns),
+        first=np.array(first_knots),
+        position=np.concatenate(positions),
+        knot=merged.knot[order].astype(np.uint32),
+        input=merged.feature[order].astype(np.uint32),
+        value=merged.value[order],
+    )
 
 
-def _bends(term: Term) -> list[float]:
-    """The values between which the term is linear. It steps between two neighbouring floats."""
-    match term.kind:
+def _knot_positions(features: Sequence[Term]) -> ndarray:
+    """The knots of one column's features in rising order, and then NaN for a missing value."""
+    bends = [bend for feature in features for bend in _bends(feature)]
+    # A column with only a missing-value indicator still needs one knot, for values that are there.
+    positions = np.unique(np.clip(bends or [0.0], -MAX_FLOAT, MAX_FLOAT))
+    return np.append(positions, np.nan)
+
+
+def _bends(feature: Term) -> list[float]:
+    """The values between which a feature is linear. A step lies between two neighbouring floats."""
+    match feature.kind:
         case "number":
-            reach = LARGEST_INPUT * term.scale
-            # Between two far ends, the values near the centre would lose their digits.
-            middle = [term.center] if np.isinf([term.low, term.high]).any() else []
-            return [
-                max(term.low, term.center - reach),
-                *middle,
-                min(term.high, term.center + reach),
+            # `encode` clips the feature this far from its centre.
+            limit = MAX_INPUT * feature.scale
+            bends = [
+                max(feature.low, feature.center - limit),
+                min(feature.high, feature.center + limit),
             ]
+            # Interpolated between two far ends, the values near the centre would lose digits.
+            if feature.low == -inf or feature.high == inf:
+                bends.insert(1, feature.center)
+            return bends
         case "jump":
-            return [term.low, nextafter(term.low, inf)]
+            return [feature.low, nextafter(feature.low, inf)]
         case "category":
-            return [
-                nextafter(0, -1),
-                0,
-                nextafter(term.low, -inf),
-                term.low,
-                nextafter(term.low, inf),
-            ]
+            # It steps from the unknown codes, which are negative, and on both sides of its own.
+            code = feature.low
+            return [nextafter(0, -1), 0, nextafter(code, -inf), code, nextafter(code, inf)]
         case "effect":
-            return list(range(-1, len(term.effects)))
+            return list(range(-1, len(feature.effects)))
         case "missing":
             return []
