@@ -138,10 +138,10 @@ def _as_quantities(name: str, values: list[Any], singleton_share: float) -> Colu
             f"{ADVICE}"
         )
     # A few values such as "2WD" and "4WD" are more likely labels than measurements.
-    ends_in_word = unit.isalpha() and unit not in (DATE, DURATION)
+    ends_in_word = unit.strip('"').isalpha() and unit not in (DATE, DURATION)
     if ends_in_word and not has_many_values:
         return None
-    return Column(name, None, unit, notation)
+    return Column(name, None, unit, notation, quotes_text_unit=True)
 
 
 def _check_value_types(name: str, values: list[Any]) -> None:

@@ -15,7 +15,7 @@ from numpy import ndarray
 from pandas.api.types import infer_dtype
 
 from .frames import Table
-from .quantities import DATE, DURATION, read_quantity
+from .quantities import DATE, DURATION, read_quantity, text_unit
 from .spelling import normal_form
 
 # The code of a category that training says nothing about.
@@ -35,12 +35,15 @@ class Column:
         categories: the category behind each code, or None for a column of quantities.
         unit: the quantities' unit, such as "kg", `DATE` or `DURATION`. Plain numbers have "".
         notation: how they are written as text. See `quantities`.
+        quotes_text_unit: whether `unit` follows `quantities.text_unit`. Older pickles lack this,
+            and there `DATE` and `DURATION` may also stand for text such as "3 times".
     """
 
     name: str
     categories: tuple[Hashable, ...] | None
     unit: str = ""
     notation: str = ""
+    quotes_text_unit: bool = False
 
     def encode(self, values: ndarray) -> ndarray:
         """Converts the user's values, [rows], to numbers or codes in float64.
@@ -69,6 +72,8 @@ class Column:
 
     def _also_accepts(self, unit: str) -> bool:
         """Whether a quantity in this unit, which is not the column's, means the same."""
+        if not self.quotes_text_unit and unit == text_unit(self.unit):
+            return True
         # A bare 12 may follow "$12" or "12 kg", but after "12%" it could as well be 0.12.
         return unit == "" and self.unit not in (DATE, DURATION, "%")
 

@@ -109,6 +109,15 @@ def read_quantity(value: Any, notation: str) -> tuple[float, str] | None:
     return None
 
 
+def text_unit(word: str) -> str:
+    """Returns the unit of a number that is followed by this word.
+
+    It is the word itself, but in quotes if it would be taken for `DATE` or `DURATION`: "3 times"
+    is a count, and not three hours.
+    """
+    return f'"{word}"' if word in (DATE, DURATION) else word
+
+
 def find_format(values: Sequence[Any]) -> tuple[str, str] | None:
     """Returns the one unit and notation under which all values are quantities, or else None."""
     for mark in DIGITS:
@@ -196,7 +205,7 @@ def _read_number(match: re.Match[str], decimal_mark: str) -> tuple[float, str] |
     number = float(digits + exponent)
     if sign.strip("+") or inner_sign:
         number = -number
-    return number, currency + unit
+    return number, text_unit(currency + unit)
 
 
 def _hours(hours: int, minutes: int, seconds: float) -> float:

@@ -9,6 +9,7 @@ import pytest
 from table_cases import AMOUNT, CENTS, NOISE, assert_same_model, fit_payments, payments
 
 from tel_triton.sklearn import TELClassifier
+from tel_triton.sklearn.table import Column
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -82,6 +83,33 @@ def test_a_unit_may_be_left_out_after_fit_but_not_changed():
     np.testing.assert_array_equal(model.decision_function(clean), expected)
     with pytest.raises(ValueError, match="'amount' held numbers in kg"):
         model.predict(payments([f"{value} lb" for value in AMOUNT]))
+
+
+@pytest.mark.parametrize(
+    ("word", "temporal"), [("times", pd.to_timedelta(CENTS, unit="s")), ("dates", DAYS)]
+)
+def test_a_count_of_times_or_dates_is_no_duration_or_date(word, temporal):
+    counts = payments([f"{value} {word}" for value in CENTS])
+    model = fit_payments(counts)
+    expected = model.decision_function(counts)
+    np.testing.assert_array_equal(model.decision_function(payments(CENTS)), expected)
+    with pytest.raises(ValueError, match=f"'amount' held numbers in \"{word}\""):
+        model.predict(payments(temporal))
+    with pytest.raises(ValueError, match=f"'amount' held {word}"):
+        fit_payments(payments(temporal)).predict(counts)
+
+
+def test_a_few_counts_of_times_are_categories_as_with_any_other_word():
+    few_values = CENTS % 3
+    times = payments([f"{value} times" for value in few_values])
+    assert_same_model(times, payments([f"{value} laps" for value in few_values]))
+
+
+def test_a_column_from_an_older_pickle_still_reads_counts_of_times():
+    # Unpickling sets the attributes that were stored, and does not call `__init__`.
+    column = Column.__new__(Column)
+    vars(column).update(name="visits", categories=None, unit="times", notation="")
+    assert column.encode(np.array(["3 times"], object)).tolist() == [3]
 
 
 def test_dates_are_years_in_any_container():
