@@ -22,7 +22,6 @@ Kernels that serve other parts of the package:
 
     nodes.py         every node's probability, for `diagnostics`
     adam.py          the update of some rows, for `LazyAdam`
-    piecewise.py     the estimators' fast predictor
 
 What all kernels stand on:
 

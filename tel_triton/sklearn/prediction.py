@@ -16,10 +16,10 @@ import torch
 from numpy import ndarray
 
 from .. import TreeEnsemble, tree_ensemble
-from ..cpu import piecewise
 from ..interpret.census import rows_per_chunk
 from ..interpret.structure import detached_weights
 from ..interpret.terms import Term
+from . import piecewise
 from .preprocessing.encoding import MAX_INPUT, encode
 
 MAX_FLOAT = np.finfo(float).max

@@ -9,8 +9,7 @@ import pytest
 import torch
 from table_cases import no_warnings
 
-from tel_triton.cpu import piecewise
-from tel_triton.sklearn import TELClassifier, TELRegressor
+from tel_triton.sklearn import TELClassifier, TELRegressor, piecewise
 
 # The first five columns of `mixed_table` are the numbers that vary.
 VARYING_NUMBERS = 5
@@ -38,7 +37,7 @@ def mixed_table(num_rows, seed):
 
 def difficult_rows(model):
     """More rows than one chunk of the kernel's: ordinary ones, then values at and past all ends."""
-    X, _ = mixed_table(piecewise.SLAB + 300, seed=1)
+    X, _ = mixed_table(piecewise.CHUNK_ROWS + 300, seed=1)
     rng = np.random.default_rng(2)
     for index, name in enumerate(X.columns[:VARYING_NUMBERS]):
         features = [feature for feature in model._terms if feature.column == index]

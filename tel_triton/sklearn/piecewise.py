@@ -19,20 +19,20 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ..routing import Routing
-from . import threads
-from .arrays import Operands
-from .codegen.routing import loop_addresses
-from .codegen.simd import TABLE_WIDTH, add_product, add_scaled, interpolate
-from .dense import descend
-from .jit import kernel
+from .. import Routing
+from ..cpu import threads
+from ..cpu.arrays import Operands
+from ..cpu.codegen.routing import loop_addresses
+from ..cpu.codegen.simd import TABLE_WIDTH, add_product, add_scaled, interpolate
+from ..cpu.dense import descend
+from ..cpu.jit import kernel
 
 # This visits every node, whereas a row reaches few of a deeper tree's. The limit is not tuned.
 MAX_DEPTH = 6
 # The rows whose logits share the first-level cache with one tree's tables.
 TILE_ROWS = 32
 # The rows of a chunk, for which the tables are made once.
-SLAB = 32 * TILE_ROWS
+CHUNK_ROWS = 32 * TILE_ROWS
 
 # The two rows of `Scratch.entries`.
 KNOT = 0
@@ -162,7 +162,7 @@ def _allocate_scratch(operands: Operands, knots: Knots, parts: int, tables: int)
     columns = len(knots.column)
     entries = len(knots.value)
     table_rows = len(knots.position) + 1
-    chunk_rows = min(SLAB, len(operands.x))
+    chunk_rows = min(CHUNK_ROWS, len(operands.x))
     tile_rows = min(TILE_ROWS, len(operands.x))
     tiles = math.ceil(chunk_rows / tile_rows)
 
@@ -212,9 +212,9 @@ def predict_rows(
     tile_rows = sums.shape[2]
 
     stop = len(y) * (part + 1) // parts
-    for start in range(len(y) * part // parts, stop, SLAB):
+    for start in range(len(y) * part // parts, stop, CHUNK_ROWS):
         # Find the knots that this chunk needs.
-        rows = min(SLAB, stop - start)
+        rows = min(CHUNK_ROWS, stop - start)
         _locate(operands.x[start : start + rows], knots, lower_knots, shares)
         count = _select_entries(knots, lower_knots[:rows], entries, values, is_used)
         used_knots = entries[KNOT, :count]
