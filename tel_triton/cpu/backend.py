@@ -14,7 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..problem import SUM_CHUNK_ROWS, WORKSPACE_BYTES, Gradients, NeedsGrad, Problem, SavedTensors, Shape, sum_dtype
+from ..problem import (
+    SUM_CHUNK_ROWS,
+    WORKSPACE_BYTES,
+    Gradients,
+    NeedsGrad,
+    Problem,
+    SavedTensors,
+    Shape,
+    sum_dtype,
+)
 from . import dense, sparse, sparse_grad, threads, wide
 from .arrays import CPU, NUMPY_DTYPES, pack_gradients, pack_operands, pack_output
 from .choice import DENSE, SPARSE, WIDE, Choice, choose

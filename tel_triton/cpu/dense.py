@@ -21,7 +21,17 @@ from numpy import ndarray
 
 from ..problem import WORKSPACE_BYTES, Shape
 from . import threads
-from .arrays import CPU, ZERO, Operands, Packed, needs_logit_gradients, output_rows, unpack_operands, unpack_results, work_of_part
+from .arrays import (
+    CPU,
+    ZERO,
+    Operands,
+    Packed,
+    needs_logit_gradients,
+    output_rows,
+    unpack_operands,
+    unpack_results,
+    work_of_part,
+)
 from .codegen.memory import array_at
 from .codegen.routing import branches, logit_gradients
 from .codegen.simd import add_product

@@ -14,12 +14,42 @@ from torch import Tensor
 
 from ..problem import Shape
 from . import blocked_sums, threads
-from .arrays import GradientArrays, Operands, Packed, needs_logit_gradients, output_rows, pack_output, unpack_operands, unpack_results, work_of_part
+from .arrays import (
+    GradientArrays,
+    Operands,
+    Packed,
+    needs_logit_gradients,
+    output_rows,
+    pack_output,
+    unpack_operands,
+    unpack_results,
+    work_of_part,
+)
 from .blocked_sums import add_back, set_aside
 from .codegen.memory import prefetch
 from .codegen.simd import add_scaled
 from .jit import kernel
-from .tape import FRACTIONAL_NODE, GRADIENT, MAX_PATHS, NODE, PROBABILITY, ROOT_PATHS, ROW, SIZE, SPARE, SPAWNERS, SUBTREE_DEPTH, TREE, WHOLE_TREE, add_to_grad_x, add_to_rows, allocate_scratch, allocate_tape, fold, trace
+from .tape import (
+    FRACTIONAL_NODE,
+    GRADIENT,
+    MAX_PATHS,
+    NODE,
+    PROBABILITY,
+    ROOT_PATHS,
+    ROW,
+    SIZE,
+    SPARE,
+    SPAWNERS,
+    SUBTREE_DEPTH,
+    TREE,
+    WHOLE_TREE,
+    add_to_grad_x,
+    add_to_rows,
+    allocate_scratch,
+    allocate_tape,
+    fold,
+    trace,
+)
 
 # The rows of a part's first tile. Each later tile is sized from the list before it.
 FIRST_TILE_ROWS = 128

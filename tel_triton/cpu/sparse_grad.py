@@ -23,7 +23,19 @@ from ..problem import Gradients, NeedsGrad, Problem, Shape, coo
 from .arrays import Packed, output_rows, pack_gradients, unpack_operands, unpack_results
 from .codegen.memory import array_at
 from .jit import kernel
-from .tape import FRACTIONAL_NODE, GRADIENT, NODE, PROBABILITY, ROOT_PATHS, ROW, SIZE, TREE, add_to_grad_x, allocate_scratch, fold
+from .tape import (
+    FRACTIONAL_NODE,
+    GRADIENT,
+    NODE,
+    PROBABILITY,
+    ROOT_PATHS,
+    ROW,
+    SIZE,
+    TREE,
+    add_to_grad_x,
+    allocate_scratch,
+    fold,
+)
 
 # A tape that fits the workspace has fewer than 2**23 entries.
 POSITION_BITS = 24

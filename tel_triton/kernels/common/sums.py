@@ -8,7 +8,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.jit import cdiv, jit_kernel, power_of_2, rounded, should_skip, wait_for_previous_kernel, with_registers
+from ..runtime.jit import (
+    cdiv,
+    jit_kernel,
+    power_of_2,
+    rounded,
+    should_skip,
+    wait_for_previous_kernel,
+    with_registers,
+)
 from ..runtime.replay import launch
 from .bitmasks import MARKS, first_bits, is_touched
 

@@ -21,11 +21,44 @@ import triton
 import triton.language as tl
 
 from ..runtime.jit import jit_kernel, nan_unless_positive, should_skip, wait_for_previous_kernel
-from .bf16x3 import FULL_ORDER, add_logits, compensated_product, in_registers, multiply, slices, store_terms, to_terms, transposed
-from .layout import SIZE, ascend, descend, inverse, leaf_at, shuffled, to_columns, to_levels, to_slots, unshuffled
+from .bf16x3 import (
+    FULL_ORDER,
+    add_logits,
+    compensated_product,
+    in_registers,
+    multiply,
+    slices,
+    store_terms,
+    to_terms,
+    transposed,
+)
+from .layout import (
+    SIZE,
+    ascend,
+    descend,
+    inverse,
+    leaf_at,
+    shuffled,
+    to_columns,
+    to_levels,
+    to_slots,
+    unshuffled,
+)
 from .row_lists import is_marked, mark, own_tiles, rows_at
 from .tiers import load_root, store_value
-from .tiles import add_outer, add_rows, add_splits, folded, load_columns, load_operand, load_packed, load_stacked, read_product, stored_at, stored_rows
+from .tiles import (
+    add_outer,
+    add_rows,
+    add_splits,
+    folded,
+    load_columns,
+    load_operand,
+    load_packed,
+    load_stacked,
+    read_product,
+    stored_at,
+    stored_rows,
+)
 
 
 @triton.jit

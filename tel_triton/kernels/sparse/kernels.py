@@ -9,7 +9,14 @@ tile's offsets are 32 bits and mostly constant.
 import triton
 import triton.language as tl
 
-from ..runtime.jit import jit_kernel, nan_unless_positive, rounded, should_skip, take_gamma, wait_for_previous_kernel
+from ..runtime.jit import (
+    jit_kernel,
+    nan_unless_positive,
+    rounded,
+    should_skip,
+    take_gamma,
+    wait_for_previous_kernel,
+)
 from .tape import counts, fold, is_whole, leaf_masses, read_fork, read_leaf, walk
 
 
