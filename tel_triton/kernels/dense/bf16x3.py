@@ -1,10 +1,19 @@
 """Float32 products on bfloat16 tensor cores.
 
-A matrix is a tuple of bfloat16 terms that add up to it, each 2^-9 of the last: three hold a float32 exactly, and two a
-float16. Unlike float16, bfloat16 has float32's range, so nothing is scaled and no row, split or output can cost another
-its precision. A product of order n multiplies the pairs of terms whose ranks add up to less than n:
+A matrix is a tuple of bfloat16 *pieces* that add up to it. A piece's *rank* is its index in the
+tuple, and each is about 2^-9 of the one before. Three pieces hold a float32 exactly, and two hold
+a float16. Unlike float16, bfloat16 has float32's range, so nothing needs scaling, and a large row,
+split or output cannot cost another its precision.
 
-    order 1: 1 product, 9 bits      order 2: 3 products, 18 bits      order 3: 6 products, as good as float32
+A product of *order* n multiplies the pairs of pieces whose ranks add up to less than n:
+
+    order 1    a0 b0                                  1 product      9 bits
+    order 2    ... + a0 b1 + a1 b0                    3 products    18 bits
+    order 3    ... + a0 b2 + a1 b1 + a2 b0            6 products    as good as float32
+
+Tensor cores truncate their sums toward zero, so their errors do not average out as rounding errors
+do. Several functions here therefore add outside the tensor cores. They write `tl.fma(a, 1.0, b)`
+for a + b, because Triton would fold a plain sum back into the product's accumulator.
 """
 
 from typing import NamedTuple
@@ -15,80 +24,124 @@ import triton.language as tl
 
 from ..runtime.jit import INTERPRETED, rounded
 
-TERMS = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
+# How many pieces hold each dtype exactly.
+PIECES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 FULL_ORDER = tl.constexpr(3)
-SLICE = tl.constexpr(16)  # one tensor-core instruction sums this many products, and truncates once
+# One tensor-core instruction sums this many columns, and truncates once.
+SLICE = tl.constexpr(16)
 
 
 class Packing(NamedTuple):
-    """Of a matrix that is stored as [rows, terms, width]."""
+    """The format of a packed matrix, which is stored as bfloat16 [rows, pieces, width].
 
-    terms: int
+    Attributes:
+        pieces: How many pieces each element has.
+        width: The number of columns, with their padding.
+        is_shuffled: Whether the columns are in the order of `layout.shuffled`.
+    """
+
+    pieces: int
     width: int
-    is_shuffled: bool  # for a block that holds it: see `block.shuffled`
+    is_shuffled: bool
 
 
 @triton.jit
-def to_terms(values: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    terms = ()
-    for _ in tl.static_range(
-        COUNT - 1
-    ):  # rounded by hand, since converting there and back takes a slow unit
-        term = (values.to(tl.int32, bitcast=True) + 0x8000 & -0x10000).to(tl.float32, bitcast=True)
-        terms, values = terms + (term.to(tl.bfloat16),), values - term
-    return terms + (rounded(values, tl.bfloat16),)
+def to_pieces(values: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """Cut float32 `values` into a tuple of COUNT bfloat16 pieces, the largest first."""
+    pieces = ()
+    for _ in tl.static_range(COUNT - 1):
+        # Round to the upper 16 bits by hand: converting to bfloat16 and back takes a slow unit.
+        bits = (values.to(tl.int32, bitcast=True) + 0x8000) & -0x10000
+        piece = bits.to(tl.float32, bitcast=True)
+        pieces = pieces + (piece.to(tl.bfloat16),)
+        values = values - piece
+    return pieces + (rounded(values, tl.bfloat16),)
 
 
 @triton.jit
-def load_terms(
+def load_pieces(
     pointers: tl.tensor, stride: tl.tensor, COUNT: tl.constexpr, mask: tl.tensor = None
 ) -> tl.tuple:
-    terms = ()
+    """Load COUNT pieces that lie `stride` elements apart. `pointers` are the first one's."""
+    pieces = ()
     for rank in tl.static_range(COUNT):
-        terms = terms + (tl.load(pointers + rank * stride, mask),)
-    return terms
+        pieces = pieces + (tl.load(pointers + rank * stride, mask),)
+    return pieces
 
 
 @triton.jit
-def store_terms(pointers: tl.tensor, stride: tl.tensor, terms: tl.tuple) -> None:
-    for rank in tl.static_range(len(terms)):
-        tl.store(pointers + rank * stride, terms[rank])
+def store_pieces(pointers: tl.tensor, stride: tl.tensor, pieces: tl.tuple) -> None:
+    """Store pieces `stride` elements apart. `pointers` are the first one's."""
+    for rank in tl.static_range(len(pieces)):
+        tl.store(pointers + rank * stride, pieces[rank])
 
 
 @triton.jit
-def transposed(terms: tl.tuple) -> tl.tuple:
-    flipped = ()
-    for rank in tl.static_range(len(terms)):
-        flipped = flipped + (tl.trans(terms[rank]),)
-    return flipped
+def transposed(matrices: tl.tuple) -> tl.tuple:
+    """Transpose each matrix of a tuple."""
+    result = ()
+    for i in tl.static_range(len(matrices)):
+        result = result + (tl.trans(matrices[i]),)
+    return result
 
 
 @triton.jit
-def in_registers(terms: tl.tuple) -> tl.tuple:
-    """The same, but seemingly computed. Each product would read a loaded operand from shared memory again."""
-    held = ()
-    for rank in tl.static_range(len(terms)):
-        held = held + (tl.split(tl.join(terms[rank], terms[rank]))[0],)
-    return held
+def in_registers(pieces: tl.tuple) -> tl.tuple:
+    """Return the same pieces, but make the compiler keep them in registers.
+
+    An operand that comes straight from a load stays in shared memory, and each product reads it
+    again. A join and a split make it look computed.
+    """
+    result = ()
+    for rank in tl.static_range(len(pieces)):
+        twice = tl.join(pieces[rank], pieces[rank])
+        result = result + (tl.split(twice)[0],)
+    return result
+
+
+@triton.jit
+def slices(matrix: tl.tensor) -> tl.tuple:
+    """Cut [rows, columns] into a tuple of matrices of up to SLICE columns, from left to right."""
+    if matrix.shape[1] <= SLICE:
+        return (matrix,)
+    else:
+        halves = tl.reshape(matrix, [matrix.shape[0], 2, matrix.shape[1] // 2])
+        left, right = tl.split(tl.permute(halves, (0, 2, 1)))
+        return slices(left) + slices(right)
 
 
 @triton.jit
 def multiply(
-    a: tl.tuple, b: tl.tuple, A_TERMS: tl.constexpr, ORDER: tl.constexpr, total: tl.tensor = None,
+    a: tl.tuple,
+    b: tl.tuple,
+    A_PIECES: tl.constexpr,
+    ORDER: tl.constexpr,
+    total: tl.tensor = None,
     LEAST_RANK: tl.constexpr = 0,
-) -> tl.tensor:  # fmt: skip
-    """a @ b + total. The small products come first, because tensor cores truncate each sum.
+) -> tl.tensor:
+    """Compute total + a @ b on the tensor cores.
 
-    With LEAST_RANK 1, the largest product is left out.
+    The small products come first, so that truncation takes less from them.
 
-    Triton 3.6 tells calls apart by their tuples' contents alone. Without A_TERMS, it would take a product of three
-    terms by two for one of two by three, and be wrong in the third digit.
+    Args:
+        a: The pieces of [m, k].
+        b: The pieces of [k, n].
+        A_PIECES: len(a). Triton 3.6 flattens a call's tuples before it looks for a function that it
+            has compiled already. Without this argument it would take a product of three pieces by
+            two for one of two by three, and be wrong in the third digit.
+        ORDER: The product's order.
+        total: Float32 [m, n], or None for zeros.
+        LEAST_RANK: With 1, the largest product, a[0] @ b[0], is left out.
+
+    Returns:
+        Float32 [m, n].
     """
-    tl.static_assert(len(a) == A_TERMS)
+    tl.static_assert(len(a) == A_PIECES)
     for rank in tl.static_range(ORDER - 1, LEAST_RANK - 1, -1):
         for i in tl.static_range(rank + 1):
             if i < len(a) and rank - i < len(b):
-                if INTERPRETED:  # it cannot multiply bfloat16
+                # The interpreter cannot multiply bfloat16.
+                if INTERPRETED:
                     total = tl.dot(a[i].to(tl.float32), b[rank - i].to(tl.float32), total)
                 else:
                     total = tl.dot(a[i], b[rank - i], total)
@@ -96,63 +149,66 @@ def multiply(
 
 
 @triton.jit
-def add_product(
-    total: tl.tensor, a: tl.tuple, b: tl.tuple, A_TERMS: tl.constexpr, ORDER: tl.constexpr
+def accumulate(
+    total: tl.tensor, a: tl.tuple, b: tl.tuple, A_PIECES: tl.constexpr, ORDER: tl.constexpr
 ) -> tl.tensor:
-    """total + a @ b, where the total may hold any number of such products.
+    """Compute total + a @ b, for a total that collects many such products.
 
-    Tensor cores would truncate the total at every instruction, always toward 0. So at full order it is added outside
-    them, by fma, since Triton would hand a plain sum back to them.
+    Tensor cores would truncate the total at every instruction, so at full order it is added
+    outside them. The arguments are those of `multiply`.
     """
     if ORDER == FULL_ORDER:
-        return tl.fma(multiply(a, b, A_TERMS, ORDER), 1.0, total)
+        return tl.fma(multiply(a, b, A_PIECES, ORDER), 1.0, total)
     else:
-        return multiply(a, b, A_TERMS, ORDER, total)
+        return multiply(a, b, A_PIECES, ORDER, total)
 
 
 @triton.jit
-def add_logits(
-    total: tl.tensor, a: tl.tuple, b: tl.tuple, A_TERMS: tl.constexpr, ORDER: tl.constexpr
+def add_by_size(
+    total: tl.tensor, a: tl.tuple, b: tl.tuple, A_PIECES: tl.constexpr, ORDER: tl.constexpr
 ) -> tl.tensor:
-    """total + a @ b, with the large product apart from the small ones.
+    """Compute total + a @ b, with the largest product summed apart from the small ones.
 
-    Alone, the large product has few bits to lose to truncation, and it may cancel a bias exactly.
+    Alone, the largest product has few bits to lose to truncation, and it can cancel a bias in
+    `total` exactly. The arguments are those of `multiply`.
     """
     if len(a) * len(b) == 1:
-        return tl.fma(multiply(a, b, A_TERMS, 1), 1.0, total)
+        return tl.fma(multiply(a, b, A_PIECES, 1), 1.0, total)
     else:
-        small = multiply(a, b, A_TERMS, ORDER, None, 1)
-        return tl.fma(small, 1.0, tl.fma(multiply(a, b, A_TERMS, 1), 1.0, total))
-
-
-@triton.jit
-def slices(tile: tl.tensor) -> tl.tuple:
-    """[rows, columns] as tiles of up to SLICE columns."""
-    if tile.shape[1] <= SLICE:
-        return (tile,)
-    else:
-        halves = tl.reshape(tile, [tile.shape[0], 2, tile.shape[1] // 2])
-        low, high = tl.split(tl.permute(halves, (0, 2, 1)))
-        return slices(low) + slices(high)
+        small = multiply(a, b, A_PIECES, ORDER, LEAST_RANK=1)
+        large = multiply(a, b, A_PIECES, 1)
+        return tl.fma(small, 1.0, tl.fma(large, 1.0, total))
 
 
 @triton.jit
 def compensated_product(
-    a: tl.tuple, b: tl.tuple, b_slices: tl.tuple, A_TERMS: tl.constexpr
+    a: tl.tuple, b: tl.tuple, b_slices: tl.tuple, A_PIECES: tl.constexpr
 ) -> tl.tuple:
-    """a @ b at full order as (large, small), with what the tensor cores truncate put back.
+    """Compute a @ b at full order, and recover what the tensor cores truncate.
 
-    Truncation errs toward 0. Where a bias cancels a large feature, it would move every row's logit the same way, and
-    the error would not average out over rows as rounding does. So the first terms are multiplied a slice at a time,
-    twice. The second time starts from minus the first result, which leaves the part that was cut off.
+    Where a bias cancels a large feature, truncation would move every row's logit the same way. So
+    the first pieces are multiplied a slice at a time, and twice. The second product starts from
+    minus the first result, which leaves the part that was cut off.
 
-    `b_slices` are those of b's first term, which a loop need make only once.
+    Args:
+        a: The pieces of [m, k].
+        b: The pieces of [k, n].
+        b_slices: b[0], cut along k into slices. A caller's loop need make them only once.
+        A_PIECES: len(a), as for `multiply`.
+
+    Returns:
+        A large and a small float32 [m, n], whose sum is the product.
     """
-    small = multiply(a, b, A_TERMS, FULL_ORDER, None, 1)
+    small = multiply(a, b, A_PIECES, FULL_ORDER, LEAST_RANK=1)
     large = tl.zeros_like(small)
     a_slices = slices(a[0])
     for i in tl.static_range(len(a_slices)):
-        truncated = multiply((a_slices[i],), (b_slices[i],), 1, 1)
-        large = truncated if i == 0 else tl.fma(truncated, 1.0, large)
-        small = multiply((a_slices[i],), (b_slices[i],), 1, 1, tl.fma(truncated, -1.0, small))
+        a_slice = (a_slices[i],)
+        b_slice = (b_slices[i],)
+        truncated = multiply(a_slice, b_slice, 1, 1)
+        if i == 0:
+            large = truncated
+        else:
+            large = tl.fma(truncated, 1.0, large)
+        small = multiply(a_slice, b_slice, 1, 1, tl.fma(truncated, -1.0, small))
     return large, small

@@ -1,7 +1,14 @@
-"""How a deterministic backward shares out a tier of blocks among launches, so that no two programs write one address.
+"""How a deterministic backward cuts a tier into rounds, so that no two programs write one address.
 
-In a turn, each block stores its share of grad_x for some rows, and those are then added in order. Each of a block's
-programs adds to a copy of the block's weights' gradients, and those are added after the block's last turn.
+A *round* is one launch of the backward kernel, over some blocks and some tiles of rows.
+
+- Each block stores its own share of grad_x for the round's rows. After the round, the shares are
+  added in a fixed order.
+- Each program adds to its own copy of its block's weight gradients. After a block's last round, the
+  copies are added in a fixed order.
+
+Shares and copies take memory, so a round is as large as the workspace allows. Of the sizes that
+fit, a rough model of the time picks one.
 """
 
 from functools import lru_cache
@@ -9,47 +16,87 @@ from typing import NamedTuple
 
 from ..runtime.jit import cdiv
 
-# In units of a tile's time. They are guesses from counts, and decide only the speed.
-TURN_COST, PROGRAM_COST, LISTED_SHARE = 2, 1, 0.25
+# The model's constants are guesses from counts, and decide only the speed. The overheads of a
+# launch and of a program are in units of one tile's time.
+LAUNCH_COST = 2
+PROGRAM_COST = 1
+# The fraction of the rows that a typical row list has.
+LISTED_FRACTION = 0.25
 
 
 class Turn(NamedTuple):
-    blocks: int
-    tiles: int  # of rows: a power of 2, as the step is
-    step: int  # tiles to a program
+    """The size of a round.
 
+    Attributes:
+        blocks: The blocks in a round.
+        tiles: The tiles of rows in a round, a power of 2.
+        step: The tiles that one program takes, a power of 2.
+    """
 
-class Demand(NamedTuple):
     blocks: int
     tiles: int
-    part_bytes: int  # for one block's share of a tile of grad_x
-    copy_bytes: int  # for one program
-    is_listed: bool
+    step: int
+
+
+class TierWork(NamedTuple):
+    """What the rounds of one tier must cover, and the memory that they need.
+
+    Attributes:
+        blocks: The tier's blocks.
+        tiles: The tiles of rows.
+        share_bytes: The size of one block's share of one tile of grad_x.
+        copy_bytes: The size of one program's copy of the weights' gradients.
+        has_lists: Whether to expect row lists, and so fewer rows than all.
+    """
+
+    blocks: int
+    tiles: int
+    share_bytes: int
+    copy_bytes: int
+    has_lists: bool
 
 
 @lru_cache(maxsize=1024)
-def best_turn(demand: Demand, room: int, resident: int, max_step: int) -> Turn:
-    """Of those that fit the room, with `resident` programs on the card at a time."""
+def best_round(
+    work: TierWork, free_bytes: int, resident_programs: int, max_program_tiles: int
+) -> Turn:
+    """Choose the size of a tier's rounds.
 
-    def cost(turn: Turn) -> float:
-        waves = cdiv(turn.blocks * turn.tiles // turn.step, resident)
-        typical = turn.step * (LISTED_SHARE if demand.is_listed else 1)
-        each = TURN_COST + max(
-            waves * (typical + PROGRAM_COST), turn.step
-        )  # some list may have every row
-        return cdiv(demand.blocks, turn.blocks) * (
-            cdiv(demand.tiles, turn.tiles) * each + TURN_COST + waves
-        )
+    Args:
+        work: The tier.
+        free_bytes: The memory that shares and copies may take.
+        resident_programs: How many programs the GPU runs at a time.
+        max_program_tiles: The most tiles that a program may take.
 
-    turns = []
-    for tiles in _powers(2 * demand.tiles - 1):
-        for step in _powers(min(tiles, max_step)):
-            if most := room // max(
-                1, tiles * demand.part_bytes + tiles // step * demand.copy_bytes
-            ):
-                turns.append(Turn(cdiv(demand.blocks, cdiv(demand.blocks, most)), tiles, step))
-    return min(turns, key=cost, default=Turn(1, 1, 1))
+    Returns:
+        The size that should be fastest of those that fit, or the smallest if none does.
+    """
+    sizes = []
+    # The last of these is the first power of 2 that covers all the tiles.
+    for tiles in _powers_of_2(up_to=2 * work.tiles - 1):
+        for program_tiles in _powers_of_2(up_to=min(tiles, max_program_tiles)):
+            block_bytes = tiles * work.share_bytes + tiles // program_tiles * work.copy_bytes
+            most_blocks = free_bytes // max(1, block_bytes)
+            if most_blocks > 0:
+                # Spread the blocks evenly over the fewest sets.
+                block_sets = cdiv(work.blocks, most_blocks)
+                sizes.append(Turn(cdiv(work.blocks, block_sets), tiles, program_tiles))
+    if not sizes:
+        return Turn(blocks=1, tiles=1, step=1)
+    return min(sizes, key=lambda size: _estimated_time(size, work, resident_programs))
 
 
-def _powers(most: int) -> list[int]:
-    return [1 << exponent for exponent in range(most.bit_length())]
+def _estimated_time(size: Turn, work: TierWork, resident_programs: int) -> float:
+    """For the whole tier, in units of one tile's time."""
+    programs = size.blocks * size.tiles // size.step
+    waves = cdiv(programs, resident_programs)
+    typical_tiles = size.step * LISTED_FRACTION if work.has_lists else size.step
+    # Some list may have every row, so a round lasts at least as long as one full program.
+    round_time = LAUNCH_COST + max(waves * (typical_tiles + PROGRAM_COST), size.step)
+    # Each set of blocks goes through all the rows, and then its copies are added up.
+    set_time = cdiv(work.tiles, size.tiles) * round_time + LAUNCH_COST + waves
+    return cdiv(work.blocks, size.blocks) * set_time
+
+
+def _powers_of_2(up_to: int) -> list[int]:
+    return [1 << exponent for exponent in range(up_to.bit_length())]

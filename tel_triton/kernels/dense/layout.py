@@ -1,9 +1,12 @@
-"""A block: 64 splits and the 64 leaves below them, laid out so that routing stays in a product's accumulators.
+"""Which thread holds which node of a block, so that routing stays in a product's accumulators.
 
-A block is one subtree of height 6, or several lower ones. Four threads share each row of a product, and thread t holds
-the columns 8j + 2t and 8j + 2t + 1, which are its slots 2j and 2j + 1. Slots 1 to 15 are a heap of height 4, in which
-slot n has the children 2n and 2n + 1, so those levels are only a matter of naming registers. Slot 0 has the two
-levels above, which take a shuffle or two. With nodes counted from 1 in a subtree of height 6:
+In the result of a tensor-core product, four threads share each row. Thread t holds the columns
+8j + 2t and 8j + 2t + 1, which we call its *slots* 2j and 2j + 1.
+
+The splits are assigned to columns so that each thread's slots 1 to 15 are a *heap* of height 4, in
+which slot n has the children 2n and 2n + 1. Routing through those four levels needs no other
+thread. The four threads' slots 0 hold the two levels above, which take a warp shuffle or two. In a
+subtree of height 6, with nodes counted from 1:
 
                 slot 0       1    2   3    4 … 7      8 … 15     leaves, in slots 0 to 15
     thread 0    2            4    8   9    16 … 19    32 … 39    64 … 79
@@ -11,187 +14,139 @@ levels above, which take a shuffle or two. With nodes counted from 1 in a subtre
     thread 2    3            6    12  13   24 … 27    48 … 55    96 … 111
     thread 3    1, a copy    7    14  15   28 … 31    56 … 63    112 … 127
 
-At height 5, slot 0 has the root of each pair of threads. Below that, a heap's lower levels are a forest.
-Every reshape here is free only because it follows that layout: one wrong axis sends a tile through shared memory.
+At height 5 a block has two trees, and slot 0 holds the root of each pair of threads. At height 4
+each heap is a tree. Below that, the lower levels of a heap are several trees.
+
+Every reshape here only renames registers, because it follows this layout. One wrong axis would send
+the whole tile through shared memory, with no warning.
 """
 
 import triton
 import triton.language as tl
 
-from ..common.formula import run
-
-SIZE = tl.constexpr(64)  # a block's columns, and the rows that it takes at a time
-FULL_HEIGHT = 6
+# The columns of a block, and the rows of a tile.
+SIZE = tl.constexpr(64)
+# The height of a subtree that fills a block.
+FULL_HEIGHT = tl.constexpr(6)
+# The threads that share a row, the slots of each, and the height of the heap in those slots.
+THREADS = tl.constexpr(4)
+SLOTS = tl.constexpr(16)
+HEAP_HEIGHT = tl.constexpr(4)
 
 
 @triton.jit
 def leaf_at(column: tl.tensor) -> tl.tensor:
-    """The column's leaf, counted from the left of its block."""
-    return column // 2 % 4 * 16 + column // 8 * 2 + column % 2
+    """Return the leaf in a column, counted from the left of its block: thread · 16 + slot."""
+    first_of_thread = column // 2 % THREADS * SLOTS
+    return first_of_thread + column // 8 * 2 + column % 2
 
 
 @triton.jit
 def split_at(column: tl.tensor, height: tl.tensor) -> tl.tuple:
-    """A leaf under the column's split, how many levels lie between them, and whether the column is a copy."""
-    thread, slot = leaf_at(column) // 16, leaf_at(column) % 16
+    """Locate the split in a column.
+
+    Args:
+        column: Columns of a block, from 0 to 63.
+        height: The height of the block's subtrees.
+
+    Returns:
+        A leaf below the split, counted as by `leaf_at`; how many levels the split lies above that
+        leaf; and whether the column only repeats another column's split.
+    """
+    thread = leaf_at(column) // SLOTS
+    slot = leaf_at(column) % SLOTS
+
+    # In the heap, slot 1 is four levels above the leaves, slots 2 and 3 are three, and so on.
     levels = 4 - (slot >= 2).to(tl.int32) - (slot >= 4).to(tl.int32) - (slot >= 8).to(tl.int32)
-    leaf = thread * 16 + tl.where(slot > 0, (slot << levels) - 16, 0)
-    levels = tl.where(slot > 0, levels, tl.where((height == 6) & (thread % 2 == 1), 6, 5))
-    return leaf, levels, (slot == 0) & ((thread == 3) | ((thread == 1) & (height < 6)))
+    leaf = thread * SLOTS + tl.where(slot > 0, (slot << levels) - SLOTS, 0)
 
-
-@triton.jit
-def halves(tile: tl.tensor) -> tl.tuple:
-    """Of the last of three axes."""
-    return tl.split(
-        tl.permute(tl.reshape(tile, tile.shape[:2] + [2, tile.shape[2] // 2]), (0, 1, 3, 2))
-    )
-
-
-@triton.jit
-def abreast(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """The way back from `halves`."""
-    return tl.reshape(
-        tl.permute(tl.join(low, high), (0, 1, 3, 2)), low.shape[:2] + [2 * low.shape[2]]
-    )
+    # Slot 0 is five levels above the leaves, but for the root of a full subtree.
+    is_in_heap = slot > 0
+    holds_root = (height == FULL_HEIGHT) & (thread % 2 == 1)
+    levels = tl.where(is_in_heap, levels, tl.where(holds_root, 6, 5))
+    is_copy = (slot == 0) & ((thread == 3) | ((thread == 1) & (height < FULL_HEIGHT)))
+    return leaf, levels, is_copy
 
 
 @triton.jit
 def to_slots(tile: tl.tensor) -> tl.tensor:
-    """[rows, columns] as [rows, threads, slots]."""
-    return tl.reshape(tl.permute(tl.reshape(tile, [SIZE, 8, 4, 2]), (0, 2, 1, 3)), [SIZE, 4, 16])
+    """View [rows, columns] as [rows, threads, slots]."""
+    pairs = tl.reshape(tile, [SIZE, SLOTS // 2, THREADS, 2])
+    return tl.reshape(tl.permute(pairs, (0, 2, 1, 3)), [SIZE, THREADS, SLOTS])
 
 
 @triton.jit
 def to_columns(slots: tl.tensor) -> tl.tensor:
-    tile = tl.permute(tl.reshape(slots, [SIZE, 4, 8, 2]), (0, 2, 1, 3))
-    return tl.sum(
-        tl.reshape(tile, [SIZE, SIZE, 1]), 2
-    )  # hides the joins, which would cost moves and bank conflicts
-
-
-@triton.jit
-def inverse(gamma: tl.tensor) -> tl.tensor:
-    """Rounded up, so that the band's edges lie outside it."""
-    return tl.div_rn(1 + 2.0**-23, gamma)
+    """View [rows, threads, slots] as [rows, columns]."""
+    pairs = tl.reshape(slots, [SIZE, THREADS, SLOTS // 2, 2])
+    tile = tl.permute(pairs, (0, 2, 1, 3))
+    # A sum over one element hides from the compiler that the slots come from joins. It would
+    # otherwise choose a layout that costs moves and bank conflicts.
+    return tl.sum(tl.reshape(tile, [SIZE, SIZE, 1]), 2)
 
 
 @triton.jit
 def to_levels(slots: tl.tensor) -> tl.tuple:
-    """Slot 0, and then the heap's four levels: slot 1, slots 2 and 3, 4 to 7, and 8 to 15."""
+    """Cut [rows, threads, 16] into five: slot 0, slot 1, slots 2 and 3, 4 to 7, and 8 to 15.
+
+    So entry 0 lies above the heap, and entries 1 to 4 are the heap's levels.
+    """
     levels = ()
-    for _ in tl.static_range(4):
-        slots, level = halves(slots)
+    for _ in tl.static_range(HEAP_HEIGHT):
+        halves = tl.reshape(slots, slots.shape[:2] + [2, slots.shape[2] // 2])
+        slots, level = tl.split(tl.permute(halves, (0, 1, 3, 2)))
         levels = (level,) + levels
     return (slots,) + levels
 
 
 @triton.jit
-def _is_left(ABOVE: tl.constexpr) -> tl.tensor:
-    """Whether a thread lies left of the split that is 1 or 2 levels above its heap."""
-    return (tl.arange(0, 4)[None, :, None] & ABOVE) == 0
+def append_level(slots: tl.tensor, level: tl.tensor) -> tl.tensor:
+    """Concatenate two [rows, threads, n] along the slots. It undoes one step of `to_levels`."""
+    halves = tl.permute(tl.join(slots, level), (0, 1, 3, 2))
+    return tl.reshape(halves, slots.shape[:2] + [2 * slots.shape[2]])
 
 
 @triton.jit
-def _sides(value: tl.tensor, ABOVE: tl.constexpr) -> tl.tuple:
-    """What the threads on the left and on the right of that split hold. It takes one shuffle."""
-    bits = tl.reshape(value, [SIZE, 2, 2]).to(tl.int32, bitcast=True)
-    other = tl.reshape(
-        (bits ^ tl.xor_sum(bits, 3 - ABOVE, keep_dims=True)).to(tl.float32, bitcast=True),
-        value.shape,
-    )
-    return tl.where(_is_left(ABOVE), value, other), tl.where(_is_left(ABOVE), other, value)
+def shuffled(matrix: tl.tensor, MAX_SPAN: tl.constexpr = 16) -> tl.tensor:
+    """Reorder columns so that each thread of a product holds a contiguous run of the original ones.
 
+    A thread's columns come in pairs, which are too short for a vector load or atomic. After this,
+    it holds a whole quarter of each span of MAX_SPAN columns. For a span of 16:
 
-@triton.jit
-def _above(positions: tl.tuple, HEIGHT: tl.constexpr) -> tl.tuple:
-    """The positions of the splits that are 1 and 2 levels above a thread's heap."""
-    if HEIGHT == 6:
-        return _sides(positions[0], 1)
-    else:
-        return positions[0], positions[0]
+        column      0  1    2  3    4  5    6  7     8  9   10 11   12 13   14 15
+        thread      0       1       2       3        0      1       2       3
+        original    0  1    4  5    8  9    12 13    2  3   6  7    10 11   14 15
 
-
-@triton.jit
-def _descend(
-    positions: tl.tuple, roots: tl.tensor, HEIGHT: tl.constexpr, SPLIT: tl.constexpr
-) -> tl.tuple:
-    upper, parent = _above(positions, HEIGHT), roots
-    for above in tl.static_range(HEIGHT - 4, 0, -1):
-        left, right = run(SPLIT, (upper[above - 1], roots))
-        parent, roots = roots, tl.where(_is_left(above), left, right)
-    heap = (parent, roots)
-    for level in tl.static_range(max(1, 5 - HEIGHT), 5):
-        left, right = run(SPLIT, (positions[level], heap[len(heap) - 1]))
-        heap = heap + (tl.interleave(left, right),)
-    return heap
-
-
-@triton.jit
-def descend(
-    positions: tl.tuple,
-    root: tl.tensor,
-    is_flawed: tl.tensor,
-    HEIGHT: tl.constexpr,
-    SPLIT: tl.constexpr,
-) -> tl.tuple:
-    """The probabilities of the split above a thread's heap, of the heap's levels from the roots on, and of its leaves.
-
-    Routing swallows a NaN position. So in a block that is flawed by one, a row that reaches it enters its tree as NaN.
+    Fused weights are packed in this order, so a product with them comes out in it too.
     """
-    FIRST: tl.constexpr = max(1, 5 - HEIGHT)  # the level of the roots
-    roots = tl.broadcast_to(root, positions[FIRST].shape)
-    if is_flawed:
-        heap = _descend(positions, roots, HEIGHT, SPLIT)
-        parent, grandparent = _above(positions, HEIGHT)
-        met = (tl.where(grandparent == grandparent, parent, grandparent),) + positions[1:]
-        for level in tl.static_range(FIRST - (HEIGHT > 4), 5):
-            flaws = tl.where(
-                (met[level] == met[level]) | (heap[level - FIRST + 1] == 0), 0, float("nan")
-            )
-            roots += tl.sum(tl.reshape(flaws, roots.shape + [flaws.shape[2] // roots.shape[2]]), 3)
-    return _descend(positions, roots, HEIGHT, SPLIT)
+    SPAN: tl.constexpr = min(MAX_SPAN, matrix.shape[1])
+    pairs = tl.reshape(matrix, [matrix.shape[0], matrix.shape[1] // SPAN, THREADS, SPAN // 8, 2])
+    return tl.reshape(tl.permute(pairs, (0, 1, 3, 2, 4)), matrix.shape)
 
 
 @triton.jit
-def ascend(
-    positions: tl.tuple,
-    root: tl.tensor,
-    heap: tl.tuple,
-    values: tl.tensor,
-    HEIGHT: tl.constexpr,
-    MERGE: tl.constexpr,
-) -> tl.tuple:
-    """From the leaves' values: each slot's gradient and, at height 6, the value of the whole block."""
-    FIRST: tl.constexpr = max(1, 5 - HEIGHT)
-    levels = ()
-    for level in tl.static_range(4, FIRST - 1, -1):
-        left, right = tl.split(tl.reshape(values, positions[level].shape + [2]))
-        values, gradient = run(MERGE, (positions[level], heap[level - FIRST + 1], left, right))
-        levels = (gradient,) + levels
-    values += 0 * heap[1]  # so that the splits above a flaw get NaN too
-    upper, gradients = _above(positions, HEIGHT), tl.zeros_like(values)
-    for above in tl.static_range(1, HEIGHT - 3):
-        parent = heap[0] if above == 1 else root
-        values, gradient = run(MERGE, (upper[above - 1], parent) + _sides(values, above))
-        gradients = tl.where(
-            _is_left(1) if above == 1 else tl.arange(0, 4)[None, :, None] == 1, gradient, gradients
-        )
-    for level in tl.static_range(len(levels)):
-        gradients = abreast(gradients, levels[level])
-    return gradients, values
+def unshuffled(matrix: tl.tensor) -> tl.tensor:
+    """Undo `shuffled`, for spans of 16."""
+    SPAN: tl.constexpr = min(16, matrix.shape[1])
+    pairs = tl.reshape(matrix, [matrix.shape[0], matrix.shape[1] // SPAN, SPAN // 8, THREADS, 2])
+    return tl.reshape(tl.permute(pairs, (0, 1, 3, 2, 4)), matrix.shape)
 
 
 @triton.jit
-def shuffled(tile: tl.tensor, MOST: tl.constexpr = 16) -> tl.tensor:
-    """The columns in the order that gives each thread a quarter of each MOST, which it can load or add at once."""
-    PIECE: tl.constexpr = min(MOST, tile.shape[1])
-    parts = tl.reshape(tile, [tile.shape[0], tile.shape[1] // PIECE, 4, PIECE // 8, 2])
-    return tl.reshape(tl.permute(parts, (0, 1, 3, 2, 4)), tile.shape)
+def access_order(tile: tl.tensor) -> tl.tensor:
+    """Return the 64 indices of a tile, in the order in which to load or store its rows.
+
+    In a product, each of the four warps has 16 consecutive rows. A load or a store deals rows to
+    the warps 8 at a time. In the order 0-7, 16-23, 32-39, 48-55, 8-15, 24-31, ... each row goes to
+    the warp that has it in the product, so nothing moves between warps.
+    """
+    i = tl.arange(0, SIZE)
+    first_of_warp = i // 8 % 4 * 16
+    return first_of_warp + i // 32 * 8 + i % 8 + tile * SIZE
 
 
 @triton.jit
-def unshuffled(tile: tl.tensor) -> tl.tensor:
-    PIECE: tl.constexpr = min(16, tile.shape[1])
-    parts = tl.reshape(tile, [tile.shape[0], tile.shape[1] // PIECE, PIECE // 8, 4, 2])
-    return tl.reshape(tl.permute(parts, (0, 1, 3, 2, 4)), tile.shape)
+def to_access_order(tile: tl.tensor) -> tl.tensor:
+    """Reorder the rows of [64, n], or of [64, n, 1], as `access_order` does. Returns [64, n]."""
+    by_warp = tl.reshape(tile, [4, 2, 8, tile.shape[1]])
+    return tl.reshape(tl.permute(by_warp, (1, 0, 2, 3)), [SIZE, tile.shape[1]])

@@ -1,4 +1,8 @@
-"""How the dense algorithm cuts a job into blocks, tiers and chunks, and the buffers that a chunk needs."""
+"""The dense algorithm's plan for a job: what is fused, the tiers, the buffers and the chunks.
+
+A plan holds no tensor, and is made once for each job. torch.compile asks for the tape's size with a
+symbolic number of rows, so nothing on the way to `Plan.tape_bytes` may branch on the rows.
+"""
 
 from functools import cached_property
 from math import prod
@@ -8,34 +12,48 @@ import torch
 from torch import Tensor
 
 from ...problem import WORKSPACE_BYTES, NeedsGrad
-from ..runtime.compiler import Choices
-from ..runtime.jit import cdiv, power_of_2, round_up, with_registers
+from ..runtime.jit import cdiv, power_of_2, round_up
 from ..runtime.job import Job, if_within
 from ..sparse.launcher import TAPE_BYTES, Budget, SparseLauncher
 from . import layout, row_lists
-from .bf16x3 import FULL_ORDER, TERMS, Packing
-from .deterministic import Demand, Turn, best_turn
+from .bf16x3 import FULL_ORDER, PIECES, SLICE, Packing
+from .deterministic import TierWork, Turn, best_round
 
 SIZE = layout.SIZE.value
-CHUNK_BYTES = (
-    WORKSPACE_BYTES * 39 // 64
-)  # a walk that is launched too has the rest, or else partial sums do
-PRODUCT_BYTES = 18 * 10**6
+FULL_HEIGHT = layout.FULL_HEIGHT.value
+
+# The most features and outputs that a program holds.
 HELD_FEATURES = 128
 HELD_OUTPUTS = 64
-HELD_SHARES = (
-    1,
-    0.5,
-    0.25,
-    0,
-)  # of those, by `Job.narrowing`. At the last, `product` does all the multiplying.
-MAX_STEP = 32  # tensor cores truncate, so a program sums no more tiles than this
+# The fraction of those that is held, by `Job.narrowing`, which grows until the kernels fit the
+# GPU. At the last step neither side is fused.
+HELD_SHARES = (1, 0.5, 0.25, 0)
+# The most tiles that a program sums, because the tensor cores' truncation grows with the sum.
+MAX_PROGRAM_TILES = 32
 
-Buffers = dict[str, tuple[torch.dtype, tuple[int, ...]]]
+# The part of the workspace that a chunk's buffers may take. The rest is for the sparse algorithm,
+# if that is launched too, or else for the blocks' shares of y and grad_x.
+CHUNK_BYTES = WORKSPACE_BYTES * 39 // 64
+# The part that is set aside for a matmul's split-K sums.
+PRODUCT_BYTES = 18 * 10**6
+# A chunk's rows are halved down to this many before its trees are. With fewer rows, packing the
+# trees would take much of the time.
+MIN_CHUNK_ROWS = 4096
+
+# The alignment of a buffer within its allocation.
+ALIGNMENT_BYTES = 256
+# Buffers that are not allocated yet: the dtype and the shape of each, by name.
+BufferSpecs = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
 
 class Tier(NamedTuple):
-    """The blocks that start at one level of the trees."""
+    """The blocks that start at one level of the trees.
+
+    Attributes:
+        first: The number of its first block, counted over all tiers. It is 0 for the top tier.
+        blocks: How many blocks it has.
+        height: The height of their subtrees.
+    """
 
     first: int
     blocks: int
@@ -43,308 +61,346 @@ class Tier(NamedTuple):
 
     @property
     def stop(self) -> int:
+        """The number of the block after its last."""
         return self.first + self.blocks
 
 
-def _size(dtype: torch.dtype, shape: tuple[int, ...]) -> int:
-    return round_up(prod(shape) * dtype.itemsize, 256)
-
-
-def size_of(buffers: Buffers) -> int:
-    return sum(_size(*buffer) for buffer in buffers.values())
-
-
-def carve(arena: Tensor, buffers: Buffers) -> dict[str, Tensor]:
-    """They share one allocation, so that they can be one output of the operator."""
-    start, views = arena.storage_offset(), {}
-    typed = {dtype: arena.view(dtype) for dtype in {dtype for dtype, _ in buffers.values()}}
-    for name, (dtype, shape) in buffers.items():
-        strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        views[name] = typed[dtype].as_strided(shape, strides, start // dtype.itemsize)
-        start += _size(dtype, shape)
-    return views
-
-
 class Plan:
-    """A side, splits or leaves, is held if the blocks multiply it themselves. Otherwise `product` does."""
+    """How the dense algorithm runs a job.
+
+    Args:
+        job: The call's shapes, dtypes and settings.
+
+    Attributes:
+        is_full_precision: Whether the products must be as accurate as float32's.
+        order: The order (see bf16x3.py) of the products for logits and values.
+        sum_order: The order of the products for y and the gradients. It is also the number of
+            pieces into which the kernels cut probabilities and the logits' gradient.
+        cost: A tile's time relative to bfloat16's, as the choice of algorithm counts it.
+        share_dtype: The dtype of a block's share of grad_x, in deterministic mode.
+        fuses_splits: Whether the splits are fused, be they held or streamed.
+        streams: Whether the splits are streamed.
+        fuses_leaves: Whether the leaves are fused in both passes.
+        backward_fuses_leaves: Whether they are fused in backward, at least.
+        has_lists: Whether the last tier has row lists.
+        top_height: The height of the top tier's subtrees.
+        top_trees: The trees in a block of the top tier.
+        group: The trees in a block that have outputs of their own, or 1.
+        x, splits, leaves, grad_y: The `Packing` of each.
+        x_pitch, y_pitch: The widths of grad_x and of a share of y, as the kernels write them.
+        sparse_tape_bytes: The tape that the sparse algorithm may have, if it is launched too.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        _, features, outputs, _, depth = job.shape
-        x_terms, split_terms, leaf_terms = (TERMS[dtype] for dtype in job.dtypes[:3])
-        # Under autocast y is in half precision, and so is grad_y, so more terms would gain nothing.
-        self.is_full_precision = (
-            job.dtypes.y == job.dtypes.split_weight == torch.float32 and not job.allows_tf32
-        )
-        most_terms = FULL_ORDER.value if self.is_full_precision else 2
-        y_terms = min(most_terms, TERMS[job.dtypes.y])
-        # Logits are divided by gamma, and values are subtracted from one another, so those may need the higher order.
-        self.order = 2 if job.allows_tf32 else FULL_ORDER.value
-        self.sum_order = min(most_terms, max(split_terms, leaf_terms, y_terms))
-        # A tile's time, relative to bfloat16's, as the choice of algorithm counts it. Full precision takes longer
-        # still, but to probe more layers for that would slow their eager calls.
+        self._choose_precision()
+        self._choose_what_to_fuse()
+        self._choose_top_blocks()
+        self._choose_packings()
+        # Wide rows give up half of the sparse algorithm's tape, to leave room for its sums.
+        is_narrow = self.has_lists and not self.streams
+        self.sparse_tape_bytes = TAPE_BYTES if is_narrow else TAPE_BYTES // 2
+
+    def _choose_precision(self) -> None:
+        dtypes = self.job.dtypes
+        # Under autocast, y and grad_y are in half precision, so a third piece would gain nothing.
+        is_float32 = dtypes.y == dtypes.split_weight == torch.float32
+        self.is_full_precision = is_float32 and not self.job.allows_tf32
+        most_pieces = FULL_ORDER.value if self.is_full_precision else 2
+        self._y_pieces = min(most_pieces, PIECES[dtypes.y])
+
+        # Logits are divided by gamma, and values are subtracted from one another. Both magnify
+        # errors, so those products may need a higher order than the others.
+        self.order = 2 if self.job.allows_tf32 else FULL_ORDER.value
+        weight_pieces = max(PIECES[dtypes.split_weight], PIECES[dtypes.leaf_weight])
+        self.sum_order = min(most_pieces, max(weight_pieces, self._y_pieces))
+
+        # Full precision takes longer still. But a higher cost would have more layers probed, which
+        # would slow their eager calls.
         self.cost = 1 if self.sum_order == 1 else 2
-        # Of a block's share of grad_x, whose factors are rounded to it anyway. Those of y may be exact.
-        self.part_dtype = torch.bfloat16 if self.sum_order == 1 else torch.float32
+        # At order 1, the factors of grad_x are rounded to bfloat16 anyway. Those of y may be exact,
+        # so its shares are always float32.
+        self.share_dtype = torch.bfloat16 if self.sum_order == 1 else torch.float32
 
-        held_features = HELD_FEATURES * HELD_SHARES[job.narrowing]
-        held_outputs = HELD_OUTPUTS * HELD_SHARES[job.narrowing]
-        splits_fit = features <= held_features
-        leaves_fit = outputs <= held_outputs
-        leaves_fit_alone = (
-            outputs <= 2 * held_outputs
-        )  # a block that keeps no splits has the registers for more
-        # Streaming costs a tile twice what `product` does, or four times in bfloat16, but it can follow lists.
-        is_deep = depth + self.cost > job.settings.stream_depth
+    def _choose_what_to_fuse(self) -> None:
+        _, features, outputs, _, depth = self.job.shape
+        fraction = HELD_SHARES[self.job.narrowing]
+        splits_fit = features <= HELD_FEATURES * fraction
+        leaves_fit = outputs <= HELD_OUTPUTS * fraction
+        # A program that holds no splits has the registers for twice the outputs.
+        leaves_fit_alone = outputs <= 2 * HELD_OUTPUTS * fraction
+
+        # A streamed tile costs twice what a matmul does, or four times in bfloat16. That pays in
+        # deep trees only, where row lists skip most tiles.
+        is_deep = depth + self.cost > self.job.settings.stream_depth
         self.streams = is_deep and leaves_fit_alone and not (splits_fit and leaves_fit)
-        self.holds_splits, self.holds_leaves = (
-            splits_fit or self.streams,
-            leaves_fit or self.streams,
-        )
-        # Backward has no share of y to store, so it may hold more leaves.
-        self.backward_holds_leaves = self.holds_leaves or (leaves_fit_alone and not splits_fit)
-        self.has_lists = depth > layout.FULL_HEIGHT and self.holds_splits and self.holds_leaves
-        self.top_height = (depth - 1) % layout.FULL_HEIGHT + 1
-        self.top_trees, self.group = SIZE >> self.top_height, 1
-        if not job.sum_trees and depth < layout.FULL_HEIGHT:  # a block's trees share its outputs
-            self.top_trees = self.group = max(1, min(self.top_trees, HELD_OUTPUTS // 2 // outputs))
-        x_width = (
-            max(16, power_of_2(features))
-            if splits_fit and not self.streams
-            else round_up(features, SIZE)
-        )
-        y_width = round_up(outputs, SIZE)
-        if self.holds_leaves:  # a product's 16 columns may be two terms of 8
-            y_width = max(8 if y_terms == 2 else 16, power_of_2(self.group * outputs))
-        self.x, self.splits = (
-            Packing(terms, x_width, self.holds_splits) for terms in (x_terms, split_terms)
-        )
-        self.leaves, self.grad_y = (
-            Packing(terms, y_width, self.holds_leaves) for terms in (leaf_terms, y_terms)
-        )
-        self.x_pitch, self.y_pitch = round_up(features, 4), round_up(self.group * outputs, 4)
-        self.walk_tape_bytes = (
-            TAPE_BYTES if self.has_lists and not self.streams else TAPE_BYTES // 2
-        )
+        self.fuses_splits = splits_fit or self.streams
+        self.fuses_leaves = leaves_fit or self.streams
+        # Backward has no share of y to store, so it can hold more leaves than forward.
+        self.backward_fuses_leaves = self.fuses_leaves or (leaves_fit_alone and not splits_fit)
+        # A matmul cannot skip rows, so lists need both sides fused.
+        self.has_lists = depth > FULL_HEIGHT and self.fuses_splits and self.fuses_leaves
 
-    @cached_property
-    def sparse_beside(self) -> SparseLauncher:
-        """A walk that fits beside the blocks' tape. Wide rows give up half of their own tape for room for sums."""
-        sum_bytes = WORKSPACE_BYTES - CHUNK_BYTES - self.walk_tape_bytes * 3 // 2
-        return SparseLauncher(
-            self.job, Budget(self.walk_tape_bytes, sum_bytes, other_tape_bytes=self.tape_bytes)
-        )
+    def _choose_top_blocks(self) -> None:
+        _, _, outputs, _, depth = self.job.shape
+        self.top_height = (depth - 1) % FULL_HEIGHT + 1
+        self.top_trees = SIZE >> self.top_height
+        self.group = 1
+        if not self.job.sum_trees and depth < FULL_HEIGHT:
+            # Each of a block's trees needs output columns of its own, which limits their number.
+            most_trees = HELD_OUTPUTS // 2 // outputs
+            self.top_trees = max(1, min(self.top_trees, most_trees))
+            self.group = self.top_trees
 
-    def break_even(self, rows: int) -> float:
-        """The splits that a row must reach in a tree for the blocks to be faster than the walk."""
-        share, (_, _, _, trees, depth) = self.job.settings.dense_share, self.job.shape
-        if not self.has_lists:
-            return self.cost * share * 2**depth
-        # Once many rows share the packing, lists cost little more than one path does. A walk gains nothing from
-        # having too few rows to give each multiprocessor four warps.
-        rows = max(rows, 4 * self.job.gpu.multiprocessors * self.sparse_beside.lanes // trees)
-        return min(share * 2**depth, 1.4 * depth + 2.6 * 2**depth / rows)
+    def _choose_packings(self) -> None:
+        _, features, outputs, _, _ = self.job.shape
+        dtypes = self.job.dtypes
+        if self.fuses_splits and not self.streams:
+            x_width = max(SLICE.value, power_of_2(features))
+        else:
+            x_width = round_up(features, SIZE)
+        self.x = Packing(PIECES[dtypes.x], x_width, self.fuses_splits)
+        self.splits = Packing(PIECES[dtypes.split_weight], x_width, self.fuses_splits)
+
+        if self.fuses_leaves:
+            # A product needs 16 columns, which may be two stacked pieces of 8.
+            least_width = SLICE.value // 2 if self._y_pieces == 2 else SLICE.value
+            y_width = max(least_width, power_of_2(self.group * outputs))
+        else:
+            y_width = round_up(outputs, SIZE)
+        self.leaves = Packing(PIECES[dtypes.leaf_weight], y_width, self.fuses_leaves)
+        self.grad_y = Packing(self._y_pieces, y_width, self.fuses_leaves)
+
+        # Each thread writes vectors of four.
+        self.x_pitch = round_up(features, 4)
+        self.y_pitch = round_up(self.group * outputs, 4)
+
+    # Tiers and buffers, for a chunk of any size.
 
     def tiers(self, trees: int) -> list[Tier]:
+        """Return the tiers of this many trees, from the top down."""
         tiers = [Tier(0, cdiv(trees, self.top_trees), self.top_height)]
-        for level in range(self.top_height, self.job.shape.depth, layout.FULL_HEIGHT):
-            tiers.append(Tier(tiers[-1].stop, trees << level, layout.FULL_HEIGHT))
+        for level in range(self.top_height, self.job.shape.depth, FULL_HEIGHT):
+            tiers.append(Tier(tiers[-1].stop, trees << level, FULL_HEIGHT))
         return tiers
 
     def groups(self, trees: int) -> int:
-        """Sets of outputs. Each has the same number of the last tier's blocks."""
+        """Return how many groups these trees form. Each has as many of the last tier's blocks."""
         return 1 if self.job.sum_trees else cdiv(trees, self.group)
 
-    def kept(self, rows: int, trees: int) -> Buffers:
-        """What forward leaves for backward. Columns are those of all tiers, one after another."""
-        tiers, rows = self.tiers(trees), round_up(rows, SIZE)
-        columns, leaves = tiers[-1].stop * SIZE, tiers[-1].blocks * SIZE
-        buffers: Buffers = {
-            "x": (torch.bfloat16, (rows, self.x.terms, self.x.width)),
-            "split": (torch.bfloat16, (columns, self.splits.terms, self.splits.width)),
-            "leaf": (torch.bfloat16, (leaves, self.leaves.terms, self.leaves.width)),
+    def forward_buffers(self, rows: int, trees: int) -> BufferSpecs:
+        """Return the buffers that forward fills, and that backward reads again."""
+        last = self.tiers(trees)[-1]
+        rows = round_up(rows, SIZE)
+        upper_blocks = last.first
+        # The columns of all tiers, one tier after another.
+        columns = last.stop * SIZE
+        leaves = last.blocks * SIZE
+        buffers: BufferSpecs = {
+            # From `pack_inputs`.
+            "x": (torch.bfloat16, (rows, self.x.pieces, self.x.width)),
+            "split": (torch.bfloat16, (columns, self.splits.pieces, self.splits.width)),
+            "leaf": (torch.bfloat16, (leaves, self.leaves.pieces, self.leaves.width)),
             "bias": (torch.float32, (columns,)),
             "split_map": (torch.int32, (columns,)),
             "leaf_map": (torch.int32, (leaves,)),
-            "root": (torch.float32, (rows,)),  # the top tier's blocks share it
-            "below": (torch.float32, (tiers[-1].first, rows, SIZE)),
-            "mark": (torch.int16, (tiers[-1].first, SIZE // row_lists.MARKS.value, rows)),
+            "root": (torch.float32, (rows,)),
+            # From the upper tiers.
+            "child_root": (torch.float32, (upper_blocks, rows, SIZE)),
+            "mark": (torch.int16, (upper_blocks, SIZE // row_lists.MARKS.value, rows)),
         }
         if self.has_lists:
-            buffers["list"] = torch.int32, (tiers[-1].blocks, rows)
-            buffers["count"] = (
-                torch.int32,
-                (tiers[-1].blocks, cdiv(rows, row_lists.SEGMENT_TILES.value * SIZE)),
-            )
-        if not self.holds_splits:
-            buffers["logit"] = torch.float32, (rows, columns)
-        if not self.holds_leaves:
-            buffers["probability"] = torch.bfloat16, (rows, self.sum_order, leaves)
+            segments = cdiv(rows, row_lists.SEGMENT_TILES.value * SIZE)
+            buffers["list"] = (torch.int32, (last.blocks, rows))
+            buffers["count"] = (torch.int32, (last.blocks, segments))
+        if not self.fuses_splits:
+            buffers["logit"] = (torch.float32, (rows, columns))
+        if not self.fuses_leaves:
+            buffers["probability"] = (torch.bfloat16, (rows, self.sum_order, leaves))
         return buffers
 
-    def scratch(self, rows: int, trees: int) -> Buffers:
-        """What backward needs besides."""
-        tiers, rows = self.tiers(trees), round_up(rows, SIZE)
-        buffers: Buffers = {
-            "grad_y": (
-                torch.bfloat16,
-                (self.groups(trees), rows, self.grad_y.terms, self.grad_y.width),
-            ),
-            "value": (torch.float32, (tiers[-1].first, rows, SIZE)),
+    def backward_buffers(self, rows: int, trees: int) -> BufferSpecs:
+        """Return the buffers that backward needs besides forward's."""
+        last = self.tiers(trees)[-1]
+        rows = round_up(rows, SIZE)
+        grad_y_shape = (self.groups(trees), rows, self.grad_y.pieces, self.grad_y.width)
+        buffers: BufferSpecs = {
+            "grad_y": (torch.bfloat16, grad_y_shape),
+            "child_value": (torch.float32, (last.first, rows, SIZE)),
         }
-        if not self.holds_splits:
-            buffers["grad_logit"] = torch.bfloat16, (rows, self.sum_order, tiers[-1].stop * SIZE)
-        if not self.backward_holds_leaves:
-            buffers["leaf_value"] = torch.float32, (rows, tiers[-1].blocks * SIZE)
+        if not self.fuses_splits:
+            buffers["grad_logit"] = (torch.bfloat16, (rows, self.sum_order, last.stop * SIZE))
+        if not self.backward_fuses_leaves:
+            buffers["leaf_value"] = (torch.float32, (rows, last.blocks * SIZE))
         return buffers
 
-    def _bytes(self, rows: int, trees: int) -> int:
-        one_part = 4 * rows * (self.x_pitch * self.holds_splits + self.y_pitch * self.holds_leaves)
-        return size_of(self.kept(rows, trees)) + size_of(self.scratch(rows, trees)) + one_part
-
-    def _is_one_chunk(self, rows: int, trees: int) -> int:
-        """1 or 0, as from `if_within`."""
-        if self.holds_leaves or self.holds_splits:
-            return if_within(self._bytes(rows, trees), CHUNK_BYTES)
-        # There are no partial sums, so backward's scratch may have their room. A walk runs before it is allocated.
-        most_bytes = WORKSPACE_BYTES - PRODUCT_BYTES - self.walk_tape_bytes
-        return if_within(size_of(self.kept(rows, trees)), CHUNK_BYTES) * if_within(
-            self._bytes(rows, trees), most_bytes
-        )
-
-    @cached_property
-    def tape_bytes(self) -> int:
-        """Nothing is kept unless the job is one chunk."""
-        rows, trees = self.job.shape.rows, self.job.shape.trees
-        return size_of(self.kept(rows, trees)) * self._is_one_chunk(rows, trees)
+    # Fitting the workspace.
 
     @cached_property
     def chunk(self) -> tuple[int, int]:
-        """Rows and trees."""
-        rows, trees = self.job.shape.rows, self.job.shape.trees
-        while not self._is_one_chunk(rows, trees) and (rows > SIZE or trees > 1):
-            if (
-                trees == 1 or rows > 4096
-            ):  # with fewer rows, packing the trees would take much of the time
+        """The rows and the trees of a chunk: at least one tile and one tree, even if too large."""
+        rows = self.job.shape.rows
+        trees = self.job.shape.trees
+        while not self._fits(rows, trees) and (rows > SIZE or trees > 1):
+            if trees == 1 or rows > MIN_CHUNK_ROWS:
                 rows = round_up(cdiv(rows, 2), SIZE)
             else:
                 trees = cdiv(trees, 2)
         return rows, trees
 
     @cached_property
-    def part_blocks(self) -> int:
-        """How many blocks' shares of y there is room for."""
-        return 1 + self.spare_bytes // (4 * self.y_pitch * round_up(self.chunk[0], SIZE))
+    def tape_bytes(self) -> int:
+        """The size of the tape. A job of several chunks keeps none, and backward routes again."""
+        rows = self.job.shape.rows
+        trees = self.job.shape.trees
+        # A product in place of a branch, since the rows may be symbolic.
+        return total_bytes(self.forward_buffers(rows, trees)) * self._fits(rows, trees)
 
     @cached_property
     def spare_bytes(self) -> int:
-        idle = max(
-            0, self.walk_tape_bytes - self.tape_bytes
-        )  # a walk that is launched too may have the longer tape
-        return max(0, WORKSPACE_BYTES - PRODUCT_BYTES - idle - self._bytes(*self.chunk))
+        """What a chunk leaves of the workspace."""
+        # The two algorithms share one tape, and the sparse one may need the longer.
+        unused_tape_bytes = max(0, self.sparse_tape_bytes - self.tape_bytes)
+        used_bytes = PRODUCT_BYTES + unused_tape_bytes + self._chunk_bytes(*self.chunk)
+        return max(0, WORKSPACE_BYTES - used_bytes)
 
-    def forward_choices(self, is_last: bool) -> Choices:
-        """A program waits for each product, and only others can route meanwhile: four of them, if the rows allow."""
-        if self.streams:
-            return Choices([{"PREFETCHES": False, "num_stages": stages} for stages in (2, 1)])
-        is_light = not self.holds_splits or self.x.width <= SIZE
-        options = {"PREFETCHES": is_light and self.x.terms == 1, "num_stages": 1}
-        # Products other than wgmma hold the splits in registers too, and an upper tier's compensated ones would spill.
-        if is_light and self.job.gpu.has_wgmma and (is_last or not self.is_full_precision):
-            options |= with_registers(128)
-        return Choices([options])
+    @cached_property
+    def max_y_shares(self) -> int:
+        """How many blocks' shares of y there is room for. A chunk's own size includes one."""
+        rows, _ = self.chunk
+        share_bytes = torch.float32.itemsize * self.y_pitch * round_up(rows, SIZE)
+        return 1 + self.spare_bytes // share_bytes
 
-    def backward_choices(self, is_last: bool) -> Choices:
-        """Backward spends what shared memory it can on loading ahead, while a second program still has room."""
-        has_leaves = is_last and self.backward_holds_leaves
-        plain = {
-            "X_SUMS": self._sums(self.x),
-            "Y_SUMS": self._sums(self.grad_y) if has_leaves else 0,
-            "X_IN_REGISTERS": False,
-            "LEAVES_LAST": False,
-            "num_stages": 1,
-        }
-        if self.streams:
-            return Choices([plain | {"num_stages": 2}, plain])
-        is_wide = self.x.width >= SIZE
-        stages_per_tile = (
-            2 if is_last and self.has_lists else 1
-        )  # Triton reads a list as far ahead again
-        spills_anyway = (
-            self.x.width > SIZE and not self.is_full_precision
-        )  # and more so with the leaves last
-        options = []
-        for tiles_ahead in (
-            (1,) if is_wide and self.x.terms > 1 else (2, 1)
-        ):  # more were no faster on an H100
-            # A narrow x in registers would no longer be loaded ahead.
-            ahead = plain | {
-                "X_IN_REGISTERS": is_last and is_wide,
-                "num_stages": 1 + tiles_ahead * stages_per_tile,
-            }
-            if has_leaves and self.holds_splits and self.sum_order > 1 and not spills_anyway:
-                # The probabilities then wait in shared memory. In registers, two terms of them would spill.
-                options.append(ahead | {"LEAVES_LAST": True})
-            options.append(ahead)
-        return Choices([*options, plain], resident=2)
-
-    def _sums(self, packing: Packing) -> int:
-        """The height of a weight's gradient in registers. wgmma needs 64, and other products spill at 32."""
-        has_two_terms = self.sum_order == 2 and packing.terms > 1
-        may_stack = has_two_terms and self.job.gpu.has_wgmma and not self.streams
-        return SIZE if may_stack and packing.width == SIZE // 2 else max(16, packing.width)
-
-    def step(self, rows: int, tier: Tier) -> int:
-        """Tiles of rows to a program."""
-        if (
-            self.has_lists
-            and tier.first > 0
-            and tier.blocks * cdiv(rows, SIZE) > 64 * self.job.gpu.multiprocessors
-        ):
-            is_halved = self.x.width > SIZE and not self.streams  # its tiles are long
-            return cdiv(self.job.settings.list_step, 1 + is_halved)
-        tiles, programs = (
-            cdiv(rows, SIZE),
-            self.job.settings.block_programs * self.job.gpu.multiprocessors,
+    def _chunk_bytes(self, rows: int, trees: int) -> int:
+        """The buffers of both passes, and one share each of grad_x and y for a fused side."""
+        share_width = 0
+        if self.fuses_splits:
+            share_width += self.x_pitch
+        if self.fuses_leaves:
+            share_width += self.y_pitch
+        return (
+            total_bytes(self.forward_buffers(rows, trees))
+            + total_bytes(self.backward_buffers(rows, trees))
+            + torch.float32.itemsize * rows * share_width
         )
-        if self.has_lists and tier.first > 0:
-            return min(MAX_STEP, power_of_2(cdiv(tiles * tier.blocks, max(1, programs))))
-        # A few programs more would take a whole wave of their own.
-        return cdiv(tiles, max(programs // tier.blocks, cdiv(tiles, MAX_STEP)))
 
-    def turn(self, rows: int, tier: Tier, own: NeedsGrad) -> Turn:
-        """For a deterministic backward. No `product` runs meanwhile, so it has that room too."""
-        (_, features, outputs, _, _), tiles = self.job.shape, cdiv(rows, SIZE)
-        demand = Demand(
-            tier.blocks, tiles, is_listed=self.has_lists and tier.first > 0,
-            part_bytes=SIZE * self.x_pitch * self.part_dtype.itemsize * own.x,
-            copy_bytes=4 * SIZE * (features * own.split_weight + outputs * own.leaf_weight + own.split_bias),
-        )  # fmt: skip
-        # The rows are listed again by turns, with a count for each, and not over lists that forward has kept.
-        list_bytes = 4 * (1 + SIZE * (self.tape_bytes > 0)) * tiles * tier.blocks * demand.is_listed
-        resident = max(1, self.job.settings.block_programs // 2 * self.job.gpu.multiprocessors)
-        return best_turn(
-            demand, max(0, self.spare_bytes + PRODUCT_BYTES - list_bytes), resident, MAX_STEP
-        )
+    def _fits(self, rows: int, trees: int) -> int:
+        """1 if these rows and trees fit in one chunk, and otherwise 0. It may be symbolic."""
+        chunk_bytes = self._chunk_bytes(rows, trees)
+        if self.fuses_leaves or self.fuses_splits:
+            return if_within(chunk_bytes, CHUNK_BYTES)
+        # With no side fused there are no shares, so backward's buffers may take their room. The
+        # sparse algorithm has run before those are allocated, and only its tape remains.
+        forward_fits = if_within(total_bytes(self.forward_buffers(rows, trees)), CHUNK_BYTES)
+        both_fit = if_within(chunk_bytes, WORKSPACE_BYTES - PRODUCT_BYTES - self.sparse_tape_bytes)
+        return forward_fits * both_fit
+
+    def turn(self, rows: int, tier: Tier, needs_grad: NeedsGrad) -> Turn:
+        """Choose the size of the rounds of a deterministic backward.
+
+        Args:
+            rows: The chunk's rows.
+            tier: The tier that the rounds cover.
+            needs_grad: The gradients that the backward kernel itself computes.
+        """
+        share_bytes = 0
+        if needs_grad.x:
+            share_bytes = SIZE * self.x_pitch * self.share_dtype.itemsize
+        copy_width = 0
+        if needs_grad.split_weight:
+            copy_width += self.job.shape.features
+        if needs_grad.leaf_weight:
+            copy_width += self.job.shape.outputs
+        if needs_grad.split_bias:
+            copy_width += 1
+        copy_bytes = SIZE * copy_width * torch.float32.itemsize
+        tiles = cdiv(rows, SIZE)
+        has_lists = self.has_lists and tier.first > 0
+        work = TierWork(tier.blocks, tiles, share_bytes, copy_bytes, has_lists)
+
+        # No matmul runs during the rounds, so they may have its room too.
+        free_bytes = self.spare_bytes + PRODUCT_BYTES
+        if has_lists:
+            # The rows are listed again, with up to one count for each tile. Lists that are on the
+            # tape must stay as they are, so the new ones then need room of their own.
+            entries_per_tile = 1 + SIZE if self.tape_bytes > 0 else 1
+            free_bytes -= torch.int32.itemsize * entries_per_tile * tiles * tier.blocks
+
+        # Half as many programs fit a multiprocessor in backward as in forward.
+        programs = self.job.settings.block_programs // 2 * self.job.gpu.multiprocessors
+        return best_round(work, max(0, free_bytes), max(1, programs), MAX_PROGRAM_TILES)
+
+    # Which results are written once. The others are added to, so the caller must zero them.
 
     @cached_property
     def writes_y(self) -> bool:
-        """Whether each element is written once. If not, it is added to."""
-        trees = self.chunk[1]
-        is_one_sum = not self.holds_leaves or self.tiers(trees)[-1].blocks <= self.part_blocks
+        """Whether each element of y is written once."""
+        _, trees = self.chunk
+        is_one_sum = not self.fuses_leaves or self.tiers(trees)[-1].blocks <= self.max_y_shares
         return is_one_sum and (trees == self.job.shape.trees or not self.job.sum_trees)
 
     @cached_property
     def writes(self) -> NeedsGrad:
-        """The same for each gradient."""
-        has_all_rows, has_all_trees = (
-            self.chunk[0] == self.job.shape.rows,
-            self.chunk[1] == self.job.shape.trees,
-        )
-        is_product = not self.holds_splits
+        """For each gradient, whether each element is written once. Only a matmul does that."""
+        rows, trees = self.chunk
+        has_all_rows = rows == self.job.shape.rows
+        has_all_trees = trees == self.job.shape.trees
         return NeedsGrad(
-            is_product and has_all_trees,
-            is_product and has_all_rows,
-            has_all_rows and not self.backward_holds_leaves,
-            False,
+            x=has_all_trees and not self.fuses_splits,
+            split_weight=has_all_rows and not self.fuses_splits,
+            leaf_weight=has_all_rows and not self.backward_fuses_leaves,
+            split_bias=False,
         )
+
+    # Beside the sparse algorithm, when the probe chooses between the two.
+
+    @cached_property
+    def sparse_beside(self) -> SparseLauncher:
+        """The sparse algorithm, within the workspace that this plan's tape leaves it."""
+        sum_bytes = WORKSPACE_BYTES - CHUNK_BYTES - self.sparse_tape_bytes * 3 // 2
+        budget = Budget(self.sparse_tape_bytes, sum_bytes, other_tape_bytes=self.tape_bytes)
+        return SparseLauncher(self.job, budget)
+
+    def break_even(self, rows: int) -> float:
+        """Return how many splits of a tree a row must reach for the dense algorithm to win."""
+        _, _, _, trees, depth = self.job.shape
+        dense_share = self.job.settings.dense_share
+        if not self.has_lists:
+            return self.cost * dense_share * 2**depth
+        # The sparse algorithm gains nothing from having too few rows to give each multiprocessor
+        # four warps.
+        least_rows = 4 * self.job.gpu.multiprocessors * self.sparse_beside.lanes // trees
+        # With lists, a row costs little more than one path, plus its part of packing the tree.
+        path_cost = 1.4 * depth
+        packing_cost = 2.6 * 2**depth / max(rows, least_rows)
+        return min(dense_share * 2**depth, path_cost + packing_cost)
+
+
+def total_bytes(specs: BufferSpecs) -> int:
+    """Return the size of one allocation that holds all these buffers."""
+    return sum(_aligned_bytes(dtype, shape) for dtype, shape in specs.values())
+
+
+def carve(allocation: Tensor, specs: BufferSpecs) -> dict[str, Tensor]:
+    """Cut buffers out of one allocation, so that together they can be one output of the operator.
+
+    Args:
+        allocation: At least `total_bytes(specs)` of uint8.
+        specs: The buffers.
+
+    Returns:
+        A contiguous view for each buffer, by name.
+    """
+    dtypes = {dtype for dtype, _ in specs.values()}
+    as_dtype = {dtype: allocation.view(dtype) for dtype in dtypes}
+    start = allocation.storage_offset()
+    buffers = {}
+    for name, (dtype, shape) in specs.items():
+        strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        buffers[name] = as_dtype[dtype].as_strided(shape, strides, start // dtype.itemsize)
+        start += _aligned_bytes(dtype, shape)
+    return buffers
+
+
+def _aligned_bytes(dtype: torch.dtype, shape: tuple[int, ...]) -> int:
+    return round_up(prod(shape) * dtype.itemsize, ALIGNMENT_BYTES)

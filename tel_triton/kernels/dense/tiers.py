@@ -1,41 +1,75 @@
-"""What passes between a block and the one above it: the probability of its root, and on the way back, its value.
+"""What passes between tiers: the probability of a block's root goes down, and its value comes up.
 
-The top tier's roots are [rows]. Other roots, and values, are [blocks above, `block_stride` rows, 64].
+Leaf i of block b is the root of block 64 b + i in the next tier. Roots and values both go through
+a float32 buffer of [blocks of the upper tier, rows, 64 leaves]. The upper block, or *parent*,
+writes or reads whole tiles of it, and each of its *children* reads or writes one column.
+
+The top tier has no parent. All of its blocks share one root for each row.
 """
 
 import triton
 import triton.language as tl
 
-from .layout import SIZE
-from .row_lists import rows_at
-from .tiles import stored_rows
+from .layout import SIZE, SLOTS, THREADS, access_order, to_access_order
+from .row_lists import Block, load_marks, rows_at
+from .tiles import load_result, write_result
 
 
 @triton.jit
-def _in_parent(block: tl.tensor, row: tl.tensor, block_stride: tl.tensor) -> tl.tensor:
-    """Among the leaves that the parent has stored `unshuffled`."""
-    return (block // SIZE * block_stride + row) * SIZE + (
-        block % 16 // 4 * 16 + block % SIZE // 16 * 4 + block % 4
-    )
+def store_child_roots(
+    child_root_ptr: tl.tensor, probability: tl.tensor, block: Block, tile: tl.tensor
+) -> None:
+    """Store a parent's leaf probabilities, [rows, columns], as the roots of its children."""
+    own_ptr = child_root_ptr + block.start * SIZE
+    row = access_order(tile)
+    write_result(own_ptr, probability, row, row < block.stride, SIZE, ATOMIC=False)
 
 
 @triton.jit
 def load_root(
-    root_ptr: tl.tensor, block: tl.tensor, row: tl.tensor, is_row: tl.tensor, block_stride: tl.tensor,
-    IS_TOP: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """As [rows, threads, 1]."""
-    root = tl.load(root_ptr + (row if IS_TOP else _in_parent(block, row, block_stride)), is_row, 0)
-    return tl.reshape(tl.broadcast_to(root[:, None], [SIZE, 4]), [SIZE, 4, 1])
+    root_ptr: tl.tensor, block: Block, row: tl.tensor, is_row: tl.tensor, IS_TOP: tl.constexpr
+) -> tl.tensor:
+    """Load the probability with which each row enters a block, as [rows, threads, 1].
+
+    It is 0 for padding, which therefore adds nothing to any result.
+    """
+    if IS_TOP:
+        offset = row
+    else:
+        offset = _offset_in_parent(block, row)
+    root = tl.load(root_ptr + offset, is_row, 0)
+    return tl.reshape(tl.broadcast_to(root[:, None], [SIZE, THREADS]), [SIZE, THREADS, 1])
 
 
 @triton.jit
-def store_value(
-    value_ptr: tl.tensor, value: tl.tensor, list_ptr: tl.tensor, block: tl.tensor, tile: tl.tensor, rows: tl.tensor,
-    block_stride: tl.tensor,
-) -> None:  # fmt: skip
-    """From [rows, threads, 1], in which a row's threads agree."""
-    row, is_row = rows_at(list_ptr, block * block_stride, stored_rows(tile), rows)
-    thread, place = tl.arange(0, 4)[None, :], _in_parent(block, row, block_stride)[:, None]
-    value = tl.reshape(tl.permute(tl.reshape(value, [4, 2, 8, 4]), (1, 0, 2, 3)), [SIZE, 4])
-    tl.store(value_ptr + place + thread, value, is_row[:, None] & (thread == 0))
+def store_root_value(
+    root_value_ptr: tl.tensor, value: tl.tensor, block: Block, tile: tl.tensor
+) -> None:
+    """Store a child's value for its parent. It is [rows, threads, 1], and a row's threads agree."""
+    row, is_row = rows_at(block, access_order(tile))
+    # The store keeps the threads' axis, so that the values need not move. Thread 0 alone writes.
+    thread = tl.arange(0, THREADS)[None, :]
+    offset = _offset_in_parent(block, row)[:, None]
+    value = to_access_order(value)
+    tl.store(root_value_ptr + offset + thread, value, is_row[:, None] & (thread == 0))
+
+
+@triton.jit
+def load_child_values(
+    child_value_ptr: tl.tensor, mark_ptr: tl.tensor, block: Block, tile: tl.tensor, row: tl.tensor
+) -> tl.tensor:
+    """Load the values of a parent's leaves, [rows, columns]."""
+    values = load_result(child_value_ptr + block.start * SIZE, tile, SIZE)
+    # A child with a row list has stored nothing for the rows that do not reach it.
+    return tl.where(load_marks(mark_ptr, block, row), values, 0)
+
+
+@triton.jit
+def _offset_in_parent(block: Block, row: tl.tensor) -> tl.tensor:
+    """Where a child's root or value lies in the buffer, for each row."""
+    row_start = (block.number // SIZE * block.stride + row) * SIZE
+    # The parent stores its columns `unshuffled`: each span of 16 has four slots of each thread.
+    span = block.number % SLOTS // 4
+    span_start = span * 16
+    thread = block.number % SIZE // SLOTS
+    return row_start + (span_start + thread * 4 + block.number % 4)
