@@ -1,9 +1,9 @@
-"""The layer as a function."""
+"""The layer as a function: it checks the arguments, and hands a `Problem` to `_ops`."""
 
 import torch
 from torch import Tensor
 
-from ._ops import operators
+from ._ops import entry
 from .checks import check_leaves, check_splits, is_autocast
 from .problem import Problem
 from .routing import Routing
@@ -23,55 +23,85 @@ def tree_ensemble(
 ) -> Tensor:
     """Route x through soft decision trees and add up their leaves.
 
+    Each split has the logit `x · weight + bias`, which the routing turns into the probability of
+    going left. A tree's output is the sum of its leaves, each times the probability of reaching it.
+
     Args:
         x: [..., features].
-        split_weight: [trees, leaves - 1, features], with the splits in breadth-first order.
+        split_weight: [trees, leaves - 1, features], where `leaves = 2**depth`. The splits are in
+            breadth-first order, so the children of node i are nodes 2i + 1 (left) and 2i + 2.
         leaf_weight: [trees, leaves, outputs].
-        split_bias: [trees, leaves - 1].
-        gamma: the width of the band of logits in which a row goes both ways; a float or a 0-d tensor.
+        split_bias: [trees, leaves - 1], or None for no bias.
+        gamma: The width of the band of logits in which a row goes both ways. It is a float or a
+            0-d tensor, which may require a gradient.
         routing: "smooth_step", "logistic", "hard" or a `Routing`.
-        sum_trees: whether to add up the trees' outputs.
-        backend: "auto", "triton", "triton_dense", "triton_sparse", "cpu", "cpu_dense" or "reference".
-        sparse_grad: whether the weights' gradients are COO tensors, of the (tree, node) rows that are not all zero.
+        sum_trees: Whether to add up the trees' outputs.
+        backend: "auto", "triton", "triton_dense", "triton_sparse", "cpu", "cpu_dense" or
+            "reference".
+        sparse_grad: Whether the weights get row-sparse gradients: COO tensors that list only the
+            (tree, node) rows that are not all zero.
 
     Returns:
-        [..., outputs], or [..., trees, outputs] without `sum_trees`.
+        [..., outputs], or [..., trees, outputs] without `sum_trees`. It has the dtype of x, or
+        autocast's dtype under autocast.
+
+    Example:
+        >>> x = torch.randn(32, 8)
+        >>> split_weight = torch.randn(10, 15, 8)  # 10 trees of depth 4
+        >>> leaf_weight = torch.randn(10, 16, 3)
+        >>> tree_ensemble(x, split_weight, leaf_weight).shape
+        torch.Size([32, 3])
     """
     check_splits(x, split_weight, split_bias, gamma)
     check_leaves(x, split_weight, leaf_weight)
-    dtype = torch.get_autocast_dtype(x.device.type) if is_autocast(x) else x.dtype
-    return evaluate(
-        Problem(
-            x,
-            split_weight,
-            leaf_weight,
-            split_bias,
-            gamma,
-            Routing.named(routing),
-            bool(sum_trees),
-            dtype,
-        ),
-        backend,
-        sparse_grad,
+    output_dtype = torch.get_autocast_dtype(x.device.type) if is_autocast(x) else x.dtype
+    problem = Problem(
+        x,
+        split_weight,
+        leaf_weight,
+        split_bias,
+        gamma,
+        Routing.named(routing),
+        bool(sum_trees),
+        output_dtype,
     )
+    return evaluate(problem, backend, sparse_grad)
 
 
 def evaluate(problem: Problem, backend: str, sparse_grad: bool = False) -> Tensor:
-    """Run the operator on checked arguments, where x may have any leading dimensions and gamma a gradient."""
-    x, split_weight, _, split_bias, gamma, *_ = problem
+    """Compute the layer's output from arguments that have been checked.
+
+    Args:
+        problem: Its x may have any leading dimensions, and its gamma may require a gradient.
+            Neither gets past this function.
+        backend: A key of `dispatch.BACKENDS`.
+        sparse_grad: Whether the weights get row-sparse gradients.
+
+    Returns:
+        [..., outputs], or [..., trees, outputs] without `problem.sum_trees`.
+    """
+    gamma = problem.gamma
     if isinstance(gamma, Tensor):
         if gamma.requires_grad:
-            # The output depends on logit / gamma alone, so a factor that equals 1 can carry gamma's gradient.
-            one = gamma.detach() / gamma
-            split_bias = None if split_bias is None else split_bias * one
-            problem = problem._replace(
-                split_weight=split_weight * one, split_bias=split_bias, gamma=gamma.detach()
-            )
+            problem = _with_gamma_gradient_in_splits(problem, gamma)
     elif not isinstance(gamma, float):
         problem = problem._replace(gamma=float(gamma))
-    if x.dim() == 2:
-        return operators.tree_ensemble(problem, backend, sparse_grad)
-    y = operators.tree_ensemble(
-        problem._replace(x=x.reshape(-1, x.shape[-1])), backend, sparse_grad
-    )
-    return y.reshape(*x.shape[:-1], *y.shape[1:])
+
+    if problem.x.dim() == 2:
+        return entry.tree_ensemble(problem, backend, sparse_grad)
+    shape = problem.x.shape
+    problem = problem._replace(x=problem.x.reshape(-1, shape[-1]))
+    y = entry.tree_ensemble(problem, backend, sparse_grad)
+    return y.reshape(*shape[:-1], *y.shape[1:])
+
+
+def _with_gamma_gradient_in_splits(problem: Problem, gamma: Tensor) -> Problem:
+    """The same problem with a constant gamma, since no backend computes gamma's gradient.
+
+    The output depends on logit / gamma alone. So the splits are multiplied by a factor that equals
+    1 and varies as 1 / gamma, and autograd finds gamma's gradient through that factor.
+    """
+    one = gamma.detach() / gamma
+    split_bias = None if problem.split_bias is None else problem.split_bias * one
+    split_weight = problem.split_weight * one
+    return problem._replace(split_weight=split_weight, split_bias=split_bias, gamma=gamma.detach())

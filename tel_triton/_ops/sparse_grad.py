@@ -1,108 +1,158 @@
 """Row-sparse gradients of the weights, from any backend.
 
-A gradient holds the (tree, node) rows that are not all zero, so an optimiser sees the same rows whichever backend and
-algorithm found them.
+A row-sparse gradient is a COO tensor that lists exactly the (tree, node) rows that are not all
+zero. So an optimiser sees the same rows, whichever backend and algorithm computed them.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import dispatch
-from ..checks import PLAIN
+from ..checks import PLAIN_TENSOR_TYPES
 from ..problem import NO_GRADIENTS, Gradients, NeedsGrad, Problem, SavedTensors, coo
+from .torch_internals import data_parallel_parameters
 
 
-def check_weights(problem: Problem, data_parallel: Iterable[Tensor]) -> None:
-    """`data_parallel` is the parameters whose gradients a running DistributedDataParallel will reduce."""
+def check_weights(problem: Problem) -> None:
+    """Check that the weights which need gradients can take row-sparse ones.
+
+    Raises:
+        TypeError: If an input is a tensor subclass.
+        ValueError: If a weight is computed from other tensors, or if a DistributedDataParallel
+            would reduce its gradient.
+    """
+    reduced_parameters = data_parallel_parameters()
     for name, tensor in zip(NeedsGrad._fields, problem.inputs, strict=True):
-        if tensor is not None and type(tensor) not in PLAIN:
+        if tensor is None:
+            continue
+        if type(tensor) not in PLAIN_TENSOR_TYPES:
             raise TypeError(
                 f"sparse_grad=True needs plain tensors, but {name} is a {type(tensor).__name__}"
             )
-        if tensor is None or name == "x" or not tensor.requires_grad:
+        if name == "x" or not tensor.requires_grad:
             continue
         if not tensor.is_leaf:
             raise ValueError(
-                f"sparse_grad=True needs weights that are parameters themselves, but {name} is computed in each step, "
-                "as under pruning, a parametrization, DataParallel or a learned gamma. Use sparse_grad=False"
+                f"sparse_grad=True needs weights that are parameters themselves, but {name} is "
+                "computed in each step, as under pruning, a parametrization, DataParallel or a "
+                "learned gamma. Use sparse_grad=False"
             )
-        if any(tensor is parameter for parameter in data_parallel):
+        if any(tensor is parameter for parameter in reduced_parameters):
             raise ValueError(
-                "DistributedDataParallel takes sparse gradients only from embeddings: use sparse_grad=False"
+                "DistributedDataParallel takes sparse gradients only from embeddings: "
+                "use sparse_grad=False"
             )
+
+
+# For backends with a backward pass of their own.
 
 
 def backward(
     problem: Problem, name: str, saved: SavedTensors, grad_y: Tensor | None, needs_grad: NeedsGrad
 ) -> Gradients:
-    """As `dispatch.backward`, with the weights' gradients in COO."""
-    found = NO_GRADIENTS
-    if grad_y is not None and any(asked := dispatch.nonzero(problem, needs_grad)):
-        found = _find(problem, name, saved, grad_y, asked)
-    grad_x = torch.zeros_like(problem.x) if needs_grad.x and found.x is None else found.x
-    weights = zip(problem.inputs[1:], needs_grad[1:], found[1:], strict=True)
-    return Gradients(
-        grad_x,
-        *(_empty(weight) if want and each is None else each for weight, want, each in weights),
-    )
+    """As `dispatch.backward`, but the weights' gradients are row-sparse. That of x is dense."""
+    to_compute = dispatch.gradients_to_compute(problem, needs_grad)
+    gradients = NO_GRADIENTS
+    if grad_y is not None and any(to_compute):
+        gradients = _compute(problem, name, saved, grad_y, to_compute)
+
+    # A gradient that is wanted but was not computed is zero.
+    grad_x, grad_split_weight, grad_leaf_weight, grad_split_bias = gradients
+    if needs_grad.x and grad_x is None:
+        grad_x = torch.zeros_like(problem.x)
+    if needs_grad.split_weight and grad_split_weight is None:
+        grad_split_weight = _no_rows(problem.split_weight)
+    if needs_grad.leaf_weight and grad_leaf_weight is None:
+        grad_leaf_weight = _no_rows(problem.leaf_weight)
+    if needs_grad.split_bias and grad_split_bias is None and problem.split_bias is not None:
+        grad_split_bias = _no_rows(problem.split_bias)
+    return Gradients(grad_x, grad_split_weight, grad_leaf_weight, grad_split_bias)
 
 
-def _find(
+def _compute(
     problem: Problem, name: str, saved: SavedTensors, grad_y: Tensor, needs_grad: NeedsGrad
 ) -> Gradients:
-    rows, leaves = len(problem.x), problem.leaf_weight.shape[1]
-    # With more rows than leaves, a pass over the weights is less work than the rows' own.
-    is_dense = rows > leaves or problem.routing.reaches_everything or name.endswith("_dense")
-    found = None if is_dense else dispatch.sparse_backward(problem, name, saved, grad_y, needs_grad)
-    if found is None and not is_dense and rows > 1:
-        halves = zip(problem.x.chunk(2), grad_y.chunk(2), strict=True)
-        (a, *first), (b, *second) = (
-            _find(problem._replace(x=x), name, (), part, needs_grad) for x, part in halves
-        )
-        pairs = zip(first, second, strict=True)
-        sums = (
-            None if one is None or other is None else (one + other).coalesce()
-            for one, other in pairs
-        )
-        return Gradients(None if a is None or b is None else torch.cat([a, b]), *sums)
-    grad_x, *weights = (
-        dispatch.backward(problem, name, saved, grad_y, needs_grad) if found is None else found
-    )
+    """Use the backend's `sparse_backward` where it pays, and else convert its dense gradients."""
+    rows = len(problem.x)
+    leaves = problem.leaf_weight.shape[1]
+    # With more rows than leaves, scanning a dense gradient is less work than the rows themselves.
+    prefers_dense = rows > leaves or problem.routing.reaches_everything or name.endswith("_dense")
+
+    gradients = None
+    if not prefers_dense:
+        gradients = dispatch.sparse_backward(problem, name, saved, grad_y, needs_grad)
+        if gradients is None and rows > 1:
+            return _compute_in_halves(problem, name, grad_y, needs_grad)
+    if gradients is None:
+        gradients = dispatch.backward(problem, name, saved, grad_y, needs_grad)
+
+    weight_gradients = []
+    for gradient in gradients[1:]:
+        if gradient is not None and not gradient.is_sparse:
+            gradient = _nonzero_rows(gradient)
+        weight_gradients.append(gradient)
+    return Gradients(gradients[0], *weight_gradients)
+
+
+def _compute_in_halves(
+    problem: Problem, name: str, grad_y: Tensor, needs_grad: NeedsGrad
+) -> Gradients:
+    """For a backend that asked for fewer rows. What forward saved fits neither half."""
+    first_x, second_x = problem.x.chunk(2)
+    first_grad_y, second_grad_y = grad_y.chunk(2)
+    first = _compute(problem._replace(x=first_x), name, (), first_grad_y, needs_grad)
+    second = _compute(problem._replace(x=second_x), name, (), second_grad_y, needs_grad)
     return Gradients(
-        grad_x,
-        *(each if each is None or each.is_sparse else nonzero_rows(each) for each in weights),
+        None if first.x is None or second.x is None else torch.cat([first.x, second.x]),
+        _add(first.split_weight, second.split_weight),
+        _add(first.leaf_weight, second.leaf_weight),
+        _add(first.split_bias, second.split_bias),
     )
 
 
-def nonzero_rows(gradient: Tensor) -> Tensor:
-    """`to_sparse(2)`, without its list of every nonzero number."""
+def _add(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None:
+        return None
+    return (first + second).coalesce()
+
+
+def _nonzero_rows(gradient: Tensor) -> Tensor:
+    """The same as `gradient.to_sparse(2)`, which would first list every nonzero element."""
     table = gradient.reshape(*gradient.shape[:2], -1)
     indices = table.any(2).nonzero().T.contiguous()
     return coo(gradient, indices, gradient[indices[0], indices[1]])
 
 
-def _empty(weight: Any) -> Tensor:
-    return coo(
-        weight, weight.new_empty(2, 0, dtype=torch.long), weight.new_empty(0, *weight.shape[2:])
-    )
+def _no_rows(weight: Tensor) -> Tensor:
+    """A row-sparse gradient of zero."""
+    indices = weight.new_empty(2, 0, dtype=torch.long)
+    values = weight.new_empty(0, *weight.shape[2:])
+    return coo(weight, indices, values)
 
 
-def through_dense(problem: Problem) -> Problem:
-    """For formulas that autograd differentiates: the same problem, whose weights make their gradients sparse."""
-    weights = zip(NeedsGrad._fields[1:], problem.inputs[1:], strict=True)
+# For the reference, which autograd differentiates.
+
+
+def with_sparsifying_weights(problem: Problem) -> Problem:
+    """The same problem, with views of the weights that make their dense gradients row-sparse."""
+    split_bias = problem.split_bias
     return problem._replace(
-        **{name: _Sparsified.apply(weight) for name, weight in weights if weight is not None}
+        split_weight=_SparsifyGradient.apply(problem.split_weight),
+        leaf_weight=_SparsifyGradient.apply(problem.leaf_weight),
+        split_bias=None if split_bias is None else _SparsifyGradient.apply(split_bias),
     )
 
 
-class _Sparsified(torch.autograd.Function):
+class _SparsifyGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor) -> Tensor:
         return weight.view_as(weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
-        return gradient if torch.is_grad_enabled() else nonzero_rows(gradient)
+        # Under `create_graph=True` the gradient stays dense, so that it can be differentiated.
+        if torch.is_grad_enabled():
+            return gradient
+        return _nonzero_rows(gradient)

@@ -1,6 +1,5 @@
-"""Where rows go: every leaf's probability, or a list of the nodes reached."""
+"""Where rows go: every leaf's probability, or a list of the nodes that each row reaches."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,13 +8,19 @@ from torch import Tensor
 from .. import reference
 from .._ops import torch_internals
 from ..checks import check_splits
-from ..problem import WORKSPACE_BYTES, as_tensor, sum_dtype
+from ..problem import WORKSPACE_BYTES, gamma_as_tensor, sum_dtype
 from ..reference import DecisionPath
 from ..routing import Routing
+from .gathered_dots import GatheredDots
 
-DENSE_ENTRIES_PER_GATHER = (
-    16  # a matrix product finds about this many logits in the time that gathering one takes
-)
+# A matrix product finds about this many logits in the time that gathering one takes.
+DENSE_ENTRIES_PER_GATHER = 16
+
+# The memory that visiting every node takes, for each row, tree and split.
+BYTES_PER_VISITED_SPLIT = 32
+
+# Lists of the reached nodes take about as much memory as visiting this many splits in each level.
+SPLITS_PER_LISTED_LEVEL = 16
 
 
 def leaf_probabilities(
@@ -26,15 +31,26 @@ def leaf_probabilities(
     gamma: float | Tensor = 1.0,
     routing: str | Routing = "smooth_step",
 ) -> Tensor:
-    """The probability of every leaf: [..., trees, leaves]. For deep trees, `decision_path` is far smaller."""
+    """Compute the probability that each row reaches each leaf. It is differentiable.
+
+    For deep trees, the result of `decision_path` is far smaller.
+
+    Args:
+        x: [..., features].
+        split_weight: [trees, leaves - 1, features].
+        split_bias: [trees, leaves - 1], or None.
+        gamma: The width of the band, as in `tree_ensemble`.
+        routing: "smooth_step", "logistic", "hard" or a `Routing`.
+
+    Returns:
+        [..., trees, leaves], in the dtype of x.
+    """
     check_splits(x, split_weight, split_bias, gamma)
-    (trees, splits, features), routing = split_weight.shape, Routing.named(routing)
+    routing = Routing.named(routing)
+    trees, splits, features = split_weight.shape
     logit = reference.logits(x.reshape(-1, features), split_weight, split_bias, routing)
-    return (
-        _nodes(logit, gamma, routing, leaves_only=True)
-        .reshape(*x.shape[:-1], trees, splits + 1)
-        .to(x.dtype)
-    )
+    probability = _nodes(logit, gamma, routing, leaves_only=True)
+    return probability.reshape(*x.shape[:-1], trees, splits + 1).to(x.dtype)
 
 
 def decision_path(
@@ -45,133 +61,178 @@ def decision_path(
     gamma: float | Tensor = 1.0,
     routing: str | Routing = "smooth_step",
 ) -> DecisionPath:
-    """The splits and leaves that each row reaches. In a deep tree, the cost follows their number."""
+    """List the splits and leaves that each row reaches. In a deep tree, the cost follows the list.
+
+    Args:
+        x: [..., features].
+        split_weight: [trees, leaves - 1, features].
+        split_bias: [trees, leaves - 1], or None.
+        gamma: The width of the band, as in `tree_ensemble`.
+        routing: "smooth_step", "logistic", "hard" or a `Routing`.
+
+    Returns:
+        The row, tree, node and probability of each entry, sorted by row, tree and node. The
+        probabilities are differentiable, and in the dtype of x.
+
+    Example:
+        >>> x = torch.tensor([[2.0]])
+        >>> decision_path(x, torch.ones(1, 3, 1)).node  # the root, then left and left again
+        tensor([0, 1, 3])
+    """
     check_splits(x, split_weight, split_bias, gamma)
-    (trees, _, features), dtype, routing = split_weight.shape, sum_dtype(x), Routing.named(routing)
-    rows = x.reshape(-1, features)
-    if _is_small(len(rows), *map(int, split_weight.shape)):
-        logit = reference.logits(rows, split_weight, split_bias, routing)
-        # A node may be reached though its probability underflows, and is not if it lies to the right of a NaN.
-        reached = _nodes(logit.detach(), gamma, routing.counting).nonzero().T.contiguous().unbind()
-        return DecisionPath._make((*reached, _nodes(logit, gamma, routing)[reached].to(x.dtype)))
-    rows = reference.splits_input(rows, dtype, routing)
-    if not routing.has_gradient:
-        split_weight = reference.splits_input(split_weight, dtype, routing)
-
-    def dots(path: DecisionPath, level: int) -> Tensor:
-        row, tree, node, _ = path
-        if len(row) * DENSE_ENTRIES_PER_GATHER < len(rows) * trees << level:
-            return _Dots.apply(rows, split_weight, row, tree, node)
-        first = 2**level - 1
-        products = reference.einsum(
-            "bp,tnp->btn", rows, split_weight[:, first : 2 * first + 1].to(dtype)
-        )
-        return products.flatten().index_select(0, ((row * trees + tree) << level) + (node - first))
-
-    found = reference.reached_levels(
-        rows, split_weight, split_bias, as_tensor(gamma, x), routing, dots
-    )
-    row, tree, node, probability = map(torch.cat, zip(*found, strict=True))
-    order = (row * trees + tree).argsort(stable=True)
-    return DecisionPath(
-        *(column.index_select(0, order) for column in (row, tree, node, probability.to(x.dtype)))
-    )
+    routing = Routing.named(routing)
+    trees, splits, features = map(int, split_weight.shape)
+    x = x.reshape(-1, features)
+    if _should_visit_every_node(len(x), trees, splits, features):
+        return _path_from_every_node(x, split_weight, split_bias, gamma, routing)
+    return _path_level_by_level(x, split_weight, split_bias, gamma, routing)
 
 
-def _is_small(rows: int, trees: int, splits: int, features: int) -> bool:
-    """Whether to visit every node. The costs are nanoseconds on an AMD EPYC, for a row that reaches a few leaves."""
-    pairs, depth = rows * trees, splits.bit_length()
+# Two ways to find a decision path.
+
+
+def _should_visit_every_node(rows: int, trees: int, splits: int, features: int) -> bool:
+    """Whether visiting every node fits in memory, and is faster than listing those reached."""
+    depth = splits.bit_length()
     has_room = (
-        splits <= 16 * depth or 32 * pairs * splits <= WORKSPACE_BYTES
-    )  # the first is about what lists take
-    visiting = trees * splits * (rows * (12 + 0.04 * features) + 0.3 * features)
-    return has_room and visiting <= depth * (3e5 + pairs * (300 + features))
+        splits <= SPLITS_PER_LISTED_LEVEL * depth
+        or BYTES_PER_VISITED_SPLIT * rows * trees * splits <= WORKSPACE_BYTES
+    )
+    # These are nanoseconds on an AMD EPYC, for rows that reach a few leaves each.
+    time_per_split = rows * (12 + 0.04 * features) + 0.3 * features
+    time_per_listed_level = 3e5 + rows * trees * (300 + features)
+    return has_room and trees * splits * time_per_split <= depth * time_per_listed_level
+
+
+def _path_from_every_node(
+    x: Tensor,
+    split_weight: Tensor,
+    split_bias: Tensor | None,
+    gamma: float | Tensor,
+    routing: Routing,
+) -> DecisionPath:
+    logit = reference.logits(x, split_weight, split_bias, routing)
+    # The probabilities cannot tell which nodes are reached. A reached node's may underflow to 0,
+    # and the right child of a split with a NaN logit has NaN though it is not reached.
+    is_reached = _nodes(logit.detach(), gamma, routing.counting)
+    row, tree, node = is_reached.nonzero().T.contiguous().unbind()
+    probability = _nodes(logit, gamma, routing)[row, tree, node]
+    return DecisionPath(row, tree, node, probability.to(x.dtype))
+
+
+def _path_level_by_level(
+    x: Tensor,
+    split_weight: Tensor,
+    split_bias: Tensor | None,
+    gamma: float | Tensor,
+    routing: Routing,
+) -> DecisionPath:
+    trees = split_weight.shape[0]
+    output_dtype = x.dtype
+    dtype = sum_dtype(x)
+    x = reference.as_logit_input(x, dtype, routing)
+    # A deep tree's weight is large, so it is cast whole only where its gradient must be made zero.
+    if not routing.has_gradient:
+        split_weight = reference.as_logit_input(split_weight, dtype, routing)
+
+    def dot_products(reached: DecisionPath, level: int) -> Tensor:
+        """Gather if few of the level's splits are reached, and else take a matrix product."""
+        row, tree, node, _ = reached
+        width = 2**level
+        if len(row) * DENSE_ENTRIES_PER_GATHER < len(x) * trees * width:
+            return GatheredDots.apply(x, split_weight, row, tree, node)
+        first_node = width - 1
+        level_weight = split_weight[:, first_node : first_node + width].to(dtype)
+        products = reference.einsum("bp,tnp->btn", x, level_weight)
+        index = (row * trees + tree) * width + (node - first_node)
+        return products.flatten().index_select(0, index)
+
+    gamma = gamma_as_tensor(gamma, x)
+    levels = reference.reached_levels(x, split_weight, split_bias, gamma, routing, dot_products)
+    row, tree, node, probability = map(torch.cat, zip(*levels, strict=True))
+
+    # The nodes of each row and tree are in order already, and a stable sort keeps them so.
+    order = (row * trees + tree).argsort(stable=True)
+    columns = (row, tree, node, probability.to(output_dtype))
+    return DecisionPath(*(column.index_select(0, order) for column in columns))
+
+
+# The probability of every node: by a kernel in eager code on the CPU, and else by the reference.
 
 
 def _nodes(
     logit: Tensor, gamma: float | Tensor, routing: Routing, leaves_only: bool = False
 ) -> Tensor:
-    """From [rows, trees, splits], the probabilities of all the nodes in order, or of the leaves."""
+    """From logits [rows, trees, splits], the probabilities of all nodes in order, or the leaves."""
     has_learned_gamma = isinstance(gamma, Tensor) and gamma.requires_grad
-    if has_learned_gamma or not (logit.is_cpu and torch_internals.is_eager(logit, gamma)):
+    if has_learned_gamma or not (logit.is_cpu and _kernel_can_read(logit, gamma)):
         return _reference_nodes(logit, gamma, routing, leaves_only)
-    run = _Nodes.apply if logit.requires_grad else _cpu_nodes
+    run = _CpuNodes.apply if logit.requires_grad else _cpu_nodes
     return run(logit.contiguous(), float(gamma), routing, leaves_only)
+
+
+def _kernel_can_read(*values: Tensor | float) -> bool:
+    """Whether these hold their own memory, and no tracer, transform or mode must see the work."""
+    if (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch_internals.is_transformed()
+        or torch_internals.is_in_dispatch_mode()
+    ):
+        return False
+    return not any(
+        torch_internals.is_wrapper(value)
+        or torch_internals.is_batched_gradient(value)
+        or torch_internals.is_lazy_zero(value)
+        for value in values
+        if isinstance(value, Tensor)
+    )
 
 
 def _reference_nodes(
     logit: Tensor, gamma: float | Tensor, routing: Routing, leaves_only: bool
 ) -> Tensor:
-    *levels, leaves = reference.descend(logit, as_tensor(gamma, logit), routing)
-    return leaves if leaves_only else torch.cat([*levels, leaves], -1)
+    levels = reference.level_probabilities(logit, gamma_as_tensor(gamma, logit), routing)
+    return levels[-1] if leaves_only else torch.cat(levels, -1)
 
 
 def _cpu_nodes(logit: Tensor, gamma: float, routing: Routing, leaves_only: bool) -> Tensor:
-    from ..cpu import nodes  # Numba is imported on first use, as in `dispatch`
+    # Numba is imported on first use, as in `dispatch`.
+    from ..cpu import nodes
 
     rows, trees, splits = logit.shape
-    probability = logit.new_empty(rows, trees, splits + 1 if leaves_only else 2 * splits + 1)
+    leaves = splits + 1
+    probability = logit.new_empty(rows, trees, leaves if leaves_only else splits + leaves)
     nodes.run(logit, gamma, routing, probability)
     return probability
 
 
-class _Nodes(torch.autograd.Function):
+class _CpuNodes(torch.autograd.Function):
+    """`_cpu_nodes`, with a gradient for the logits."""
+
     @staticmethod
-    def forward(ctx: Any, logit: Tensor, *settings: Any) -> Tensor:
+    def forward(
+        ctx: Any, logit: Tensor, gamma: float, routing: Routing, leaves_only: bool
+    ) -> Tensor:
         ctx.save_for_backward(logit)
-        ctx.settings = settings
-        return _cpu_nodes(logit, *settings)
+        ctx.gamma = gamma
+        ctx.routing = routing
+        ctx.leaves_only = leaves_only
+        return _cpu_nodes(logit, gamma, routing, leaves_only)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         from ..cpu import nodes
 
-        (logit,), (gamma, routing, _) = ctx.saved_tensors, ctx.settings
-        if torch.is_grad_enabled() or not torch_internals.is_eager(gradient):
-            _, pull_back, *_ = torch.func.vjp(
-                lambda logit: _reference_nodes(logit, *ctx.settings), logit
-            )
-            return *pull_back(gradient), None, None, None
-        nodes.run(
-            logit, gamma, routing, gradient.contiguous(), grad_logit := torch.empty_like(logit)
-        )
+        def by_reference(logit: Tensor) -> Tensor:
+            return _reference_nodes(logit, ctx.gamma, ctx.routing, ctx.leaves_only)
+
+        (logit,) = ctx.saved_tensors
+        # Grad mode is on under `create_graph=True`, and the kernel has no second derivative.
+        if torch.is_grad_enabled() or not _kernel_can_read(gradient):
+            reference_vjp = torch.func.vjp(by_reference, logit)[1]
+            (grad_logit,) = reference_vjp(gradient)
+        else:
+            grad_logit = torch.empty_like(logit)
+            nodes.run(logit, ctx.gamma, ctx.routing, gradient.contiguous(), grad_logit)
         return grad_logit, None, None, None
-
-
-class _Dots(torch.autograd.Function):
-    """x[row] · weight[tree, node] for each entry. Autograd would keep both gathered rows of every one."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Tensor, weight: Tensor, *index: Tensor) -> Tensor:
-        return torch.cat(
-            [(x[row] * weight[tree, node]).sum(1) for row, tree, node in _chunks(x, *index)]
-        )
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs)
-        ctx.save_for_forward(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, grad_dots: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        (x, weight, *index), (wants_x, wants_weight, *_) = ctx.saved_tensors, ctx.needs_input_grad
-        grad_x = grad_dots.new_zeros(x.shape) if wants_x else None
-        grad_weight = grad_dots.new_zeros(weight.shape) if wants_weight else None
-        for row, tree, node, scale in _chunks(x, *index, grad_dots[:, None]):
-            if grad_x is not None:
-                grad_x.index_add_(0, row, scale * weight[tree, node])
-            if grad_weight is not None:
-                grad_weight.index_put_((tree, node), scale * x[row], accumulate=True)
-        return grad_x, grad_weight, None, None, None
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
-        (x, weight, *index), (x_tangent, weight_tangent, *_) = ctx.saved_tensors, tangents
-        return _Dots.apply(x_tangent, weight, *index) + _Dots.apply(x, weight_tangent, *index)
-
-
-def _chunks(x: Tensor, *columns: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    most_entries = max(1, WORKSPACE_BYTES // (32 * x.shape[-1]))
-    return zip(*(column.split(most_entries) for column in columns), strict=True)

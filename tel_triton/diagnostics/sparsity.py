@@ -1,4 +1,8 @@
-"""Measures of how hard the routing is. All run on the layer's own kernels, over leaves that hold 1."""
+"""Measures of how hard the routing is.
+
+All of them run on the layer's own kernels. They set every leaf to 1 and use a derived routing
+(`Routing.counting` or `Routing.squared`), so that a tree's output is the measure itself.
+"""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -21,14 +25,25 @@ def reached_leaves(
     routing: str | Routing = "smooth_step",
     backend: str = "auto",
 ) -> Tensor:
-    """The number of leaves that each row reaches in each tree: [..., trees]."""
+    """Count the leaves that each row reaches in each tree.
+
+    Args:
+        x: [..., features].
+        split_weight: [trees, leaves - 1, features].
+        split_bias: [trees, leaves - 1], or None.
+        gamma: The width of the band, as in `tree_ensemble`.
+        routing: "smooth_step", "logistic", "hard" or a `Routing`.
+        backend: As in `tree_ensemble`.
+
+    Returns:
+        [..., trees], in int64.
+    """
     check_splits(x, split_weight, split_bias, gamma)
-    with (
-        torch.no_grad()
-    ):  # float32 counts exactly up to 2**24, the most leaves that a tree can have
-        return _sum_paths(
-            x, split_weight, split_bias, gamma, Routing.named(routing).counting, backend
-        ).long()
+    counting = Routing.named(routing).counting
+    with torch.no_grad():
+        # float32 counts exactly up to 2**24, which is the most leaves that a tree can have.
+        counts = _sum_over_leaves(x, split_weight, split_bias, gamma, counting, backend)
+        return counts.long()
 
 
 def routing_entropy(
@@ -41,83 +56,51 @@ def routing_entropy(
     backend: str = "auto",
     sparse_grad: bool = False,
 ) -> Tensor:
-    """-log(sum of P(leaf)²) for each row and tree: [..., trees].
+    """Compute -log(sum of P(leaf)²) for each row and tree.
 
-    It is 0 where a row reaches one leaf, and log(n) where it is spread evenly over n. Added to a loss, its
-    mean pushes routing towards hard. It runs on the layer's own kernels, at the cost of one more layer.
+    It is 0 where a row reaches one leaf, and log(n) where it is spread evenly over n leaves. Added
+    to a loss, its mean pushes routing towards hard. It costs as much as one more layer.
+
+    Args:
+        x: [..., features].
+        split_weight: [trees, leaves - 1, features].
+        split_bias: [trees, leaves - 1], or None.
+        gamma: The width of the band, as in `tree_ensemble`.
+        routing: "smooth_step", "logistic", "hard" or a `Routing`.
+        backend: As in `tree_ensemble`.
+        sparse_grad: Whether the splits get row-sparse gradients.
+
+    Returns:
+        [..., trees], in float32, or in float64 if x is.
+
+    Example:
+        >>> penalty = routing_entropy(x, layer.split_weight, layer.split_bias, gamma=layer.gamma)
+        >>> (loss + 0.01 * penalty.mean()).backward()
     """
     check_splits(x, split_weight, split_bias, gamma)
-    return -_sum_paths(
-        x, split_weight, split_bias, gamma, Routing.named(routing).squared, backend, sparse_grad
-    ).log()
+    squared = Routing.named(routing).squared
+    squares = _sum_over_leaves(x, split_weight, split_bias, gamma, squared, backend, sparse_grad)
+    return -squares.log()
 
 
-class SparsityReport(NamedTuple):
-    reached_leaves: float  # mean for a row in a tree
-    fractional_nodes: float  # likewise; each one adds a leaf
-    unused_leaves: int  # over all trees, those that no row reaches
-    hard_gap: float  # ‖y - y under hard routing‖ / ‖y‖
-    rows_per_leaf: Tensor  # [trees, leaves]
-
-    def __repr__(self) -> str:
-        return (
-            f"{self.reached_leaves:.2f} leaves and {self.fractional_nodes:.2f} fractional nodes per row and tree; "
-            f"{self.unused_leaves} of {self.rows_per_leaf.numel()} leaves unused; "
-            f"hard routing changes the output by {self.hard_gap:.1%}"
-        )
-
-
-def report(
-    x: Tensor, split_weight: Tensor, leaf_weight: Tensor, split_bias: Tensor | None,
-    gamma: Tensor, routing: str | Routing, sum_trees: bool, backend: str,
-) -> SparsityReport:  # fmt: skip
-    soft, hard = (
-        tree_ensemble(
-            x,
-            split_weight,
-            leaf_weight,
-            split_bias,
-            gamma=gamma,
-            routing=name,
-            sum_trees=sum_trees,
-            backend=backend,
-        ).float()
-        for name in (routing, "hard")
-    )
-    trees, leaves, _ = leaf_weight.shape
-    if (rows := x.numel() // x.shape[-1]) == 0:
-        raise ValueError(f"x must have at least one row, got shape {list(x.shape)}")
-    counting = Routing.named(routing).counting
-    if counting.reaches_everything:
-        rows_per_leaf = torch.full((trees, leaves), rows, device=x.device)
-    else:  # the count of leaves reached is linear in the leaves, so its gradient counts each one's rows
-        with (
-            torch.inference_mode(False),
-            torch.enable_grad(),
-        ):  # the clones make inference tensors ordinary
-            ones = x.new_ones(trees, leaves, 1, dtype=sum_dtype(x)).requires_grad_()
-            bias = None if split_bias is None else split_bias.detach().clone()
-            inputs = x.detach().clone(), split_weight.detach().clone(), ones, bias
-            y = evaluate(Problem(*inputs, gamma, counting, True, ones.dtype), backend)
-            rows_per_leaf = torch.autograd.grad(y.sum(), ones)[0].squeeze(-1).long()
-    reached = rows_per_leaf.sum().item() / (rows * trees)
-    gap = (soft - hard).norm() / soft.norm().clamp(min=torch.finfo(torch.float32).tiny)
-    return SparsityReport(
-        reached, reached - 1, int((rows_per_leaf == 0).sum()), gap.item(), rows_per_leaf
-    )
-
-
-def _sum_paths(
-    x: Tensor, split_weight: Tensor, split_bias: Tensor | None, gamma: float | Tensor, routing: Routing, backend: str,
+def _sum_over_leaves(
+    x: Tensor,
+    split_weight: Tensor,
+    split_bias: Tensor | None,
+    gamma: float | Tensor,
+    routing: Routing,
+    backend: str,
     sparse_grad: bool = False,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
+    """[..., trees]: each tree's output if all of its leaves hold 1."""
     trees, splits, _ = split_weight.shape
-    if (
+    is_eager_sparse_step = (
         sparse_grad
         and type(split_weight) is torch.nn.Parameter
         and not torch.compiler.is_compiling()
-    ):
-        ones = _kept_ones(trees, splits + 1, split_weight.dtype, split_weight.device)
+    )
+    if is_eager_sparse_step:
+        ones = _cached_ones(trees, splits + 1, split_weight.dtype, split_weight.device)
     else:
         ones = split_weight.new_ones(trees, splits + 1, 1)
     problem = Problem(x, split_weight, ones, split_bias, gamma, routing, False, sum_dtype(x))
@@ -125,7 +108,121 @@ def _sum_paths(
 
 
 @lru_cache(maxsize=2)
-def _kept_ones(trees: int, leaves: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Filling a deep tree's leaves would take longer than the rest of a sparse step."""
+def _cached_ones(trees: int, leaves: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Filling a deep tree's leaves takes longer than the rest of a step with `sparse_grad`."""
+    # A tensor made in inference mode could not be saved for backward by a later call.
     with torch.inference_mode(False):
         return torch.ones(trees, leaves, 1, dtype=dtype, device=device)
+
+
+class SparsityReport(NamedTuple):
+    """How a layer routes some rows. `TreeEnsemble.sparsity_report` returns one.
+
+    Attributes:
+        reached_leaves: The mean number of leaves that a row reaches in a tree.
+        fractional_nodes: The mean number of fractional nodes for a row in a tree. Those are the
+            splits whose logit is inside the band, so that both children are reached. Each one adds
+            a reached leaf.
+        unused_leaves: The number of leaves, in all trees, that no row reaches.
+        hard_gap: ‖y - y under hard routing‖ / ‖y‖.
+        rows_per_leaf: [trees, leaves]. The number of rows that reach each leaf.
+    """
+
+    reached_leaves: float
+    fractional_nodes: float
+    unused_leaves: int
+    hard_gap: float
+    rows_per_leaf: Tensor
+
+    def __repr__(self) -> str:
+        return (
+            f"{self.reached_leaves:.2f} leaves and {self.fractional_nodes:.2f} fractional nodes "
+            f"per row and tree; {self.unused_leaves} of {self.rows_per_leaf.numel()} leaves "
+            f"unused; hard routing changes the output by {self.hard_gap:.1%}"
+        )
+
+
+def report(
+    x: Tensor,
+    split_weight: Tensor,
+    leaf_weight: Tensor,
+    split_bias: Tensor | None,
+    gamma: Tensor,
+    routing: str | Routing,
+    sum_trees: bool,
+    backend: str,
+) -> SparsityReport:
+    """Measure how these rows are routed. The arguments are those of `tree_ensemble`.
+
+    Raises:
+        ValueError: If x has no rows.
+    """
+
+    def output(routing: str | Routing) -> Tensor:
+        y = tree_ensemble(
+            x,
+            split_weight,
+            leaf_weight,
+            split_bias,
+            gamma=gamma,
+            routing=routing,
+            sum_trees=sum_trees,
+            backend=backend,
+        )
+        return y.float()
+
+    # These calls come first, because they also check the arguments.
+    soft = output(routing)
+    hard = output("hard")
+    rows = x.numel() // x.shape[-1]
+    if rows == 0:
+        raise ValueError(f"x must have at least one row, got shape {list(x.shape)}")
+
+    trees, leaves, _ = leaf_weight.shape
+    counting = Routing.named(routing).counting
+    if counting.reaches_everything:
+        rows_per_leaf = torch.full((trees, leaves), rows, device=x.device)
+    else:
+        rows_per_leaf = _count_rows_per_leaf(x, split_weight, split_bias, gamma, counting, backend)
+
+    mean_leaves = rows_per_leaf.sum().item() / (rows * trees)
+    soft_norm = soft.norm().clamp(min=torch.finfo(torch.float32).tiny)
+    return SparsityReport(
+        reached_leaves=mean_leaves,
+        fractional_nodes=mean_leaves - 1,
+        unused_leaves=int((rows_per_leaf == 0).sum()),
+        hard_gap=((soft - hard).norm() / soft_norm).item(),
+        rows_per_leaf=rows_per_leaf,
+    )
+
+
+def _count_rows_per_leaf(
+    x: Tensor,
+    split_weight: Tensor,
+    split_bias: Tensor | None,
+    gamma: Tensor,
+    counting: Routing,
+    backend: str,
+) -> Tensor:
+    """[trees, leaves]: how many rows reach each leaf.
+
+    Under a counting routing, the summed output holds each leaf once for every row that reaches it.
+    So its gradient with respect to a leaf is that number of rows.
+    """
+    trees, splits, _ = split_weight.shape
+    with torch.inference_mode(False), torch.enable_grad():
+        ones = x.new_ones(trees, splits + 1, 1, dtype=sum_dtype(x)).requires_grad_()
+        # Autograd cannot save a tensor that was made in inference mode, but can save its clone.
+        problem = Problem(
+            x=x.detach().clone(),
+            split_weight=split_weight.detach().clone(),
+            leaf_weight=ones,
+            split_bias=None if split_bias is None else split_bias.detach().clone(),
+            gamma=gamma,
+            routing=counting,
+            sum_trees=True,
+            output_dtype=ones.dtype,
+        )
+        total = evaluate(problem, backend).sum()
+        (counts,) = torch.autograd.grad(total, ones)
+        return counts.squeeze(-1).long()

@@ -1,10 +1,18 @@
-"""The Triton kernels, each beside its launcher."""
+"""The Triton backends, which compute the layer on a GPU by one of two algorithms.
 
-import zlib
-from pathlib import Path
+The dense algorithm takes tiles of rows through 64-node subtrees (blocks) on tensor cores. In the
+sparse algorithm, each row walks only the paths that it reaches.
 
-_FOLDER = Path(__file__).parent
-_FILES = [*sorted(_FOLDER.rglob("*.py")), _FOLDER / "tuned.json"]
-STAMP = 1 + zlib.crc32(
-    b"".join(map(Path.read_bytes, _FILES))
-)  # of what may change a tape's size; never 0
+    backend.py  What `dispatch` calls. It chooses which algorithms a call may take. Start here.
+    passes.py   A forward or backward pass, by one algorithm or by whichever the probe picks.
+    probe.py    The choice between the algorithms on the device, where shapes cannot decide it.
+    guard.py    Checks that the dense kernels compile, fit the GPU and give the right results.
+    adam.py     The kernel of `LazyAdam`.
+    dense/      The dense algorithm.
+    sparse/     The sparse algorithm.
+    common/     What the two algorithms share.
+    runtime/    Compiling and launching kernels on the present GPU.
+
+Imports point down this list of folders. This file imports nothing, so that the package can be
+imported without Triton.
+"""

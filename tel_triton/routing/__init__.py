@@ -1,121 +1,172 @@
-"""Every routing, defined once: how a split's logit becomes the factors on its two branches.
+"""Every routing: how a split's logit becomes the factors on its two branches.
 
-A routing is a few formulas, which each backend runs on its own primitives, and a few facts that tell a backend
-which algorithms suit it. No other file knows one routing from another.
+A routing is a few formulas, which each backend runs on its own primitives, and a few flags that
+tell a backend which algorithms suit it. No backend or kernel names a routing, so a new one needs no
+change to them. Particular routings are named only above the backends: as defaults, in checkpoints'
+keys (`_layer`), and by tools that convert, compare or time hard and soft trees.
+
+    formula.py     Traces Python arithmetic into a `Formula`.
+    derivative.py  Differentiates a formula.
+    curve.py       Traces and checks a user's curve.
+
+These words are used throughout:
+
+    band      The logits from -gamma / 2 to gamma / 2. Outside it, a row goes only one way.
+    position  logit / gamma + 1/2, which is from 0 to 1 inside the band.
+    factor    What a split multiplies its own probability by, to give a child's.
+    mass      Of a subtree: the sum over its leaves of P(leaf) · (grad_y · leaf_weight).
+    value     Of a subtree: its mass over the probability of its root.
+
+The classes are defined in this file because pickles name `tel_triton.routing.Routing`. The order of
+the arithmetic in their methods is the order of the kernels' instructions.
 """
 
 from collections.abc import Callable
-from functools import cache, cached_property, partial
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, Self
 
 import numpy as np
 
-from .formula import DUAL, NUMPY, Formula, Value, apply, parse, where
+from .curve import check_curve, curve_from_text, is_exact_polynomial, sample_curve, trace_curve
+from .derivative import value_and_slope
+from .formula import Formula, Value, apply, where
 
+# Two results of a formula that is being traced. Each is a `Value` or a plain number.
 Pair = tuple[Any, Any]
-CURVE = "curve: "  # a user's routing is named by this and its formula
-NAME_STARTS = (CURVE, "counting of ", "squared of ")
-FLOOR = (
-    2.0**-60
-)  # the least factor inside the band: a curve that rounds to 0 there would lose a branch's gradient
-TOLERANCE = (
-    1e-6  # of a curve's ends and symmetry, which leaves room for constants typed to seven digits
-)
+
+# A routing that is not built in is named by one of these, and then a formula or another name.
+# Names are stored format: pickles and exported programs hold them.
+_CURVE_PREFIX = "curve: "
+_COUNTING_PREFIX = "counting of "
+_SQUARED_PREFIX = "squared of "
+
+# The least factor inside the band. A curve that rounded to 0 there would lose a branch's gradient.
+MIN_FACTOR = 2.0**-60
 
 
 class Routing:
-    """A routing from its curve, which takes u = clamp(t / gamma + 1/2, 0, 1) to the probability of going left.
+    """A routing, from the curve S that gives the probability of going left.
 
-    The curve is a function in ordinary arithmetic, `abs` and `** 0.5`. It must rise from 0 to 1, with
-    S(1 - u) = 1 - S(u). It is traced once, here, so later changes to what it refers to have no effect.
+    The curve is traced once, here, so later changes to anything that it refers to have no effect.
+
+    Args:
+        curve: A function of u = clamp(logit / gamma + 1/2, 0, 1), written with `+`, `-`, `*`, `/`,
+            `abs`, and `**` with a whole or half exponent. It must rise from 0 to 1, with
+            S(1 - u) = 1 - S(u).
+
+    Raises:
+        TypeError: If the curve cannot be traced, or is too long.
+        ValueError: If it does not rise from 0 to 1, or is not symmetric.
 
     Attributes:
-        name: says all that there is to the routing. `Routing.named` rebuilds it in any process.
-        has_gradient: whether the splits have one.
-        reaches_everything: whether no branch is ever left out.
-        is_probability: whether the two factors add up to 1.
-        bare_curve: its curve, if that is exact at both ends and precise near 0 with none of the guards below.
+        name: A complete description, from which `Routing.named` rebuilds it in any process.
+        has_gradient: Whether the splits have a gradient.
+        reaches_everything: Whether every row takes both branches of every split.
+        is_probability: Whether a split's two factors add up to 1.
+        bare_curve: The curve, if it is exact at both ends and precise near 0 as it stands, so that
+            it needs none of the guards in `branches`. Otherwise None.
+
+    Example:
+        >>> quintic = Routing(lambda u: u**3 * (10 - u * (15 - 6 * u)))
+        >>> layer = TreeEnsemble(8, 2, routing=quintic)
     """
 
-    has_gradient, reaches_everything, is_probability = True, False, True
+    has_gradient = True
+    reaches_everything = False
+    is_probability = True
     bare_curve: Formula | None = None
 
     def __init__(self, curve: Callable[[Any], Any]) -> None:
-        try:
-            self._curve = Formula.trace(lambda u: (curve(u),), 1)
-            if others := {name for name, *_ in self._curve.steps} - set(DUAL):
-                raise TypeError(f"it uses {', '.join(sorted(others))}")
-        except Exception as error:
-            raise TypeError(
-                f"curve must be a function of u in +, -, *, /, ** and abs, and could not be traced: {error}"
-            ) from error
-        self.name = f"{CURVE}{self._curve}"
-        self._check_curve()
-        _ = (
-            self.branches,
-            self.gradient,
-            self.split,
-            self.exact_split,
-            self.merge,
-        )  # too long a one fails now
-        self._trace_ahead()
+        self._curve = trace_curve(curve)
+        self.name = f"{_CURVE_PREFIX}{self._curve}"
+        check_curve(self._curve, self._curve_with_slope)
+        # Trace every formula, so that a curve which is too long fails here and not in a kernel.
+        for formula in ("branches", "gradient", "split", "exact_split", "merge"):
+            getattr(self, formula)
+        self._prepare_for_compile()
 
     @staticmethod
     def named(routing: "str | Routing") -> "Routing":
+        """Find a routing by its name. Pickles call this, so it must keep its name and module.
+
+        Args:
+            routing: A key of `ROUTINGS`, any routing's `name`, or a `Routing`, which is returned.
+
+        Raises:
+            ValueError: If it is none of those.
+        """
         if isinstance(routing, str) and routing in ROUTINGS:
             return ROUTINGS[routing]
         if isinstance(routing, Routing):
             return routing
-        if not isinstance(routing, str) or not routing.startswith(NAME_STARTS):
-            raise ValueError(
-                f"routing must be one of {list(ROUTINGS)} or a Routing, got {routing!r}"
-            )
-        return _rebuild(routing)
+        prefixes = (_CURVE_PREFIX, _COUNTING_PREFIX, _SQUARED_PREFIX)
+        if isinstance(routing, str) and routing.startswith(prefixes):
+            return _rebuild(routing)
+        raise ValueError(f"routing must be one of {list(ROUTINGS)} or a Routing, got {routing!r}")
+
+    # Routings derived from this one, with which the layer's own kernels measure sparsity.
 
     @cached_property
     def counting(self) -> "Routing":
-        """1 on each branch that this routing takes. Over leaves that all hold 1, the output counts leaves."""
+        """A factor of 1 on each branch taken. If all leaves hold 1, the output counts leaves."""
         return _Counting(self)
 
     @cached_property
     def squared(self) -> "Routing":
-        """This routing's factors squared. Over leaves that all hold 1, the output is the sum of P(leaf)²."""
+        """Each factor squared. If all leaves hold 1, the output is the sum of P(leaf)²."""
         return _Squared(self)
 
-    # For kernels that follow paths. A subtree's mass is the sum over its leaves of P(leaf) · (grad_y · leaf_weight).
+    # Formulas for kernels that follow paths.
 
     @cached_property
     def branches(self) -> Formula:
-        """(logit, gamma) -> (left, right), each precise however small. A NaN logit gives NaN on both."""
+        """(logit, gamma) -> (left factor, right factor).
+
+        Each factor is precise however small it is. A NaN logit gives NaN on both.
+        """
         return Formula.trace(self._branches, 2)
 
     @cached_property
     def gradient(self) -> Formula:
-        """(logit, gamma, left mass, right mass) -> (the logit's gradient,). A NaN mass passes even outside the band."""
+        """(logit, gamma, left mass, right mass) -> (the logit's gradient,).
+
+        A NaN mass gives NaN even outside the band.
+        """
         return Formula.trace(lambda *inputs: (self._gradient(*inputs),), 4)
 
     @cached_property
     def taken(self) -> Formula:
-        """(left factor, right factor) -> 1 for each branch that is taken, and else 0. NaN counts as going left."""
+        """(left factor, right factor) -> for each branch, 1 if it is taken and else 0.
+
+        NaN counts as going left.
+        """
         return Formula.trace(self._taken, 2)
 
-    # For kernels that visit every node, where each instruction counts. They take the position t / gamma + 1/2, and
-    # treat NaN as some finite one. A subtree's value is its mass over the probability of its root.
+    # Formulas for kernels that visit every node, where each instruction counts. They treat a NaN
+    # position as some finite one.
 
     @cached_property
     def split(self) -> Formula:
-        """(position, parent's probability) -> the children's, each within rounding of the parent's."""
+        """(position, parent's probability) -> (left child's probability, right child's).
+
+        The error in each is a rounding of the parent's probability, so a tiny one may become 0.
+        """
         return Formula.trace(self._split, 2)
 
     @cached_property
     def exact_split(self) -> Formula:
-        """As `split`, but a child's probability is 0 only if it is not reached."""
+        """As `split`, but a child's probability is 0 only if the child is not reached."""
         return Formula.trace(self._exact_split, 2)
 
     @cached_property
     def merge(self) -> Formula:
-        """(position, parent's probability, left value, right value) -> (value, the position's gradient)."""
+        """The backward step at one split.
+
+        (position, parent's probability, left value, right value) -> (value, position's gradient).
+        """
         return Formula.trace(self._merge, 4)
+
+    # A routing is identified by its name.
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Routing) and self.name == other.name
@@ -129,200 +180,210 @@ class Routing:
     def __repr__(self) -> str:
         return f"Routing.named({self.name!r})"
 
-    def _trace_ahead(self) -> "Routing":
-        """torch.compile can read a cached property but not fill one in, and the reference reads these."""
+    def _prepare_for_compile(self) -> Self:
+        """Trace what the reference reads: torch.compile can read a cached property, not fill it."""
         _ = self.branches, self.taken, self.counting.branches, self.squared.branches
         return self
 
-    def _with_slope(self, u: Value) -> Pair:
-        return self._curve.run(DUAL, (u, 1.0))[0]
+    # The functions that the formulas are traced from. A subclass overrides those that it needs to.
 
-    def _minor(self, logit: Value, gamma: Any) -> Pair:
-        """The smaller factor, which keeps its precision as it nears 0, and gamma · S' / (S (1 - S))."""
+    def _curve_with_slope(self, u: Value) -> Pair:
+        """S(u) and S'(u)."""
+        return value_and_slope(self._curve, u)
+
+    def _smaller_factor(self, logit: Value, gamma: Any) -> Pair:
+        """The smaller of the two factors, and the gain S' / (S (1 - S)) at that position.
+
+        The curve is evaluated at the distance from the nearer edge of the band, so that the factor
+        keeps its precision as it nears 0. Outside the band both results are 0.
+        """
         margin = 0.5 * gamma - abs(logit)
-        factor, slope = self._with_slope(margin * (1 / gamma))
-        factor = where(factor < FLOOR, FLOOR, factor)
-        return where(margin <= 0, 0, factor), where(margin <= 0, 0, slope / (factor * (1 - factor)))
+        factor, slope = self._curve_with_slope(margin * (1 / gamma))
+        factor = where(factor < MIN_FACTOR, MIN_FACTOR, factor)
+        is_outside = margin <= 0
+        smaller = where(is_outside, 0, factor)
+        gain = where(is_outside, 0, slope / (factor * (1 - factor)))
+        return smaller, gain
 
     def _branches(self, logit: Value, gamma: Any) -> Pair:
-        minor, _ = self._minor(logit, gamma)
-        return where(logit >= 0, 1 - minor, minor), where(logit >= 0, minor, 1 - minor)
+        smaller, _ = self._smaller_factor(logit, gamma)
+        leans_left = logit >= 0
+        larger = 1 - smaller
+        return where(leans_left, larger, smaller), where(leans_left, smaller, larger)
 
     def _taken(self, left: Value, right: Value) -> Pair:
-        if self.reaches_everything:  # even where a factor underflows
+        if self.reaches_everything:
+            # A branch is taken even where its factor underflows to 0. Only NaN fails this test.
             return 1.0, where(right >= 0, 1, 0)
         return where(left <= 0, 0, 1), where(right > 0, 1, 0)
 
     def _gradient(self, logit: Value, gamma: Value, left_mass: Value, right_mass: Value) -> Any:
+        # Each mass includes its branch's factor, so the gradient is
+        # (left_mass / left - right_mass / right) · S' / gamma. The gain holds both divisions.
         left, right = self._branches(logit, gamma)
-        return (right * left_mass - left * right_mass) * self._minor(logit, gamma)[1] * (1 / gamma)
+        _, gain = self._smaller_factor(logit, gamma)
+        return (right * left_mass - left * right_mass) * gain * (1 / gamma)
 
-    def _left(self, position: Value) -> Pair:
-        """The left factor and its slope. Outside the band, most polynomials are exact with no help."""
+    def _left_factor(self, position: Value) -> Pair:
+        """The left factor, and its slope with respect to the position."""
         u = apply("saturate", position)
-        factor, slope = self._with_slope(u)
+        factor, slope = self._curve_with_slope(u)
         is_inside = u - u * u > 0
-        ends = [part.tolist() for part in self._sample(np.array([0.0, 1.0]))]
-        is_exact = all(
-            name in ("add", "subtract", "multiply")
-            or (name == "constant" and operands[0] % 0.125 == 0)
-            for name, *operands in self._curve.steps
-        )
-        return (
-            factor if is_exact and ends[0] == [0, 1] else where(is_inside, factor, u),
-            slope if is_exact and ends[1] == [0, 0] else where(is_inside, slope, 0),
-        )
 
-    def _logit(self, position: Value) -> Any:
-        """A logit at gamma 1 that routes alike."""
+        # Outside the band u is 0 or 1, where the factor must equal u and the slope must be 0. Most
+        # polynomials give exactly that, and so save the `where`.
+        ends = np.array([0.0, 1.0])
+        end_factors, end_slopes = sample_curve(self._curve, self._curve_with_slope, ends)
+        is_exact = is_exact_polynomial(self._curve)
+        if not (is_exact and end_factors.tolist() == [0, 1]):
+            factor = where(is_inside, factor, u)
+        if not (is_exact and end_slopes.tolist() == [0, 0]):
+            slope = where(is_inside, slope, 0)
+        return factor, slope
+
+    def _unit_logit(self, position: Value) -> Any:
+        """A logit that, at gamma 1, routes as this position does. It is never NaN."""
         return apply("saturate", position) - 0.5
 
     def _split(self, position: Value, parent: Value) -> Pair:
-        left = parent * self._left(position)[0]
+        factor, _ = self._left_factor(position)
+        left = parent * factor
         return left, parent - left
 
     def _exact_split(self, position: Value, parent: Value) -> Pair:
-        left, right = self._branches(self._logit(position), 1.0)
+        left, right = self._branches(self._unit_logit(position), 1.0)
         return parent * left, parent * right
 
     def _merge(self, position: Value, parent: Value, left: Value, right: Value) -> Pair:
-        factor, slope = self._left(position)
-        return right + factor * (left - right), parent * slope * (left - right)
-
-    def _sample(self, u: np.ndarray) -> list[np.ndarray]:
-        """The curve as it was written, and its slope."""
-        with np.errstate(all="ignore"):
-            results = (
-                self._curve.run(NUMPY, u)[0],
-                Formula.trace(self._with_slope, 1).run(NUMPY, u)[1],
-            )
-        return [np.broadcast_to(result, u.shape) for result in results]
-
-    def _check_curve(self) -> None:
-        u = np.linspace(0, 1, 4097)
-        s, slope = self._sample(u)
-        faults = {
-            "be finite, with a finite slope inside the band": ~np.isfinite(
-                s + np.where(u % 1, slope, 0)
-            ),
-            "be 0 at u = 0 and 1 at u = 1": (u % 1 == 0) & (abs(s - u) > TOLERANCE),
-            "never fall": np.maximum.accumulate(s) - s > TOLERANCE,
-            "have S(1 - u) = 1 - S(u)": abs(s + s[::-1] - 1) > TOLERANCE,
-        }
-        for rule, is_broken in faults.items():
-            if is_broken.any():
-                at = np.flatnonzero(is_broken)[is_broken.sum() // 2]
-                raise ValueError(
-                    f"curve must {rule}, but S({u[at]:g}) = {s[at]:g} and S({1 - u[at]:g}) = {s[~at]:g}"
-                )
+        factor, slope = self._left_factor(position)
+        difference = left - right
+        return right + factor * difference, parent * slope * difference
 
 
 class _SmoothStep(Routing):
+    """The paper's routing: S(u) = 3u² - 2u³."""
+
     def __init__(self) -> None:
-        self.name, self._curve = "smooth_step", Formula.trace(lambda u: (u * u * (3 - 2 * u),), 1)
+        self.name = "smooth_step"
+        self._curve = trace_curve(lambda u: u * u * (3 - 2 * u))
         self.bare_curve = self._curve
 
-    def _with_slope(self, u: Value) -> Pair:
-        """By hand, since sharing u (1 - u) saves the kernels two instructions for each node."""
+    def _curve_with_slope(self, u: Value) -> Pair:
+        # Sharing u (1 - u) between the two saves the kernels two instructions for each node.
         bump = u - u * u
         return u * (u + 2 * bump), 6 * bump
 
 
 class _Logistic(Routing):
-    """sigmoid(6t / gamma), which has smooth-step's slope at 0."""
+    """sigmoid(6 · logit / gamma), which has smooth-step's slope at 0. It has no band."""
 
     reaches_everything = True
+    _STEEPNESS = 6.0
 
     def __init__(self) -> None:
         self.name = "logistic"
 
-    def _minor(self, logit: Value, gamma: Any) -> Pair:
-        odds = apply("decay", abs(logit) * (6 / gamma))
-        return odds / (1 + odds), 6.0
+    def _smaller_factor(self, logit: Value, gamma: Any) -> Pair:
+        odds = apply("decay", abs(logit) * (self._STEEPNESS / gamma))
+        return odds / (1 + odds), self._STEEPNESS
 
-    def _logit(self, position: Value) -> Any:
-        return where(abs(position) >= 0, position - 0.5, 0)
+    def _unit_logit(self, position: Value) -> Any:
+        is_not_nan = abs(position) >= 0
+        return where(is_not_nan, position - 0.5, 0)
 
-    def _left(self, position: Value) -> Pair:
-        minor, gain = self._minor(self._logit(position), 1.0)
-        return self._branches(self._logit(position), 1.0)[0], gain * (minor - minor * minor)
+    def _left_factor(self, position: Value) -> Pair:
+        logit = self._unit_logit(position)
+        smaller, gain = self._smaller_factor(logit, 1.0)
+        left, _ = self._branches(logit, 1.0)
+        return left, gain * (smaller - smaller * smaller)
 
     def _split(self, position: Value, parent: Value) -> Pair:
-        return self._exact_split(position, parent)  # it costs one instruction more
+        # Here the exact split costs only one instruction more.
+        return self._exact_split(position, parent)
 
 
 class _Hard(Routing):
+    """An ordinary decision tree: a row goes left if its logit is at least 0, and else right."""
+
     has_gradient = False
 
     def __init__(self) -> None:
         self.name = "hard"
 
     def _branches(self, logit: Value, gamma: Any) -> Pair:
+        # A NaN logit fails both comparisons, and so becomes the factor.
         left = where(logit >= 0, 1, where(logit < 0, 0, logit))
         return left, 1 - left
 
-    def _gradient(self, *_: Value) -> Any:
+    def _gradient(self, logit: Value, gamma: Value, left_mass: Value, right_mass: Value) -> Any:
         return 0.0
 
 
 class _Counting(_Hard):
+    """See `Routing.counting`. Like hard routing, it has no gradient."""
+
     is_probability = False
 
-    def __init__(self, base: Routing) -> None:
-        self.name, self._base, self.reaches_everything = (
-            f"counting of {base.name}",
-            base,
-            base.reaches_everything,
-        )
+    def __init__(self, original: Routing) -> None:
+        self.name = f"{_COUNTING_PREFIX}{original.name}"
+        self.reaches_everything = original.reaches_everything
+        self._original = original
 
     def _branches(self, logit: Value, gamma: Any) -> Pair:
-        return self._base._taken(*self._base._branches(logit, gamma))
+        left, right = self._original._branches(logit, gamma)
+        return self._original._taken(left, right)
 
 
 class _Squared(Routing):
+    """See `Routing.squared`."""
+
     is_probability = False
 
-    def __init__(self, base: Routing) -> None:
-        self.name, self._base = f"squared of {base.name}", base
-        self.has_gradient, self.reaches_everything = base.has_gradient, base.reaches_everything
+    def __init__(self, original: Routing) -> None:
+        self.name = f"{_SQUARED_PREFIX}{original.name}"
+        self.has_gradient = original.has_gradient
+        self.reaches_everything = original.reaches_everything
+        self._original = original
 
     def _branches(self, logit: Value, gamma: Any) -> Pair:
-        left, right = self._base._branches(logit, gamma)
+        left, right = self._original._branches(logit, gamma)
         return left * left, right * right
 
-    def _gradient(self, *inputs: Value) -> Any:
-        return 2 * self._base._gradient(*inputs)
+    def _gradient(self, logit: Value, gamma: Value, left_mass: Value, right_mass: Value) -> Any:
+        # Squaring a factor doubles the slope of its logarithm.
+        return 2 * self._original._gradient(logit, gamma, left_mass, right_mass)
 
-    def _logit(self, position: Value) -> Any:
-        return self._base._logit(position)
+    def _unit_logit(self, position: Value) -> Any:
+        return self._original._unit_logit(position)
 
     def _split(self, position: Value, parent: Value) -> Pair:
-        factor, _ = self._base._left(position)
+        factor, _ = self._original._left_factor(position)
         return parent * factor**2, parent * (1 - factor) ** 2
 
     def _merge(self, position: Value, parent: Value, left: Value, right: Value) -> Pair:
-        factor, slope = self._base._left(position)
-        left, right = factor * left, (1 - factor) * right
-        return factor * left + (1 - factor) * right, 2 * parent * slope * (left - right)
+        factor, slope = self._original._left_factor(position)
+        scaled_left = factor * left
+        scaled_right = (1 - factor) * right
+        value = factor * scaled_left + (1 - factor) * scaled_right
+        return value, 2 * parent * slope * (scaled_left - scaled_right)
 
 
-SMOOTH_STEP, LOGISTIC, HARD = (kind()._trace_ahead() for kind in (_SmoothStep, _Logistic, _Hard))
+SMOOTH_STEP: Routing = _SmoothStep()._prepare_for_compile()
+LOGISTIC: Routing = _Logistic()._prepare_for_compile()
+HARD: Routing = _Hard()._prepare_for_compile()
+
+# The routings that a user can ask for by name.
 ROUTINGS: dict[str, Routing] = {routing.name: routing for routing in (SMOOTH_STEP, LOGISTIC, HARD)}
-STORED = (
-    SMOOTH_STEP,
-    LOGISTIC,
-    HARD,
-    SMOOTH_STEP.counting,
-    SMOOTH_STEP.squared,
-)  # exported programs hold these places
+
+# Programs that version 0.1 exported give a routing by its index here, so the order must not change.
+ROUTINGS_BY_CODE = (SMOOTH_STEP, LOGISTIC, HARD, SMOOTH_STEP.counting, SMOOTH_STEP.squared)
 
 
 @cache
 def _rebuild(name: str) -> Routing:
-    measure, _, base = name.partition(" of ")
-    if measure in ("counting", "squared"):
-        return getattr(Routing.named(base), measure)
-    primitives: dict[str, Any] = {primitive: partial(apply, primitive) for primitive in DUAL}
-    return Routing(
-        lambda u: parse(name.removeprefix(CURVE)).run(primitives | {"constant": u.lift}, u)[0]
-    )
+    """The routing whose name starts with one of the three prefixes."""
+    if name.startswith(_COUNTING_PREFIX):
+        return Routing.named(name.removeprefix(_COUNTING_PREFIX)).counting
+    if name.startswith(_SQUARED_PREFIX):
+        return Routing.named(name.removeprefix(_SQUARED_PREFIX)).squared
+    return Routing(curve_from_text(name.removeprefix(_CURVE_PREFIX)))
