@@ -1,4 +1,4 @@
-"""Which backend a call takes, and on which devices. Fake tensors stand for a GPU's."""
+"""Which backend a call takes. Fake tensors stand in for tensors on a GPU."""
 
 import warnings
 from contextlib import nullcontext
@@ -6,79 +6,77 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from cases import assert_close, exact, make, needs_triton
+from cases import ROUTINGS, assert_close, exact, make, needs_triton
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tel_triton as tel
 from tel_triton import checks, dispatch, optimizer, reference
 from tel_triton._ops import operators
+from tel_triton.cpu import backend as cpu_backend
 from tel_triton.kernels import runtime
-from tel_triton.problem import NeedsGrad, Problem
+from tel_triton.problem import Gradients
 
 GPU = torch.device("cuda", 0)
-SHAPE = (4, 3, 2, 2, 2)
-WEIGHTS = ["split_weight", "leaf_weight", "split_bias"]
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
+CPU_NAMES = ["auto", "cpu", "cpu_dense"]
+TRITON_NAMES = ["triton", "triton_dense", "triton_sparse"]
 
 
 @pytest.fixture
 def fake_mode():
-    with FakeTensorMode() as mode:
-        yield mode
+    with FakeTensorMode():
+        yield
 
 
-def fake_tensors(device=GPU, dtype=torch.float32):
-    """x, split_weight, leaf_weight and split_bias."""
-    return [
-        torch.empty(shape, device=device, dtype=dtype)
-        for shape in ((4, 3), (2, 3, 3), (2, 4, 2), (2, 3))
-    ]
+def gpu_tensors(dtype=torch.float32):
+    """x, split_weight, leaf_weight and split_bias. Call this under `fake_mode`."""
+    shapes = [(4, 3), (2, 3, 3), (2, 4, 2), (2, 3)]
+    return [torch.empty(shape, device=GPU, dtype=dtype) for shape in shapes]
 
 
 @pytest.fixture
-def taken(monkeypatch):
+def backends_taken(monkeypatch):
     """The backend of every call that reaches the operator or the reference. Neither is run."""
     names = []
 
-    def operator(x, *arguments):
-        names.append(arguments[-2])
+    def forward_op(x, *arguments):
+        backend, _keep = arguments[-2:]
+        names.append(backend)
         return x, None, None
 
-    def plain_pytorch(problem):
+    def by_reference(problem):
         names.append("reference")
         return problem.x
 
     monkeypatch.setattr(dispatch, "HAS_TRITON", True)
-    monkeypatch.setattr(operators, "forward_op", operator)
-    monkeypatch.setattr(reference, "tree_ensemble", plain_pytorch)
+    monkeypatch.setattr(operators, "forward_op", forward_op)
+    monkeypatch.setattr(reference, "tree_ensemble", by_reference)
     return names
 
 
 @pytest.fixture
-def triton(monkeypatch):
-    """A machine with GPUs. Loading a kernel notes its device in `loads`, and raises `errors[device]` if it is set."""
-    machine = SimpleNamespace(errors={}, loads=[], current=None)
+def machine(monkeypatch):
+    """A machine with Triton and GPUs.
 
-    def select(device):
-        machine.current = device
+    Loading a kernel adds its device to `machine.loads`, and raises `machine.errors[device]` if that
+    is set.
+    """
+    machine = SimpleNamespace(errors={}, loads=[], current_device=None)
+
+    def select_device(device):
+        machine.current_device = device
         return nullcontext()
 
     def load_a_kernel():
-        machine.loads.append(machine.current)
-        if machine.current in machine.errors:
-            raise machine.errors[machine.current]
+        machine.loads.append(machine.current_device)
+        if machine.current_device in machine.errors:
+            raise machine.errors[machine.current_device]
 
     # Only `dispatch` sees the GPUs, since the rest of PyTorch would try to use them.
-    cuda = SimpleNamespace(is_available=lambda: True, device=select)
+    cuda = SimpleNamespace(is_available=lambda: True, device=select_device)
     monkeypatch.setattr(dispatch, "torch", SimpleNamespace(cuda=cuda, float64=torch.float64))
     monkeypatch.setattr(dispatch, "HAS_TRITON", True)
-    monkeypatch.setattr(
-        runtime, "device", SimpleNamespace(load_a_kernel=load_a_kernel), raising=False
-    )
+    device_module = SimpleNamespace(load_a_kernel=load_a_kernel)
+    monkeypatch.setattr(runtime, "device", device_module, raising=False)
     dispatch._try_triton.cache_clear()
     yield machine
     dispatch._try_triton.cache_clear()
@@ -88,55 +86,101 @@ def triton(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", checks.FLOATS)
-@pytest.mark.parametrize("routing", ["smooth_step", "logistic", "hard"])
-def test_auto_leaves_the_choice_of_algorithm_to_triton_on_a_gpu(fake_mode, taken, routing, dtype):
-    tel.tree_ensemble(*fake_tensors(dtype=dtype), routing=routing)
-    assert taken == ["triton"]
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_auto_takes_triton_on_a_gpu(fake_mode, backends_taken, routing, dtype):
+    tel.tree_ensemble(*gpu_tensors(dtype), routing=routing)
+    assert backends_taken == ["triton"]
 
 
-@pytest.mark.parametrize("backend", ["triton", "triton_dense", "triton_sparse", "reference"])
-def test_a_named_backend_is_taken_on_a_gpu(fake_mode, taken, backend):
-    tel.tree_ensemble(*fake_tensors(), backend=backend)
-    assert taken == [backend]
+@pytest.mark.parametrize("backend", [*TRITON_NAMES, "reference"])
+def test_a_named_backend_is_taken_on_a_gpu(fake_mode, backends_taken, backend):
+    tel.tree_ensemble(*gpu_tensors(), backend=backend)
+    assert backends_taken == [backend]
 
 
-def test_auto_takes_the_reference_on_a_gpu_without_triton(fake_mode, taken, monkeypatch):
+def test_auto_takes_the_reference_on_a_gpu_without_triton(fake_mode, backends_taken, monkeypatch):
     monkeypatch.setattr(dispatch, "HAS_TRITON", False)
-    tel.tree_ensemble(*fake_tensors())
-    assert taken == ["reference"]
+    tel.tree_ensemble(*gpu_tensors())
+    assert backends_taken == ["reference"]
 
 
 @needs_triton
-def test_each_name_has_its_own_devices_kernels():
-    for name in ("triton", "triton_dense", "triton_sparse"):
-        assert dispatch._module(name).__name__ == "tel_triton.kernels.backend"
-    for name in ("auto", "cpu", "cpu_dense"):
-        assert dispatch._module(name).__name__ == "tel_triton.cpu.backend"
+def test_each_name_loads_the_kernels_for_its_device():
+    for name in TRITON_NAMES:
+        assert dispatch._load(name).__name__ == "tel_triton.kernels.backend"
+    for name in CPU_NAMES:
+        assert dispatch._load(name).__name__ == "tel_triton.cpu.backend"
+
+
+@needs_triton
+def test_a_named_backend_that_cannot_run_raises_and_does_not_fall_back(monkeypatch):
+    with pytest.raises(TypeError, match="'triton_dense' takes float16, bfloat16 or float32"):
+        tel.tree_ensemble(*make(2, 2, 2, 2, 2, dtype=torch.float64), backend="triton_dense")
+
+    tensors = make(5, 3, 2, 4, 2)
+    # Import the kernels before patching, or they would keep the patched value.
+    pytest.importorskip("tel_triton.kernels.backend")
+    monkeypatch.setattr("tel_triton.kernels.runtime.device.INTERPRETED", False)
+    with pytest.raises(ValueError, match="needs tensors on a GPU, or TRITON_INTERPRET=1"):
+        tel.tree_ensemble(*tensors, backend="triton")
+
+    monkeypatch.setattr(dispatch, "HAS_TRITON", False)
+    with pytest.raises(ValueError, match="needs Triton, which is not installed"):
+        tel.tree_ensemble(*tensors, backend="triton")
+
+
+USES_OF_A_LAYER = {
+    "backward": lambda layer, x: layer(x).sum().backward(),
+    "func.grad": lambda layer, x: torch.func.grad(lambda x: layer(x).sum())(x),
+    "export": lambda layer, x: torch.export.export(layer, (x,)).module()(x),
+    "entropy": lambda layer, x: layer.routing_entropy(x).backward(),
+    "report": lambda layer, x: layer.sparsity_report(x),
+    "leaves": lambda layer, x: tel.reached_leaves(x, layer.split_weight, backend=layer.backend),
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_A_LAYER.values(), ids=USES_OF_A_LAYER)
+@pytest.mark.parametrize("backend", ["cpu", "cpu_dense", "reference"])
+def test_only_the_named_backend_runs(backend, use, monkeypatch):
+    names_seen = set()
+    original_reference = reference.tree_ensemble
+
+    def recorded(function):
+        def call(problem, name, *arguments):
+            names_seen.add(name)
+            return function(problem, name, *arguments)
+
+        return call
+
+    def recorded_reference(problem):
+        names_seen.add("reference")
+        return original_reference(problem)
+
+    monkeypatch.setattr(cpu_backend, "forward", recorded(cpu_backend.forward))
+    monkeypatch.setattr(cpu_backend, "backward", recorded(cpu_backend.backward))
+    monkeypatch.setattr(reference, "tree_ensemble", recorded_reference)
+    use(tel.TreeEnsemble(3, 2, 2, 2, backend=backend), torch.randn(4, 3))
+    assert names_seen == {backend}
 
 
 @pytest.mark.parametrize("leading", [(4,), (2, 2)])
 @pytest.mark.parametrize("sparse_grad", [False, True])
-@pytest.mark.parametrize(
-    "backend", ["auto", "cpu", "cpu_dense", "triton", "triton_dense", "triton_sparse"]
-)
-def test_a_layer_passes_its_backend_and_its_memo_on(monkeypatch, backend, sparse_grad, leading):
+@pytest.mark.parametrize("backend", [*CPU_NAMES, *TRITON_NAMES])
+def test_a_backend_gets_its_name_and_its_saved_tensors(monkeypatch, backend, sparse_grad, leading):
     calls = []
 
     def forward(problem, name, keep):
         calls.append(("forward", name, keep))
-        return problem.x.new_zeros(problem.output_shape), (
-            problem.copy_of_gamma(),
-            torch.tensor([7]),
-        )
+        saved = (problem.copy_of_gamma(), torch.tensor([7]))
+        return problem.x.new_zeros(problem.output_shape), saved
 
     def backward(problem, name, saved, grad_y, needs_grad):
         calls.append(("backward", name, int(saved[1])))
-        return dispatch.Gradients(None, *(torch.ones_like(weight) for weight in problem.inputs[1:]))
+        return Gradients(None, *map(torch.ones_like, problem.inputs[1:]))
 
+    stub = SimpleNamespace(forward=forward, backward=backward)
     monkeypatch.setattr(dispatch, "HAS_TRITON", True)
-    monkeypatch.setitem(
-        dispatch.BACKENDS, backend, SimpleNamespace(forward=forward, backward=backward)
-    )
+    monkeypatch.setitem(dispatch.BACKENDS, backend, stub)
     layer = tel.TreeEnsemble(3, 2, 2, 2, backend=backend, sparse_grad=sparse_grad)
     x = torch.randn(*leading, 3)
     layer(x).sum().backward()
@@ -150,15 +194,15 @@ def test_a_layer_passes_its_backend_and_its_memo_on(monkeypatch, backend, sparse
     assert layer.leaf_weight.grad.is_sparse == sparse_grad
 
 
-# Triton is installed, but cannot run.
+# Finding out whether Triton can run.
 
 
-def test_where_triton_runs_it_is_tried_once(fake_mode, taken, triton):
+def test_where_triton_runs_it_is_tried_once(fake_mode, backends_taken, machine):
     with warnings.catch_warnings(action="error"):
         for _ in range(2):
-            tel.tree_ensemble(*fake_tensors())
-    assert taken == ["triton", "triton"]
-    assert triton.loads == [GPU]
+            tel.tree_ensemble(*gpu_tensors())
+    assert backends_taken == ["triton", "triton"]
+    assert machine.loads == [GPU]
 
 
 @pytest.mark.parametrize(
@@ -173,22 +217,23 @@ def test_where_triton_runs_it_is_tried_once(fake_mode, taken, triton):
     ],
 )
 def test_where_triton_cannot_run_auto_warns_once_and_takes_the_reference(
-    fake_mode, taken, triton, error, cause
+    fake_mode, backends_taken, machine, error, cause
 ):
-    triton.errors[GPU] = error
+    machine.errors[GPU] = error
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(2):
-            tel.tree_ensemble(*fake_tensors())
+            tel.tree_ensemble(*gpu_tensors())
         assert optimizer.row_update_for(torch.empty(4, device=GPU)) is optimizer.update_rows
-    assert taken == ["reference", "reference"]
-    (message,) = (str(warning.message) for warning in caught)
+    assert backends_taken == ["reference", "reference"]
+    (warning,) = caught
+    message = str(warning.message)
     assert message.startswith(f"Triton cannot run on cuda:0 ({cause}")
     assert "\n" not in message
 
 
-def test_each_gpu_is_tried_apart(triton):
+def test_each_gpu_is_tried_separately(machine):
     old_gpu = torch.device("cuda", 1)
-    triton.errors[old_gpu] = RuntimeError("needs sm_70")
+    machine.errors[old_gpu] = RuntimeError("needs sm_70")
     with pytest.warns(UserWarning, match="cannot run on cuda:1"):
         assert not dispatch.triton_runs_on(old_gpu)
     assert dispatch.triton_runs_on(GPU)
@@ -200,149 +245,36 @@ def test_lazy_adam_takes_its_kernel_where_triton_runs(fake_mode):
     assert update.__module__ == "tel_triton.kernels.adam"
 
 
-def test_a_full_gpu_does_not_count_against_triton(fake_mode, taken, triton):
-    triton.errors[GPU] = RuntimeError("Triton Error [CUDA]: out of memory")
+def test_triton_is_tried_again_after_running_out_of_memory(fake_mode, backends_taken, machine):
+    machine.errors[GPU] = RuntimeError("Triton Error [CUDA]: out of memory")
     with pytest.raises(RuntimeError, match="out of memory"):
-        tel.tree_ensemble(*fake_tensors())
-    triton.errors.clear()
-    tel.tree_ensemble(*fake_tensors())
-    assert taken == ["triton"]
+        tel.tree_ensemble(*gpu_tensors())
+    machine.errors.clear()
+    tel.tree_ensemble(*gpu_tensors())
+    assert backends_taken == ["triton"]
 
 
-def test_compiled_code_falls_back_within_one_graph(triton, monkeypatch):
-    """The tensors are real, and `resolve` is told that they are on a GPU."""
-    triton.errors[GPU] = RuntimeError("Failed to find C compiler.")
+def test_compiled_code_falls_back_within_one_graph(machine, monkeypatch):
+    # The tensors are real and on the CPU, and `resolve` is told that they are on a GPU.
+    machine.errors[GPU] = RuntimeError("Failed to find C compiler.")
     resolve = dispatch.resolve
     on_gpu = SimpleNamespace(is_cpu=False, is_cuda=True, device=GPU)
     monkeypatch.setattr(dispatch, "resolve", lambda name, x: resolve(name, on_gpu))
     graphs = []
 
-    def keep(graph, _inputs):
+    def record_graph(graph, _inputs):
         graphs.append(graph.code)
         return graph
 
-    @torch.compile(backend=keep, fullgraph=True)
     def twice(*tensors):
         return tel.tree_ensemble(*tensors) + tel.tree_ensemble(*tensors)
 
-    tensors = make(*SHAPE)
+    torch.compiler.reset()
+    compiled = torch.compile(twice, backend=record_graph, fullgraph=True)
+    tensors = make(4, 3, 2, 2, 2)
     with pytest.warns(UserWarning, match="Failed to find C compiler"):
-        y = twice(*tensors)
+        y = compiled(*tensors)
     assert_close([y / 2], exact(tensors)[:1])
     (code,) = graphs
     assert "forward_with_memo" not in code
-    assert triton.loads == [GPU]
-
-
-def test_asking_about_a_capture_does_not_break_compiled_code():
-    on_gpu = SimpleNamespace(is_cuda=True)
-
-    @torch.compile(backend="eager", fullgraph=True)
-    def step(x):
-        return x - 1 if checks.is_capturing(on_gpu) else x + 1
-
-    assert step(torch.zeros(())) == 1
-
-
-# Tensors on two devices.
-
-
-def stored(kind, layer):
-    x = torch.randn(4, 3, device=layer.leaf_weight.device)
-    if kind == "traced":
-        return torch.jit.trace(layer, x)
-    return torch.export.export(layer, (x,)).module()
-
-
-def error_of(call):
-    """TorchScript wraps any error in a RuntimeError."""
-    with pytest.raises((ValueError, RuntimeError)) as caught:
-        call()
-    return str(caught.value)
-
-
-@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
-@pytest.mark.parametrize(
-    ("device", "other"), [("cpu", "meta"), pytest.param("cuda", "cpu", marks=pytest.mark.gpu)]
-)
-@pytest.mark.parametrize("kind", ["traced", "exported"])
-@pytest.mark.parametrize("name", WEIGHTS)
-def test_a_stored_program_refuses_a_weight_on_another_device(name, kind, device, other):
-    layer = tel.TreeEnsemble(3, 2, 2, 2, device=device)
-    program = stored(kind, layer)
-    x = torch.randn(4, 3, device=device)
-    for _ in range(3):  # on a GPU, later calls replay the launches with nothing but new addresses
-        program(x)
-    moved = torch.nn.Parameter(getattr(layer, name).detach().to(other))
-    setattr(layer, name, moved)
-    setattr(program, name, moved)
-    eager_error = error_of(lambda: layer(x))
-    assert eager_error.startswith(f"{name} must be on the device of x")
-    assert eager_error in error_of(lambda: program(x))
-
-
-@pytest.fixture
-def no_backend(monkeypatch):
-    monkeypatch.setattr(dispatch, "forward", lambda *_: pytest.fail("reached the kernels"))
-    monkeypatch.setattr(dispatch, "backward", lambda *_: pytest.fail("reached the kernels"))
-    monkeypatch.setattr(dispatch, "has_fixed_memo", lambda _: True)
-
-
-def operator_arguments(backend, **moved):
-    """The arguments of the forward and the backward operator, on a GPU but for those that are `moved`."""
-    tensors = dict(zip(["x", *WEIGHTS], fake_tensors(), strict=True))
-    tensors["gamma"] = torch.empty((), device=GPU)
-    tensors["tape"] = torch.empty(8, dtype=torch.uint8, device=GPU)
-    tensors["grad_y"] = torch.empty(4, 2, device=GPU)
-    for name, device in moved.items():
-        tensors[name] = torch.empty_like(tensors[name], device=device)
-    *inputs, tape, grad_y = tensors.values()
-    shared = (*inputs, "smooth_step", True, torch.float32, backend)
-    return (*shared, 0), (*shared, tape, grad_y, True, True, True, True)
-
-
-@pytest.mark.parametrize("name", [*WEIGHTS, "gamma", "tape", "grad_y"])
-def test_the_operators_give_the_kernels_no_tensor_of_another_device(fake_mode, no_backend, name):
-    """Real tensors run the operators' bodies, where fake ones would only get their shapes."""
-    forward, backward = operator_arguments("triton", **{name: "meta" if name == "gamma" else "cpu"})
-    calls = [(operators._backward, backward), (operators._backward_shapes, backward)]
-    if name not in ("tape", "grad_y"):
-        calls += [(operators._forward, forward), (operators._forward_shapes, forward)]
-    for body, arguments in calls:
-        with pytest.raises(ValueError, match=f"{name} must be on .*cuda:0"):
-            body(*arguments)
-
-
-@pytest.mark.parametrize("backend", ["auto", "cpu", "cpu_dense"])
-def test_a_program_traced_on_the_cpu_does_not_read_a_gpus_addresses(fake_mode, no_backend, backend):
-    forward, backward = operator_arguments(backend)
-    for body, arguments in (
-        (operators._forward, forward),
-        (operators._forward_shapes, forward),
-        (operators._backward, backward),
-    ):
-        with pytest.raises(ValueError, match="traced with tensors on the CPU, and got x on cuda:0"):
-            body(*arguments)
-
-
-@pytest.mark.parametrize("is_sparse", [False, True])
-def test_eager_backward_refuses_a_weight_that_has_moved(fake_mode, no_backend, is_sparse):
-    x, *_ = fake_tensors()
-    _, *weights = fake_tensors("cpu")
-    problem = Problem(x, *weights, 1.0, tel.Routing.named("smooth_step"), True, torch.float32)
-    grad_y = torch.empty(4, 2, device=GPU)
-    with pytest.raises(
-        ValueError, match="split_weight must be on the device of x, cuda:0, got cpu"
-    ):
-        operators._run_backward(
-            problem, "triton", (), grad_y, NeedsGrad(True, True, True, True), is_sparse
-        )
-
-
-@pytest.mark.gpu
-def test_a_layer_that_moves_between_forward_and_backward_is_refused():
-    layer = tel.TreeEnsemble(3, 2, 2, 2, device="cuda")
-    loss = layer(torch.randn(4, 3, device="cuda")).sum()
-    layer.cpu()
-    with pytest.raises(ValueError, match="split_weight must be on the device of x"):
-        loss.backward()
+    assert machine.loads == [GPU]

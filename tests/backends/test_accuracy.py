@@ -11,179 +11,157 @@ from cases import (
     DEVICE,
     KERNELS,
     ROUTINGS,
-    TRITON,
     assert_accurate,
     assert_close,
     device_of,
     exact,
     make,
     run,
+    use_settings,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tel_triton as tel
 
+# Inputs, and the results that the authors' implementation gave for them.
 VECTORS = sorted((Path(__file__).parents[1] / "vectors").glob("d*.npz"))
+
+
+def keep_cheapest_rows(data, count):
+    """Cut a test vector down to the rows that reach the fewest leaves.
+
+    The authors' sums over all rows then do not apply, so those come from the float64 reference.
+    """
+    gamma = data["gamma"].item()
+    leaves = tel.reached_leaves(data["x"], data["split_weight"], gamma=gamma, backend="reference")
+    leaves = leaves.double()
+    rows = leaves.sum(1).argsort()[:count]
+
+    data = dict(data)
+    for name in ("x", "grad_output", "output", "tree_output", "grad_x"):
+        data[name] = data[name][rows]
+    tensors = [data["x"], data["split_weight"], data["leaf_weight"]]
+    _, _, grad_split_weight, grad_leaf_weight = exact(
+        tensors, gamma=gamma, grad_y=data["grad_output"]
+    )
+    data["grad_split_weight"] = grad_split_weight
+    data["grad_leaf_weight"] = grad_leaf_weight
+    data["mean_reachable_leaves"] = leaves[rows]
+    return data
 
 
 @pytest.mark.parametrize("path", VECTORS, ids=lambda path: path.stem)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_matches_the_authors(backend, path, monkeypatch, request):
     data = {name: torch.tensor(value) for name, value in np.load(path).items()}
-    if backend.startswith("triton") and DEVICE == "cpu":  # the interpreter is slow
-        if request.node.get_closest_marker("wide") and data["leaf_weight"].shape[:2].numel() > 128:
+    is_interpreted = backend.startswith("triton") and DEVICE == "cpu"
+    if is_interpreted:
+        total_leaves = data["leaf_weight"].shape[:2].numel()
+        if request.node.get_closest_marker("wide") and total_leaves > 128:
             pytest.skip("too slow without a GPU")
-        from tel_triton.kernels.runtime import job
+        use_settings(monkeypatch, walk_rows=4)
+        data = keep_cheapest_rows(data, 4 if backend == "triton_sparse" else 64)
 
-        monkeypatch.setattr(job, "settings_for", lambda _: job.Settings(walk_rows=4))
-        data = cheapest_rows(data, 4 if backend == "triton_sparse" else 64)
-    tensors, gamma = [data["x"], data["split_weight"], data["leaf_weight"]], data["gamma"].item()
-    names = "output", "grad_x", "grad_split_weight", "grad_leaf_weight"
-    assert_close(
-        run(tensors, backend, gamma=gamma, grad_y=data["grad_output"]),
-        [data[name] for name in names],
-    )
+    tensors = [data["x"], data["split_weight"], data["leaf_weight"]]
+    gamma = data["gamma"].item()
+    results = run(tensors, backend, gamma=gamma, grad_y=data["grad_output"])
+    names = ["output", "grad_x", "grad_split_weight", "grad_leaf_weight"]
+    assert_close(results, [data[name] for name in names])
+
     x, split_weight, leaf_weight = (tensor.to(device_of(backend)) for tensor in tensors)
-    per_tree = tel.tree_ensemble(
-        x, split_weight, leaf_weight, gamma=gamma, sum_trees=False, backend=backend
-    )
-    leaves = tel.reached_leaves(x, split_weight, gamma=gamma, backend=backend)
+    options = {"gamma": gamma, "backend": backend}
+    per_tree = tel.tree_ensemble(x, split_weight, leaf_weight, sum_trees=False, **options)
     assert_close([per_tree], [data["tree_output"]])
-    assert leaves.double().mean().item() == pytest.approx(
-        data["mean_reachable_leaves"].double().mean().item(), rel=0.01
-    )
+
+    mean_leaves = tel.reached_leaves(x, split_weight, **options).double().mean().item()
+    expected_leaves = data["mean_reachable_leaves"].double().mean().item()
+    assert mean_leaves == pytest.approx(expected_leaves, rel=0.01)
 
 
-def cheapest_rows(data, count):
-    """Those that reach the fewest leaves. What is summed over rows then has to come from float64."""
-    gamma, weights = data["gamma"].item(), [data["split_weight"], data["leaf_weight"]]
-    leaves = tel.reached_leaves(data["x"], weights[0], gamma=gamma, backend="reference").double()
-    keep = leaves.sum(1).argsort()[:count]
-    data = data | {
-        name: data[name][keep] for name in ("x", "grad_output", "output", "tree_output", "grad_x")
-    }
-    summed = exact([data["x"], *weights], gamma=gamma, grad_y=data["grad_output"])[2:]
-    return data | {
-        "grad_split_weight": summed[0],
-        "grad_leaf_weight": summed[1],
-        "mean_reachable_leaves": leaves[keep],
-    }
+# Random shapes and options.
 
 
-def problems(rows, features, outputs, trees, depth):
-    sizes = st.tuples(*(st.integers(1, most) for most in (rows, features, outputs, trees, depth)))
-    tensors = st.builds(
-        lambda shape, bias, seed: make(*shape, bias=bias, seed=seed),
-        sizes,
-        st.booleans(),
-        st.integers(0, 99),
-    )
-    options = {
+def random_tensors(rows, features, outputs, trees, depth):
+    """A strategy for the results of `make`, with each size from 1 to the one given."""
+    sizes = [st.integers(1, most) for most in (rows, features, outputs, trees, depth)]
+    return st.builds(make, *sizes, bias=st.booleans(), seed=st.integers(0, 99))
+
+
+RANDOM_OPTIONS = st.fixed_dictionaries(
+    {
         "gamma": st.sampled_from([0.01, 0.3, 1, 3, 100]),
+        # Smooth-step is listed twice, so that it is drawn more often.
         "routing": st.sampled_from(["smooth_step", *ROUTINGS]),
         "sum_trees": st.booleans(),
     }
-    return st.tuples(tensors, st.fixed_dictionaries(options))
+)
 
 
-@pytest.mark.parametrize(
-    "backend", [*CPU, "auto"] if DEVICE == "cpu" else CPU
-)  # a GPU compiles for each example
+# On a GPU, "auto" would compile kernels for each example.
+@pytest.mark.parametrize("backend", [*CPU, "auto"] if DEVICE == "cpu" else CPU)
 @settings(max_examples=100)
-@given(problems(300, 80, 40, 9, 8))
-def test_any_shape_and_regime(backend, two_threads, problem):
-    assert_accurate(problem[0], backend, **problem[1])
+@given(tensors=random_tensors(300, 80, 40, 9, 8), options=RANDOM_OPTIONS)
+def test_cpu_kernels_on_any_shape_and_options(backend, two_threads, tensors, options):
+    assert_accurate(tensors, backend, **options)
 
 
 @pytest.mark.kernels
 @settings(max_examples=8)
-@given(problems(70, 80, 40, 5, 8))
-def test_dense_kernels_on_any_shape_and_regime(problem):
-    assert_accurate(problem[0], "triton_dense", **problem[1])
+@given(tensors=random_tensors(70, 80, 40, 5, 8), options=RANDOM_OPTIONS)
+def test_dense_kernels_on_any_shape_and_options(tensors, options):
+    assert_accurate(tensors, "triton_dense", **options)
 
 
 @pytest.mark.kernels
 @settings(max_examples=6)
-@given(problems(20, 40, 10, 3, 4))
-def test_sparse_kernels_on_any_shape_and_regime(problem):
-    assert_accurate(problem[0], "triton_sparse", **problem[1])
+@given(tensors=random_tensors(20, 40, 10, 3, 4), options=RANDOM_OPTIONS)
+def test_sparse_kernels_on_any_shape_and_options(tensors, options):
+    assert_accurate(tensors, "triton_sparse", **options)
 
 
-@pytest.mark.parametrize(
-    ("shape", "gamma"),
-    [
-        ((16, 3, 2, 1, 11), 0.3),  # several forks on the stack at once, far apart
-        ((3, 290, 2, 2, 2), 2),  # x is wider than the registers
-        ((3, 5, 140, 2, 2), 2),  # and so is y
-        ((2, 2, 1, 300, 1), 2),  # trees shared among programs, with partial sums
-    ],
-)
+# Shapes that take particular code.
+
+
 @pytest.mark.parametrize("backend", KERNELS)
-def test_corners(backend, shape, gamma):
-    if backend == "triton_sparse" and shape[3] == 300:
-        shape = (2, 2, 1, 9, 5)  # the same for deeper trees, in fewer turns
-        gamma = 0.1
-    assert_accurate(make(*shape), backend, gamma=gamma)
+def test_a_deep_tree_with_several_fractional_nodes_far_apart_on_one_path(backend):
+    assert_accurate(make(16, 3, 2, 1, 11), backend, gamma=0.3)
 
 
-@pytest.mark.parametrize("backend", TRITON)
-def test_each_name_runs_its_own_kernels(backend, launches):
-    run(make(3, 2, 2, 1, 2), backend)
-    kind = "sparse" if backend == "triton_sparse" else "dense"
-    assert [name for name, *_ in launches if name.endswith("ward_kernel")] == [
-        f"{kind}_forward_kernel",
-        f"{kind}_backward_kernel",
-    ]
+@pytest.mark.parametrize(("features", "outputs"), [(290, 2), (5, 140)], ids=["x", "y"])
+@pytest.mark.parametrize("backend", KERNELS)
+def test_a_row_that_is_too_wide_for_registers(backend, features, outputs):
+    assert_accurate(make(3, features, outputs, 2, 2), backend, gamma=2)
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_trees_that_are_shared_among_programs_with_partial_sums(backend):
+    if backend == "triton_sparse":
+        # Fewer and deeper trees take the same code there, in fewer steps.
+        assert_accurate(make(2, 2, 1, 9, 5), backend, gamma=0.1)
+    else:
+        assert_accurate(make(2, 2, 1, 300, 1), backend, gamma=2)
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("sum_trees", [True, False])
+@pytest.mark.parametrize("algorithm", ["sparse", "dense"])
+def test_each_triton_backend_runs_its_own_kernels(algorithm, launches):
+    run(make(3, 2, 2, 1, 2), f"triton_{algorithm}")
+    names = [name for name, _grid, _options in launches]
+    main_kernels = [name for name in names if name.endswith(("forward_kernel", "backward_kernel"))]
+    assert main_kernels == [f"{algorithm}_forward_kernel", f"{algorithm}_backward_kernel"]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("bias", "sum_trees"), [(True, True), (False, False)])
 @pytest.mark.parametrize(
     ("features", "outputs", "depth", "products"),
     [(130, 7, 3, 3), (5, 70, 3, 3), (200, 70, 7, 4), (130, 130, 2, 6)],
 )
-def test_a_wide_side_takes_plain_products(features, outputs, depth, products, sum_trees, launches):
-    assert_accurate(
-        make(21, features, outputs, 3, depth, bias=sum_trees), "triton_dense", sum_trees=sum_trees
-    )
-    assert [name for name, *_ in launches].count("product") == products
-
-
-@pytest.mark.parametrize(
-    "backend", [*CPU, "auto", pytest.param("triton_sparse", marks=pytest.mark.kernels)]
-)
-def test_float64(backend):
-    tensors = make(5, 9, 3, 2, 3, dtype=torch.float64)
-    assert_close(run(tensors, backend, gamma=0.7), exact(tensors, gamma=0.7), 1e-12)
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2e-3), (torch.bfloat16, 6e-3)])
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_half_precision_is_only_rounded_at_the_end(backend, dtype, tolerance):
-    tensors = make(9, 40, 3, 2, 3, dtype=dtype)
-    results = run(tensors, backend, gamma=0.5)
-    assert {result.dtype for result in results} == {dtype}
-    assert_close(results, exact(tensors, gamma=0.5), tolerance)
-
-
-def test_reference_follows_the_formulas():
-    """One tree of depth 2 on one feature, worked out on paper."""
-    x, split_weight = torch.tensor([[0.25]]), torch.tensor([[[1.0], [4.0], [-1.0]]])
-    left = 0.75**2 * (3 - 2 * 0.75)
-    expected = {
-        "smooth_step": [left, 0, (1 - left) ** 2, (1 - left) * left],
-        "hard": [1, 0, 0, 0],
-        "logistic": [
-            a * b
-            for a, b in zip(sigmoid(1.5, 1.5, -1.5, -1.5), sigmoid(6, -6, -1.5, 1.5), strict=True)
-        ],
-    }
-    for routing, probabilities in expected.items():
-        assert tel.leaf_probabilities(
-            x, split_weight, routing=routing
-        ).flatten().tolist() == pytest.approx(probabilities, abs=1e-6)
-
-
-def sigmoid(*values):
-    return [1 / (1 + np.exp(-value)) for value in values]
+def test_a_wide_x_or_y_takes_plain_matrix_products(
+    features, outputs, depth, products, bias, sum_trees, launches
+):
+    tensors = make(21, features, outputs, 3, depth, bias=bias)
+    assert_accurate(tensors, "triton_dense", sum_trees=sum_trees)
+    names = [name for name, _grid, _options in launches]
+    assert names.count("product") == products

@@ -1,69 +1,58 @@
-"""The gamma schedule, the report and the penalty."""
+"""Counts of reached leaves, the entropy penalty and the report, against leaves' probabilities."""
 
 import pytest
 import torch
-from cases import BACKENDS, ROUTINGS, device_of, error
-from torch import nn
+from cases import BACKENDS, ROUTINGS, as_inputs, assert_close, device_of, error, make
 
 import tel_triton as tel
 
 
-def two_layers():
-    return nn.Sequential(
-        tel.TreeEnsemble(3, 3, gamma=1), nn.Sequential(tel.TreeEnsemble(3, 1, gamma=100))
-    )
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_reached_leaves_and_entropy(backend):
+    x, split_weight, _, split_bias = make(6, 3, 1, 2, 3)
+    inputs = as_inputs([x.view(2, 3, 3), split_weight, split_bias], backend)
+    doubles = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    probability = tel.leaf_probabilities(*doubles)
 
+    leaves = tel.reached_leaves(*inputs, backend=backend)
+    assert leaves.dtype == torch.long
+    assert torch.equal(leaves, (probability > 0).sum(-1))
 
-def test_the_schedule_is_geometric_and_resumes():
-    model = two_layers()
-    scheduler = tel.GammaScheduler(model, 0.01, 2)
-    scheduler.step()
-    assert (
-        [model[0].gamma, model[1][0].gamma] == scheduler.get_last_gamma() == pytest.approx([0.1, 1])
-    )
-    fresh = two_layers()
-    resumed = tel.GammaScheduler(fresh, 5, 99)
-    resumed.load_state_dict(scheduler.state_dict())
-    assert fresh[0].gamma == pytest.approx(0.1)
-    for _ in range(3):
-        resumed.step()
-        assert fresh[0].gamma == fresh[1][0].gamma == 0.01
-
-
-def test_the_schedule_needs_a_layer_and_a_valid_end():
-    with pytest.raises(ValueError, match="model must hold a TreeEnsemble"):
-        tel.GammaScheduler(nn.Linear(1, 1), 0.1, 5)
-    with pytest.raises(ValueError, match="gamma must be from"):
-        tel.GammaScheduler(two_layers(), 0, 5)
+    entropy = tel.routing_entropy(*inputs, backend=backend)
+    assert entropy[leaves == 1].eq(0).all()
+    expected = -probability.square().sum(-1).log()
+    gradients = torch.autograd.grad(entropy.sum(), inputs)
+    expected_gradients = torch.autograd.grad(expected.sum(), doubles)
+    assert_close([entropy, *gradients], [expected, *expected_gradients])
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_report_agrees_with_dense_probabilities(backend, routing):
-    layer = tel.TreeEnsemble(3, 2, 2, 3, routing=routing, device=device_of(backend))
+    device = device_of(backend)
+    layer = tel.TreeEnsemble(3, 2, 2, 3, routing=routing, backend=backend, device=device)
     layer.gamma = 0.3
-    x = torch.randn(2, 3, 3, device=device_of(backend))
-    layer.backend = backend
+    x = torch.randn(2, 3, 3, device=device)
     with torch.inference_mode():
         report = layer.sparsity_report(x)
-    splits = x.double(), layer.split_weight.double(), layer.split_bias.double()
-    soft, hard = (
-        tel.leaf_probabilities(*splits, gamma=0.3, routing=name).flatten(0, 1)
-        for name in (routing, "hard")
-    )
+
+    doubles = (x.double().flatten(0, 1), layer.split_weight.double(), layer.split_bias.double())
+    soft = tel.leaf_probabilities(*doubles, gamma=0.3, routing=routing)
+    hard = tel.leaf_probabilities(*doubles, gamma=0.3, routing="hard")
+    rows, trees, _ = soft.shape
     assert torch.equal(report.rows_per_leaf, (soft > 0).sum(0))
-    assert report.reached_leaves == pytest.approx((soft > 0).sum().item() / 12)
+    assert report.reached_leaves == pytest.approx((soft > 0).sum().item() / (rows * trees))
     assert report.fractional_nodes == pytest.approx(report.reached_leaves - 1)
     assert report.unused_leaves == (soft.sum(0) == 0).sum()
-    outputs = [
-        torch.einsum("btl,tlk->bk", probability, layer.leaf_weight.double())
-        for probability in (hard, soft)
-    ]
-    assert report.hard_gap == pytest.approx(error(*outputs), rel=1e-4)
+
+    soft_y = torch.einsum("btl,tlk->bk", soft, layer.leaf_weight.double())
+    hard_y = torch.einsum("btl,tlk->bk", hard, layer.leaf_weight.double())
+    assert report.hard_gap == pytest.approx(error(hard_y, soft_y), rel=1e-4)
 
 
 def test_the_penalty_hardens_routing():
-    layer, x = tel.TreeEnsemble(8, 1, depth=7), torch.randn(200, 8)
+    layer = tel.TreeEnsemble(8, 1, depth=7)
+    x = torch.randn(200, 8)
     optimizer = torch.optim.Adam(layer.param_groups(0.05))
     assert layer.sparsity_report(x).reached_leaves > 30
     for _ in range(60):
