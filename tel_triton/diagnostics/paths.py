@@ -49,7 +49,7 @@ def leaf_probabilities(
     routing = Routing.named(routing)
     trees, splits, features = split_weight.shape
     logit = reference.logits(x.reshape(-1, features), split_weight, split_bias, routing)
-    probability = _nodes(logit, gamma, routing, leaves_only=True)
+    probability = _node_probabilities(logit, gamma, routing, leaves_only=True)
     return probability.reshape(*x.shape[:-1], trees, splits + 1).to(x.dtype)
 
 
@@ -114,9 +114,9 @@ def _path_from_every_node(
     logit = reference.logits(x, split_weight, split_bias, routing)
     # The probabilities cannot tell which nodes are reached. A reached node's may underflow to 0,
     # and the right child of a split with a NaN logit has NaN though it is not reached.
-    is_reached = _nodes(logit.detach(), gamma, routing.counting)
+    is_reached = _node_probabilities(logit.detach(), gamma, routing.counting)
     row, tree, node = is_reached.nonzero().T.contiguous().unbind()
-    probability = _nodes(logit, gamma, routing)[row, tree, node]
+    probability = _node_probabilities(logit, gamma, routing)[row, tree, node]
     return DecisionPath(row, tree, node, probability.to(x.dtype))
 
 
@@ -160,13 +160,13 @@ def _path_level_by_level(
 # The probability of every node: by a kernel in eager code on the CPU, and else by the reference.
 
 
-def _nodes(
+def _node_probabilities(
     logit: Tensor, gamma: float | Tensor, routing: Routing, leaves_only: bool = False
 ) -> Tensor:
     """From logits [rows, trees, splits], the probabilities of all nodes in order, or the leaves."""
     has_learned_gamma = isinstance(gamma, Tensor) and gamma.requires_grad
     if has_learned_gamma or not (logit.is_cpu and _kernel_can_read(logit, gamma)):
-        return _reference_nodes(logit, gamma, routing, leaves_only)
+        return _reference_node_probabilities(logit, gamma, routing, leaves_only)
     run = _CpuNodes.apply if logit.requires_grad else _cpu_nodes
     return run(logit.contiguous(), float(gamma), routing, leaves_only)
 
@@ -189,7 +189,7 @@ def _kernel_can_read(*values: Tensor | float) -> bool:
     )
 
 
-def _reference_nodes(
+def _reference_node_probabilities(
     logit: Tensor, gamma: float | Tensor, routing: Routing, leaves_only: bool
 ) -> Tensor:
     levels = reference.level_probabilities(logit, gamma_as_tensor(gamma, logit), routing)
@@ -225,7 +225,7 @@ class _CpuNodes(torch.autograd.Function):
         from ..cpu import nodes
 
         def by_reference(logit: Tensor) -> Tensor:
-            return _reference_nodes(logit, ctx.gamma, ctx.routing, ctx.leaves_only)
+            return _reference_node_probabilities(logit, ctx.gamma, ctx.routing, ctx.leaves_only)
 
         (logit,) = ctx.saved_tensors
         # Grad mode is on under `create_graph=True`, and the kernel has no second derivative.

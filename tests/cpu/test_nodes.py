@@ -27,12 +27,12 @@ def test_it_matches_the_float64_formulas(rows, depth, routing, leaves_only, kern
     logit = torch.randn(rows, 3, 2**depth - 1, requires_grad=True)
     assert logit.numel() > 2 * nodes.TILE_SPLITS
 
-    got = paths._nodes(logit, gamma, routing, leaves_only)
+    got = paths._node_probabilities(logit, gamma, routing, leaves_only)
     upstream = torch.randn_like(got)
     (gradient,) = torch.autograd.grad(got, logit, upstream)
 
     exact_logit = logit.detach().double().requires_grad_()
-    expected = paths._reference_nodes(exact_logit, gamma, routing, leaves_only)
+    expected = paths._reference_node_probabilities(exact_logit, gamma, routing, leaves_only)
     # Hard routing has no gradient, so this gives autograd one of zeros.
     expected = expected + 0 * exact_logit.sum()
     (expected_gradient,) = torch.autograd.grad(expected, exact_logit, upstream.double())
