@@ -1,7 +1,4 @@
-"""Adam's step for some rows of a table, as `optimizer.update_rows` specifies it.
-
-A program owns a tile of the gradient's rows, and so the same rows of each table, since no row is listed twice.
-"""
+"""`LazyAdam`'s step for some rows of a table, as `optimizer.update_rows` specifies it."""
 
 import triton.language as tl
 from torch import Tensor
@@ -10,52 +7,115 @@ from .runtime.device import on_device_of
 from .runtime.jit import cdiv, jit_kernel, power_of_2, rounded
 from .runtime.replay import launch
 
-TILE = 1024  # numbers that a program holds from each table at a time; not tuned
+# The elements that a program holds from each table at a time. It has not been tuned.
+TILE_ELEMENTS = 1024
 
 
 def update_rows(
-    rows: Tensor, gradient: Tensor, weight: Tensor, average: Tensor, square: Tensor, steps: Tensor,
+    rows: Tensor,
+    gradient: Tensor,
+    weight: Tensor,
+    average: Tensor,
+    square: Tensor,
+    steps: Tensor,
     rates: tuple[float, ...],
-) -> None:  # fmt: skip
+) -> None:
+    """Take one step of Adam in the listed rows, in place. All tensors are contiguous.
+
+    Args:
+        rows: [count], the rows to update, each at most once.
+        gradient: [count, width], their gradient.
+        weight: [height, width], the parameter.
+        average: [height, width], the running mean of the gradient.
+        square: [height, width], the running mean of its square.
+        steps: [height, 1], how many steps each row has taken.
+        rates: lr, beta1, beta2, eps, weight_decay, log(beta1) and log(beta2).
+    """
     count, width = gradient.shape
-    columns = min(TILE, power_of_2(width))
+    tile_columns = min(TILE_ELEMENTS, power_of_2(width))
+    tile_rows = TILE_ELEMENTS // tile_columns
     with on_device_of(weight, "triton"):
         launch(
-            lazy_adam, cdiv(count, TILE // columns),
-            rows, gradient, weight, average, square, steps, count, len(weight), *rates,
-            WIDTH=width, ROWS=TILE // columns, COLUMNS=columns,
-        )  # fmt: skip
+            lazy_adam,
+            cdiv(count, tile_rows),
+            rows,
+            gradient,
+            weight,
+            average,
+            square,
+            steps,
+            count,
+            len(weight),
+            *rates,
+            WIDTH=width,
+            ROWS=tile_rows,
+            COLUMNS=tile_columns,
+        )
 
 
 @jit_kernel
 def lazy_adam(
-    row_ptr: tl.tensor, gradient_ptr: tl.tensor, weight_ptr: tl.tensor, average_ptr: tl.tensor, square_ptr: tl.tensor,
-    step_ptr: tl.tensor, count: tl.tensor, height: tl.tensor,
-    lr: tl.float64, beta1: tl.float64, beta2: tl.float64, eps: tl.float64, weight_decay: tl.float64,
-    log1: tl.float64, log2: tl.float64, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    # The rows to update, [count], and their gradient, [count, WIDTH].
+    row_ptr: tl.tensor,
+    gradient_ptr: tl.tensor,
+    # The tables: three of [height, WIDTH], and the counts of steps, [height].
+    weight_ptr: tl.tensor,
+    average_ptr: tl.tensor,
+    square_ptr: tl.tensor,
+    step_ptr: tl.tensor,
+    count: tl.tensor,
+    height: tl.tensor,
+    # The optimiser's settings.
+    lr: tl.float64,
+    beta1: tl.float64,
+    beta2: tl.float64,
+    eps: tl.float64,
+    weight_decay: tl.float64,
+    log_beta1: tl.float64,
+    log_beta2: tl.float64,
+    # The width of a table, and the shape of a tile.
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Take one step of Adam, with decoupled weight decay, in the listed rows.
+
+    A program owns ROWS rows of the gradient. No row is listed twice, so it also owns those rows of
+    each table.
+    """
     STORED: tl.constexpr = weight_ptr.dtype.element_ty
     SUM: tl.constexpr = tl.float64 if tl.float64 == STORED else tl.float32
     entry = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     row = tl.load(row_ptr + entry, entry < count, -1)
     is_row = (row >= 0) & (row < height)
+
+    # Each row has its own count of steps, and so its own bias corrections, 1 / (1 - beta^step).
     step = tl.load(step_ptr + row, is_row, 0) + 1
-    rate = (lr / (1 - tl.exp(step.to(tl.float64) * log1))).to(SUM)
-    correction = (1 / (1 - tl.exp(step.to(tl.float64) * log2))).to(SUM)
-    share1, share2 = tl.full([], 1 - beta1, SUM), tl.full([], 1 - beta2, SUM)
-    kept, floor = tl.full([], 1 - lr * weight_decay, SUM), tl.full([], eps, SUM)
+    step_size = (lr / (1 - tl.exp(step.to(tl.float64) * log_beta1))).to(SUM)
+    square_correction = (1 / (1 - tl.exp(step.to(tl.float64) * log_beta2))).to(SUM)
+    average_rate = tl.full([], 1 - beta1, SUM)
+    square_rate = tl.full([], 1 - beta2, SUM)
+    decay_factor = tl.full([], 1 - lr * weight_decay, SUM)
+    epsilon = tl.full([], eps, SUM)
+
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
-        place, mask = row * WIDTH + column, is_row & (column < WIDTH)
+        offset = row * WIDTH + column
+        mask = is_row & (column < WIDTH)
         gradient = tl.load(gradient_ptr + entry * WIDTH + column, mask, 0).to(SUM)
-        weight = tl.load(weight_ptr + place, mask, 0).to(SUM)
-        average = tl.load(average_ptr + place, mask, 0).to(SUM)
-        square = tl.load(square_ptr + place, mask, 0).to(SUM)
-        average += share1 * (gradient - average)
-        square += share2 * (gradient * gradient - square)
-        weight = kept * weight - rate * average / (tl.sqrt(square * correction) + floor)
-        tl.store(weight_ptr + place, rounded(weight, STORED), mask)
-        tl.store(average_ptr + place, rounded(average, STORED), mask)
-        tl.store(square_ptr + place, rounded(square, STORED), mask)
-    tl.debug_barrier()  # the warps that share a row must all read its count before one writes it
+        weight = tl.load(weight_ptr + offset, mask, 0).to(SUM)
+        average = tl.load(average_ptr + offset, mask, 0).to(SUM)
+        square = tl.load(square_ptr + offset, mask, 0).to(SUM)
+
+        average += average_rate * (gradient - average)
+        square += square_rate * (gradient * gradient - square)
+        weight *= decay_factor
+        weight -= step_size * average / (tl.sqrt(square * square_correction) + epsilon)
+
+        tl.store(weight_ptr + offset, rounded(weight, STORED), mask)
+        tl.store(average_ptr + offset, rounded(average, STORED), mask)
+        tl.store(square_ptr + offset, rounded(square, STORED), mask)
+
+    # The warps that share a row must all read its count before one writes it.
+    tl.debug_barrier()
     tl.store(step_ptr + row, step, is_row)

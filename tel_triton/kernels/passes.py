@@ -1,4 +1,9 @@
-"""A forward or backward pass by one algorithm, or by whichever of two the probe lets through."""
+"""A forward or backward pass, by one algorithm or by whichever of two the probe chooses.
+
+This module allocates the results, since two algorithms must share them. An algorithm either
+*writes* a result, each element once, or adds to it. A result that any of them adds to is a sum: it
+is zeroed first, and is in float32 even if the inputs are in half precision.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,40 +13,69 @@ from torch import Tensor
 
 from ..problem import WORKSPACE_BYTES, Gradients, NeedsGrad, Problem, sum_dtype
 from . import probe
-from .common.sums import Four, copy_all
+from .common.copies import FOUR_NONES, FourTensors, copy_all
 from .dense.launcher import DenseLauncher
 from .dense.plan import PRODUCT_BYTES
 from .sparse.launcher import SparseLauncher
 
+# With tapes that are this small together, the scratch of both algorithms is sure to fit.
+SMALL_TAPES_BYTES = WORKSPACE_BYTES // 8
+
+# The sparse algorithm's gate, and the dense algorithm's.
 Gates = Sequence[Tensor | None]
 
 
 class Algorithms(NamedTuple):
-    walk: SparseLauncher | None
-    blocks: DenseLauncher | None
+    """The algorithms that a call launches. There is at least one, and with both the probe runs."""
+
+    sparse: SparseLauncher | None
+    dense: DenseLauncher | None
 
     @property
     def is_replayable(self) -> bool:
-        """A replay has the scratch of both at once. Lists need no `product`, so the walk's sums may have its room."""
-        walk, blocks = self
-        if walk and blocks and walk.tape_bytes + blocks.tape_bytes > WORKSPACE_BYTES // 8:
-            has_room = (
-                walk.part_bytes <= PRODUCT_BYTES and walk.tape_bytes * 3 // 2 <= blocks.spare_bytes
-            )
-            if not (blocks.has_lists and has_room):
-                return False
-        return all(each.is_replayable for each in self if each)
+        """Whether `runtime.replay` may run the passes. It allocates all of the scratch at once."""
+        sparse, dense = self
+        if sparse and not sparse.is_replayable:
+            return False
+        if dense and not dense.is_replayable:
+            return False
+        if not (sparse and dense) or sparse.tape_bytes + dense.tape_bytes <= SMALL_TAPES_BYTES:
+            return True
+        # With row lists there is no plain matrix product, so the sparse algorithm's parts can have
+        # its room. Its backward also needs a tape, and half as much for the masses.
+        return (
+            dense.has_lists
+            and sparse.part_bytes <= PRODUCT_BYTES
+            and sparse.tape_bytes * 3 // 2 <= dense.spare_bytes
+        )
 
 
 def run(
-    algorithms: Algorithms, problem: Problem, tape: Tensor | None, grad_y: Tensor | None, needs_grad: NeedsGrad | None,
+    algorithms: Algorithms,
+    problem: Problem,
+    tape: Tensor | None,
+    grad_y: Tensor | None,
+    needs_grad: NeedsGrad | None,
     gate: Tensor | None = None,
-) -> Sequence[Tensor | None]:  # fmt: skip
-    """The gate is for an algorithm that runs alone."""
-    gates: Gates = gate, gate
-    if algorithms.walk and algorithms.blocks:
-        break_even = algorithms.blocks.break_even(len(problem.x))
-        gates = probe.gates(problem, algorithms.walk, break_even, tape, needs_grad is not None)
+) -> Sequence[Tensor | None]:
+    """Run one pass.
+
+    Args:
+        algorithms: What to launch.
+        problem: The inputs.
+        tape: The bytes that forward writes and backward reads, or None.
+        grad_y: The gradient of y, for a backward pass.
+        needs_grad: Which gradients to compute, or None for a forward pass.
+        gate: A gate for an algorithm that runs alone. Only `guard` gives one.
+
+    Returns:
+        y and a copy of gamma, or else the `Gradients`.
+    """
+    sparse, dense = algorithms
+    gates: Gates = (gate, gate)
+    if sparse and dense:
+        break_even = dense.break_even(len(problem.x))
+        gates = probe.gates(problem, sparse, break_even, tape, is_backward=needs_grad is not None)
     if grad_y is None or needs_grad is None:
         return _forward(algorithms, gates, problem, tape)
     return _backward(algorithms, gates, problem, tape, grad_y, needs_grad)
@@ -50,18 +84,21 @@ def run(
 def _forward(
     algorithms: Algorithms, gates: Gates, problem: Problem, tape: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """y, and a copy of gamma."""
-    is_written = all(each.writes_y for each in algorithms if each)
-    y = problem.x.new_empty(
-        problem.output_shape, dtype=problem.output_dtype if is_written else sum_dtype(problem.x)
-    )
-    if not is_written:
+    x = problem.x
+    if all(algorithm.writes_y for algorithm in algorithms if algorithm):
+        y = x.new_empty(problem.output_shape, dtype=problem.output_dtype)
+    else:
+        y = x.new_empty(problem.output_shape, dtype=sum_dtype(x))
         copy_all(None, [y, None, None, None])
-    gamma = problem.x.new_empty((), dtype=sum_dtype(problem.x))
-    for algorithm, gate in zip(algorithms, gates, strict=True):
-        if algorithm:
-            algorithm.forward(problem, gate, tape, y, gamma)
-    return y, gamma
+    gamma_copy = x.new_empty((), dtype=sum_dtype(x))
+
+    sparse, dense = algorithms
+    sparse_gate, dense_gate = gates
+    if sparse:
+        sparse.forward(problem, sparse_gate, tape, y, gamma_copy)
+    if dense:
+        dense.forward(problem, dense_gate, tape, y, gamma_copy)
+    return y, gamma_copy
 
 
 def _backward(
@@ -72,38 +109,55 @@ def _backward(
     grad_y: Tensor,
     needs_grad: NeedsGrad,
 ) -> Gradients:
-    inputs = [
-        tensor if want else None for tensor, want in zip(problem.inputs, needs_grad, strict=True)
-    ]
-    written = [
-        all(flags) for flags in zip(*(each.writes for each in algorithms if each), strict=True)
-    ]
-    sums = Gradients._make(
-        None
-        if tensor is None
-        else torch.empty_like(tensor, dtype=None if is_written else sum_dtype(tensor))
-        for tensor, is_written in zip(inputs, written, strict=True)
-    )
-    rounded = [
-        tensor if tensor is not None and each is not None and each.dtype != tensor.dtype else None
-        for tensor, each in zip(inputs, sums, strict=True)
-    ]
-    flags: Four = (None,) * 4
-    if algorithms.walk and any(each is not None for each in rounded[1:3]):
-        found = algorithms.walk.flags(problem, gates[0], tape)
+    sparse, dense = algorithms
+    sparse_gate, dense_gate = gates
+    buffers, sums, half_inputs = _allocate_gradients(algorithms, problem, needs_grad)
+
+    # A sum that will be rounded is not itself the result, so only its touched parts need be zero.
+    flags: FourTensors = FOUR_NONES
+    if sparse and (half_inputs.split_weight is not None or half_inputs.leaf_weight is not None):
+        touched = sparse.touched_flags(problem, sparse_gate, tape)
         flags = [
-            None if tensor is None else each for tensor, each in zip(rounded, found, strict=True)
+            None if half_input is None else input_flags
+            for half_input, input_flags in zip(half_inputs, touched, strict=True)
         ]
-    copy_all(
-        None,
-        [None if is_written else each for each, is_written in zip(sums, written, strict=True)],
-        flags=flags,
-    )
-    for algorithm, gate in zip(algorithms, gates, strict=True):
-        if algorithm:
-            algorithm.backward(problem, gate, tape, grad_y, sums)
-    halves = [None if each is None else torch.empty_like(each) for each in rounded]
-    copy_all(None, halves, sums, flags)
+    copy_all(None, sums, flags=flags)
+
+    if sparse:
+        sparse.backward(problem, sparse_gate, tape, grad_y, buffers)
+    if dense:
+        dense.backward(problem, dense_gate, tape, grad_y, buffers)
+
+    # These are allocated last, when the algorithms have freed their scratch.
+    rounded = [None if tensor is None else torch.empty_like(tensor) for tensor in half_inputs]
+    copy_all(None, rounded, buffers, flags)
     return Gradients._make(
-        each if half is None else half for half, each in zip(halves, sums, strict=True)
+        buffer if gradient is None else gradient
+        for gradient, buffer in zip(rounded, buffers, strict=True)
     )
+
+
+def _allocate_gradients(
+    algorithms: Algorithms, problem: Problem, needs_grad: NeedsGrad
+) -> tuple[Gradients, Gradients, Gradients]:
+    """Allocate a buffer for each gradient that is needed.
+
+    Returns:
+        The buffers; those of them that are sums; and the inputs whose buffer has a wider dtype
+        than their own. Each has None in the other places.
+    """
+    buffers: list[Tensor | None] = [None] * 4
+    sums: list[Tensor | None] = [None] * 4
+    half_inputs: list[Tensor | None] = [None] * 4
+    for index, tensor in enumerate(problem.inputs):
+        if tensor is None or not needs_grad[index]:
+            continue
+        if all(algorithm.writes[index] for algorithm in algorithms if algorithm):
+            buffers[index] = torch.empty_like(tensor)
+            continue
+        dtype = sum_dtype(tensor)
+        buffers[index] = torch.empty_like(tensor, dtype=dtype)
+        sums[index] = buffers[index]
+        if dtype != tensor.dtype:
+            half_inputs[index] = tensor
+    return Gradients._make(buffers), Gradients._make(sums), Gradients._make(half_inputs)

@@ -1,29 +1,54 @@
-"""The two bit masks that `sums` reads, so that it touches only what an algorithm has written.
+"""Two bit masks that say which parts of a buffer hold anything, so that the rest is never read.
 
-The dense algorithm marks each block that a row reaches. The sparse one flags each GRAIN of a gradient that it adds to.
+*Marks* are the dense algorithm's. A row has a bit for each block, which is set if the row reaches
+it. `sums.py` adds only the partial sums that are marked.
+
+*Flags* are the sparse algorithm's. A gradient has a bit for each FLAG_ELEMENTS of its elements,
+which is set if backward adds to any of them. They are int32 words, and come after one word whose
+lowest bit stands for them all. `copies.py` zeroes and reads only the sums that are flagged.
 """
 
 import triton
 import triton.language as tl
 
-MARKS = tl.constexpr(16)  # to a word, as a thread has 16 leaves
-GRAIN = tl.constexpr(64)
-WORD = tl.constexpr(
-    16 * GRAIN.value
-)  # the elements that an int32 covers with 16 flags, which keep clear of its sign
+from ..runtime.jit import cdiv
+
+# Marks to a word. One thread of the dense algorithm has 16 of a block's leaves.
+MARKS = tl.constexpr(16)
+
+FLAG_ELEMENTS = tl.constexpr(64)
+# Only half of an int32 is used, which keeps the flags clear of its sign.
+WORD_FLAGS = tl.constexpr(16)
+WORD_ELEMENTS = tl.constexpr(WORD_FLAGS.value * FLAG_ELEMENTS.value)
 
 
 @triton.jit
 def first_bits(count: tl.tensor) -> tl.tensor:
-    """Of a word of marks."""
-    return (1 << tl.minimum(tl.maximum(count, 0), MARKS).to(tl.int32)) - 1
+    """Return a word of marks with its lowest `count` bits set. Any count is allowed."""
+    clamped = tl.minimum(tl.maximum(count, 0), MARKS).to(tl.int32)
+    return (1 << clamped) - 1
+
+
+def flag_words(elements: int) -> int:
+    """Return how many words hold the flags of a gradient with this many elements."""
+    return 1 + cdiv(elements, WORD_ELEMENTS.value)
 
 
 @triton.jit
-def flag_bit(place: tl.tensor) -> tl.tensor:
-    return 1 << (place // GRAIN & 15).to(tl.int32)
+def flag_word_at(flag_ptr: tl.tensor, element: tl.tensor) -> tl.tensor:
+    """Return the address of the word that has an element's flag."""
+    return flag_ptr + 1 + element // WORD_ELEMENTS
 
 
 @triton.jit
-def is_touched(flag_ptr: tl.tensor, place: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return (tl.load(flag_ptr) | tl.load(flag_ptr + 1 + place // WORD, mask) & flag_bit(place)) != 0
+def flag_bit(element: tl.tensor) -> tl.tensor:
+    """Return a word in which only an element's flag is set."""
+    return 1 << ((element // FLAG_ELEMENTS) & (WORD_FLAGS - 1)).to(tl.int32)
+
+
+@triton.jit
+def is_touched(flag_ptr: tl.tensor, element: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Return whether each element is flagged. The result is undefined where masked."""
+    all_flagged = tl.load(flag_ptr)
+    word = tl.load(flag_word_at(flag_ptr, element), mask)
+    return (all_flagged | (word & flag_bit(element))) != 0

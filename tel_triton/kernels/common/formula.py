@@ -1,4 +1,13 @@
-"""A routing's formulas in Triton. A kernel takes one as its text, which the compiler unrolls and keys its cache by."""
+"""Runs a routing's formulas inside a Triton kernel.
+
+A kernel takes a formula as its text, in a `tl.constexpr`. The compiler unrolls it to straight-line
+code, and the text is part of the key of Triton's cache. This formula doubles its input:
+
+    "1; constant 2.0; multiply 0 1; 2"
+
+Lines end at semicolons. The first is the number of inputs, and the last lists the outputs. Each
+line between makes one value. Values are numbered from 0, starting with the inputs.
+"""
 
 from functools import cache
 
@@ -11,67 +20,86 @@ from ..runtime.jit import INTERPRETED
 
 @cache
 def text(routing: Routing, formula: str) -> str:
+    """Return the text of a routing's formula, given its name, such as "branches"."""
     return str(getattr(routing, formula))
-
-
-@triton.constexpr_function
-def _count(formula: str, line: int | None) -> int:
-    """Of a line's words, or else of the lines."""
-    return len(formula.split(";") if line is None else formula.split(";")[line].split())
-
-
-@triton.constexpr_function
-def _word(formula: str, line: int, place: int) -> str | int | float:
-    """A primitive's name, a constant, or the number of an earlier value."""
-    words = formula.split(";")[line].split()
-    if words[place].isidentifier():
-        return words[place]
-    return float(words[place]) if words[0] == "constant" else int(words[place])
 
 
 @triton.jit
 def run(FORMULA: tl.constexpr, values: tl.tuple) -> tl.tuple:
-    """The formula's outputs, elementwise, in the shape and dtype of its first input."""
-    LAST: tl.constexpr = _count(FORMULA, None) - 1
-    for line in tl.static_range(1, LAST):
+    """Evaluate a formula elementwise.
+
+    Args:
+        FORMULA: Its text.
+        values: Its inputs.
+
+    Returns:
+        Its outputs, in the shape and dtype of the first input.
+    """
+    LAST_LINE: tl.constexpr = _line_count(FORMULA) - 1
+    for line in tl.static_range(1, LAST_LINE):
         if _word(FORMULA, line, 0) == "constant":
             values = values + (tl.full([], _word(FORMULA, line, 1), values[0].dtype),)
         else:
             operands = ()
-            for place in tl.static_range(1, _count(FORMULA, line)):
-                operands = operands + (values[_word(FORMULA, line, place)],)
-            values = values + (_primitive(_word(FORMULA, line, 0), operands),)
+            for index in tl.static_range(1, _word_count(FORMULA, line)):
+                operands = operands + (values[_word(FORMULA, line, index)],)
+            values = values + (_apply(_word(FORMULA, line, 0), operands),)
+
     outputs = ()
-    for place in tl.static_range(_count(FORMULA, LAST)):
-        outputs = outputs + (tl.broadcast(values[_word(FORMULA, LAST, place)], values[0])[0],)
+    for index in tl.static_range(_word_count(FORMULA, LAST_LINE)):
+        # An output may be a constant, which has no shape.
+        output = tl.broadcast(values[_word(FORMULA, LAST_LINE, index)], values[0])[0]
+        outputs = outputs + (output,)
     return outputs
 
 
+@triton.constexpr_function
+def _line_count(formula: str) -> int:
+    return len(formula.split(";"))
+
+
+@triton.constexpr_function
+def _word_count(formula: str, line: int) -> int:
+    return len(formula.split(";")[line].split())
+
+
+@triton.constexpr_function
+def _word(formula: str, line: int, index: int) -> str | int | float:
+    """Return one word of a line: a primitive's name, a constant, or an earlier value's number."""
+    words = formula.split(";")[line].split()
+    word = words[index]
+    if word.isidentifier():
+        return word
+    return float(word) if words[0] == "constant" else int(word)
+
+
 @triton.jit
-def _primitive(NAME: tl.constexpr, operands: tl.tuple) -> tl.tensor:
-    a, b = operands[0], operands[len(operands) - 1]
-    if NAME == "add":
-        return a + b
-    elif NAME == "subtract":
-        return a - b
-    elif NAME == "multiply":
-        return a * b
-    elif NAME == "divide":
-        return a / b
-    elif NAME == "sqrt":
-        return tl.sqrt(a)
-    elif NAME == "abs":
-        return tl.abs(a)
-    elif NAME == "decay":
-        return tl.exp(-a)
-    elif (
-        NAME == "saturate"
-    ):  # a GPU folds this into the instruction that makes `a`; the interpreter would keep NaN
-        return tl.minimum(tl.where(a > 0, a, 0.0) if INTERPRETED else tl.maximum(a, 0.0), 1.0)
-    elif NAME == "less":
-        return a < b
-    elif NAME == "less_equal":
-        return a <= b
+def _apply(PRIMITIVE: tl.constexpr, operands: tl.tuple) -> tl.tensor:
+    first = operands[0]
+    last = operands[len(operands) - 1]
+    if PRIMITIVE == "add":
+        return first + last
+    elif PRIMITIVE == "subtract":
+        return first - last
+    elif PRIMITIVE == "multiply":
+        return first * last
+    elif PRIMITIVE == "divide":
+        return first / last
+    elif PRIMITIVE == "sqrt":
+        return tl.sqrt(first)
+    elif PRIMITIVE == "abs":
+        return tl.abs(first)
+    elif PRIMITIVE == "decay":
+        return tl.exp(-first)
+    elif PRIMITIVE == "saturate":
+        # A GPU folds this clamp into the instruction that makes the operand, and turns NaN into 0.
+        # The interpreter's maximum would keep NaN.
+        at_least_0 = tl.where(first > 0, first, 0.0) if INTERPRETED else tl.maximum(first, 0.0)
+        return tl.minimum(at_least_0, 1.0)
+    elif PRIMITIVE == "less":
+        return first < last
+    elif PRIMITIVE == "less_equal":
+        return first <= last
     else:
-        tl.static_assert(NAME == "where")
-        return tl.where(a, operands[1], b)
+        tl.static_assert(PRIMITIVE == "where")
+        return tl.where(first, operands[1], last)

@@ -1,7 +1,8 @@
-"""Asking Triton's compiler which launch options fit the card.
+"""Asks Triton's compiler which launch options fit the GPU.
 
-How much shared memory a kernel takes differs between Triton's releases and between cards, so it is never predicted.
-A launch lists its choices, fastest first, and they are compiled in turn until one fits.
+How much shared memory a kernel takes differs between Triton's releases and between GPUs, so it is
+never predicted. A launch lists its choices, fastest first, and they are compiled in turn until one
+fits.
 """
 
 from collections.abc import Sequence
@@ -14,21 +15,28 @@ from triton.runtime.jit import MockTensor
 
 from .device import current_gpu, launch_context
 
+# Keyword arguments of a launch: the kernel's own, or Triton's, such as `num_stages`.
 Options = dict[str, Any]
 
 
 class Choices(NamedTuple):
-    options: Sequence[
-        Options
-    ]  # each gives the same result, and takes less shared memory than the one before
-    resident: int = 1  # how many programs should fit on a multiprocessor at once
+    """The ways in which a kernel may be launched.
+
+    Attributes:
+        options: Fastest first. Each gives the same result, and takes less shared memory than the
+            one before.
+        resident: How many programs should fit on a multiprocessor at once.
+    """
+
+    options: Sequence[Options]
+    resident: int = 1
 
 
 NO_CHOICES = Choices([{}])
 
 
 class Call(NamedTuple):
-    """A kernel and its arguments, before one of its choices has been made."""
+    """A kernel with its positional and named arguments, before one of its choices is made."""
 
     kernel: Any
     arguments: Sequence[Any]
@@ -36,65 +44,77 @@ class Call(NamedTuple):
     choices: Choices
 
     def compile(self, options: Options) -> Any:
-        arguments = map(_without_data, self.arguments)
+        """Compile the kernel with one of its choices, and return Triton's compiled kernel."""
+        arguments = [_without_data(value) for value in self.arguments]
         named = {name: _without_data(value) for name, value in self.named.items()}
         return self.kernel.warmup(*arguments, grid=(1,), **named, **options)
 
     def variant(self) -> tuple[Any, ...]:
-        """What tells one compiled form of the kernel from another: its constants, and its pointers' dtypes."""
-        by_name = dict(zip(self.kernel.arg_names, self.arguments, strict=False)) | self.named
-        constants = [value for name, value in by_name.items() if name.isupper()]
-        dtypes = [
-            getattr(value, "dtype", None)
-            for name, value in by_name.items()
-            if name.endswith("_ptr")
-        ]
+        """Return what tells the kernel's compiled forms apart: constants, and pointers' dtypes."""
+        positional = dict(zip(self.kernel.arg_names, self.arguments, strict=False))
+        constants = []
+        dtypes = []
+        for name, value in (positional | self.named).items():
+            if name.isupper():
+                constants.append(value)
+            elif name.endswith("_ptr"):
+                dtypes.append(getattr(value, "dtype", None))
         return self.kernel.__name__, *constants, *dtypes
 
 
+# By launch context and variant.
 _chosen: dict[tuple[Any, ...], Options] = {}
 
 
 def gpu_options(kernel: Any) -> Options:
-    """The options that every launch on the present card takes."""
+    """Return the options that every launch of a kernel takes on the current GPU."""
     gpu = current_gpu()
-    options: Options = {
-        "enable_fp_fusion": True
-    }  # from Triton 3.9, multiplies and adds are fused only on request
+    # From Triton 3.9, multiplies and adds are fused only on request.
+    options: Options = {"enable_fp_fusion": True}
     if "OVERLAPS" in kernel.arg_names:
         options["OVERLAPS"] = gpu.overlaps_launches
         if gpu.overlaps_launches:
             options["launch_pdl"] = True
     if gpu.has_tensor_memory:
-        # The blocks route in a product's registers, and Triton would move the products to tensor memory, where they
-        # do not fit. sm_120 has none, so its lowering uses mma.sync. The machine code is still for the real card.
-        # Unlike the variable DISABLE_MMA_V5, an option reaches no other kernel in the process.
+        # The dense kernels route in a product's registers. Triton would move the products to tensor
+        # memory, where they do not fit. sm_120 has none, so its lowering uses mma.sync, and the
+        # machine code is still for the real GPU. Unlike the environment variable DISABLE_MMA_V5, an
+        # option reaches no other kernel in the process.
         options["arch"] = "sm120"
     return options
 
 
 def choose(call: Call) -> Options:
-    """The fastest choice that leaves room for the programs wanted, or else for as many as any choice does.
+    """Choose a call's options, by compiling them the first time that its variant is seen.
 
-    Raises `triton.OutOfResources` if none fits at all.
+    Returns:
+        The fastest choice that leaves room for the resident programs that are wanted, or else for
+        as many as any choice does.
+
+    Raises:
+        triton.OutOfResources: If no choice fits at all.
     """
     context = launch_context()
-    if context is None:  # there is no compiler to ask, and the last choice suits the most cards
+    if context is None:
+        # There is no compiler to ask, and the last choice suits the most GPUs.
         return call.choices.options[-1]
-    key = context, call.variant()
+    key = (context, call.variant())
     if key not in _chosen:
-        _chosen[key] = _step_down(call)
+        _chosen[key] = _compile_until_one_fits(call)
     return _chosen[key]
 
 
 def compile_together(calls: Sequence[Call]) -> None:
-    """Compile each call's first choice, side by side. An error is raised again when its kernel is next needed."""
+    """Compile the first choice of each call, in parallel.
+
+    Errors are ignored here. Each is raised again when its kernel is next needed.
+    """
     with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
         for call in calls:
             call.compile(call.choices.options[0])
 
 
-def _step_down(call: Call) -> Options:
+def _compile_until_one_fits(call: Call) -> Options:
     gpu = current_gpu()
     best = None
     best_resident = 0
@@ -112,5 +132,10 @@ def _step_down(call: Call) -> Options:
 
 
 def _without_data(value: Any) -> Any:
-    """Triton reads a tensor's address to learn its alignment, and the fake tensors of torch.compile have none."""
-    return MockTensor(value.dtype) if isinstance(value, Tensor) and value.is_meta else value
+    """Replace a meta tensor with a mock.
+
+    Triton reads a tensor's address to learn its alignment, and torch.compile's tensors have none.
+    """
+    if isinstance(value, Tensor) and value.is_meta:
+        return MockTensor(value.dtype)
+    return value

@@ -1,1 +1,77 @@
-"""The sparse algorithm: each row walks its own paths."""
+r"""The sparse algorithm: each row walks its own paths, and no other node is visited.
+
+At most splits the logit is outside the band, and the row goes one way. At a *fork*, or fractional
+node, the logit is inside the band, and the row reaches both children. Only forks have a gradient.
+
+Forward walks depth first, left before right, and writes the leaves and the forks that it meets to
+a *tape*. It then adds up the leaves on the tape to get y. Backward reads the same tape, so its
+work follows the forks and the leaves reached, and not the size of the tree.
+
+An example
+----------
+One row, in a tree of depth 2. It forks at splits 0 and 2, and at split 1 it goes left:
+
+                 split 0                      slot  the row's tape
+          0.75  /       \  0.25               0     3 leaves, 2 forks
+         split 1         split 2              1     it covers leaves [0, 4)
+       1 /     .     0.4 /     \ 0.6          2     leaf 0, probability 0.75   | leaves grow
+    leaf 0   leaf 1   leaf 2   leaf 3         3     leaf 2, probability 0.10   | from the start
+                                              4     leaf 3, probability 0.15   v
+                                              ...
+                                              -2    split 2, its logit         ^ forks grow
+                                              -1    split 0, its logit         | from the end
+
+Forward gives y = 0.75 · leaf_weight[0] + 0.10 · leaf_weight[2] + 0.15 · leaf_weight[3].
+
+Backward has three stages:
+
+1. Each leaf adds probability · grad_y to its weight's gradient, and finds its *mass*,
+   m = probability · (grad_y · leaf_weight).
+2. The *fold* reads the leaves and the forks from last to first, with a stack of masses. A fork's
+   gradient depends only on its logit and on the masses of its two subtrees:
+
+       read      stack, top first    the logit's gradient is from
+       leaf 3    m3
+       leaf 2    m2, m3
+       split 2   m2 + m3             left = m2, right = m3
+       leaf 0    m0, m2 + m3
+       split 0   m0 + m2 + m3        left = m0, right = m2 + m3
+
+3. Each fork adds its logit's gradient to the gradients of x, of its weights and of its bias.
+
+When a tape fills
+-----------------
+A tape has a fixed size. When it fills, the kernel uses what it holds, which is one *tapeful*, and
+walks again from the root. That walk passes by each subtree that is finished, and writes a
+placeholder for it, a leaf of probability 0. The fold carries the subtree's mass over, so that a
+fork gets its gradient once, in the tapeful where it ends. Given in parts, the gradient would be a
+long sum that nearly cancels. Backward can reuse forward's tape only if one tapeful was enough.
+
+Glossary
+--------
+fork         A split at which a row reaches both children.
+tape         The leaves and forks that the rows of one program reach. Each row has a column.
+slot         A place in a row's column. It holds one *record*, which is two words.
+capacity     The number of slots in a column.
+tapeful      What a tape holds after one walk.
+mass         Of a subtree: the sum over its leaves of probability · (grad_y · leaf_weight).
+group        The consecutive trees that one program walks. A program is one warp, with a few rows.
+sub-warp     The threads that compute a logit together.
+parts        Partial sums of y or of grad_x, one for each group, in float32 or float64.
+gate         The probe's votes, which tell a kernel whether to run. See `kernels/probe.py`.
+
+Files
+-----
+forward.py       The forward kernel.
+backward.py      The backward kernel.
+walk.py          The walk, which fills a tape.
+fold.py          The fold, which turns the leaves' masses into the gradients of the forks' logits.
+tape.py          The layout of a tape and of its masses.
+traversal.py     The numbering of nodes, and a stack in registers, for the walk and the fold.
+subwarp.py       How a warp loads rows and splits, and computes logits.
+program.py       What a program owns, and how it reads and writes tiles of matrices.
+plan.py          How rows and trees are shared out among programs, and the sizes of their buffers.
+launcher.py      The launches of a forward and of a backward pass.
+touched.py       Which parts of the weights' gradients a tape adds to.
+sparse_grad.py   Row-sparse gradients, for `sparse_grad=True`.
+"""

@@ -1,8 +1,15 @@
-"""Row-sparse gradients of the weights, by the walk. Unlike the other kernels, these make the host wait for sizes.
+"""Row-sparse gradients of the weights, for `sparse_grad=True`.
 
-A weight's gradient is a sum of terms, each a factor times a row of some source: a leaf's probability times a row of
-grad_y, or the gradient of a fork's logit times a row of x. The terms are listed, sorted and summed node by node. A
-term's key is node · the source's rows + row, with nodes counted over all trees, so the sums have one order.
+A node's gradient is a sum of *terms*, and each term is a factor times a row of a *source*:
+
+    weight          factor                            source
+    leaf_weight     the leaf's probability            grad_y
+    split_weight    the gradient of a fork's logit    x
+    split_bias      the gradient of a fork's logit    ones
+
+`list_terms` walks again and lists the terms, PyTorch sorts them, and `sum_terms` adds them up node
+by node. A term's key is node · (rows of the source) + row, with nodes counted over all trees, so
+each sum has a fixed order. Unlike the other passes, this one makes the host wait, for the sizes.
 """
 
 from typing import NamedTuple
@@ -16,206 +23,338 @@ from ...problem import Gradients, NeedsGrad, Problem, coo
 from ..common import formula
 from ..runtime.jit import cdiv, gamma_arguments, jit_kernel, power_of_2, rounded, take_gamma
 from ..runtime.replay import launch
-from .kernels import weigh_leaves
-from .launcher import SparseLauncher
-from .tape import counts, fold, read_fork, read_leaf, walk
+from .backward import differentiate_leaves
+from .fold import fold
+from .plan import SparsePlan
+from .subwarp import WARP_SIZE
+from .tape import RECORD_WORDS, read_counts, read_fork_gradient, read_leaf, tape_of_program
+from .walk import walk
 
-MOST_TERMS = 2**21  # of each kind; with their sorting and the tapes, these fit the workspace
-SPARE_RECORDS = 24  # of a row's tape, so that it holds about 12 leaves before it has to be used
-TILE = 512  # sums that a program holds; not tuned
+# The most terms of leaves, and of forks. With their sorting and the tapes, they fit the workspace.
+MOST_TERMS = 2**21
+# The slots that a row's tape has beyond the least, so that a tapeful has about 12 leaves.
+SPARE_SLOTS = 24
+# The sums that a program of `sum_terms` holds. It has not been tuned.
+TILE_ELEMENTS = 512
 
 
-class Terms(NamedTuple):
-    """In the order of their keys."""
+class TermList(NamedTuple):
+    """Terms as `list_terms` writes them, in no particular order. Both tensors are [terms]."""
 
-    nodes: Tensor  # each once
-    starts: Tensor  # of each node's terms, and the end of the last's
+    keys: Tensor
+    factors: Tensor
+
+
+class SortedTerms(NamedTuple):
+    """Terms in the order of their keys.
+
+    Attributes:
+        nodes: [nodes], each node that has a term, once.
+        starts: [nodes + 1], where each node's terms start, and then where the last node's end.
+        rows: [terms], each term's row of the source.
+        factors: [terms].
+    """
+
+    nodes: Tensor
+    starts: Tensor
     rows: Tensor
     factors: Tensor
 
 
 def weight_gradients(
-    plan: SparseLauncher, problem: Problem, grad_y: Tensor, needs_grad: NeedsGrad
+    plan: SparsePlan, problem: Problem, grad_y: Tensor, needs_grad: NeedsGrad
 ) -> Gradients | None:
-    """None if the terms are too many."""
-    (rows, features, outputs, trees, depth), (x, split_weight, leaf_weight, split_bias) = (
-        problem.shape,
-        problem.inputs,
-    )
-    tiles, room, most = cdiv(rows, plan.lanes) * trees, plan.least_room + SPARE_RECORDS, MOST_TERMS
-    programs = min(tiles, plan.records // (plan.lanes * room))
-    keys, factors = (
-        x.new_empty(2, most, dtype=torch.int64),
-        x.new_empty(2, most, dtype=plan.sum_dtype),
-    )
-    tape, masses = (
-        x.new_empty(programs, room, plan.lanes, width, dtype=dtype)
-        for width, dtype in ((2, plan.word), (1, plan.sum_dtype))
-    )
-    sizes, lists_forks = (
-        x.new_zeros(2, dtype=torch.int64),
-        needs_grad.split_weight or needs_grad.split_bias,
-    )
+    """Compute the weights' gradients as coalesced COO tensors of their nonzero (tree, node) rows.
+
+    Args:
+        plan: The sparse algorithm's plan for this problem.
+        problem: The inputs.
+        grad_y: The gradient of y.
+        needs_grad: Which gradients to compute. That of x is never computed here.
+
+    Returns:
+        The gradients, or None if there are more than MOST_TERMS terms of leaves or of forks.
+    """
+    lists_forks = needs_grad.split_weight or needs_grad.split_bias
+    lists = _list_terms(plan, problem, grad_y, lists_forks)
+    if lists is None:
+        return None
+    leaf_list, fork_list = lists
+
+    grad_split = None
+    grad_leaf = None
+    grad_bias = None
+    if needs_grad.leaf_weight:
+        terms = _sort(leaf_list, source_rows=grad_y.numel() // problem.shape.outputs)
+        grad_leaf = _sum_by_node(problem.leaf_weight, terms, grad_y)
+    if lists_forks:
+        terms = _sort(fork_list, source_rows=len(problem.x))
+        if needs_grad.split_weight:
+            grad_split = _sum_by_node(problem.split_weight, terms, problem.x)
+        if needs_grad.split_bias and problem.split_bias is not None:
+            grad_bias = _sum_by_node(problem.split_bias, terms, None)
+    return Gradients(None, grad_split, grad_leaf, grad_bias)
+
+
+def _list_terms(
+    plan: SparsePlan, problem: Problem, grad_y: Tensor, lists_forks: bool
+) -> tuple[TermList, TermList] | None:
+    """Return the leaves' terms and the forks', or None if there are too many."""
+    rows, features, outputs, trees, depth = problem.shape
+    x = problem.x
+    capacity = plan.min_capacity + SPARE_SLOTS
+    tiles = cdiv(rows, plan.lanes) * trees
+    programs = min(tiles, plan.max_records // (plan.lanes * capacity))
+
+    keys = x.new_empty(2, MOST_TERMS, dtype=torch.int64)
+    factors = x.new_empty(2, MOST_TERMS, dtype=plan.sum_dtype)
+    tapes = x.new_empty(programs, capacity, plan.lanes, RECORD_WORDS.value, dtype=plan.word_dtype)
+    masses = x.new_empty(programs, capacity, plan.lanes, dtype=plan.sum_dtype)
+    counts = x.new_zeros(2, dtype=torch.int64)
     launch(
-        list_terms, programs, x, split_weight, leaf_weight, split_bias, grad_y, tape, masses, keys, factors, sizes,
-        **gamma_arguments(problem.gamma, None), rows=rows, trees=trees, room=room, most=most,
-        FEATURES=features, OUTPUTS=outputs, DEPTH=depth, TEAM=plan.team, SUM_TREES=problem.sum_trees,
+        list_terms,
+        programs,
+        x_ptr=x,
+        split_ptr=problem.split_weight,
+        leaf_ptr=problem.leaf_weight,
+        bias_ptr=problem.split_bias,
+        grad_y_ptr=grad_y,
+        tape_ptr=tapes,
+        mass_ptr=masses,
+        key_ptr=keys,
+        factor_ptr=factors,
+        count_ptr=counts,
+        **gamma_arguments(problem.gamma, None),
+        rows=rows,
+        trees=trees,
+        capacity=capacity,
+        max_terms=MOST_TERMS,
+        FEATURES=features,
+        OUTPUTS=outputs,
+        DEPTH=depth,
+        LAYOUT=plan.layout,
+        SUM_TREES=problem.sum_trees,
         BRANCHES=formula.text(problem.routing, "branches"),
         GRADIENT=formula.text(problem.routing, "gradient") if lists_forks else None,
-        num_warps=1, num_stages=1,
-    )  # fmt: skip
-    leaves, forks = sizes.tolist()
-    del tape, masses  # before the sort
-    if max(leaves, forks) > most:
-        return None
-    found: dict[str, Tensor | None] = dict.fromkeys(Gradients._fields)
-    if needs_grad.leaf_weight:
-        terms = _sorted(keys[0, :leaves], factors[0], grad_y.numel() // outputs)
-        found["leaf_weight"] = _gradient(leaf_weight, terms, grad_y)
-    if lists_forks:
-        terms = _sorted(keys[1, :forks], factors[1], rows)
-        if needs_grad.split_weight:
-            found["split_weight"] = _gradient(split_weight, terms, x)
-        if needs_grad.split_bias and split_bias is not None:
-            found["split_bias"] = _gradient(split_bias, terms, None)
-    return Gradients(**found)
-
-
-def _sorted(keys: Tensor, factors: Tensor, source_rows: int) -> Terms:
-    keys, order = keys.sort(
-        stable=True
-    )  # equal keys are from one program's tapefuls, which it lists in turn
-    nodes, sizes = (keys // source_rows).unique_consecutive(return_counts=True)
-    return Terms(
-        nodes, torch.nn.functional.pad(sizes.cumsum(0), (1, 0)), keys % source_rows, factors[order]
+        num_warps=1,
+        num_stages=1,
     )
+    leaves, forks = counts.tolist()
+    if max(leaves, forks) > MOST_TERMS:
+        return None
+    leaf_list = TermList(keys[0, :leaves], factors[0, :leaves])
+    fork_list = TermList(keys[1, :forks], factors[1, :forks])
+    return leaf_list, fork_list
 
 
-def _gradient(weight: Tensor, terms: Terms, source: Tensor | None) -> Tensor:
-    (_, per_tree, *widths), nodes = weight.shape, terms.nodes
-    sums, width = weight.new_empty(len(nodes), *widths), max([1, *widths])
-    columns = min(TILE, power_of_2(width))
-    if len(nodes):
-        programs = cdiv(len(nodes), TILE // columns) * cdiv(width, columns)
+def _sort(terms: TermList, source_rows: int) -> SortedTerms:
+    # Equal keys are from the tapefuls of one program, which lists them in a fixed order.
+    keys, order = terms.keys.sort(stable=True)
+    nodes, counts = (keys // source_rows).unique_consecutive(return_counts=True)
+    starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+    return SortedTerms(nodes, starts, keys % source_rows, terms.factors[order])
+
+
+def _sum_by_node(weight: Tensor, terms: SortedTerms, source: Tensor | None) -> Tensor:
+    """Return a weight's row-sparse gradient. A bias has no source."""
+    nodes = terms.nodes
+    sums = weight.new_empty(len(nodes), *weight.shape[2:])
+    width = 1 if source is None else weight.shape[2]
+    tile_columns = min(TILE_ELEMENTS, power_of_2(width))
+    tile_nodes = TILE_ELEMENTS // tile_columns
+    if len(nodes) > 0:
         launch(
             sum_terms,
-            programs,
-            *terms[1:],
-            source,
-            sums,
-            len(nodes),
-            width,
-            TILE // columns,
-            columns,
+            cdiv(len(nodes), tile_nodes) * cdiv(width, tile_columns),
+            start_ptr=terms.starts,
+            row_ptr=terms.rows,
+            factor_ptr=terms.factors,
+            source_ptr=source,
+            sum_ptr=sums,
+            nodes=len(nodes),
+            WIDTH=width,
+            NODES=tile_nodes,
+            COLUMNS=tile_columns,
         )
-    if not (is_nonzero := sums.view(len(nodes), width).any(1)).all():
-        nodes, sums = nodes[is_nonzero], sums[is_nonzero]
-    return coo(weight, torch.stack([nodes // per_tree, nodes % per_tree]), sums)
 
-
-@triton.jit
-def _reserve(size_ptr: tl.tensor, needs_grad: tl.tensor) -> tl.tensor:
-    """Each row's first place in a list, to which it will add this many terms."""
-    return (
-        tl.atomic_add(size_ptr, tl.sum(needs_grad).to(tl.int64), sem="relaxed")
-        + tl.cumsum(needs_grad)
-        - needs_grad
-    )
+    is_nonzero = sums.view(len(nodes), width).any(1)
+    if not is_nonzero.all():
+        nodes = nodes[is_nonzero]
+        sums = sums[is_nonzero]
+    tree_nodes = weight.shape[1]
+    return coo(weight, torch.stack([nodes // tree_nodes, nodes % tree_nodes]), sums)
 
 
 @jit_kernel
 def list_terms(
-    x_ptr: tl.tensor, split_ptr: tl.tensor, leaf_ptr: tl.tensor, bias_ptr: tl.tensor, grad_y_ptr: tl.tensor,
-    tape_ptr: tl.tensor, mass_ptr: tl.tensor, key_ptr: tl.tensor, factor_ptr: tl.tensor, size_ptr: tl.tensor,
-    gamma_ptr: tl.tensor, copy_ptr: tl.tensor, gamma: tl.float64,
-    rows: tl.tensor, trees: tl.tensor, room: tl.tensor, most: tl.tensor,
-    FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, TEAM: tl.constexpr, SUM_TREES: tl.constexpr,
-    BRANCHES: tl.constexpr, GRADIENT: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program is one warp with one tape, and takes tiles of a few rows in one tree, in turn.
+    # The inputs and grad_y, as in `sparse_backward_kernel`.
+    x_ptr: tl.tensor,
+    split_ptr: tl.tensor,
+    leaf_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    grad_y_ptr: tl.tensor,
+    # Scratch: a tape and its masses for each program.
+    tape_ptr: tl.tensor,
+    mass_ptr: tl.tensor,
+    # The outputs, first for leaves and then for forks: keys and factors, [2, max_terms], and
+    # counts, [2]. The counts must start at zero, and include the terms that there was no room for.
+    key_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
+    count_ptr: tl.tensor,
+    # Gamma, from `gamma_arguments`.
+    gamma_ptr: tl.tensor,
+    copy_ptr: tl.tensor,
+    gamma: tl.float64,
+    # The sizes that vary without a new compilation. A row's tape has `capacity` slots.
+    rows: tl.tensor,
+    trees: tl.tensor,
+    capacity: tl.tensor,
+    max_terms: tl.tensor,
+    # As in `sparse_backward_kernel`. If GRADIENT is None, the forks are not listed.
+    FEATURES: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    SUM_TREES: tl.constexpr,
+    BRANCHES: tl.constexpr,
+    GRADIENT: tl.constexpr,
+) -> None:
+    """List a term for each leaf and each fork that a row reaches.
 
-    Keys and factors are [2, most]: the leaves' terms, and the forks' if there is a GRADIENT. Sizes must start at zero.
-    They count every term, though those past `most` are not written.
+    A program is one warp with one tape. It loops over tiles, each of LAYOUT.rows rows in one tree.
     """
-    ROWS: tl.constexpr = TEAM.rows
+    ROWS: tl.constexpr = LAYOUT.rows
+    LEAVES: tl.constexpr = 2**DEPTH
     SUM: tl.constexpr = mass_ptr.dtype.element_ty
-    band, lane = take_gamma(gamma_ptr, copy_ptr, gamma, SUM), tl.arange(0, ROWS)
-    tape, masses = (
-        tape_ptr + tl.program_id(0) * room * ROWS * 2,
-        mass_ptr + tl.program_id(0) * room * ROWS,
-    )
-    tile, across = tl.program_id(0).to(tl.int64), tl.cdiv(rows, ROWS)
-    while tile // across < trees:
-        tree, first_row = tile // across, tile % across * ROWS
-        first_split, row, done, tapefuls = (
-            tree * (2**DEPTH - 1),
-            first_row + lane,
-            tl.zeros([32], tl.int32),
-            0,
-        )
-        own_rows = tl.minimum(rows - first_row, ROWS).to(tl.int32)
-        y_row, y_rows = (
-            (row, rows) if SUM_TREES else (row * trees + tree, rows.to(tl.int64) * trees)
-        )
-        while tl.min(done) < 2**DEPTH:
-            done = walk(
-                x_ptr + first_row * FEATURES, split_ptr + first_split * FEATURES,
-                None if bias_ptr is None else bias_ptr + first_split, band, tape, room,
-                own_rows, done, 2**DEPTH, FEATURES, DEPTH, TEAM, BRANCHES,
-            )  # fmt: skip
-            leaves, forks = counts(tape, ROWS)
-            first = _reserve(size_ptr, leaves)
+    band_width = take_gamma(gamma_ptr, copy_ptr, gamma, SUM)
+    tape_ptr = tape_of_program(tape_ptr, capacity, ROWS)
+    mass_ptr += tl.program_id(0) * capacity * ROWS
+
+    tile = tl.program_id(0).to(tl.int64)
+    row_tiles = tl.cdiv(rows, ROWS)
+    while tile // row_tiles < trees:
+        tree = tile // row_tiles
+        first_row = tile % row_tiles * ROWS
+        first_split = tree * (LEAVES - 1)
+        row = first_row + tl.arange(0, ROWS)
+        tile_rows = tl.minimum(rows - first_row, ROWS).to(tl.int32)
+        # The source of the leaves' terms is grad_y, with all but its last axis flattened.
+        if SUM_TREES:
+            y_row = row
+            y_rows = rows
+        else:
+            y_row = row * trees + tree
+            y_rows = rows.to(tl.int64) * trees
+
+        next_leaf = tl.zeros([WARP_SIZE], tl.int32)
+        tapefuls = 0
+        while tl.min(next_leaf) < LEAVES:
+            next_leaf = walk(
+                x_ptr + first_row * FEATURES,
+                split_ptr + first_split * FEATURES,
+                None if bias_ptr is None else bias_ptr + first_split,
+                band_width,
+                tape_ptr,
+                capacity,
+                tile_rows,
+                next_leaf,
+                LEAVES,
+                FEATURES,
+                DEPTH,
+                LAYOUT,
+                BRANCHES,
+            )
+            leaves, forks = read_counts(tape_ptr, ROWS)
+
+            # List the leaves.
+            first_term = _reserve(count_ptr, leaves)
             for i in range(tl.max(leaves)):
-                leaf, reach = read_leaf(tape, i, i < leaves, SUM)
-                node, fits = (tree << DEPTH) + leaf, (i < leaves) & (first + i < most)
-                tl.store(key_ptr + first + i, node * y_rows + y_row, fits)
-                tl.store(factor_ptr + first + i, reach, fits)
+                leaf, probability = read_leaf(tape_ptr, i, i < leaves, SUM)
+                node = (tree << DEPTH) + leaf
+                fits = (i < leaves) & (first_term + i < max_terms)
+                tl.store(key_ptr + first_term + i, node * y_rows + y_row, fits)
+                tl.store(factor_ptr + first_term + i, probability, fits)
+
+            # Find the gradients of the forks' logits as backward does, and list them.
             if GRADIENT is not None:
-                weigh_leaves(
-                    tape, leaves, masses, leaf_ptr, grad_y_ptr, None, None, 0, first_row, own_rows, tree, trees,
-                    OUTPUTS, DEPTH, TEAM, SUM_TREES, SUM,
-                )  # fmt: skip
-                fold(tape, masses, band, room, tapefuls, DEPTH, ROWS, GRADIENT)
-                first = _reserve(size_ptr + 1, forks)
+                differentiate_leaves(
+                    tape_ptr,
+                    leaves,
+                    leaf_ptr,
+                    grad_y_ptr,
+                    mass_ptr,
+                    grad_leaf_ptr=None,
+                    max_grad_y_ptr=None,
+                    total_rows=0,
+                    first_row=first_row,
+                    rows_left=tile_rows,
+                    first_tree=tree,
+                    grad_y_trees=trees,
+                    OUTPUTS=OUTPUTS,
+                    DEPTH=DEPTH,
+                    LAYOUT=LAYOUT,
+                    SUM_TREES=SUM_TREES,
+                    SUM=SUM,
+                )
+                fold(tape_ptr, mass_ptr, band_width, capacity, tapefuls, DEPTH, ROWS, GRADIENT)
+                first_term = _reserve(count_ptr + 1, forks)
                 for j in range(tl.max(forks)):
-                    fits = (j < forks) & (first + j < most)
-                    split, grad_logit = read_fork(tape, masses, room, j, fits)
-                    tl.store(key_ptr + most + first + j, (first_split + split) * rows + row, fits)
-                    tl.store(factor_ptr + most + first + j, grad_logit, fits)
+                    fits = (j < forks) & (first_term + j < max_terms)
+                    split, grad_logit = read_fork_gradient(tape_ptr, mass_ptr, capacity, j, fits)
+                    fork_key_ptr = key_ptr + max_terms + first_term + j
+                    tl.store(fork_key_ptr, (first_split + split) * rows + row, fits)
+                    tl.store(factor_ptr + max_terms + first_term + j, grad_logit, fits)
             tapefuls += 1
+            # The next walk writes over the tape.
             tl.debug_barrier()
         tile += tl.num_programs(0)
 
 
+@triton.jit
+def _reserve(count_ptr: tl.tensor, terms: tl.tensor) -> tl.tensor:
+    """Take room at the end of a list for each row's terms, and return where each row's start."""
+    warp_start = tl.atomic_add(count_ptr, tl.sum(terms).to(tl.int64), sem="relaxed")
+    return warp_start + tl.cumsum(terms) - terms
+
+
 @jit_kernel
 def sum_terms(
-    start_ptr: tl.tensor, row_ptr: tl.tensor, factor_ptr: tl.tensor, source_ptr: tl.tensor, sum_ptr: tl.tensor,
-    nodes: tl.tensor, WIDTH: tl.constexpr, NODES: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program owns a tile of the sums, in float64 so that any number of rows may reach one node.
+    # The fields of a `SortedTerms`.
+    start_ptr: tl.tensor,
+    row_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
+    # The source, [any, WIDTH], or None for ones.
+    source_ptr: tl.tensor,
+    # The output, [nodes, WIDTH].
+    sum_ptr: tl.tensor,
+    nodes: tl.tensor,
+    WIDTH: tl.constexpr,
+    # The shape of a tile.
+    NODES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Compute each node's sum of factor · source[row] over its terms.
 
-    With no source, each of its rows is 1.
+    A program owns one tile of the output. It sums in float64, since any number of rows may reach
+    one node.
     """
-    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    node = (tl.program_id(0) // ACROSS).to(tl.int64) * NODES + tl.arange(0, NODES)[:, None]
-    column = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    start, stop = (
-        tl.load(start_ptr + node, node < nodes, 0),
-        tl.load(start_ptr + node + 1, node < nodes, 0),
-    )
+    FACTOR: tl.constexpr = factor_ptr.dtype.element_ty
+    COLUMN_TILES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    node = (tl.program_id(0) // COLUMN_TILES).to(tl.int64) * NODES + tl.arange(0, NODES)[:, None]
+    column = tl.program_id(0) % COLUMN_TILES * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    start = tl.load(start_ptr + node, node < nodes, 0)
+    stop = tl.load(start_ptr + node + 1, node < nodes, 0)
+
     total = tl.zeros([NODES, COLUMNS], tl.float64)
     for i in range(tl.max(stop - start).to(tl.int32)):
-        term = tl.load(factor_ptr + start + i, start + i < stop, 0)
-        is_term = ~(term == 0)  # a leaf that stands for a finished subtree must not take 0 · inf
+        factor = tl.load(factor_ptr + start + i, start + i < stop, 0)
         if source_ptr is None:
-            total += term.to(tl.float64)
+            total += factor.to(tl.float64)
         else:
+            # A placeholder leaf has the factor 0, and must not turn an infinite source into NaN.
+            is_term = ~(factor == 0)
             row = tl.load(row_ptr + start + i, is_term, 0)
-            total += (
-                term
-                * tl.load(source_ptr + row * WIDTH + column, is_term & (column < WIDTH), 0).to(
-                    term.dtype
-                )
-            ).to(tl.float64)
-    result = rounded(total.to(factor_ptr.dtype.element_ty), sum_ptr.dtype.element_ty)
+            source = tl.load(source_ptr + row * WIDTH + column, is_term & (column < WIDTH), 0)
+            total += (factor * source.to(FACTOR)).to(tl.float64)
+    result = rounded(total.to(FACTOR), sum_ptr.dtype.element_ty)
     tl.store(sum_ptr + node * WIDTH + column, result, (node < nodes) & (column < WIDTH))

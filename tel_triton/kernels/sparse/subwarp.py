@@ -1,7 +1,16 @@
-"""A warp's logits. Each thread stands for one row, and a team of threads reads each row's split in whole cache lines.
+"""How a warp computes one logit for each of its rows, when each row is at a different split.
 
-A team has SHARE rows, and its thread t stands for row t % SHARE. In a tile, row 32 j + t is thread t's part of its
-team's row j.
+If each thread read its own split, a load would touch 32 cache lines and use little of each. So the
+warp is cut into sub-warps. A sub-warp takes its rows in turn, and all its threads read that row's
+split together, in whole cache lines. Shuffles then give each thread the logit of its own row.
+
+With R rows to a sub-warp, its thread t stands for its row t % R. For 16 rows in sub-warps of 8:
+
+    thread   0 1 2 3 4 5 6 7 | 8 9 10 11 12 13 14 15 | ...
+    row      0 1 2 3 0 1 2 3 | 4 5  6  7  4  5  6  7 | ...
+
+A *tile* here is one load by the whole warp, of shape [R · 32, vector]. Its line 32 j + t is thread
+t's part of row j of its sub-warp.
 """
 
 from typing import NamedTuple
@@ -9,115 +18,158 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-
-class Team(NamedTuple):
-    rows: int  # to a warp
-    threads: int  # to a team
-    vector: int  # elements to a load
-    held: int  # columns of x that stay in registers
-    span: int  # columns of y or of a gradient that the warp sums at a time
+WARP_SIZE = tl.constexpr(32)
 
 
-@triton.jit
-def own_lane(TEAM: tl.constexpr) -> tl.tuple:
-    """Each thread's row within the warp, and whether it is the first thread to stand for it."""
-    SHARE: tl.constexpr = TEAM.rows * TEAM.threads // 32
-    thread = tl.arange(0, 32)
-    return thread // TEAM.threads * SHARE + thread % SHARE, thread % TEAM.threads < SHARE
+class WarpLayout(NamedTuple):
+    """How a warp holds its rows. Kernels take it as a compile-time constant.
 
+    Attributes:
+        rows: Rows to a warp.
+        subwarp_threads: Threads to a sub-warp.
+        vector: Elements that a thread reads in one load.
+        held_features: Columns of x that stay in registers throughout a walk.
+        tile_columns: Columns of y, or of a gradient, that the warp sums at a time.
+    """
 
-@triton.jit
-def _pieces(rows: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, TEAM: tl.constexpr) -> tl.tuple:
-    """WIDTH columns of the team's rows, a tile for each load. All are loaded before any is used."""
-    STEP: tl.constexpr = TEAM.threads * TEAM.vector
-    column = (tl.arange(0, rows.shape[0]) % TEAM.threads * TEAM.vector)[:, None] + tl.arange(
-        0, TEAM.vector
-    )[None, :]
-    pieces = ()
-    for start in tl.static_range(0, WIDTH, STEP):
-        if start + STEP <= WIDTH:
-            piece = tl.load(rows + first + start + column)
-        else:
-            piece = tl.load(rows + first + start + column, start + column < WIDTH, 0)
-        pieces = pieces + (piece,)
-    return pieces
+    rows: int
+    subwarp_threads: int
+    vector: int
+    held_features: int
+    tile_columns: int
 
 
 @triton.jit
-def _add_products(parts: tl.tensor, x: tl.tuple, split: tl.tuple) -> tl.tensor:
-    for i in tl.static_range(len(x)):
-        parts = tl.fma(x[i].to(parts.dtype), split[i].to(parts.dtype), parts)
-    return parts
+def row_of_thread(LAYOUT: tl.constexpr) -> tl.tuple:
+    """Return each thread's row in the warp, and whether it is that row's first thread, as [32]."""
+    THREADS: tl.constexpr = LAYOUT.subwarp_threads
+    SUBWARP_ROWS: tl.constexpr = LAYOUT.rows * THREADS // WARP_SIZE
+    thread = tl.arange(0, WARP_SIZE)
+    row = thread // THREADS * SUBWARP_ROWS + thread % SUBWARP_ROWS
+    is_first = thread % THREADS < SUBWARP_ROWS
+    return row, is_first
 
 
 @triton.jit
-def _sum_across(parts: tl.tensor, BIT: tl.constexpr, THREADS: tl.constexpr) -> tl.tensor:
-    """Each of a team's threads has a part of each sum, in [sums, 32]. Thread t gets the whole of sum t % sums."""
-    thread = tl.arange(0, 32)[None, :]
-    if BIT == THREADS:
-        return tl.reshape(parts, [32])
-    else:
-        keep, give = parts, parts
-        if parts.shape[0] > 1:
-            even, odd = tl.split(
-                tl.permute(tl.reshape(parts, [parts.shape[0] // 2, 2, 32]), (0, 2, 1))
-            )
-            keep, give = (
-                tl.where((thread & BIT) != 0, odd, even),
-                tl.where((thread & BIT) != 0, even, odd),
-            )
-        return _sum_across(
-            keep + tl.gather(give, tl.broadcast_to(thread ^ BIT, give.shape), 1), 2 * BIT, THREADS
-        )
-
-
-@triton.jit
-def hold(
-    matrix_ptr: tl.tensor, row: tl.tensor, FEATURES: tl.constexpr, TEAM: tl.constexpr
+def load_rows(
+    matrix_ptr: tl.tensor, row: tl.tensor, FEATURES: tl.constexpr, LAYOUT: tl.constexpr
 ) -> tl.tuple:
-    """Where the rows are that this thread's team has asked for, and its part of their first columns."""
-    place = tl.arange(0, TEAM.rows * TEAM.threads)
-    if place.shape[0] > 32:
-        row = tl.gather(row, place % 32 // TEAM.threads * TEAM.threads + place // 32, 0)
-    rows = matrix_ptr + row.to(tl.int64)[:, None] * FEATURES
-    return rows, _pieces(rows, 0, TEAM.held, TEAM)
+    """Load the held columns of some rows of a matrix, each row by a whole sub-warp.
+
+    Args:
+        matrix_ptr: [any, FEATURES], contiguous.
+        row: [32], the row that each thread asks for.
+
+    Returns:
+        The rows' addresses, and a tuple of tiles.
+    """
+    THREADS: tl.constexpr = LAYOUT.subwarp_threads
+    line = tl.arange(0, LAYOUT.rows * THREADS)
+    if line.shape[0] > WARP_SIZE:
+        # Line 32 j + t is for the row that thread j of t's sub-warp asked for.
+        asking_thread = line % WARP_SIZE // THREADS * THREADS + line // WARP_SIZE
+        row = tl.gather(row, asking_thread, 0)
+    row_ptr = matrix_ptr + row.to(tl.int64)[:, None] * FEATURES
+    return row_ptr, _load_tiles(row_ptr, 0, LAYOUT.held_features, LAYOUT)
 
 
 @triton.jit
-def fetch(
+def load_splits(
     split_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     split: tl.tensor,
     FEATURES: tl.constexpr,
-    TEAM: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ) -> tl.tuple:
-    """Start to load each thread's split."""
-    bias = tl.zeros([32], tl.float32) if bias_ptr is None else tl.load(bias_ptr + split)
-    return hold(split_ptr, split, FEATURES, TEAM) + (bias,)
+    """Start to load each thread's split. Return what `load_rows` does, and then the biases."""
+    bias = tl.zeros([WARP_SIZE], tl.float32) if bias_ptr is None else tl.load(bias_ptr + split)
+    return load_rows(split_ptr, split, FEATURES, LAYOUT) + (bias,)
 
 
 @triton.jit
-def logits(
-    x: tl.tuple, split: tl.tuple, FEATURES: tl.constexpr, TEAM: tl.constexpr, SUM: tl.constexpr
+def compute_logits(
+    x: tl.tuple, splits: tl.tuple, FEATURES: tl.constexpr, LAYOUT: tl.constexpr, SUM: tl.constexpr
 ) -> tl.tensor:
-    """Of each thread's row in what `hold` returned, and its split in what `fetch` did."""
-    x_rows, x_pieces = x
-    rows, pieces, bias = split
-    # Every product ends in an fma. One fused into a sum across threads would round differently in each of the
-    # threads that stand for a row, and they would part ways at the band's edge.
-    parts = _add_products(tl.zeros(pieces[0].shape, SUM), x_pieces, pieces)
-    if TEAM.held < FEATURES:
-        REST: tl.constexpr = FEATURES % TEAM.held
-        LAST: tl.constexpr = FEATURES - REST
-        for first in range(TEAM.held, LAST, TEAM.held):
-            parts = _add_products(
-                parts,
-                _pieces(x_rows, first, TEAM.held, TEAM),
-                _pieces(rows, first, TEAM.held, TEAM),
-            )
-        parts = _add_products(
-            parts, _pieces(x_rows, LAST, REST, TEAM), _pieces(rows, LAST, REST, TEAM)
+    """Return each thread's logit, as [32] in the dtype SUM.
+
+    Args:
+        x: The rows, from `load_rows`.
+        splits: Their splits, from `load_splits`.
+    """
+    HELD: tl.constexpr = LAYOUT.held_features
+    x_row_ptr, x_tiles = x
+    split_row_ptr, split_tiles, bias = splits
+    sums = _add_products(tl.zeros(split_tiles[0].shape, SUM), x_tiles, split_tiles)
+
+    # Columns that do not fit in registers are read again for each split.
+    if HELD < FEATURES:
+        TAIL: tl.constexpr = FEATURES % HELD
+        TAIL_START: tl.constexpr = FEATURES - TAIL
+        for start in range(HELD, TAIL_START, HELD):
+            more_x = _load_tiles(x_row_ptr, start, HELD, LAYOUT)
+            more_split = _load_tiles(split_row_ptr, start, HELD, LAYOUT)
+            sums = _add_products(sums, more_x, more_split)
+        sums = _add_products(
+            sums,
+            _load_tiles(x_row_ptr, TAIL_START, TAIL, LAYOUT),
+            _load_tiles(split_row_ptr, TAIL_START, TAIL, LAYOUT),
         )
-    return _sum_across(
-        tl.reshape(tl.sum(parts, 1), [parts.shape[0] // 32, 32]), 1, TEAM.threads
-    ) + bias.to(SUM)
+
+    thread_sums = tl.reshape(tl.sum(sums, 1), [sums.shape[0] // WARP_SIZE, WARP_SIZE])
+    return _reduce_scatter(thread_sums, 1, LAYOUT.subwarp_threads) + bias.to(SUM)
+
+
+@triton.jit
+def _load_tiles(
+    row_ptr: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, LAYOUT: tl.constexpr
+) -> tl.tuple:
+    """Load WIDTH columns from `start`. As a tuple, all the tiles are loaded before any is used."""
+    THREADS: tl.constexpr = LAYOUT.subwarp_threads
+    TILE_WIDTH: tl.constexpr = THREADS * LAYOUT.vector
+    thread_column = tl.arange(0, row_ptr.shape[0]) % THREADS * LAYOUT.vector
+    column = thread_column[:, None] + tl.arange(0, LAYOUT.vector)[None, :]
+    tiles = ()
+    for offset in tl.static_range(0, WIDTH, TILE_WIDTH):
+        if offset + TILE_WIDTH <= WIDTH:
+            tile = tl.load(row_ptr + start + offset + column)
+        else:
+            tile = tl.load(row_ptr + start + offset + column, offset + column < WIDTH, 0)
+        tiles = tiles + (tile,)
+    return tiles
+
+
+@triton.jit
+def _add_products(sums: tl.tensor, x_tiles: tl.tuple, split_tiles: tl.tuple) -> tl.tensor:
+    """Add the tiles' elementwise products to the sums.
+
+    Every product is an explicit fma. The compiler could fuse a plain product into the sum across
+    threads, which would then round differently in each of the threads that stand for a row. At the
+    band's edge, they would take different paths.
+    """
+    for i in tl.static_range(len(x_tiles)):
+        sums = tl.fma(x_tiles[i].to(sums.dtype), split_tiles[i].to(sums.dtype), sums)
+    return sums
+
+
+@triton.jit
+def _reduce_scatter(sums: tl.tensor, BIT: tl.constexpr, THREADS: tl.constexpr) -> tl.tensor:
+    """Sum [R, 32] over each sub-warp's THREADS threads, so that thread t gets the total t % R.
+
+    This is a butterfly, with one exchange for each BIT of a thread's index, from 1 up. While it has
+    several sums, a thread keeps half of them and gives its partner the other half.
+    """
+    thread = tl.arange(0, WARP_SIZE)[None, :]
+    if BIT == THREADS:
+        return tl.reshape(sums, [WARP_SIZE])
+    else:
+        if sums.shape[0] > 1:
+            pairs = tl.reshape(sums, [sums.shape[0] // 2, 2, WARP_SIZE])
+            even, odd = tl.split(tl.permute(pairs, (0, 2, 1)))
+            keeps_odd = (thread & BIT) != 0
+            kept = tl.where(keeps_odd, odd, even)
+            given = tl.where(keeps_odd, even, odd)
+        else:
+            kept = sums
+            given = sums
+        received = tl.gather(given, tl.broadcast_to(thread ^ BIT, given.shape), 1)
+        return _reduce_scatter(kept + received, 2 * BIT, THREADS)

@@ -1,46 +1,75 @@
-"""Flags for the few parts of deep trees' gradients that a tape adds to. Only there are their sums zeroed and read.
+"""Flags for the parts of the weights' gradients that a tape adds to.
 
-A gradient has a bit for each GRAIN of its elements, after a first word that stands for them all.
+Rows reach little of a deep tree. Where a gradient is summed in a wider dtype than its own, zeroing
+and reading all of the sums would take longer than the backward kernel does. With these flags,
+`copy_all` zeroes and reads only the parts that are touched. `common/bitmasks.py` has their layout.
 """
 
 import triton
 import triton.language as tl
 
-from ..common.bitmasks import GRAIN, WORD, flag_bit
+from ..common.bitmasks import FLAG_ELEMENTS, flag_bit, flag_word_at
 from ..runtime.jit import jit_kernel, should_skip, wait_for_previous_kernel
-from .tape import counts, is_whole, read_nodes
+from .tape import is_complete, read_counts, read_node_numbers, tape_of_program
 
-RECORDS = tl.constexpr(256)  # that a warp reads at a time
-
-
-@triton.jit
-def _flag(flag_ptr: tl.tensor, first_node: tl.tensor, node: tl.tensor, WIDTH: tl.constexpr) -> None:
-    for start in range(0, WIDTH + GRAIN - 1, GRAIN):
-        place = (first_node + node) * WIDTH + tl.minimum(start, WIDTH - 1)
-        tl.atomic_or(flag_ptr + 1 + place // WORD, flag_bit(place), node >= 0, sem="relaxed")
+# The records that a warp reads at a time.
+TILE_RECORDS = tl.constexpr(256)
 
 
 @jit_kernel
 def flag_touched(
-    gate_ptr: tl.tensor, tape_ptr: tl.tensor, split_flag_ptr: tl.tensor, leaf_flag_ptr: tl.tensor,
-    rows: tl.tensor, step: tl.tensor, room: tl.tensor, depth: tl.tensor,
-    FEATURES: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, OVERLAPS: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program reads the tape that it had in `sparse_forward_kernel`, and sets zeroed flags.
+    # The sparse algorithm's gate, or None, and forward's tapes.
+    gate_ptr: tl.tensor,
+    tape_ptr: tl.tensor,
+    # The flags of split_weight's and leaf_weight's gradients. They must start at zero.
+    split_flag_ptr: tl.tensor,
+    leaf_flag_ptr: tl.tensor,
+    # The sizes, as in forward. ROWS is the rows to a warp.
+    rows: tl.tensor,
+    group_trees: tl.tensor,
+    capacity: tl.tensor,
+    depth: tl.tensor,
+    FEATURES: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    # Whether the launch may overlap the previous kernel.
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """Flag the weights of each leaf and each fork on the tapes.
 
-    A tape that has filled, or that the blocks wrote, may touch anything.
+    A program owns the tape that it had in `sparse_forward_kernel`.
     """
     wait_for_previous_kernel(OVERLAPS)
-    tape, is_known = tape_ptr + tl.program_id(0) * room * (2 * ROWS), ~should_skip(gate_ptr)
+    tape_ptr = tape_of_program(tape_ptr, capacity, ROWS)
+
+    # If the dense algorithm wrote the tape, or the tape filled, anything may be touched.
+    is_known = ~should_skip(gate_ptr)
     if is_known:
-        is_known = is_whole(tape, ROWS)
+        is_known = is_complete(tape_ptr, ROWS)
     if not is_known:
         tl.atomic_or(split_flag_ptr, 1, sem="relaxed")
         tl.atomic_or(leaf_flag_ptr, 1, sem="relaxed")
         return
-    first_tree = (tl.program_id(0) // tl.cdiv(rows, ROWS) * step).to(tl.int64)
-    leaves, forks = counts(tape, ROWS)
-    for start in range(0, tl.max(leaves), RECORDS // ROWS):  # a row has fewer forks than leaves
-        leaf, split = read_nodes(tape, room, start + tl.arange(0, RECORDS // ROWS), leaves, forks)
-        _flag(leaf_flag_ptr, first_tree << depth, leaf, OUTPUTS)
-        _flag(split_flag_ptr, (first_tree << depth) - first_tree, split, FEATURES)
+
+    TILE_SLOTS: tl.constexpr = TILE_RECORDS // ROWS
+    first_tree = (tl.program_id(0) // tl.cdiv(rows, ROWS) * group_trees).to(tl.int64)
+    leaves, forks = read_counts(tape_ptr, ROWS)
+    # A row has fewer forks than leaves, so this loop covers both.
+    for start in range(0, tl.max(leaves), TILE_SLOTS):
+        index = start + tl.arange(0, TILE_SLOTS)
+        leaf, split = read_node_numbers(tape_ptr, capacity, index, leaves, forks)
+        first_leaf = first_tree << depth
+        _flag_rows(leaf_flag_ptr, first_leaf, leaf, OUTPUTS)
+        first_split = first_leaf - first_tree
+        _flag_rows(split_flag_ptr, first_split, split, FEATURES)
+
+
+@triton.jit
+def _flag_rows(
+    flag_ptr: tl.tensor, first_node: tl.tensor, node: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    """Set every flag that covers part of a node's row, unless the node is -1."""
+    # A row need not start where a flag does, so the last step is to its last element.
+    for column in range(0, WIDTH + FLAG_ELEMENTS - 1, FLAG_ELEMENTS):
+        element = (first_node + node) * WIDTH + tl.minimum(column, WIDTH - 1)
+        tl.atomic_or(flag_word_at(flag_ptr, element), flag_bit(element), node >= 0, sem="relaxed")
