@@ -1,6 +1,7 @@
-"""The interpreter proves nothing about compiling, so compile the real launches for real GPUs. Needs none.
+"""Compiles the real launches for real GPUs, which the interpreter cannot check. It needs no GPU.
 
-Each test runs a function of this file in a fresh process, since compiling replaces Triton's driver for good.
+Compiling replaces Triton's driver for good. So each test runs a function from the second half of
+this file in a fresh process, and reads what it prints.
 """
 
 import os
@@ -17,22 +18,35 @@ import torch
 from cases import CURVES, python
 
 from tel_triton import routing
-from tel_triton.problem import Shape
+from tel_triton.problem import NeedsGrad, Shape
 
 pytest.importorskip("triton")
+
+import triton
+import triton.language as tl
+
+from tel_triton.bench import offline
+from tel_triton.kernels.runtime import device
 
 TENSOR_MEMORY_COLUMNS = 512
 ENTMAX_PENALTY = routing.Routing(CURVES["entmax"]).squared
 
 
 class Case(NamedTuple):
+    """A forward and backward pass to compile. `changes` are to the fields of its `Problem`."""
+
     shape: Shape
     dtype: torch.dtype = torch.float32
     backend: str = "triton"
-    changes: Mapping = {}  # to the problem
-    needs_grad: str = "xslb"  # the gradients of x, splits, leaves and biases
+    changes: Mapping = {}
+    needs_grad: NeedsGrad = NeedsGrad(True, True, True, True)
     is_deterministic: bool = False
     precision: str = "highest"
+
+    @property
+    def suits_tensor_cores(self):
+        is_hard = self.changes.get("routing") is routing.HARD
+        return self.backend == "triton" and self.dtype != torch.float64 and not is_hard
 
 
 CASES = {
@@ -40,7 +54,7 @@ CASES = {
     "widest held": Case(Shape(8192, 128, 64, 32, 6)),
     "widest held, with lists": Case(Shape(8192, 128, 64, 32, 8)),
     "widest held, with lists, TF32": Case(Shape(8192, 128, 64, 32, 8), precision="high"),
-    "two terms of grad_y in a product": Case(Shape(8192, 50, 8, 32, 8), precision="high"),
+    "two pieces of grad_y in a product": Case(Shape(8192, 50, 8, 32, 8), precision="high"),
     "widest streamed": Case(Shape(8192, 1000, 128, 2, 10)),
     "wide": Case(Shape(8192, 512, 128, 32, 6)),
     "very wide, probed": Case(Shape(33, 22_000, 1000, 3, 8), torch.bfloat16),
@@ -48,7 +62,7 @@ CASES = {
         Shape(2**20, 3, 2, 1, 24),
         torch.float16,
         changes={"routing": routing.HARD, "split_bias": None},
-        needs_grad="l",
+        needs_grad=NeedsGrad(x=False, split_weight=False, leaf_weight=True, split_bias=False),
     ),
     "all ones, per tree, logistic, deterministic": Case(
         Shape(1, 1, 1, 1, 1),
@@ -57,23 +71,25 @@ CASES = {
         is_deterministic=True,
     ),
     "one feature to a thread": Case(
-        Shape(9, 3, 200, 1, 3), backend="triton_sparse", needs_grad="x"
+        Shape(9, 3, 200, 1, 3),
+        backend="triton_sparse",
+        needs_grad=NeedsGrad(x=True, split_weight=False, leaf_weight=False, split_bias=False),
     ),
     "a curve's penalty in float64, deterministic": Case(
         Shape(33, 57, 1, 5, 5),
         torch.float64,
         changes={"routing": ENTMAX_PENALTY, "sum_trees": False},
-        needs_grad="xsb",
+        needs_grad=NeedsGrad(x=True, split_weight=True, leaf_weight=False, split_bias=True),
         is_deterministic=True,
     ),
 }
-# Each card has the layers that come nearest to its limits.
+# Each architecture has the cases that come nearest to its limits.
 ARCHITECTURES = {
     "sm_80": ["widest held, with lists"],
     "sm_86": ["widest streamed", "very wide, probed"],
     "sm_90": [name for name in CASES if name not in ("narrow", "widest held", "wide")],
     "sm_100": ["narrow", "widest held", "wide"],
-    "sm_120": ["narrow", "two terms of grad_y in a product"],
+    "sm_120": ["narrow", "two pieces of grad_y in a product"],
     "sm_75": ["narrow", "all ones, per tree, logistic, deterministic"],
     "gfx942": [
         "narrow",
@@ -81,26 +97,27 @@ ARCHITECTURES = {
         "a curve's penalty in float64, deterministic",
     ],
 }
+WITHOUT_DENSE_ALGORITHM = ("sm_75", "gfx942")
+WITH_OVERLAPPING_LAUNCHES = ("sm_90", "sm_100", "sm_120")
 
 
-def in_a_fresh_process(*arguments):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    return python(*arguments, env=environment)
+def in_a_fresh_process(function, *arguments):
+    """Call a function of this file without the interpreter, and return the lines that it prints."""
+    environment = dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path))
+    environment.pop("TRITON_INTERPRET", None)
+    return python(__file__, function.__name__, *arguments, env=environment).splitlines()
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_launches_compile_and_fit(architecture):
-    assert (
-        in_a_fresh_process(__file__, "compile_all", architecture).splitlines()
-        == ARCHITECTURES[architecture]
-    )
+    assert in_a_fresh_process(compile_all, architecture) == ARCHITECTURES[architecture]
 
 
-def test_a_card_that_nothing_fits_warns_once_and_walks():
-    warning, kernels = in_a_fresh_process(__file__, "compile_for_a_tiny_card").splitlines()
+def test_a_gpu_that_no_dense_kernel_fits_warns_once_and_takes_the_sparse_algorithm():
+    warning, kernels = in_a_fresh_process(compile_for_a_tiny_gpu)
     assert re.match(
-        "The tensor-core kernels .* do not fit .*shared memory.* the slower walk", warning
+        "The tensor-core kernels .* do not fit .*shared memory.* the slower sparse algorithm",
+        warning,
     )
     assert "sparse_forward_kernel" in kernels
     assert "sparse_backward_kernel" in kernels
@@ -109,79 +126,76 @@ def test_a_card_that_nothing_fits_warns_once_and_walks():
 
 @pytest.mark.parametrize(("architecture", "can_run"), [("sm_60", False), ("sm_80", True)])
 def test_the_trial_kernel_tells_where_triton_can_run(architecture, can_run):
-    assert in_a_fresh_process(__file__, "compile_the_trial_kernel", architecture).endswith(
-        f"{can_run}\n"
-    )
+    # A compiler that fails prints its own lines first.
+    assert in_a_fresh_process(compile_the_trial_kernel, architecture)[-1] == str(can_run)
 
 
 def test_a_users_kernel_keeps_blackwells_tensor_memory():
-    ours, users = map(int, in_a_fresh_process(__file__, "compile_beside_a_users_kernel").split())
-    assert ours == 0
-    assert users > 0
+    our_columns, users_columns = in_a_fresh_process(compile_beside_a_users_kernel)
+    assert int(our_columns) == 0
+    assert int(users_columns) > 0
 
 
 @pytest.mark.emulated
 def test_the_cache_on_disk_serves_whichever_kernel_comes_first():
-    script = (
-        "from tel_triton.kernels import backend; from tel_triton.kernels.dense import kernels as dense; from tel_triton.kernels.sparse import kernels as sparse\n"
-        "kernels = [dense.dense_forward_kernel, dense.dense_backward_kernel, sparse.sparse_forward_kernel, sparse.sparse_backward_kernel]\n"
-        "print(sorted(kernel.cache_key for kernel in kernels[::{}]))"
-    )
-    assert in_a_fresh_process("-c", script.format(1)) == in_a_fresh_process("-c", script.format(-1))
+    keys = in_a_fresh_process(print_cache_keys, "in order")
+    assert in_a_fresh_process(print_cache_keys, "reversed") == keys
+
+
+# The rest runs in the fresh processes.
 
 
 def binaries_of(case, architecture):
-    from tel_triton.bench import offline
-
     torch.use_deterministic_algorithms(case.is_deterministic)
     torch.set_float32_matmul_precision(case.precision)
     problem = offline.meta_problem(case.shape, case.dtype)._replace(**case.changes)
-    needs_grad = tuple(gradient in case.needs_grad for gradient in "xslb")
-    return offline.compile_launches(problem, case.backend, architecture, needs_grad)
+    return offline.compile_launches(problem, case.backend, architecture, case.needs_grad)
 
 
 def compile_all(architecture):
-    from tel_triton.bench import offline
-
     for name in ARCHITECTURES[architecture]:
         case = CASES[name]
         binaries = binaries_of(case, architecture)
-        suits_card = architecture not in ("sm_75", "gfx942")
-        suits_case = case.backend == "triton" and case.dtype != torch.float64 and "hard" not in name
-        uses_tensor_cores = any(
-            "mma" in binary.assembly or "mfma" in binary.assembly for binary in binaries
-        )
-        assert uses_tensor_cores == (suits_card and suits_case), name
+        is_dense = case.suits_tensor_cores and architecture not in WITHOUT_DENSE_ALGORITHM
+        assert any(uses_tensor_cores(binary.assembly) for binary in binaries) == is_dense, name
         for binary in binaries:
-            where = name, binary.name
-            assert binary.shared_bytes <= offline.SHARED_BYTES[architecture], where
-            assert binary.tensor_memory_columns <= TENSOR_MEMORY_COLUMNS, where
-            assert "tcgen05" not in binary.assembly, where
-            if architecture.startswith("sm_"):
-                assert re.search(rf"\.target {architecture}a?\b", binary.assembly), where
-            if architecture in ("sm_90", "sm_100", "sm_120") and binary.name != "probe":
-                assert not touches_memory_before_its_wait(binary.assembly), where
-            if binary.name == "sparse_forward_kernel":
-                assert not shuffles_a_product(binary.assembly), where
+            check_binary(binary, architecture, where=(name, binary.name))
         print(name)
 
 
+def check_binary(binary, architecture, where):
+    assert binary.shared_bytes <= offline.SHARED_BYTES[architecture], where
+    assert binary.tensor_memory_columns <= TENSOR_MEMORY_COLUMNS, where
+    assert "tcgen05" not in binary.assembly, where
+    if architecture.startswith("sm_"):
+        assert re.search(rf"\.target {architecture}a?\b", binary.assembly), where
+    if architecture in WITH_OVERLAPPING_LAUNCHES and binary.name != "probe":
+        assert not touches_memory_before_its_wait(binary.assembly), where
+    if binary.name == "sparse_forward_kernel":
+        assert not shuffles_a_product(binary.assembly), where
+
+
+def uses_tensor_cores(assembly):
+    return "mma" in assembly or "mfma" in assembly
+
+
 def touches_memory_before_its_wait(ptx):
-    """A kernel may start before the last one has ended."""
+    """That would be a race, since a kernel may start before the previous one has ended."""
     before, _ = ptx.split("griddepcontrol.wait")
     return re.search(r"(ld|st|atom|red|cp\.async)\S*\.global", before)
 
 
 def shuffles_a_product(ptx):
-    """It may then be fused with an add in one thread and not in another, and they would take different paths."""
+    """Such a product may be fused with an add in one thread and not in another.
+
+    The threads that stand for one row could then take different paths.
+    """
     products = set(re.findall(r"mul\.f32\s+(%\w+)", ptx))
     shuffled = set(re.findall(r"shfl\S+\s+%\w+, (%\w+)", ptx))
     return products & shuffled
 
 
-def compile_for_a_tiny_card():
-    from tel_triton.bench import offline
-
+def compile_for_a_tiny_gpu():
     offline.SHARED_BYTES["sm_86"] = 4096
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -192,24 +206,15 @@ def compile_for_a_tiny_card():
 
 
 def compile_the_trial_kernel(architecture):
-    import triton
-
-    from tel_triton.bench import offline
-    from tel_triton.kernels.runtime import device
-
     triton.runtime.driver.set_active(offline.Driver(architecture))
-    with patch.object(
-        triton.compiler.CompiledKernel, "_init_handles"
-    ) as load:  # that alone needs the GPU
+    # Loading the binary is the only step that needs the GPU.
+    with patch.object(triton.compiler.CompiledKernel, "_init_handles") as load:
         with suppress(triton.TritonError):
             device.load_a_kernel()
         print(load.called)
 
 
 def compile_beside_a_users_kernel():
-    import triton
-    import triton.language as tl
-
     @triton.jit
     def square(matrix_ptr):
         pointers = matrix_ptr + tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
@@ -218,6 +223,25 @@ def compile_beside_a_users_kernel():
     ours = binaries_of(CASES["narrow"], "sm_100")
     print(max(binary.tensor_memory_columns for binary in ours))
     print(square.warmup(torch.bfloat16, grid=(1,)).metadata.tmem_size)
+
+
+def print_cache_keys(order):
+    # Importing the backend is what settles the hashes.
+    from tel_triton.kernels import backend  # noqa: F401
+    from tel_triton.kernels.dense import backward as dense_backward
+    from tel_triton.kernels.dense import forward as dense_forward
+    from tel_triton.kernels.sparse import backward as sparse_backward
+    from tel_triton.kernels.sparse import forward as sparse_forward
+
+    kernels = [
+        dense_forward.dense_forward_kernel,
+        dense_backward.dense_backward_kernel,
+        sparse_forward.sparse_forward_kernel,
+        sparse_backward.sparse_backward_kernel,
+    ]
+    if order == "reversed":
+        kernels.reverse()
+    print(sorted(kernel.cache_key for kernel in kernels))
 
 
 if __name__ == "__main__":

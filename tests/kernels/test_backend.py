@@ -1,0 +1,55 @@
+"""Which algorithms a call launches, and in which precision."""
+
+import pytest
+import torch
+
+import tel_triton as tel
+
+pytest.importorskip("triton")
+
+DENSE = {"dense"}
+SPARSE = {"sparse"}
+BOTH = DENSE | SPARSE
+
+
+@pytest.mark.parametrize(
+    ("shape", "routing", "expected"),
+    [
+        # Narrow rows.
+        ((256, 32, 4, 10, 4), "smooth_step", DENSE),
+        ((8192, 64, 8, 32, 9), "smooth_step", DENSE),
+        ((8192, 64, 8, 32, 10), "smooth_step", BOTH),
+        ((8192, 64, 8, 32, 12), "smooth_step", BOTH),
+        ((8192, 64, 8, 32, 13), "smooth_step", SPARSE),
+        ((1024, 64, 8, 8, 14), "smooth_step", BOTH),
+        ((1024, 64, 8, 8, 20), "smooth_step", SPARSE),
+        ((8, 64, 8, 32, 9), "smooth_step", BOTH),
+        # Wide rows.
+        ((4096, 1024, 100, 32, 6), "smooth_step", DENSE),
+        ((4096, 1024, 100, 2, 9), "smooth_step", BOTH),
+        ((4096, 1024, 100, 2, 7), "smooth_step", BOTH),
+        ((4096, 1024, 100, 2, 12), "smooth_step", BOTH),
+        ((2**19, 1024, 100, 2, 12), "smooth_step", SPARSE),
+        ((4096, 1024, 1000, 2, 12), "smooth_step", SPARSE),
+        # Routings that reach every leaf, or only one.
+        ((8, 64, 8, 2, 14), "logistic", DENSE),
+        ((8192, 64, 8, 32, 4), "hard", SPARSE),
+    ],
+)
+def test_the_algorithms_for_each_shape(shape, routing, expected, dry_step, dry_launches):
+    dry_step(shape, routing=tel.Routing.named(routing))
+    names = [launch.name for launch in dry_launches]
+    for suffix in ("_forward_kernel", "_backward_kernel"):
+        assert {name.removesuffix(suffix) for name in names if name.endswith(suffix)} == expected
+    assert ("probe" in names) == (expected == BOTH)
+
+
+def test_precision_follows_pytorch(dry_step, dry_launches):
+    try:
+        for precision in ("highest", "high"):
+            torch.set_float32_matmul_precision(precision)
+            dry_step((1, 1, 1, 1, 1))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    orders = [launch.arguments["ORDER"] for launch in dry_launches if "ORDER" in launch.arguments]
+    assert orders == [3, 3, 2, 2]
