@@ -114,6 +114,7 @@ def _backward(
     buffers, sums, half_inputs = _allocate_gradients(algorithms, problem, needs_grad)
 
     # A sum that will be rounded is not itself the result, so only its touched parts need be zero.
+    touched = None
     flags: FourTensors = FOUR_NONES
     if sparse and (half_inputs.split_weight is not None or half_inputs.leaf_weight is not None):
         touched = sparse.touched_flags(problem, sparse_gate, tape)
@@ -124,7 +125,7 @@ def _backward(
     copy_all(None, sums, flags=flags)
 
     if sparse:
-        sparse.backward(problem, sparse_gate, tape, grad_y, buffers)
+        sparse.backward(problem, sparse_gate, tape, grad_y, buffers, touched)
     if dense:
         dense.backward(problem, dense_gate, tape, grad_y, buffers)
 

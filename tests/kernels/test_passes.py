@@ -34,3 +34,13 @@ def test_half_precision_sums_are_rounded_whichever_algorithm_made_them(
     tensors = make(6, 4, 2, 1, 8, dtype=torch.bfloat16)
     assert_close(run(tensors, "triton", gamma=gamma), exact(tensors, gamma=gamma), 2**-7)
     assert {"probe", "flag_touched"} <= {name for name, _, _ in launches}
+
+
+@either_algorithm
+def test_a_deterministic_backward_in_half_precision_finds_its_flags_once(
+    gamma, deterministic, monkeypatch, launches
+):
+    monkeypatch.setattr(launcher, "FLAG_DEPTH", 8)
+    tensors = make(6, 4, 2, 1, 8, dtype=torch.bfloat16)
+    assert_close(run(tensors, "triton", gamma=gamma), exact(tensors, gamma=gamma), 2**-7)
+    assert [name for name, _, _ in launches].count("flag_touched") == 1

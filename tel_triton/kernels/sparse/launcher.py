@@ -114,6 +114,7 @@ class SparseLauncher(SparsePlan):
         tape: Tensor | None,
         grad_y: Tensor,
         gradients: Gradients,
+        touched: FourTensors | None = None,
     ) -> None:
         """Compute the gradients.
 
@@ -123,6 +124,7 @@ class SparseLauncher(SparsePlan):
             tape: What forward saved, or None to walk again.
             grad_y: The gradient of y.
             gradients: The outputs, None where not needed. Each must be zero unless `writes` it.
+            touched: The result of `touched_flags` for the whole problem, if the caller has it.
         """
         saved = self._saved_words(tape)
         if not self.sums_in_float64:
@@ -148,6 +150,11 @@ class SparseLauncher(SparsePlan):
         for trees in chunks.split(self.job.shape.trees, chunk_trees):
             chunk = chunks.of_problem(problem, ALL, trees)
             chunk_tape = self._tapes_from(saved, trees.start or 0)
+            # Flags count elements from the first tree, so those of all trees serve no later chunk.
+            if touched is not None and trees is ALL:
+                flags = touched
+            else:
+                flags = self.touched_flags(chunk, gate, chunk_tape)
             self._backward_in_float64(
                 chunk,
                 gate,
@@ -155,7 +162,10 @@ class SparseLauncher(SparsePlan):
                 chunks.of_outputs(grad_y, ALL, trees),
                 chunks.of_gradients(gradients, ALL, trees),
                 bounds,
+                flags,
             )
+            # Free these before the next chunk's are allocated.
+            del flags
 
     def touched_flags(
         self, problem: Problem, gate: Tensor | None, tape: Tensor | None
@@ -221,9 +231,9 @@ class SparseLauncher(SparsePlan):
         grad_y: Tensor,
         gradients: Gradients,
         bounds: Bounds,
+        flags: FourTensors,
     ) -> None:
         """Sum some trees' gradients in float64, and round them into `gradients`."""
-        flags = self.touched_flags(problem, gate, saved)
         targets = gradients._replace(x=None)
         sums = Gradients._make(
             None if target is None else torch.empty_like(target, dtype=torch.float64)
