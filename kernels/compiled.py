@@ -22,7 +22,7 @@ ARCHITECTURE = "sm_90"
 DTYPES = ("float32", "tf32", "bfloat16")
 
 # The kernel for plain matrix products.
-MATMUL_KERNEL = "product"
+MATMUL_KERNEL = "matmul_kernel"
 DENSE_KERNELS = ("dense_forward_kernel", "dense_backward_kernel")
 
 # No other kernel may spill. The forward kernels do because their registers are capped, so that a

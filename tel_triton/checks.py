@@ -173,7 +173,10 @@ def is_capturing(tensor: Tensor) -> bool:
     """
     if torch.compiler.is_compiling():
         return False
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    # A fake tensor may say that it is on a GPU where there is no driver to ask.
+    if not (tensor.is_cuda and torch.cuda.is_initialized()):
+        return False
+    return torch.cuda.is_current_stream_capturing()
 
 
 def is_sharded(tensor: Tensor | None) -> bool:

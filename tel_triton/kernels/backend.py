@@ -22,7 +22,7 @@ from torch import Tensor
 from ..problem import NO_GRADIENTS, Gradients, NeedsGrad, Problem, SavedTensors, Shape, sum_dtype
 from . import guard, passes, probe, tape_size
 from .dense.launcher import DenseLauncher
-from .dense.plan import HELD_SHARES
+from .dense.plan import HELD_FRACTIONS
 from .guard import Verdict
 from .passes import Algorithms
 from .runtime import replay
@@ -193,7 +193,7 @@ def _rule_for(job: Job, name: str) -> tuple[Rule, DenseLauncher | None]:
 
 def _fitting_rule_for(job: Job, name: str) -> tuple[Rule, DenseLauncher | None]:
     """As `_rule_for`, with the widest dense kernels that fit the GPU. If none do, it warns."""
-    narrowest = len(HELD_SHARES) - 1
+    narrowest = len(HELD_FRACTIONS) - 1
     for narrowing in range(narrowest + 1):
         rule, dense = _rule_for(job._replace(narrowing=narrowing), name)
         if dense is None:

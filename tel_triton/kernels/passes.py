@@ -15,7 +15,7 @@ from ..problem import WORKSPACE_BYTES, Gradients, NeedsGrad, Problem, sum_dtype
 from . import probe
 from .common.copies import FOUR_NONES, FourTensors, copy_all
 from .dense.launcher import DenseLauncher
-from .dense.plan import PRODUCT_BYTES
+from .dense.plan import MATMUL_BYTES
 from .sparse.launcher import SparseLauncher
 
 # With tapes that are this small together, the scratch of both algorithms is sure to fit.
@@ -45,7 +45,7 @@ class Algorithms(NamedTuple):
         # its room. Its backward also needs a tape, and half as much for the masses.
         return (
             dense.has_lists
-            and sparse.part_bytes <= PRODUCT_BYTES
+            and sparse.part_bytes <= MATMUL_BYTES
             and sparse.tape_bytes * 3 // 2 <= dense.spare_bytes
         )
 

@@ -68,7 +68,7 @@ def gates(
         rows=rows,
         trees=trees,
         depth=depth,
-        break_even=int(sparse.lanes * break_even),
+        break_even=int(sparse.warp_rows * break_even),
         **gamma_arguments(problem.gamma, None),
         FEATURES=features,
         LAYOUT=sparse.layout,

@@ -164,4 +164,4 @@ def test_a_wide_x_or_y_takes_plain_matrix_products(
     tensors = make(21, features, outputs, 3, depth, bias=bias)
     assert_accurate(tensors, "triton_dense", sum_trees=sum_trees)
     names = [name for name, _grid, _options in launches]
-    assert names.count("product") == products
+    assert names.count("matmul_kernel") == products

@@ -83,13 +83,27 @@ CASES = {
         is_deterministic=True,
     ),
 }
-# Each architecture has the cases that come nearest to its limits.
-ARCHITECTURES = {
+# By architecture, the cases that come nearest to its limits. CI compiles them under each Triton.
+WIDEST = {
     "sm_80": ["widest held, with lists"],
-    "sm_86": ["widest streamed", "very wide, probed"],
-    "sm_90": [name for name in CASES if name not in ("narrow", "widest held", "wide")],
+    "sm_86": ["widest streamed"],
+    "sm_90": ["widest held, with lists", "widest held, with lists, TF32"],
     "sm_100": ["narrow", "widest held", "wide"],
-    "sm_120": ["narrow", "two pieces of grad_y in a product"],
+    "sm_120": ["two pieces of grad_y in a product"],
+}
+# The cases that take the code's other branches.
+UNUSUAL = {
+    "sm_86": ["very wide, probed"],
+    "sm_90": [
+        "two pieces of grad_y in a product",
+        "widest streamed",
+        "very wide, probed",
+        "deepest, hard, only leaves",
+        "all ones, per tree, logistic, deterministic",
+        "one feature to a thread",
+        "a curve's penalty in float64, deterministic",
+    ],
+    "sm_120": ["narrow"],
     "sm_75": ["narrow", "all ones, per tree, logistic, deterministic"],
     "gfx942": [
         "narrow",
@@ -108,9 +122,16 @@ def in_a_fresh_process(function, *arguments):
     return python(__file__, function.__name__, *arguments, env=environment).splitlines()
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_launches_compile_and_fit(architecture):
-    assert in_a_fresh_process(compile_all, architecture) == ARCHITECTURES[architecture]
+@pytest.mark.parametrize("architecture", WIDEST)
+def test_the_widest_layers_fit(architecture):
+    names = WIDEST[architecture]
+    assert in_a_fresh_process(compile_all, architecture, *names) == names
+
+
+@pytest.mark.parametrize("architecture", UNUSUAL)
+def test_unusual_layers_compile(architecture):
+    names = UNUSUAL[architecture]
+    assert in_a_fresh_process(compile_all, architecture, *names) == names
 
 
 def test_a_gpu_that_no_dense_kernel_fits_warns_once_and_takes_the_sparse_algorithm():
@@ -152,8 +173,8 @@ def binaries_of(case, architecture):
     return offline.compile_launches(problem, case.backend, architecture, case.needs_grad)
 
 
-def compile_all(architecture):
-    for name in ARCHITECTURES[architecture]:
+def compile_all(architecture, *names):
+    for name in names:
         case = CASES[name]
         binaries = binaries_of(case, architecture)
         is_dense = case.suits_tensor_cores and architecture not in WITHOUT_DENSE_ALGORITHM

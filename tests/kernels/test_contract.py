@@ -170,7 +170,11 @@ def test_a_nan_leaf_is_not_swallowed(backend, bits):
 def test_backward_leaves_the_tape_as_it_was(backend, rows, depth, gamma, either_mode, monkeypatch):
     # With a tape that fills, and with small rounds, each backward routes or lists rows again.
     monkeypatch.setattr(launcher, "TAPE_BYTES", 8 * 32 * 2 * 20)
-    monkeypatch.setattr(plan.Plan, "turn", lambda *_: deterministic.Turn(blocks=2, tiles=1, step=1))
+    monkeypatch.setattr(
+        plan.Plan,
+        "round_size",
+        lambda *_: deterministic.RoundSize(blocks=2, tiles=1, program_tiles=1),
+    )
     tensors = [tensor.to(DEVICE) for tensor in make(rows, 3, 2, 1, depth)]
     problem = Problem(*tensors, gamma, SMOOTH_STEP, True, torch.float32)
     y, saved = dispatch.forward(problem, backend, keep=True)

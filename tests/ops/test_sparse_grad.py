@@ -138,7 +138,7 @@ def test_more_paths_than_a_tape_holds(monkeypatch):
 
 @pytest.mark.kernels
 def test_tapes_and_lists_that_fill_on_triton(monkeypatch, launches):
-    monkeypatch.setattr("tel_triton.kernels.sparse.sparse_grad.MOST_TERMS", 24)
+    monkeypatch.setattr("tel_triton.kernels.sparse.sparse_grad.MAX_TERMS", 24)
     # Falling back on dense gradients is an error here.
     monkeypatch.delattr(dispatch, "backward")
     assert_equals_dense(make(2, 3, 2, 1, 4), "triton_sparse", gamma=50.0)

@@ -22,7 +22,6 @@ from ..runtime.jit import (
 )
 from ..runtime.replay import launch
 from .bitmasks import MARKS, first_bits
-from .copies import copy_all as copy_all
 
 MAX_TILE_COLUMNS = 64
 # The widest load of one thread.

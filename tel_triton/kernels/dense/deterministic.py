@@ -24,18 +24,18 @@ PROGRAM_COST = 1
 LISTED_FRACTION = 0.25
 
 
-class Turn(NamedTuple):
+class RoundSize(NamedTuple):
     """The size of a round.
 
     Attributes:
         blocks: The blocks in a round.
         tiles: The tiles of rows in a round, a power of 2.
-        step: The tiles that one program takes, a power of 2.
+        program_tiles: The tiles that one program takes, a power of 2.
     """
 
     blocks: int
     tiles: int
-    step: int
+    program_tiles: int
 
 
 class TierWork(NamedTuple):
@@ -59,7 +59,7 @@ class TierWork(NamedTuple):
 @lru_cache(maxsize=1024)
 def best_round(
     work: TierWork, free_bytes: int, resident_programs: int, max_program_tiles: int
-) -> Turn:
+) -> RoundSize:
     """Choose the size of a tier's rounds.
 
     Args:
@@ -80,19 +80,19 @@ def best_round(
             if most_blocks > 0:
                 # Spread the blocks evenly over the fewest sets.
                 block_sets = cdiv(work.blocks, most_blocks)
-                sizes.append(Turn(cdiv(work.blocks, block_sets), tiles, program_tiles))
+                sizes.append(RoundSize(cdiv(work.blocks, block_sets), tiles, program_tiles))
     if not sizes:
-        return Turn(blocks=1, tiles=1, step=1)
+        return RoundSize(blocks=1, tiles=1, program_tiles=1)
     return min(sizes, key=lambda size: _estimated_time(size, work, resident_programs))
 
 
-def _estimated_time(size: Turn, work: TierWork, resident_programs: int) -> float:
+def _estimated_time(size: RoundSize, work: TierWork, resident_programs: int) -> float:
     """For the whole tier, in units of one tile's time."""
-    programs = size.blocks * size.tiles // size.step
+    programs = size.blocks * size.tiles // size.program_tiles
     waves = cdiv(programs, resident_programs)
-    typical_tiles = size.step * LISTED_FRACTION if work.has_lists else size.step
+    typical_tiles = size.program_tiles * LISTED_FRACTION if work.has_lists else size.program_tiles
     # Some list may have every row, so a round lasts at least as long as one full program.
-    round_time = LAUNCH_COST + max(waves * (typical_tiles + PROGRAM_COST), size.step)
+    round_time = LAUNCH_COST + max(waves * (typical_tiles + PROGRAM_COST), size.program_tiles)
     # Each set of blocks goes through all the rows, and then its copies are added up.
     set_time = cdiv(work.tiles, size.tiles) * round_time + LAUNCH_COST + waves
     return cdiv(work.blocks, size.blocks) * set_time

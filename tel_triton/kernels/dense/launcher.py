@@ -21,11 +21,12 @@ from torch import Tensor
 
 from ...problem import Gradients, NeedsGrad, Problem
 from ..common import chunks, formula
-from ..common.sums import Target, add_parts, copy_all
+from ..common.copies import copy_all
+from ..common.sums import Target, add_parts
 from ..runtime.jit import cdiv, gamma_arguments, round_up
 from ..runtime.replay import launch
 from .backward import dense_backward_kernel
-from .deterministic import Turn
+from .deterministic import RoundSize
 from .forward import dense_forward_kernel
 from .matmul import multiply_into
 from .options import backward_choices, forward_choices, tiles_per_program
@@ -260,7 +261,7 @@ class Chunk:
     def _ascend_in_rounds(self, tier: Tier, sums: Gradients, gradients: Gradients) -> None:
         """Add one tier's part to `sums`, in a fixed order."""
         needs_grad = NeedsGrad._make(each is not None for each in sums)
-        size = self.plan.turn(self.rows, tier, needs_grad)
+        size = self.plan.round_size(self.rows, tier, needs_grad)
 
         # A round must cover whole segments of the row lists.
         segment_tiles = SEGMENT_TILES.value
@@ -272,7 +273,14 @@ class Chunk:
             copies = self._zeroed_copies(sums, blocks, size)
             for tiles in chunks.spans(self.tiles, size.tiles):
                 self._run_round(
-                    tier, blocks, tiles, size.step, segment_tiles, sums.x, copies, gradients
+                    tier,
+                    blocks,
+                    tiles,
+                    size.program_tiles,
+                    segment_tiles,
+                    sums.x,
+                    copies,
+                    gradients,
                 )
             self._add_copies(copies, sums, tier, blocks)
             # Free them before the next are allocated.
@@ -288,9 +296,9 @@ class Chunk:
         buffers["count"] = buffers["count"].new_empty(self.last_tier.blocks, segments)
         self._list_rows(segment_tiles, warps=2)
 
-    def _zeroed_copies(self, sums: Gradients, blocks: slice, size: Turn) -> Gradients:
+    def _zeroed_copies(self, sums: Gradients, blocks: slice, size: RoundSize) -> Gradients:
         """Each program's own weight gradients, as [programs of a block, columns, width]."""
-        block_programs = size.tiles // size.step
+        block_programs = size.tiles // size.program_tiles
         columns = (blocks.stop - blocks.start) * SIZE
         widths = (self.features, self.outputs, 1)
         copies = [

@@ -75,7 +75,7 @@ def multiply_into(
         kernel_target = Target(partial_sums.flatten(0, 1), target.width, False, target.unit)
 
     launch(
-        product,
+        matmul_kernel,
         tiles * parts,
         gate,
         a,
@@ -118,7 +118,7 @@ def _choices(operand_vectors: int, is_compensated: bool, gpu: Gpu) -> Choices:
 
 
 @jit_kernel
-def product(
+def matmul_kernel(
     gate_ptr: tl.tensor,
     # The operands, [groups, pieces, rows, length] and [groups, pieces, length, columns].
     a_ptr: tl.tensor,

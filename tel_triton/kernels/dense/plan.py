@@ -17,7 +17,7 @@ from ..runtime.job import Job, if_within
 from ..sparse.launcher import TAPE_BYTES, Budget, SparseLauncher
 from . import layout, row_lists
 from .bf16x3 import FULL_ORDER, PIECES, SLICE, Packing
-from .deterministic import TierWork, Turn, best_round
+from .deterministic import RoundSize, TierWork, best_round
 
 SIZE = layout.SIZE.value
 FULL_HEIGHT = layout.FULL_HEIGHT.value
@@ -27,7 +27,7 @@ HELD_FEATURES = 128
 HELD_OUTPUTS = 64
 # The fraction of those that is held, by `Job.narrowing`, which grows until the kernels fit the
 # GPU. At the last step neither side is fused.
-HELD_SHARES = (1, 0.5, 0.25, 0)
+HELD_FRACTIONS = (1, 0.5, 0.25, 0)
 # The most tiles that a program sums, because the tensor cores' truncation grows with the sum.
 MAX_PROGRAM_TILES = 32
 
@@ -35,7 +35,7 @@ MAX_PROGRAM_TILES = 32
 # if that is launched too, or else for the blocks' shares of y and grad_x.
 CHUNK_BYTES = WORKSPACE_BYTES * 39 // 64
 # The part that is set aside for a matmul's split-K sums.
-PRODUCT_BYTES = 18 * 10**6
+MATMUL_BYTES = 18 * 10**6
 # A chunk's rows are halved down to this many before its trees are. With fewer rows, packing the
 # trees would take much of the time.
 MIN_CHUNK_ROWS = 4096
@@ -124,7 +124,7 @@ class Plan:
 
     def _choose_what_to_fuse(self) -> None:
         _, features, outputs, _, depth = self.job.shape
-        fraction = HELD_SHARES[self.job.narrowing]
+        fraction = HELD_FRACTIONS[self.job.narrowing]
         splits_fit = features <= HELD_FEATURES * fraction
         leaves_fit = outputs <= HELD_OUTPUTS * fraction
         # A program that holds no splits has the registers for twice the outputs.
@@ -261,7 +261,7 @@ class Plan:
         """What a chunk leaves of the workspace."""
         # The two algorithms share one tape, and the sparse one may need the longer.
         unused_tape_bytes = max(0, self.sparse_tape_bytes - self.tape_bytes)
-        used_bytes = PRODUCT_BYTES + unused_tape_bytes + self._chunk_bytes(*self.chunk)
+        used_bytes = MATMUL_BYTES + unused_tape_bytes + self._chunk_bytes(*self.chunk)
         return max(0, WORKSPACE_BYTES - used_bytes)
 
     @cached_property
@@ -292,10 +292,10 @@ class Plan:
         # With no side fused there are no shares, so backward's buffers may take their room. The
         # sparse algorithm has run before those are allocated, and only its tape remains.
         forward_fits = if_within(total_bytes(self.forward_buffers(rows, trees)), CHUNK_BYTES)
-        both_fit = if_within(chunk_bytes, WORKSPACE_BYTES - PRODUCT_BYTES - self.sparse_tape_bytes)
+        both_fit = if_within(chunk_bytes, WORKSPACE_BYTES - MATMUL_BYTES - self.sparse_tape_bytes)
         return forward_fits * both_fit
 
-    def turn(self, rows: int, tier: Tier, needs_grad: NeedsGrad) -> Turn:
+    def round_size(self, rows: int, tier: Tier, needs_grad: NeedsGrad) -> RoundSize:
         """Choose the size of the rounds of a deterministic backward.
 
         Args:
@@ -319,7 +319,7 @@ class Plan:
         work = TierWork(tier.blocks, tiles, share_bytes, copy_bytes, has_lists)
 
         # No matmul runs during the rounds, so they may have its room too.
-        free_bytes = self.spare_bytes + PRODUCT_BYTES
+        free_bytes = self.spare_bytes + MATMUL_BYTES
         if has_lists:
             # The rows are listed again, with up to one count for each tile. Lists that are on the
             # tape must stay as they are, so the new ones then need room of their own.
@@ -369,7 +369,7 @@ class Plan:
             return self.cost * dense_share * 2**depth
         # The sparse algorithm gains nothing from having too few rows to give each multiprocessor
         # four warps.
-        least_rows = 4 * self.job.gpu.multiprocessors * self.sparse_beside.lanes // trees
+        least_rows = 4 * self.job.gpu.multiprocessors * self.sparse_beside.warp_rows // trees
         # With lists, a row costs little more than one path, plus its part of packing the tree.
         path_cost = 1.4 * depth
         packing_cost = 2.6 * 2**depth / max(rows, least_rows)

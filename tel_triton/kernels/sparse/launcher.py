@@ -94,7 +94,7 @@ class SparseLauncher(SparsePlan):
             parts = self._new_parts(x, self.groups, outputs)
             launch(
                 sparse_forward_kernel,
-                cdiv(len(x), self.lanes) * self.groups,
+                cdiv(len(x), self.warp_rows) * self.groups,
                 gate_ptr=gate,
                 tape_ptr=words,
                 part_ptr=parts,
@@ -190,7 +190,7 @@ class SparseLauncher(SparsePlan):
         copy_all(None, flags)
         launch(
             flag_touched,
-            cdiv(rows, self.lanes) * cdiv(trees, self.group_trees),
+            cdiv(rows, self.warp_rows) * cdiv(trees, self.group_trees),
             gate_ptr=gate,
             tape_ptr=words,
             split_flag_ptr=split_flags,
@@ -201,7 +201,7 @@ class SparseLauncher(SparsePlan):
             depth=depth,
             FEATURES=features,
             OUTPUTS=outputs,
-            ROWS=self.lanes,
+            ROWS=self.warp_rows,
             num_warps=1,
         )
         return flags
@@ -285,7 +285,7 @@ class SparseLauncher(SparsePlan):
             peaks = self._new_parts(x, groups, 1) if finds_peaks else None
             launch(
                 sparse_backward_kernel,
-                cdiv(len(x), self.lanes) * groups,
+                cdiv(len(x), self.warp_rows) * groups,
                 gate_ptr=gate,
                 gamma_ptr=problem.gamma,
                 saved_tape_ptr=tape if saved is None else saved,
@@ -349,14 +349,14 @@ class SparseLauncher(SparsePlan):
         """Return the saved tapes from the group that starts at this tree."""
         if saved is None:
             return None
-        group_words = round_up(self.job.shape.rows, self.lanes) * self.capacity * RECORD_WORDS
+        group_words = round_up(self.job.shape.rows, self.warp_rows) * self.capacity * RECORD_WORDS
         return saved[first_tree // self.group_trees * group_words :]
 
     def _new_tape(self, like: Tensor) -> Tensor:
         return like.new_empty(RECORD_WORDS * self.chunk_records, dtype=self.word_dtype)
 
     def _new_parts(self, x: Tensor, groups: int, width: int) -> Tensor:
-        return x.new_empty(groups, round_up(len(x), self.lanes), width, dtype=self.sum_dtype)
+        return x.new_empty(groups, round_up(len(x), self.warp_rows), width, dtype=self.sum_dtype)
 
 
 def _column_maxima(matrix: Tensor) -> Tensor:

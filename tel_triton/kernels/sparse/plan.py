@@ -59,7 +59,7 @@ class SparsePlan:
     Attributes:
         sum_dtype: The dtype of logits, probabilities and partial sums.
         word_dtype: The integer dtype of the same size, which a tape is made of.
-        lanes: Rows to a warp.
+        warp_rows: Rows to a warp.
         registers: The most that a thread may use.
         layout: How a warp holds its rows.
         tree_bytes: The size of one tree's gradients in float64.
@@ -84,10 +84,10 @@ class SparsePlan:
             held_elements = HELD_ELEMENTS
 
         rows_that_fit = held_elements // power_of_2(width)
-        self.lanes = _warp_rows(rows_that_fit, job.settings.walk_rows)
+        self.warp_rows = _warp_rows(rows_that_fit, job.settings.walk_rows)
         # One row, where two would fit, leaves registers for twice as many warps.
         self.registers = 128 if rows_that_fit == 2 else 255
-        self.layout = _warp_layout(job, self.lanes, held_elements)
+        self.layout = _warp_layout(job, self.warp_rows, held_elements)
 
         self.tree_bytes = (torch.float64.itemsize * (features + outputs + 1)) << depth
         # A resumed walk may write a fork and a placeholder at each level, and the fold carries two
@@ -125,9 +125,9 @@ class SparsePlan:
         programs = self.job.settings.walk_programs * self.job.gpu.multiprocessors
         # A warp of few rows loses little by having few trees, and in soft trees the slowest warp
         # then ends sooner.
-        if self.lanes <= 8:
+        if self.warp_rows <= 8:
             programs *= 4
-        columns = min(programs * self.lanes, self._max_columns)
+        columns = min(programs * self.warp_rows, self._max_columns)
         groups = max(1, columns // self._padded_rows)
         group_trees = min(self._max_group_trees, cdiv(trees, groups))
 
@@ -151,7 +151,7 @@ class SparsePlan:
         """The most that a pass of one chunk takes for sums of y or of grad_x."""
         rows, features, outputs, _, _ = self.job.shape
         columns = max(self.groups * outputs, features)
-        return self.sum_dtype.itemsize * round_up(rows, self.lanes) * columns
+        return self.sum_dtype.itemsize * round_up(rows, self.warp_rows) * columns
 
     @property
     def saved_bytes(self) -> int:
@@ -194,7 +194,7 @@ class SparsePlan:
     @property
     def _padded_rows(self) -> int:
         """The rows of one launch, in whole warps."""
-        return round_up(min(self.job.shape.rows, self.chunk_rows), self.lanes)
+        return round_up(min(self.job.shape.rows, self.chunk_rows), self.warp_rows)
 
     def _records(self, rows: int) -> int:
         """Return the records on all the tapes of a launch with this many rows."""
@@ -203,7 +203,7 @@ class SparsePlan:
         # tree. A deeper tree gets the square root of its leaves, so that the sums within a tapeful
         # and the sums over tapefuls are both short.
         tree_slots = (3 << min(depth, max(9, depth // 2))) + self.min_capacity
-        wanted = round_up(rows, self.lanes) * trees * tree_slots
+        wanted = round_up(rows, self.warp_rows) * trees * tree_slots
         # The smallest launch must be possible, whatever the budget.
         least = WARP_SIZE * self._min_groups * self.min_capacity
         return smaller(wanted, max(self.max_records, least))

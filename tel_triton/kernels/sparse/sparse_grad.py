@@ -31,7 +31,7 @@ from .tape import RECORD_WORDS, read_counts, read_fork_gradient, read_leaf, tape
 from .walk import walk
 
 # The most terms of leaves, and of forks. With their sorting and the tapes, they fit the workspace.
-MOST_TERMS = 2**21
+MAX_TERMS = 2**21
 # The slots that a row's tape has beyond the least, so that a tapeful has about 12 leaves.
 SPARE_SLOTS = 24
 # The sums that a program of `sum_terms` holds. It has not been tuned.
@@ -73,7 +73,7 @@ def weight_gradients(
         needs_grad: Which gradients to compute. That of x is never computed here.
 
     Returns:
-        The gradients, or None if there are more than MOST_TERMS terms of leaves or of forks.
+        The gradients, or None if there are more than MAX_TERMS terms of leaves or of forks.
     """
     lists_forks = needs_grad.split_weight or needs_grad.split_bias
     lists = _list_terms(plan, problem, grad_y, lists_forks)
@@ -103,13 +103,15 @@ def _list_terms(
     rows, features, outputs, trees, depth = problem.shape
     x = problem.x
     capacity = plan.min_capacity + SPARE_SLOTS
-    tiles = cdiv(rows, plan.lanes) * trees
-    programs = min(tiles, plan.max_records // (plan.lanes * capacity))
+    tiles = cdiv(rows, plan.warp_rows) * trees
+    programs = min(tiles, plan.max_records // (plan.warp_rows * capacity))
 
-    keys = x.new_empty(2, MOST_TERMS, dtype=torch.int64)
-    factors = x.new_empty(2, MOST_TERMS, dtype=plan.sum_dtype)
-    tapes = x.new_empty(programs, capacity, plan.lanes, RECORD_WORDS.value, dtype=plan.word_dtype)
-    masses = x.new_empty(programs, capacity, plan.lanes, dtype=plan.sum_dtype)
+    keys = x.new_empty(2, MAX_TERMS, dtype=torch.int64)
+    factors = x.new_empty(2, MAX_TERMS, dtype=plan.sum_dtype)
+    tapes = x.new_empty(
+        programs, capacity, plan.warp_rows, RECORD_WORDS.value, dtype=plan.word_dtype
+    )
+    masses = x.new_empty(programs, capacity, plan.warp_rows, dtype=plan.sum_dtype)
     counts = x.new_zeros(2, dtype=torch.int64)
     launch(
         list_terms,
@@ -128,7 +130,7 @@ def _list_terms(
         rows=rows,
         trees=trees,
         capacity=capacity,
-        max_terms=MOST_TERMS,
+        max_terms=MAX_TERMS,
         FEATURES=features,
         OUTPUTS=outputs,
         DEPTH=depth,
@@ -140,7 +142,7 @@ def _list_terms(
         num_stages=1,
     )
     leaves, forks = counts.tolist()
-    if max(leaves, forks) > MOST_TERMS:
+    if max(leaves, forks) > MAX_TERMS:
         return None
     leaf_list = TermList(keys[0, :leaves], factors[0, :leaves])
     fork_list = TermList(keys[1, :forks], factors[1, :forks])

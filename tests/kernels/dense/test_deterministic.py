@@ -9,7 +9,7 @@ from cases import assert_close, exact, make, run, use_settings
 pytest.importorskip("triton")
 
 from tel_triton.kernels.dense import plan
-from tel_triton.kernels.dense.deterministic import Turn
+from tel_triton.kernels.dense.deterministic import RoundSize
 from tel_triton.kernels.runtime import device
 
 pytestmark = [
@@ -20,7 +20,9 @@ pytestmark = [
 
 
 @pytest.mark.parametrize(
-    "round_size", [Turn(blocks=3, tiles=2, step=1), Turn(blocks=1, tiles=4, step=2)], ids=str
+    "round_size",
+    [RoundSize(blocks=3, tiles=2, program_tiles=1), RoundSize(blocks=1, tiles=4, program_tiles=2)],
+    ids=str,
 )
 @pytest.mark.parametrize(
     ("shape", "sum_trees", "dtype"),
@@ -35,7 +37,7 @@ def test_rounds_need_not_divide_the_blocks_or_the_tiles(
     shape, sum_trees, dtype, round_size, deterministic, monkeypatch, arguments_of
 ):
     use_settings(monkeypatch, stream_depth=7, dense_share=0)
-    monkeypatch.setattr(plan.Plan, "turn", lambda *_: round_size)
+    monkeypatch.setattr(plan.Plan, "round_size", lambda *_: round_size)
     tensors = make(*shape, dtype=dtype)
 
     found = run(tensors, "triton", sum_trees=sum_trees)

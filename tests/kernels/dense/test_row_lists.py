@@ -24,9 +24,9 @@ def test_a_program_loops_over_several_tiles(sum_trees, monkeypatch):
 
 def test_a_sum_of_shares_may_end_inside_a_word_of_marks(sum_trees, monkeypatch):
     """Each launch takes 7 of the last tier's 20 blocks, and a word has the marks of 16."""
-    round_size = deterministic.Turn(blocks=7, tiles=1, step=1)
+    round_size = deterministic.RoundSize(blocks=7, tiles=1, program_tiles=1)
     monkeypatch.setattr(plan.Plan, "max_y_shares", 7)
-    monkeypatch.setattr(plan.Plan, "turn", lambda *_: round_size)
+    monkeypatch.setattr(plan.Plan, "round_size", lambda *_: round_size)
     assert_accurate(make(9, 5, 2, 5, 8), "triton_dense", sum_trees=sum_trees, gamma=0.5)
 
 
@@ -36,8 +36,8 @@ def test_lists_of_several_segments(either_mode, monkeypatch):
     if device.INTERPRETED:
         monkeypatch.setattr(row_lists.SEGMENT_TILES, "value", 2)
     segment_tiles = row_lists.SEGMENT_TILES.value
-    round_size = deterministic.Turn(blocks=2, tiles=4 * segment_tiles, step=2)
-    monkeypatch.setattr(plan.Plan, "turn", lambda *_: round_size)
+    round_size = deterministic.RoundSize(blocks=2, tiles=4 * segment_tiles, program_tiles=2)
+    monkeypatch.setattr(plan.Plan, "round_size", lambda *_: round_size)
     rows = segment_tiles * 64 + 70
     assert_accurate(make(rows, 5, 2, 1, 7), "triton_dense", gamma=0.1)
 
