@@ -228,6 +228,16 @@ def test_states_pass_between_optimisers_as_they_pass_to_adamw(saver, loader):
     assert_close([resumed.step(gradients[2:])], [first.step(gradients[2:])], 1e-6)
 
 
+def test_adamw_takes_over_from_sparse_gradients_given_one_count():
+    gradients = random(4)
+    lazy = Run(tel.LazyAdam, random())
+    adamw = Run(AdamW, lazy.step(gradients[:2], is_sparse=True))
+    adamw.optimizer.load_state_dict(through_a_file(lazy.optimizer.state_dict()))
+    for state in adamw.optimizer.state.values():
+        state["step"] = state["step"].max()
+    assert_close([adamw.step(gradients[2:])], [lazy.step(gradients[2:])], 1e-6)
+
+
 def test_a_count_may_be_loaded_as_a_python_number():
     gradients = random(4)
     adamw = Run(AdamW, random())
