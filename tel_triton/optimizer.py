@@ -498,9 +498,7 @@ def row_update_for(parameter: Tensor) -> Callable[..., None]:
         from .cpu import adam as numba_adam
 
         return numba_adam.update_rows
-    # The Triton kernel rounds the moments to the weight's dtype.
-    has_wider_moments = parameter.dtype in WIDER_MOMENTS
-    if parameter.is_cuda and not has_wider_moments and triton_runs_on(parameter.device):
+    if parameter.is_cuda and triton_runs_on(parameter.device):
         from .kernels import adam as triton_adam
 
         return triton_adam.update_rows

@@ -127,6 +127,17 @@ def test_half_precision(device, dtype):
     assert_close([result], [expected], 2 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("device", [PYTORCH, TRITON], indirect=True)
+def test_float16_gradients_whose_squares_would_underflow(device):
+    start, gradients = start_and_gradients(3, (2, 9, 4), device=device)
+    start = torch.zeros_like(start, dtype=torch.float16)
+    gradients = [(1e-4 * gradient).half() for gradient in gradients]
+    sparse_gradients = [gradient.to_sparse(2) for gradient in gradients]
+    result = take_steps(tel.LazyAdam, start, sparse_gradients, eps=1e-8)
+    expected = adamw_in_float64(start, gradients, eps=1e-8)
+    assert_close([result], [expected], 2 * torch.finfo(torch.float16).eps)
+
+
 # Whole models.
 
 VOCABULARY = 50

@@ -84,6 +84,7 @@ def lazy_adam(
     each table.
     """
     STORED: tl.constexpr = weight_ptr.dtype.element_ty
+    MOMENT: tl.constexpr = average_ptr.dtype.element_ty
     SUM: tl.constexpr = tl.float64 if tl.float64 == STORED else tl.float32
     entry = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     row = tl.load(row_ptr + entry, entry < count, -1)
@@ -113,8 +114,8 @@ def lazy_adam(
         weight -= step_size * average / (tl.sqrt(square * square_correction) + epsilon)
 
         tl.store(weight_ptr + offset, rounded(weight, STORED), mask)
-        tl.store(average_ptr + offset, rounded(average, STORED), mask)
-        tl.store(square_ptr + offset, rounded(square, STORED), mask)
+        tl.store(average_ptr + offset, rounded(average, MOMENT), mask)
+        tl.store(square_ptr + offset, rounded(square, MOMENT), mask)
 
     # The warps that share a row must all read its count before one writes it.
     tl.debug_barrier()
