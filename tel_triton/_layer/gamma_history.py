@@ -34,7 +34,7 @@ Autograd numbers its nodes in the order in which it makes them, so those numbers
 
 Two cases raise an error, since the answer is not known. The log keeps only the last MAX_CHANGES
 values. And each thread numbers its nodes separately, so the log starts again when another thread
-calls the layer.
+makes a call that may be recomputed.
 
 CUDA graphs
 -----------
@@ -54,8 +54,9 @@ operators at the end of this file.
 
 import threading
 from collections import deque
+from functools import partial
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 import torch
 from torch import Tensor
@@ -133,8 +134,10 @@ class GammaHistory:
         # The latest recomputation in the running backward.
         self.recomputation: Recomputation | None = None
 
-        # These three detect a log that was cleared while it was needed. Each leads to the next, and
-        # a recomputation resets them all.
+        # A recomputation must fail after this sequence: a call, a change of gamma, and then a call
+        # from another thread, which clears the log. One flag records each step, and a recomputation
+        # resets them all.
+
         # There has been a call that may yet be recomputed.
         self.has_pending_call = False
         # Gamma has changed since that call.
@@ -184,11 +187,12 @@ class GammaHistory:
         if backward is not None:
             return self._gamma_for_recomputation(backward, gamma)
 
-        if self.thread is not _this_thread.token:
+        may_be_recomputed = torch_internals.may_be_recomputed()
+        # An evaluation in another thread leaves the log to the thread that trains.
+        if self.thread is not _this_thread.token and (may_be_recomputed or self.thread is None):
             self._restart_in_this_thread()
         self.called_since_change = True
         self.recomputation = None
-        may_be_recomputed = torch_internals.may_be_recomputed()
         self.has_pending_call |= may_be_recomputed
         if may_be_recomputed and self._needs_snapshots(gamma):
             self._take_snapshot(gamma)
@@ -252,14 +256,22 @@ class GammaHistory:
     def _start_recomputation(self, backward: torch_internals.Backward, gamma: Tensor) -> None:
         """Give this gamma to the remaining calls of the pass that is being repeated."""
         if self.recomputation is None:
-            torch_internals.after_backward(self._end_recomputation)
+            self._end_recomputation_with(backward.task)
         elif self.recomputation.backward.task != backward.task:
             # A nested backward is a part of the outer recomputation.
             backward = self.recomputation.backward
         self.recomputation = Recomputation(backward, gamma)
 
-    def _end_recomputation(self) -> None:
-        self.recomputation = None
+    def _end_recomputation_with(self, task: int) -> None:
+        """Once this backward is over, the next one must not be taken for a nested one."""
+        callback = partial(self._end_recomputation, task)
+        torch_internals.after_backward(callback)
+        # If backward raises, autograd drops its callbacks without calling them.
+        finalize(callback, self._end_recomputation, task)
+
+    def _end_recomputation(self, task: int) -> None:
+        if self.recomputation is not None and self.recomputation.backward.task == task:
+            self.recomputation = None
 
     # CUDA graphs.
 

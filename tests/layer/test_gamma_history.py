@@ -199,6 +199,33 @@ def test_a_gamma_too_old_to_be_known_is_refused():
         gradients_after(past_the_limit, checkpointed)
 
 
+@each_checkpoint_kind
+def test_a_backward_that_fails_leaves_no_gamma_behind(reentrant):
+    def run_out_of_memory(gradient):
+        raise MemoryError
+
+    def scenario(layer, loss_of, batches):
+        first = loss_of(batches[0])
+        layer.gamma = 0.7
+        failing_input = 1 * batches[1]
+        failing_input.register_hook(run_out_of_memory)
+        with pytest.raises(MemoryError):
+            loss_of(failing_input).backward()
+        layer.zero_grad()
+        first.backward()
+
+    assert_same_gradients(scenario, partial(checkpointed, reentrant=reentrant))
+
+
+def test_a_layer_without_gradients_inside_a_checkpoint():
+    def loss(teacher, x):
+        with torch.no_grad():
+            target = teacher(x).sum(1, keepdim=True)
+        return (x * target).square().sum()
+
+    assert_same_gradients(several_forwards_before_backward, checkpointed, loss=loss)
+
+
 # Threads.
 
 
@@ -231,6 +258,18 @@ def test_a_change_from_another_thread_does_not_hide_earlier_changes(reentrant):
         second = loss_of(batches[1])
         run_in_a_thread(setattr, layer, "gamma", 1.3)
         (first + second).backward()
+
+    assert_same_gradients(scenario, partial(checkpointed, reentrant=reentrant))
+
+
+@each_checkpoint_kind
+def test_an_evaluation_in_another_thread_forgets_no_change(reentrant):
+    def scenario(layer, loss_of, batches):
+        first = loss_of(batches[0])
+        layer.gamma = 0.7
+        loss_of(batches[1]).backward()
+        run_in_a_thread(torch.no_grad()(layer), batches[2])
+        first.backward()
 
     assert_same_gradients(scenario, partial(checkpointed, reentrant=reentrant))
 
