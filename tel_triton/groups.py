@@ -34,7 +34,8 @@ def param_groups(
 
     Returns:
         A group for each layer's splits, and then one for all the rest. Every parameter is in
-        exactly one group, and no group is empty.
+        exactly one group, and no group is empty. The groups' rates differ, so give a scheduler that
+        takes rates, such as `OneCycleLR`, a list: `[group["lr"] for group in groups]`.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(8, 16), TreeEnsemble(16, 2, gamma=0.5))

@@ -4,7 +4,7 @@ import pytest
 import torch
 from cases import assert_close
 from torch import nn
-from torch.optim import SGD, Adam, AdamW
+from torch.optim import SGD, Adam, AdamW, lr_scheduler, swa_utils
 
 import tel_triton as tel
 from tests.layer.helpers import network
@@ -58,6 +58,29 @@ def test_a_bare_layer_gets_the_rates_of_its_own_method():
 def test_a_model_without_a_layer_gets_the_plain_rate():
     linear = nn.Linear(3, 2)
     assert rate_of_each_parameter(tel.param_groups(linear, 1)) == {linear.weight: 1, linear.bias: 1}
+
+
+def one_cycle(optimizer, rates):
+    return lr_scheduler.OneCycleLR(optimizer, rates, total_steps=10)
+
+
+def cyclic(optimizer, rates):
+    return lr_scheduler.CyclicLR(optimizer, [rate / 10 for rate in rates], rates, step_size_up=2)
+
+
+def averaging(optimizer, rates):
+    return swa_utils.SWALR(optimizer, [rate / 10 for rate in rates], anneal_epochs=3)
+
+
+@pytest.mark.parametrize("make_scheduler", [one_cycle, cyclic, averaging])
+def test_a_scheduler_that_is_given_each_groups_rate_keeps_the_splits_factor(make_scheduler):
+    optimizer = Adam(tel.param_groups(network(gamma=0.01), 0.1))
+    scheduler = make_scheduler(optimizer, [group["lr"] for group in optimizer.param_groups])
+    for _ in range(8):
+        optimizer.step()
+        scheduler.step()
+        split_rate, other_rate = scheduler.get_last_lr()
+        assert split_rate == pytest.approx(0.01 * other_rate)
 
 
 def test_bad_arguments_are_named():

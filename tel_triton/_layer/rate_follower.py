@@ -1,13 +1,14 @@
 """Keeping the splits' learning rate in step with a gamma that changes.
 
-`split_rates.py` explains why the rate must scale with gamma. Here, two hooks on the optimiser scale
+`split_rates.py` explains why the rate must scale with gamma. Here, hooks on the optimiser scale
 it before each step, and put it back afterwards.
 
 The scaled rate cannot be left in the group. Some learning-rate schedulers multiply the rate that
 they find, and would scale it twice. Others overwrite it, and would lose the scaling.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
@@ -17,29 +18,54 @@ from ..checks import is_capturing
 from .split_rates import GAMMA_KEY, POWER_KEY, Group
 from .state import LayerState
 
+if TYPE_CHECKING:
+    from ..layer import TreeEnsemble
+
 # The layer that each parameter of the splits belongs to.
 Owners = dict[nn.Parameter, LayerState]
 
 
 class RateFollower:
-    """The two step hooks of one optimiser."""
+    """The hooks of one optimiser."""
 
     def __init__(self) -> None:
+        self.layers: list[TreeEnsemble] = []
         self.owners: Owners = {}
+        # The optimiser's parameters when `owners` was made: the first of each group.
+        self.known_parameters: set[nn.Parameter] = set()
         # Each group that is scaled at present, with the options to put back.
         self.scaled_groups: list[tuple[Group, dict[str, Any]]] = []
+
+    def follow(self, optimizer: Optimizer, layers: Sequence["TreeEnsemble"]) -> None:
+        """Add these layers, and find the splits of all the layers in the optimiser's groups."""
+        all_layers = list(dict.fromkeys([*self.layers, *layers]))
+        owners = _owners_of_splits(all_layers)
+        split_groups = _checked_split_groups(optimizer, owners)
+
+        self.layers = all_layers
+        self.owners = owners
+        self.known_parameters = _first_parameters(optimizer)
+        # A group that the user made by hand has its rate set for the present gamma.
+        for group in split_groups:
+            if GAMMA_KEY not in group:
+                group[GAMMA_KEY] = owners[_leading_parameter(group)].gamma
 
     def scale(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
         """Before a step, scale each group of splits by how far its gamma has moved."""
         # If the last step raised, its groups are still scaled.
         self.restore()
 
+        # A group may have been added. Or the parameters may have been replaced, as they are when
+        # Accelerate shards a model.
+        if not _first_parameters(optimizer) <= self.known_parameters:
+            self.follow(optimizer, [])
+
         # Every group is checked before any is scaled, so that a refusal leaves them all unscaled.
         split_groups = []
         for group in optimizer.param_groups:
             parameters = group["params"]
             if parameters and parameters[0] in self.owners:
-                layer = self.owners[parameters[0]]
+                layer = self.owners[_leading_parameter(group)]
                 if is_capturing(layer.gamma_value):
                     _check_capturable(group, layer)
                 split_groups.append((group, layer))
@@ -52,6 +78,17 @@ class RateFollower:
         while self.scaled_groups:
             group, unscaled = self.scaled_groups.pop()
             group.update(unscaled)
+
+    def unscale_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        """Keep scaled rates out of a state_dict, or a resumed run would scale them twice.
+
+        Lightning runs the whole training step inside the optimiser's. So it may save a checkpoint
+        during a step, or after one that raised.
+        """
+        for scaled_group, unscaled in self.scaled_groups:
+            for group, stored in zip(optimizer.param_groups, state["param_groups"], strict=True):
+                if group is scaled_group:
+                    stored.update(unscaled)
 
     def _scale_group(self, group: Group, layer: LayerState) -> None:
         # Loading an optimiser's state replaces its groups, perhaps by ones without this key.
@@ -80,28 +117,32 @@ class RateFollower:
 _followers: WeakKeyDictionary[Optimizer, RateFollower] = WeakKeyDictionary()
 
 
-def follow_gamma(optimizer: Optimizer, owners: Owners) -> None:
+def follow_gamma(optimizer: Optimizer, layers: Sequence["TreeEnsemble"]) -> None:
     """From this call on, scale the splits' learning rate in each of the optimiser's steps.
 
     Args:
         optimizer: it must hold some of the splits, in groups that hold nothing else and have one
             gamma each.
-        owners: the layer that each parameter of the splits belongs to.
+        layers: the layers whose gamma to follow.
     """
     optimizer = _unwrap(optimizer)
-    split_groups = _checked_split_groups(optimizer, owners)
+    if not _checked_split_groups(optimizer, _owners_of_splits(layers)):
+        raise ValueError(
+            "optimizer must hold the splits of a TreeEnsemble in the model, but holds none"
+        )
 
     if optimizer not in _followers:
         follower = RateFollower()
         optimizer.register_step_pre_hook(follower.scale)
         optimizer.register_step_post_hook(follower.restore)
+        optimizer.register_state_dict_post_hook(follower.unscale_state, prepend=True)
         _followers[optimizer] = follower
-    _followers[optimizer].owners.update(owners)
+    _followers[optimizer].follow(optimizer, layers)
 
-    # A group that the user made by hand has its rate set for the present gamma.
-    for group in split_groups:
-        layer = owners[group["params"][0]]
-        group.setdefault(GAMMA_KEY, layer.gamma)
+
+def is_following_gamma(optimizer: Optimizer) -> bool:
+    """Whether `follow_gamma` has been called for this optimiser."""
+    return _unwrap(optimizer) in _followers
 
 
 def _unwrap(optimizer: Any) -> Optimizer:
@@ -115,15 +156,36 @@ def _unwrap(optimizer: Any) -> Optimizer:
     return optimizer
 
 
+def _owners_of_splits(layers: Sequence["TreeEnsemble"]) -> Owners:
+    # As in `param_groups`, a parameter that several layers share goes to the first of them.
+    owners: Owners = {}
+    for layer in layers:
+        for parameter in layer.split_parameters():
+            owners.setdefault(parameter, layer)
+    return owners
+
+
+def _first_parameters(optimizer: Optimizer) -> set[nn.Parameter]:
+    return {group["params"][0] for group in optimizer.param_groups if group["params"]}
+
+
+def _leading_parameter(group: Group) -> nn.Parameter:
+    """The parameter whose layer's gamma the group follows. A frozen layer's does not move."""
+    for parameter in group["params"]:
+        if parameter.requires_grad:
+            return parameter
+    return group["params"][0]
+
+
 def _checked_split_groups(optimizer: Optimizer, owners: Owners) -> list[Group]:
     """The groups that hold splits. Each must have one gamma to follow."""
     split_groups = []
     for group in optimizer.param_groups:
-        layers = [owners[parameter] for parameter in group["params"] if parameter in owners]
-        if not layers:
+        splits = [parameter for parameter in group["params"] if parameter in owners]
+        if not splits:
             continue
-        has_other_parameters = len(layers) < len(group["params"])
-        gammas = {layer.given_gamma for layer in layers}
+        has_other_parameters = len(splits) < len(group["params"])
+        gammas = {owners[parameter].given_gamma for parameter in splits if parameter.requires_grad}
         if has_other_parameters or len(gammas) > 1:
             raise ValueError(
                 "optimizer has a group that mixes splits with other parameters, or with splits of "
@@ -131,11 +193,6 @@ def _checked_split_groups(optimizer: Optimizer, owners: Owners) -> list[Group]:
                 "tel_triton.param_groups(model, lr)"
             )
         split_groups.append(group)
-
-    if not split_groups:
-        raise ValueError(
-            "optimizer must hold the splits of a TreeEnsemble in the model, but holds none"
-        )
     return split_groups
 
 

@@ -122,6 +122,64 @@ def test_the_rate_follows_in_a_deep_copy_and_in_a_fresh_optimiser():
     assert rates_of_a_step(model, fresh_optimizer) == pytest.approx([0.05, 0.1])
 
 
+def test_a_state_taken_during_a_step_or_after_a_failed_one_has_unscaled_rates():
+    model = network()
+    optimizer = SGD(tel.param_groups(model, 0.1, weight_decay=0.5))
+    tel.GammaScheduler(model, 0.5, 1, optimizer).step()
+    expected = optimizer.state_dict()["param_groups"]
+
+    def save_and_fail():
+        assert optimizer.state_dict()["param_groups"] == expected
+        # Saving has not undone the scaling of the step that is under way.
+        assert optimizer.param_groups[0]["lr"] == 0.05
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        optimizer.step(save_and_fail)
+    assert optimizer.state_dict()["param_groups"] == expected
+
+
+def test_the_rate_follows_when_the_parameters_are_replaced():
+    """Accelerate does this to the model and the optimiser, when it shards them."""
+    model = network()
+    optimizer = SGD(tel.param_groups(model, 0.1))
+    scheduler = tel.GammaScheduler(model, 0.5, 1, optimizer)
+
+    old_parameters = list(model.parameters())
+    model.load_state_dict(model.state_dict(), assign=True)
+    replacements = dict(zip(old_parameters, model.parameters(), strict=True))
+    for group in optimizer.param_groups:
+        group["params"] = [replacements[parameter] for parameter in group["params"]]
+
+    scheduler.step()
+    assert rates_of_a_step(model, optimizer) == pytest.approx([0.05, 0.1])
+
+
+def test_a_group_that_is_added_later_follows_or_is_refused():
+    model = nn.Sequential(network(), network(), network())
+    optimizer = SGD(tel.param_groups(model[0], 0.1))
+    scheduler = tel.GammaScheduler(model, 0.25, 2, optimizer)
+    for group in tel.param_groups(model[1], 0.1):
+        optimizer.add_param_group(group)
+    scheduler.step()
+    assert rates_of_a_step(model[1], optimizer) == pytest.approx([0.05, 0.1])
+
+    optimizer.add_param_group({"params": model[2][1].parameters()})
+    with pytest.raises(ValueError, match="mixes splits with other parameters"):
+        optimizer.step()
+
+
+def test_a_group_follows_the_layer_in_it_that_is_not_frozen():
+    frozen = network().requires_grad_(False)
+    trained = network()
+    splits = frozen[1].split_parameters() + trained[1].split_parameters()
+    optimizer = SGD([{"params": splits}, {"params": [trained[1].leaf_weight]}], lr=0.1)
+    scheduler = tel.GammaScheduler(nn.Sequential(frozen, trained), 0.25, 2, optimizer)
+    scheduler.step()
+    assert rates_of_a_step(trained, optimizer) == pytest.approx([0.05, 0.1])
+    assert copy.deepcopy(scheduler).get_last_gamma() == [1, 0.5]
+
+
 # Beside a learning-rate scheduler. Some of these multiply the rate, and others overwrite it.
 
 
