@@ -120,19 +120,29 @@ def gradient_norms():
     handle.remove()
 
 
-def test_lightning_clips_sparse_gradients(docs, gradient_norms):
-    model = docs.ClippedLightningTrees(sparse_grad=True)
+needs_sparse_norms = pytest.mark.skipif(torch.__version__ < "2.14", reason="needs PyTorch 2.14")
+with_and_without_the_override = pytest.mark.parametrize(
+    "overrides", [True, pytest.param(False, marks=needs_sparse_norms)]
+)
+
+
+@with_and_without_the_override
+def test_lightning_clips_sparse_gradients(docs, gradient_norms, overrides):
+    model_class = docs.ClippedLightningTrees if overrides else docs.LightningTrees
+    model = model_class(sparse_grad=True)
     docs.fit_with_lightning(model, gradient_clip_val=MAX_NORM, accumulate_grad_batches=2)
     assert gradient_norms == pytest.approx([MAX_NORM] * 4, rel=1e-3)
 
 
+@with_and_without_the_override
 @pytest.mark.parametrize("max_norm", [MAX_NORM, 0])
-def test_trainer_clips_sparse_gradients(docs, gradient_norms, max_norm):
+def test_trainer_clips_sparse_gradients(docs, gradient_norms, max_norm, overrides):
     model = docs.TrainerTrees(sparse_grad=True)
     trainer = docs.make_trainer(
         model, steps=3, max_grad_norm=max_norm, gradient_accumulation_steps=2
     )
-    docs.allow_sparse_gradients(trainer.accelerator)
+    if overrides:
+        docs.allow_sparse_gradients(trainer.accelerator)
     trainer.train()
     if max_norm:
         assert gradient_norms == pytest.approx([MAX_NORM] * 3, rel=1e-3)
