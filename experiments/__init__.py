@@ -19,10 +19,17 @@ The modules here are the code that experiments share:
 from pathlib import Path
 
 FOLDER = Path(__file__).parent
+# The committed results. A command writes there only if it is told to.
 RESULTS = FOLDER / "results"
+DEFAULT_BUDGET = "standard"
 
 # These experiments measure time, so they run alone and on every thread, whatever `--jobs` says.
 TIMINGS = ("depth_scaling", "estimator_speed", "speed", "training_time")
+
+
+def default_out(budget: str = DEFAULT_BUDGET) -> Path:
+    """Where a run at this budget writes, unless it is told otherwise."""
+    return Path("out", budget)
 
 
 def script_path(folder: Path, name: str) -> Path:

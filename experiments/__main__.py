@@ -1,20 +1,29 @@
 """Run the experiments, and write one CSV file for each. An interrupted run resumes."""
 
 import argparse
+import shlex
 import sys
 from importlib import import_module
 from pathlib import Path
 
 import torch
+from joblib.parallel import LokyBackend, get_active_backend
 
+from tel_triton.bench.cli.errors import reporting
+from tel_triton.bench.cli.options import check_memory, read_count
 from tel_triton.bench.environment import default_device
-from tel_triton.datasets import DataError
 
-from . import FOLDER, NAMES, RESULTS, TIMINGS, module_name
+from . import DEFAULT_BUDGET, FOLDER, NAMES, TIMINGS, default_out, module_name
 from .budgets import BUDGETS
 from .run import Run
 
+PROGRAM = "python -m experiments"
+HOW_TO_RESUME = "interrupted. Run the command again, without --fresh, to resume."
+# About what a process takes once it has imported PyTorch.
+PROCESS_BYTES = 250 * 10**6
 
+
+@reporting(PROGRAM, if_interrupted=HOW_TO_RESUME)
 def main(argv: list[str] | None = None) -> None:
     """Run the command.
 
@@ -22,36 +31,42 @@ def main(argv: list[str] | None = None) -> None:
         argv: The arguments after `python -m experiments`. None takes them from `sys.argv`.
     """
     args = _parse_arguments(argv)
+    out = args.out or default_out(args.budget)
+    _check_jobs(args.jobs)
 
     # Import everything before any work, so that a missing package does not stop the run midway.
     try:
-        runs = _make_runs(args)
+        runs = _make_runs(args, out)
         scripts = [import_module(module_name(FOLDER, run.name)) for run in runs]
     except ModuleNotFoundError as error:
         sys.exit(f"{error}. Install the experiments' packages: pip install -e '.[experiments]'")
 
-    if args.fresh:
-        for run in runs:
+    for run in runs:
+        run.check_files()
+    for run in runs:
+        if args.fresh:
             run.forget()
+        run.check_trials()
 
-    try:
-        for run, script in zip(runs, scripts, strict=True):
-            rows = script.measure(run)
-            file = run.save({"budget": args.budget} | row for row in rows)
-            print(f"{run.name}: wrote {file}, reusing {run.reused_trials} finished trials")
-    except DataError as error:
-        sys.exit(str(error))
-    except KeyboardInterrupt:
-        sys.exit("Interrupted. Run the command again, without --fresh, to resume.")
+    for run, script in zip(runs, scripts, strict=True):
+        rows = script.measure(run)
+        file = run.save({"budget": args.budget} | row for row in rows)
+        print(f"{run.name}: wrote {file}, reusing {run.reused_trials} finished trials")
+    drawing = shlex.join(["python", "-m", "paper_figures", *args.names, "--results", str(out)])
+    print(f"To draw: {drawing}")
 
 
 def _parse_arguments(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m experiments", description=__doc__)
+    parser = argparse.ArgumentParser(prog=PROGRAM, description=__doc__)
     known_names = ", ".join(NAMES)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{known_names} (default: all)")
-    parser.add_argument("--budget", choices=BUDGETS, default="standard", help="default: standard")
     parser.add_argument(
-        "--out", type=Path, help="default: experiments/results if standard, else out/BUDGET"
+        "--budget", choices=BUDGETS, default=DEFAULT_BUDGET, help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        help="default: out/BUDGET; experiments/results replaces the committed ones",
     )
     parser.add_argument(
         "--device", choices=("cpu", "cuda"), help="default: the GPU if there is one"
@@ -60,12 +75,10 @@ def _parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         "--fresh", action="store_true", help="forget finished trials, as to time them again"
     )
     parser.add_argument(
-        "--jobs", type=int, default=1, help="processes of one thread each; timings run alone"
+        "--jobs", type=read_count, default=1, help="processes of one thread each; timings run alone"
     )
     args = parser.parse_args(argv)
 
-    if args.jobs < 1:
-        parser.error(f"--jobs must be at least 1, got {args.jobs}")
     for name in args.names:
         if name not in NAMES:
             parser.error(f"NAME must be one of {known_names}; got {name!r}")
@@ -74,11 +87,15 @@ def _parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
-def _make_runs(args: argparse.Namespace) -> list[Run]:
+def _check_jobs(jobs: int) -> None:
+    # Another backend's processes may be on other machines.
+    backend, _ = get_active_backend()
+    if jobs > 1 and isinstance(backend, LokyBackend):
+        check_memory(jobs * PROCESS_BYTES, torch.device("cpu"), f"--jobs {jobs}")
+
+
+def _make_runs(args: argparse.Namespace, out: Path) -> list[Run]:
     """A run for each experiment named, once even if it is named twice."""
-    # Only the standard budget replaces the committed results.
-    default_out = RESULTS if args.budget == "standard" else Path("out", args.budget)
-    out = args.out or default_out
     device = torch.device(args.device or default_device())
 
     runs = []

@@ -24,6 +24,8 @@ from joblib import Parallel, delayed
 from tqdm import tqdm
 
 from tel_triton.bench import results
+from tel_triton.bench.cli import files
+from tel_triton.bench.cli.errors import CommandError
 from tel_triton.bench.environment import describe
 from tel_triton.bench.results import Row
 from tel_triton.datasets import FILES
@@ -31,6 +33,7 @@ from tel_triton.datasets import FILES
 from . import FOLDER, script_path
 from .budgets import Budget
 from .fingerprint import fingerprint
+from .journal import FILE_NAME as JOURNAL_NAME
 from .journal import Journal
 
 Results = Iterator[Row]
@@ -80,10 +83,10 @@ class Run:
         with _thread_limit(self._threads):
             self._environment = describe(device) | _library_versions(code.imports)
 
-        # The identity is what must match for a trial to be reused. "source" and "commit" change
-        # with edits that no trial depends on, so the script's fingerprint stands in for both.
+        # The identity is what must match for a trial to be reused. "source_hash" and "commit"
+        # change with edits that no trial depends on, so the script's fingerprint stands in.
         self._identity = dict(self._environment)
-        del self._identity["source"]
+        del self._identity["source_hash"]
         if script.is_file():
             self._identity["commit"] = code.digest
         else:
@@ -142,7 +145,11 @@ class Run:
         Returns:
             The settings, the measurements, "cpu_seconds" and the environment, as JSON's types.
             If the trial yields several rows, each measurement is a list.
+
+        Raises:
+            CommandError: A setting or a measurement is named like a column that the run adds.
         """
+        self._check_names(settings, "setting")
         settings["seed"] = seed
         key = self._journal_key(settings)
         result = self._journal.find(key)
@@ -152,6 +159,15 @@ class Run:
         else:
             self.reused_trials += 1
         return json.loads(result)
+
+    def check_files(self) -> None:
+        """Raise a `CommandError` now, if the results file or the journal would raise one later."""
+        files.check_folder(self.out, [self._results_file.name, JOURNAL_NAME])
+        self._journal.check_file()
+
+    def check_trials(self) -> None:
+        """Raise a `CommandError` if one of this experiment's finished trials is damaged."""
+        self._journal.check_trials()
 
     def forget(self) -> None:
         """Delete this experiment's finished trials, so that they run again."""
@@ -172,13 +188,27 @@ class Run:
                 lines.extend(pd.DataFrame(row).to_dict("records"))
             else:
                 lines.append(row)
-        file = self.out / f"{self.name}.csv"
-        results.write(file, lines, self.device)
-        return file
+        results.write(self._results_file, lines, self.device)
+        return self._results_file
+
+    @property
+    def _results_file(self) -> Path:
+        return self.out / f"{self.name}.csv"
 
     @property
     def _journal(self) -> Journal:
         return Journal(self.out, self.name)
+
+    def _check_names(self, row: Row, kind: str) -> None:
+        """Two columns of one name would leave only one of them in the results."""
+        # A trial that runs elsewhere than on the run's device may say so.
+        reserved = {"budget", "cpu_seconds", *self._environment} - {"device"}
+        for name in row:
+            if name in reserved:
+                raise CommandError(
+                    f"{self.name} has a {kind} named {name!r}, which is a column that the run "
+                    "adds to its results; give it another name"
+                )
 
     def _journal_key(self, settings: Row) -> str:
         dataset = settings.get("dataset")
@@ -192,6 +222,8 @@ class Run:
             measured = trial()
             if not isinstance(measured, dict):
                 measured = pd.DataFrame(measured).to_dict("list")
+
+        self._check_names(measured, "measurement")
 
         row = settings | measured
         row["cpu_seconds"] = _cpu_seconds() - start

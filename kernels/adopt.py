@@ -6,6 +6,7 @@ comes from the map in suite.csv, if there is one.
 
 import argparse
 import json
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,9 @@ import numpy as np
 import pandas as pd
 from measuring import archive, rehearsal
 
+from tel_triton.bench import results
+from tel_triton.bench.cli import files
+from tel_triton.bench.cli.errors import CommandError, blaming, reporting
 from tel_triton.kernels.runtime.job import TABLE
 
 # A smaller speed-up than this is noise.
@@ -23,9 +27,9 @@ DEFAULTS = "{}"
 THRESHOLDS = np.geomspace(0.005, 0.9, 60)
 
 
-def read_device_times(out: Path, name: str) -> pd.DataFrame:
+def read_device_times(file: Path | zipfile.Path) -> pd.DataFrame:
     """Read a results file. If it has times of CUDA graphs, leave out those of eager calls."""
-    frame = archive.read(out, name)
+    frame = results.read(file)
     if (frame["mode"] == "graph").any():
         # A row that failed has no mode, and must stay.
         return frame[frame["mode"] != "eager"]
@@ -44,7 +48,7 @@ def best_settings(sweep: pd.DataFrame) -> dict[str, float]:
     accurate = sweep.groupby("changes").filter(lambda rows: (rows.status == "ok").all())
     times = accurate.pivot(index="workload", columns="changes", values="median_ms")
     if DEFAULTS not in times:
-        raise SystemExit(
+        raise CommandError(
             "the default settings failed or were inaccurate on this GPU; fix that before tuning"
         )
 
@@ -87,28 +91,36 @@ def best_threshold(suite: pd.DataFrame) -> dict[str, float]:
     return {"dense_share": round(float(np.median(best)), 4)}
 
 
-def main() -> None:
+@reporting("adopt.py")
+def main(argv: list[str] | None = None) -> None:
     """Run the command."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--table", type=Path, default=TABLE)
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
 
-    sweep = read_device_times(options.out, "sweep.csv")
-    if options.table == TABLE and (sweep.device == rehearsal.LABEL).any():
-        raise SystemExit(
-            "a rehearsal's times must not reach the library's table; name another with --table"
-        )
-    settings = best_settings(sweep)
+    sweep_file = archive.find(options.out, "sweep.csv")
+    with blaming(str(sweep_file)):
+        sweep = read_device_times(sweep_file)
+        is_librarys_table = options.table.resolve() == TABLE.resolve()
+        if is_librarys_table and (sweep.device == rehearsal.LABEL).any():
+            raise CommandError(
+                "a rehearsal's times must not reach the library's table; name another with --table"
+            )
+        settings = best_settings(sweep)
+        key = sweep.table_key.iloc[0]
     with suppress(FileNotFoundError):
-        settings |= best_threshold(read_device_times(options.out, "suite.csv"))
+        suite_file = archive.find(options.out, "suite.csv")
+        with blaming(str(suite_file)):
+            settings |= best_threshold(read_device_times(suite_file))
 
     # The table has an entry for each architecture and release of Triton.
-    table = json.loads(options.table.read_text()) if options.table.exists() else {}
-    key = sweep.table_key.iloc[0]
-    table[key] = settings
-    options.table.write_text(json.dumps(table, indent=2, sort_keys=True) + "\n")
-    print(f"{key}: {settings}")
+    files.check_folder(options.table.parent, [options.table.name])
+    with blaming(options.table):
+        table = json.loads(options.table.read_text()) if options.table.exists() else {}
+        table[key] = settings
+    files.write_text(options.table, json.dumps(table, indent=2, sort_keys=True) + "\n")
+    print(f"Wrote {options.table}. {key}: {settings}")
     print("The changes were measured one at a time: run the tests stage again before committing.")
 
 

@@ -14,6 +14,8 @@ from measuring import workloads
 from measuring.workloads import Workload
 
 from tel_triton.bench import results
+from tel_triton.bench.cli import files
+from tel_triton.bench.cli.errors import reporting
 from tel_triton.bench.methods import precision
 from tel_triton.bench.offline import SHARED_BYTES, Binary, compile_launches, meta_problem
 from tel_triton.bench.results import Row
@@ -109,12 +111,15 @@ def faults(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
     }
 
 
-def main() -> None:
+@reporting("compiled.py")
+def main(argv: list[str] | None = None) -> None:
     """Run the command."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--csv", type=Path)
     parser.add_argument("--dtype", choices=DTYPES, action="append", help="default: all")
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
+    if options.csv:
+        files.check_folder(options.csv.parent, [options.csv.name])
 
     rows = []
     for dtype in options.dtype or DTYPES:

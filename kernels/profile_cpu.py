@@ -7,6 +7,7 @@ our Python      the rest
 target allows   the most that the pass may take and still meet the workload's target
 """
 
+import argparse
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from measuring import workloads
 from torch import Tensor
 
 from tel_triton.bench import environment, timing
+from tel_triton.bench.cli.errors import reporting
 from tel_triton.bench.methods import Method
 from tel_triton.cpu import threads
 
@@ -75,8 +77,11 @@ def profile(workload: workloads.Workload) -> dict[str, int]:
     return {part: round(1e6 * value) for part, value in seconds.items()}
 
 
-def main() -> None:
+@reporting("profile_cpu.py")
+def main(argv: list[str] | None = None) -> None:
     """Run the command, on each of the CPU's workloads."""
+    formatter = argparse.RawDescriptionHelpFormatter
+    argparse.ArgumentParser(description=__doc__, formatter_class=formatter).parse_args(argv)
     print(environment.device_name(CPU))
     profiles = {workload.name: profile(workload) for workload in workloads.CPU}
     print(pd.DataFrame.from_dict(profiles, orient="index").to_string())

@@ -2,12 +2,13 @@
 
 Each results file of the archive replaces its namesake in kernels/results/GPU whole, so no file
 mixes two runs. The README then shows that GPU. With no OUT, everything is drawn again from the
-results that are there.
+results that are there. All this is done on a copy, so a failure leaves every file as it was.
 """
 
 import argparse
 import io
 import json
+import os
 import re
 import shutil
 import zipfile
@@ -18,6 +19,8 @@ from measuring import archive, progress, rehearsal
 from publishing import comparison, pages, readme_figure, suite_report
 
 from tel_triton.bench import provenance, results, speed_summary
+from tel_triton.bench.cli.errors import CommandError, blaming, reporting
+from tel_triton.bench.cli.files import check_folder, drafting
 
 ROOT = Path(__file__).resolve().parents[1]
 MAIN_JOB_FILES = [comparison.main_job_file(dtype) for dtype in comparison.DTYPES]
@@ -26,29 +29,29 @@ FILES = ["suite.csv", "rates.csv", *MAIN_JOB_FILES]
 NOT_THE_MODEL = re.compile(r"nvidia|geforce|tesla|amd|\d+gb|hbm\w*")
 
 
-def publish(out: Path, root: Path) -> str:
+def publish(out: Path, root: Path, allows_rehearsal: bool) -> str:
     """Copy an archive's results to their GPU's folder, labelled with the commit that they measured.
 
     Args:
         out: The folder that has the archive.
-        root: The repository's root, or the folder that stands in for it.
+        root: The folder that stands in for the repository's root.
+        allows_rehearsal: Whether the archive may be a rehearsal's.
 
     Returns:
         The name of the GPU's folder.
 
     Raises:
-        ValueError: The archive is unreadable, has nothing to show, or is a rehearsal's and `root`
-            is the repository. Nothing has been written then.
+        CommandError: The archive is unreadable, has nothing to show, or is a refused rehearsal.
     """
     device, files = read_archive(out / archive.NAME)
-    if device == rehearsal.LABEL and root == ROOT:
-        raise ValueError(
+    if device == rehearsal.LABEL and not allows_rehearsal:
+        raise CommandError(
             "a rehearsal's times must not reach the committed results; "
             "name another folder with --into"
         )
     files = {name: table for name, table in files.items() if is_worth_publishing(name, table)}
     if all(name == "rates.csv" for name in files):
-        raise ValueError(
+        raise CommandError(
             f"{out / archive.NAME} has no times of the main job or of the targets; "
             "carry the run on first"
         )
@@ -59,13 +62,13 @@ def publish(out: Path, root: Path) -> str:
         path = folder / name
         if name in files:
             table = files[name]
-            table["commit"] = sources(table).map(labels)
+            table["commit"] = source_hashes(table).map(labels)
             path.parent.mkdir(parents=True, exist_ok=True)
             table.to_csv(path, index=False)
-            print(f"Wrote {path}. Commit: {suite_report.commits(table)}.")
+            print(f"Took {name} from the archive. Commit: {suite_report.commits(table)}.")
         elif path.exists():
             commits = suite_report.commits(results.read(path))
-            print(f"Kept {path} from an earlier run. Commit: {commits}.")
+            print(f"Kept {name} from an earlier run. Commit: {commits}.")
     return folder.name
 
 
@@ -77,17 +80,14 @@ def read_archive(path: Path) -> tuple[str, dict[str, pd.DataFrame]]:
     try:
         with zipfile.ZipFile(path) as packed:
             device = json.loads(packed.read(progress.FILE_NAME))["device"]
-            contents = {name: packed.read(name) for name in FILES if name in packed.namelist()}
-    except (OSError, KeyError, zipfile.BadZipFile) as error:
-        raise ValueError(f"{path} is not the archive of a GPU run: {error}") from error
-    files = {
-        name: pd.read_csv(io.BytesIO(text), dtype=str, na_filter=False)
-        for name, text in contents.items()
-    }
+            names = [name for name in FILES if name in packed.namelist()]
+            files = {name: results.read_as_text(zipfile.Path(packed, name)) for name in names}
+    except (OSError, KeyError, json.JSONDecodeError, zipfile.BadZipFile) as error:
+        raise CommandError(f"{path} is not the archive of a GPU run: {error}") from error
     for name, table in files.items():
         if set(table.device) != {device}:
             devices = ", ".join(table.device.unique())
-            raise ValueError(f"the run was on {device}, but its {name} is from {devices}")
+            raise CommandError(f"{path}: the run was on {device}, but its {name} is from {devices}")
     return device, files
 
 
@@ -107,9 +107,9 @@ def is_worth_publishing(name: str, table: pd.DataFrame) -> bool:
     return False
 
 
-def sources(table: pd.DataFrame) -> pd.Series:
+def source_hashes(table: pd.DataFrame) -> pd.Series:
     """Return each line's hash of the code that ran. It is empty if an older archive has none."""
-    return table.get("source", pd.Series("", index=table.index))
+    return table.get("source_hash", pd.Series("", index=table.index))
 
 
 def commit_labels(tables: list[pd.DataFrame]) -> dict[str, str]:
@@ -118,7 +118,7 @@ def commit_labels(tables: list[pd.DataFrame]) -> dict[str, str]:
     The run's own labels are not used, since its machine may have had another Git history.
     """
     labels = {}
-    for source in pd.concat(map(sources, tables)).unique():
+    for source in pd.concat(map(source_hashes, tables)).unique():
         if not source:
             labels[source] = "unknown (the run recorded no source hash)"
             continue
@@ -152,9 +152,6 @@ def folder_for(device: str, root: Path) -> Path:
 
 def redraw(folder: Path) -> None:
     """Write the report and every figure in one GPU's folder, from its results files."""
-    # An earlier run may have had parts or dtypes that these results lack.
-    for figure in folder.glob("*.png"):
-        figure.unlink()
     if (folder / "suite.csv").exists():
         suite_report.write(results.read(folder / "suite.csv"), folder)
     for name in MAIN_JOB_FILES:
@@ -165,23 +162,48 @@ def redraw(folder: Path) -> None:
     if comparisons:
         drawn = readme_figure.draw(pages.for_figure(comparisons))
         drawn.savefig(folder / pages.FIGURE, dpi=speed_summary.DPI)
-    print(f"Drew the report and figures in {folder}.")
 
 
-def prepare(root: Path) -> None:
-    """Copy both pages to `root` if it lacks them, and check that they have their markers."""
-    if root != ROOT and root.is_relative_to(ROOT / pages.RESULTS):
-        raise ValueError(
-            f"--into must be outside {ROOT / pages.RESULTS}, which holds the committed results"
-        )
+def copy_inputs(root: Path, drafts: Path) -> None:
+    """Check both pages and the GPUs' results under `root`, and copy them to `drafts`.
+
+    A page that `root` lacks is taken from the repository.
+    """
     for name in (pages.README, pages.BENCHMARKS):
-        page = root / name
-        if not page.exists():
-            page.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, page)
+        page = root / name if (root / name).exists() else ROOT / name
         pages.find_markers(page)
+        _copy(page, drafts / name)
+    for folder in pages.gpu_folders(root):
+        for name in FILES:
+            path = folder / name
+            if path.exists():
+                results.read(path)
+                _copy(path, drafts / path.relative_to(root))
+        with blaming(folder):
+            comparison.read_all(folder)
 
 
+def update(out: Path | None, drafts: Path, allows_rehearsal: bool) -> list[Path]:
+    """Publish any archive in `out`, and draw. Return the folders that are drawn."""
+    if out is None:
+        gpu = pages.readme_gpu(drafts)
+        folders = pages.gpu_folders(drafts)
+    else:
+        gpu = publish(out, drafts, allows_rehearsal)
+        folders = [drafts / pages.RESULTS / gpu]
+    for page, text in pages.updated(drafts, gpu).items():
+        page.write_text(text, encoding="utf-8")
+    for folder in folders:
+        redraw(folder)
+    return folders
+
+
+def _copy(file: Path, to: Path) -> None:
+    to.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(file, to)
+
+
+@reporting("publish.py")
 def main(argv: list[str] | None = None) -> None:
     """Run the command."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -196,23 +218,26 @@ def main(argv: list[str] | None = None) -> None:
         help="write here, not in the repository",
     )
     options = parser.parse_args(argv)
-    root = options.into.resolve()
-    try:
-        prepare(root)
-        if options.out is None:
-            gpu = pages.readme_gpu(root)
-            folders = pages.gpu_folders(root)
-        else:
-            gpu = publish(options.out, root)
-            folders = [root / pages.RESULTS / gpu]
-        texts = pages.updated(root, gpu)
-    except (OSError, ValueError) as error:
-        parser.error(str(error))
+    root = Path(os.path.realpath(options.into))
+    if root.is_relative_to(ROOT / pages.RESULTS):
+        raise CommandError(
+            f"--into must be outside {ROOT / pages.RESULTS}, which holds the committed results"
+        )
+    check_folder(root, [pages.README, pages.BENCHMARKS])
+    origin = root / pages.RESULTS if options.out is None else options.out / archive.NAME
+
+    with drafting(root) as drafts, blaming(origin, "publish"):
+        copy_inputs(root, drafts)
+        drawn = update(options.out, drafts, allows_rehearsal=root != ROOT)
+        folders = [root / folder.relative_to(drafts) for folder in drawn]
+        figures = {root / figure.relative_to(drafts) for figure in drafts.rglob("*.png")}
+
     for folder in folders:
-        redraw(folder)
-    for page, text in texts.items():
-        page.write_text(text, encoding="utf-8")
-        print(f"Wrote {page}.")
+        # An earlier run may have had parts or dtypes that these results lack.
+        for figure in set(folder.glob("*.png")) - figures:
+            figure.unlink()
+        print(f"Wrote the results, report and figures in {folder}.")
+    print(f"Wrote {root / pages.README} and {root / pages.BENCHMARKS}.")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from measuring import rehearsal
 from torch import Tensor
 
 from tel_triton.bench import timing
+from tel_triton.bench.cli.errors import reporting
 
 # The numbers in a *tile*, which a program reads or adds to at once.
 TILE = 1024
@@ -168,19 +169,21 @@ def _expect(actual: Tensor, expected: float) -> None:
         )
 
 
-def main() -> None:
+@reporting("rates.py")
+def main(argv: list[str] | None = None) -> None:
     """Run the command."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--rehearse", action="store_true", help=rehearsal.HELP)
-    options = parser.parse_args()
-    if not (options.rehearse or torch.cuda.is_available()):
-        parser.error("PyTorch sees no GPU")
+    options = parser.parse_args(argv)
+    rehearsal.check_triton_runs(options.rehearse)
+    path = options.out / "rates.csv"
+    rehearsal.check_can_record(path, options.rehearse)
 
     for rate in measure_rates(rehearsal.pick_device(options.rehearse)):
         value = None if options.rehearse else rate.value
         row = {"rate": rate.name, "value": value, "unit": rate.unit}
-        rehearsal.record(options.out / "rates.csv", [row], options.rehearse, key=["rate"])
+        rehearsal.record(path, [row], options.rehearse, key=["rate"])
         print(row, flush=True)
 
 

@@ -10,9 +10,11 @@ from pathlib import Path
 from measuring import rehearsal
 
 from tel_triton.bench import speed
+from tel_triton.bench.cli.errors import reporting
 from tel_triton.bench.methods import PRECISIONS
 
 
+@reporting("rehearse_speed.py", also=(ValueError, ArithmeticError))
 def main(argv: list[str] | None = None) -> None:
     """Run the command."""
     parser = argparse.ArgumentParser(description=__doc__)

@@ -2,7 +2,7 @@
 
 It stops when its time is up, and the same command carries on from there. OUT gets two files, both
 current after every job: run.zip, with the results, the logs and the progress, and summary.md. The
-exit status is 1 if a job has failed, 3 if some are left, and otherwise 0.
+exit status is 1 if a job has failed, 2 for a bad path or option, 3 if jobs are left, and else 0.
 """
 
 import time
@@ -13,6 +13,7 @@ STARTED = time.monotonic()
 import argparse
 import os
 import shlex
+import shutil
 import signal
 import sys
 import tempfile
@@ -27,10 +28,14 @@ import pandas as pd
 import torch
 from measuring import archive, jobs, rehearsal, stages
 from measuring.jobs import ROOT, Job
+from measuring.progress import FILE_NAME as PROGRESS_NAME
 from measuring.progress import Progress
 from publishing import suite_tables
 
 from tel_triton.bench import results
+from tel_triton.bench.cli import files
+from tel_triton.bench.cli.errors import CommandError, blaming, reporting
+from tel_triton.bench.cli.options import read_count
 
 # Kept back from the time limit, to stop the jobs and write the archive.
 CLOSING_SECONDS = 5
@@ -46,8 +51,10 @@ FALLBACK_FILTERS = ("error:The tensor-core kernels", "error:Triton cannot run")
 # How much the summary quotes from logs.
 FAULTS_SHOWN_PER_STAGE = 3
 LOG_CHARACTERS_SHOWN = 200
+SUMMARY_NAME = "summary.md"
 
 FAILED_STATUS = 1
+REFUSED_STATUS = 2
 UNFINISHED_STATUS = 3
 
 
@@ -107,9 +114,10 @@ class Runner:
 
     def save(self) -> None:
         """Write the archive and the summary."""
-        self.progress.save()
+        with files.writing_to(self.folder):
+            self.progress.save()
         archive.pack(self.folder, self.out)
-        (self.out / "summary.md").write_text(summary(self.progress, self.folder), encoding="utf-8")
+        files.write_text(self.out / SUMMARY_NAME, summary(self.progress, self.folder))
 
     def exit_status(self) -> int:
         """Return the command's exit status, which depends only on the chosen stages."""
@@ -191,7 +199,7 @@ def summary(progress: Progress, folder: Path) -> str:
         suite = results.read(folder / "suite.csv")
         targets = suite_tables.targets_table(suite[suite.part == "targets"])
         sections.append(results.markdown(targets))
-    with suppress(FileNotFoundError):
+    with suppress(Exception):
         rates = results.read(folder / "rates.csv")
         sections.append(results.markdown(rates[["rate", "value", "unit"]]))
     return "\n".join(sections)
@@ -226,10 +234,37 @@ def job_environment(is_rehearsal: bool, has_launcher: bool) -> dict[str, str]:
 def choose_device(is_rehearsal: bool, cores: int) -> tuple[str, int]:
     """Return the device's name, and how many of `cores` jobs its memory can hold at a time."""
     if is_rehearsal:
-        return rehearsal.LABEL, cores
+        return rehearsal.LABEL, min(cores, os.cpu_count() or 1)
     gpu = torch.cuda.get_device_properties(0)
     most_workers = int(gpu.total_memory / GPU_BYTES_FOR_A_WORKER)
     return gpu.name, max(1, min(cores, most_workers))
+
+
+def resume(earlier: Path, folder: Path, plan: dict[str, stages.Stage], device: str) -> Progress:
+    """Unpack an earlier command's archive into `folder`, and return its progress.
+
+    Raises:
+        CommandError: The archive is damaged, or is from another device.
+    """
+    with blaming(earlier, "carry on from"), zipfile.ZipFile(earlier) as packed:
+        if PROGRESS_NAME not in packed.namelist():
+            raise CommandError(f"{earlier} is not the archive of a GPU run")
+        # Every job that adds to a damaged file would fail, each after its work.
+        for name in packed.namelist():
+            if name.endswith(".csv"):
+                results.read(zipfile.Path(packed, name))
+        with files.writing_to(folder):
+            packed.extractall(folder)
+        return Progress(folder, plan, device)
+
+
+def check_launcher(launcher: list[str]) -> None:
+    """Raise a `CommandError` if there is no such program, with which every job would fail."""
+    program = launcher[0]
+    # Jobs start in the repository's root.
+    path = str(ROOT / program) if os.sep in program else program
+    if shutil.which(path) is None:
+        raise CommandError(f"--launcher: there is no program {program}")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -256,7 +291,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--cores",
-        type=int,
+        type=read_count,
         default=os.cpu_count(),
         help="the most jobs at a time (default: one for each core)",
     )
@@ -274,39 +309,37 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+@reporting("run_gpu.py", status=REFUSED_STATUS)
 def main(argv: list[str] | None = None) -> None:
     """Run the command. It always ends by raising SystemExit."""
     parser = build_parser()
     options = parser.parse_args(argv)
-    out = options.out.resolve()
+    out = Path(os.path.realpath(options.out))
     own_archive = out / archive.NAME
-    if not (options.seconds > CLOSING_SECONDS and options.cores > 0):
-        parser.error(f"--seconds must be over {CLOSING_SECONDS}, and --cores at least 1")
+    if not options.seconds > CLOSING_SECONDS:
+        parser.error(f"--seconds must be over {CLOSING_SECONDS}")
     if not (options.rehearse or torch.cuda.is_available()):
         parser.error("PyTorch sees no GPU; use --rehearse to try the stages without one")
-    if options.resume and own_archive.exists() and options.resume.resolve() != own_archive:
+    if options.resume and own_archive.exists() and not options.resume.samefile(own_archive):
         parser.error(
             f"--resume would overwrite {own_archive}; "
             "leave it out to carry on from that, or name another OUT"
         )
+    launcher = options.launcher or [sys.executable]
+    check_launcher(launcher)
+    files.check_folder(out, [archive.NAME, SUMMARY_NAME])
     device, cores = choose_device(options.rehearse, options.cores)
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
         scratch = Path(temporary)
         folder = scratch / "run"
         folder.mkdir()
-        launcher = options.launcher or [sys.executable]
         plan = stages.plan(folder, scratch, launcher, cores, options.rehearse)
 
-        earlier_archive = options.resume or own_archive
-        try:
-            if options.resume or own_archive.exists():
-                with zipfile.ZipFile(earlier_archive) as packed:
-                    packed.extractall(folder)
+        if options.resume or own_archive.exists():
+            progress = resume(options.resume or own_archive, folder, plan, device)
+        else:
             progress = Progress(folder, plan, device)
-            out.mkdir(parents=True, exist_ok=True)
-        except (OSError, ValueError, zipfile.BadZipFile) as error:
-            parser.error(f"cannot carry on from {earlier_archive}: {error}")
         progress.reopen(options.stage or [])
 
         runner = Runner(

@@ -1,11 +1,13 @@
 """Launch every kernel on small, ragged shapes. This is the program for compute-sanitizer to run."""
 
+import argparse
 from typing import NamedTuple
 
 import torch
 from measuring.workloads import Workload
 
 import tel_triton as tel
+from tel_triton.bench.cli.errors import reporting
 from tel_triton.bench.environment import default_device
 
 
@@ -32,8 +34,10 @@ CASES = [
 ]
 
 
-def main() -> None:
+@reporting("small_cases.py", also=(ValueError,))
+def main(argv: list[str] | None = None) -> None:
     """Run each case forward and backward, with atomics and then deterministically."""
+    argparse.ArgumentParser(description=__doc__).parse_args(argv)
     device = default_device()
     for workload, backend, sum_trees in CASES:
         tensors = [tensor.requires_grad_() for tensor in workload.case(device).tensors]

@@ -12,6 +12,8 @@ import torch
 
 import tel_triton as tel
 from tel_triton.bench import environment, results, timing
+from tel_triton.bench.cli.errors import reporting
+from tel_triton.bench.cli.options import check_memory, read_count, read_depth
 from tel_triton.bench.training import train
 
 FEATURES = 32
@@ -22,6 +24,8 @@ LEAVES_REACHED = 1.5
 # Each step takes the next batch. One batch, repeated, would keep a deep tree's paths in the cache.
 BATCHES = 256
 SECONDS_EACH = 1.0
+# Each of the two layers has its weights, a gradient and Adam's two moments.
+WEIGHT_COPIES = 8
 
 
 def measure_depth(rows: int, depth: int, device: torch.device) -> results.Row:
@@ -53,6 +57,13 @@ def measure_depth(rows: int, depth: int, device: torch.device) -> results.Row:
     }
 
 
+def _needed_bytes(rows: int, depth: int) -> int:
+    # Each row also has a label and an index.
+    row_bytes = FEATURES * torch.float32.itemsize + 2 * torch.int64.itemsize
+    weight_bytes = TREES * 2**depth * (FEATURES + OUTPUTS) * torch.float32.itemsize
+    return BATCHES * rows * row_bytes + WEIGHT_COPIES * weight_bytes
+
+
 def _new_layer(depth: int, device: torch.device, sparse_grad: bool) -> tel.TreeEnsemble:
     """A layer in which a standard normal row reaches about `LEAVES_REACHED` leaves of each tree."""
     # If a logit lies in the band (-1/2, 1/2) with probability f, a row reaches (1 + f)^depth
@@ -66,16 +77,21 @@ def _new_layer(depth: int, device: torch.device, sparse_grad: bool) -> tel.TreeE
     return layer
 
 
+@reporting("sparse_step.py")
 def main(argv: list[str] | None = None) -> None:
     """Run the command, which prints a Markdown table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "depths", nargs="*", type=int, default=[6, 10, 14, 18, 20], help="20 needs 12 GB"
+        "depths", nargs="*", type=read_depth, default=[6, 10, 14, 18, 20], help="20 needs 12 GB"
     )
-    parser.add_argument("--rows", type=int, default=256)
+    parser.add_argument("--rows", type=read_count, default=256)
     options = parser.parse_args(argv)
 
     device = environment.timing_device()
+    deepest = max(options.depths)
+    needed_bytes = _needed_bytes(options.rows, deepest)
+    check_memory(needed_bytes, device, f"depth {deepest} with --rows {options.rows}")
+
     sizes = f"{options.rows} rows, {FEATURES} features, {OUTPUTS} outputs, {TREES} trees"
     print(f"{environment.device_name(device)}: {sizes}")
     lines = [measure_depth(options.rows, depth, device) for depth in options.depths]

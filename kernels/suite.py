@@ -18,6 +18,8 @@ from measuring.workloads import Workload
 from tqdm import tqdm
 
 from tel_triton.bench import measure
+from tel_triton.bench.cli.errors import reporting
+from tel_triton.bench.cli.options import available_bytes, check_memory
 from tel_triton.bench.methods import BASELINES, PRECISIONS, STEPS, Case, precision
 from tel_triton.bench.results import Row
 from tel_triton.dispatch import BACKENDS
@@ -28,6 +30,8 @@ KEY = ["part", "workload", "depth", "gamma", "dtype", "method"]
 # How long to run each cell for, by type of device.
 SECONDS_EACH = {"cuda": 0.25, "cpu": 0.5}
 WORKLOADS_IN_A_REHEARSAL = 2
+# Each method's training step has a copy of the tensors, their gradients and Adam's two moments.
+CPU_COPIES = 7
 
 
 class Platform(NamedTuple):
@@ -132,10 +136,10 @@ def run_workload(
 ) -> list[Row]:
     """Check, compile or time the methods on one workload, as the options ask."""
     device = rehearsal.pick_device(options.rehearse)
-    if options.rehearse:
-        workload = workload.tiny()
-    if options.check_only:
-        workload = workload.shortened()
+    workload = as_run(workload, options)
+    # On a CPU, the system would kill the process without raising anything.
+    if needed_bytes(workload, dtype, device) > available_bytes(device):
+        return [{"method": name, "status": "too large"} for name in methods]
 
     with measure.recording_failure({}) as failure, precision(dtype) as torch_dtype:
         case = workload.case(device, torch_dtype)
@@ -147,6 +151,36 @@ def run_workload(
         return time_case(case, methods, steps, seconds_each)
     # This is reached only after a failure outside any one method, as in making the tensors.
     return [{"method": name} | failure for name in methods]
+
+
+def as_run(workload: Workload, options: argparse.Namespace) -> Workload:
+    """Return the workload at the sizes that a rehearsal or a check gives it."""
+    if options.rehearse:
+        return workload.tiny()
+    if options.check_only:
+        return workload.shortened()
+    return workload
+
+
+def needed_bytes(workload: Workload, dtype: str, device: torch.device) -> int:
+    """Return the memory without which the workload is not tried. A full GPU raises by itself."""
+    copies = CPU_COPIES if device.type == "cpu" else 1
+    return copies * workload.least_bytes(dtype)
+
+
+def check_before_work(
+    chosen: list[Workload], platform: Platform, options: argparse.Namespace
+) -> None:
+    """Raise a `CommandError` if a shape of the user's cannot fit, or its results cannot be kept."""
+    device = rehearsal.pick_device(options.rehearse)
+    own_shapes = [workload for workload in chosen if workload not in platform.workloads]
+    for workload, dtype in product(own_shapes, options.dtype or ["float32"]):
+        needed = needed_bytes(as_run(workload, options), dtype, device)
+        check_memory(needed, device, f"--workload {workload.name}")
+    if options.rehearse:
+        rehearsal.check_triton_runs(is_rehearsal=True)
+    if not (options.check_only or options.only_compile):
+        rehearsal.check_can_record(options.out / "suite.csv", options.rehearse)
 
 
 def time_case(case: Case, methods: list[str], steps: list[str], seconds_each: float) -> list[Row]:
@@ -200,6 +234,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+@reporting("suite.py")
 def main(argv: list[str] | None = None) -> None:
     """Run the command. It fails if the library raised or was inaccurate anywhere."""
     parser = build_parser()
@@ -212,6 +247,10 @@ def main(argv: list[str] | None = None) -> None:
     asks_for_triton = any(name.startswith("triton") for name in options.method)
     if platform is CPU and (asks_for_triton or "tf32" in options.dtype):
         parser.error("the Triton backends and tf32 need a GPU, or --rehearse")
+    asks_for_cpu = any(name.startswith("cpu") for name in options.method)
+    if asks_for_cpu and platform is GPU and not options.rehearse:
+        parser.error("--method: to time a CPU backend, hide the GPU with CUDA_VISIBLE_DEVICES=''")
+    check_before_work(chosen, platform, options)
 
     default_parts = ["backends"] if chosen or options.check_only else PARTS
     faults = []

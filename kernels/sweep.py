@@ -15,6 +15,7 @@ from unittest.mock import patch
 from measuring import rehearsal, workloads
 from measuring.candidates import CANDIDATES, WORKLOADS, Candidate
 
+from tel_triton.bench.cli.errors import reporting
 from tel_triton.bench.measure import measure
 from tel_triton.bench.methods import Case, Method, precision
 
@@ -64,6 +65,7 @@ def _cases(candidate: Candidate, is_rehearsal: bool) -> Iterator[tuple[str, str,
             yield backend, name, workload.case(device)
 
 
+@reporting("sweep.py")
 def main(argv: list[str] | None = None) -> None:
     """Run the command. It fails unless the candidate was timed on every workload."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -74,6 +76,10 @@ def main(argv: list[str] | None = None) -> None:
     )
     parser.add_argument("--rehearse", action="store_true", help=rehearsal.HELP)
     options = parser.parse_args(argv)
+    rehearsal.check_triton_runs(options.rehearse)
+    if not options.only_compile:
+        rehearsal.check_can_record(options.out / "sweep.csv", options.rehearse)
+
     candidate = CANDIDATES[options.candidate]
     if not try_candidate(options.out, candidate, options.only_compile, options.rehearse):
         raise SystemExit(f"{candidate.changes or 'the defaults'} failed; see sweep.csv")

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from tel_triton.bench.cli import files
+from tel_triton.bench.cli.errors import blaming
 from tel_triton.bench.results import markdown
 
 SIGNIFICANT_DIGITS = 5
@@ -15,7 +17,6 @@ def write_table(table: pd.DataFrame, markdown_file: Path) -> None:
     """Write the table, without its index, to `markdown_file` and to a .tex file beside it."""
     markdown_file.write_text(markdown(table, SIGNIFICANT_DIGITS), encoding="utf-8")
     markdown_file.with_suffix(".tex").write_text(latex(table), encoding="utf-8")
-    print(f"wrote {markdown_file}")
 
 
 def latex(table: pd.DataFrame) -> str:
@@ -42,8 +43,9 @@ def copy_into_docs(markdown_file: Path, docs: Path) -> None:
     marker_and_table = re.compile(re.escape(marker) + r"(\|.*\n)*")
     replacement = marker + markdown_file.read_text(encoding="utf-8")
     for page in docs.glob("*.md"):
-        text = page.read_text(encoding="utf-8")
+        with blaming(page, "read"):
+            text = page.read_text(encoding="utf-8")
         if marker in text:
             # Given a string in place of a function, `sub` would read its backslashes as escapes.
-            page.write_text(marker_and_table.sub(lambda _: replacement, text), encoding="utf-8")
+            files.write_text(page, marker_and_table.sub(lambda _: replacement, text))
             print(f"wrote {page}")

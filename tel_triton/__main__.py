@@ -1,22 +1,15 @@
 """The command line, `tel-triton`. Its one command is `speed`, which `bench.speed` implements."""
 
 import argparse
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-import torch
-
+from .bench.cli.errors import reporting
+from .bench.cli.options import list_of, read_count, read_depth, read_gamma
 from .bench.methods import PRECISIONS
-from .checks import MAX_DEPTH, check_count, check_gamma
 from .dispatch import BACKENDS
 
-# What a shell reports for a command that Ctrl-C ended.
-INTERRUPTED_STATUS = 130
 
-Reader = Callable[[str], Any]
-
-
+@reporting("tel-triton", also=(ValueError, ArithmeticError))
 def main(argv: list[str] | None = None) -> None:
     """Run the command line.
 
@@ -38,13 +31,8 @@ def main(argv: list[str] | None = None) -> None:
     else:
         preset = speed.QUICK
 
-    try:
-        # Each option that remains is a field of the settings.
-        speed.run(out, preset._replace(**options))
-    except (ValueError, OSError, ArithmeticError, MemoryError) as error:
-        parser.exit(1, f"tel-triton: {error}\n")
-    except KeyboardInterrupt:
-        parser.exit(INTERRUPTED_STATUS, "tel-triton: interrupted\n")
+    # Each option that remains is a field of the settings.
+    speed.run(out, preset._replace(**options))
 
 
 def _build_parser() -> argparse.ArgumentParser:
@@ -64,10 +52,6 @@ def _build_parser() -> argparse.ArgumentParser:
 
 
 def _add_speed_options(parser: argparse.ArgumentParser) -> None:
-    count = _keeping_reason(_read_count)
-    depth = _keeping_reason(_read_depth)
-    gamma = _keeping_reason(_read_gamma)
-
     parser.add_argument(
         "--quick",
         action="store_true",
@@ -88,27 +72,32 @@ def _add_speed_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--rows",
-        type=count,
+        type=read_count,
         metavar="B",
         help="of the batch that is timed (default: 8192 on a GPU, else 256)",
     )
-    parser.add_argument("--trees", type=count, metavar="T", help="default: 32 on a GPU, else 10")
     parser.add_argument(
-        "--features", type=count, metavar="P", help="with --dataset random (default: 64)"
+        "--trees", type=read_count, metavar="T", help="default: 32 on a GPU, else 10"
     )
     parser.add_argument(
-        "--outputs", type=count, metavar="K", help="with --dataset random (default: 10)"
+        "--features", type=read_count, metavar="P", help="with --dataset random (default: 64)"
     )
     parser.add_argument(
-        "--depths", type=_list_of(depth), metavar="2,4,8", help="the sweep at gamma 1; '' for none"
+        "--outputs", type=read_count, metavar="K", help="with --dataset random (default: 10)"
+    )
+    parser.add_argument(
+        "--depths",
+        type=list_of(read_depth),
+        metavar="2,4,8",
+        help="the sweep at gamma 1; '' for none",
     )
     parser.add_argument(
         "--gammas",
-        type=_list_of(gamma),
+        type=list_of(read_gamma),
         metavar="0.1,1,10",
         help="the sweep at depth D; '' for none",
     )
-    parser.add_argument("--gamma-depth", type=depth, metavar="D", help="default: 10")
+    parser.add_argument("--gamma-depth", type=read_depth, metavar="D", help="default: 10")
     parser.add_argument("--dtype", choices=PRECISIONS, help="default: float32")
     parser.add_argument("--backend", choices=BACKENDS, help="default: auto")
 
@@ -124,47 +113,6 @@ def _add_speed_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="fill the cache of the layer's kernels; time nothing",
     )
-
-
-def _read_count(text: str) -> int:
-    count = int(text)
-    # argparse puts the option's name before the message, so "it" has something to refer to.
-    check_count("it", count)
-    return count
-
-
-def _read_depth(text: str) -> int:
-    depth = int(text)
-    check_count("it", depth, MAX_DEPTH)
-    return depth
-
-
-def _read_gamma(text: str) -> float:
-    gamma = float(text)
-    check_gamma(gamma, torch.device("cpu"))
-    return gamma
-
-
-def _keeping_reason(read: Reader) -> Reader:
-    """argparse shows the message of an ArgumentTypeError, but drops that of a ValueError."""
-
-    def read_option(text: str) -> Any:
-        try:
-            return read(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from error
-
-    return read_option
-
-
-def _list_of(read: Reader) -> Reader:
-    """A reader of values separated by commas or spaces, which sorts them and drops repeats."""
-
-    def read_list(text: str) -> tuple[Any, ...]:
-        values = {read(word) for word in text.replace(",", " ").split()}
-        return tuple(sorted(values))
-
-    return read_list
 
 
 if __name__ == "__main__":

@@ -4,9 +4,8 @@ import shutil
 import zipfile
 from pathlib import Path
 
-import pandas as pd
-
-from tel_triton.bench import results
+from tel_triton.bench.cli import files
+from tel_triton.bench.cli.errors import blaming
 
 NAME = "run.zip"
 
@@ -16,23 +15,24 @@ def pack(folder: Path, out: Path) -> None:
 
     It is replaced in one step, so an interruption leaves the previous one whole.
     """
-    draft = shutil.make_archive(str(out / "draft"), "zip", folder)
-    Path(draft).replace(out / NAME)
+    with files.drafting(out) as drafts:
+        shutil.make_archive(str(drafts / Path(NAME).stem), "zip", folder)
 
 
-def read(out: Path, name: str) -> pd.DataFrame:
-    """Read a results file from the folder `out` or from the archive in it, whichever is newer.
+def find(out: Path, name: str) -> Path | zipfile.Path:
+    """Find a results file in the folder `out` or in the archive there, whichever is newer.
 
     Raises:
         FileNotFoundError: Neither has a file called `name`.
+        CommandError: The archive is damaged.
     """
     loose = out / name
     archive = out / NAME
-    is_packed = archive.exists() and zipfile.Path(archive, name).exists()
+    with blaming(archive, "read"):
+        is_packed = archive.exists() and zipfile.Path(archive, name).exists()
     if not is_packed and not loose.exists():
         raise FileNotFoundError(f"there is no {name} in {out} or in {archive}")
 
     if is_packed and (not loose.exists() or archive.stat().st_mtime > loose.stat().st_mtime):
-        with zipfile.ZipFile(archive) as packed, packed.open(name) as file:
-            return results.read(file)
-    return results.read(loose)
+        return zipfile.Path(archive, name)
+    return loose

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from tel_triton.bench import provenance
+from tel_triton.bench.cli.errors import CommandError
 from tel_triton.bench.results import Row
 
 from .jobs import Job, Outcome
@@ -25,7 +26,7 @@ class Progress:
         finished: By job, its "fault", its "seconds", and as "code" the source that it ran.
 
     Raises:
-        ValueError: The earlier progress is from another device, whose times would not compare.
+        CommandError: The earlier progress is from another device, whose times would not compare.
     """
 
     def __init__(self, folder: Path, plan: dict[str, Stage], device: str) -> None:
@@ -37,10 +38,16 @@ class Progress:
         if self.path.exists():
             earlier = json.loads(self.path.read_text())
             if earlier["device"] != device:
-                raise ValueError(
+                raise CommandError(
                     f"the archive is from {earlier['device']}; give {device} a folder of its own"
                 )
-            self.finished = earlier["finished"]
+            for job, outcome in earlier["finished"].items():
+                # A damaged outcome raises here, and not after the first job.
+                self.finished[job] = {
+                    "fault": outcome["fault"],
+                    "seconds": float(outcome["seconds"]),
+                    "code": outcome["code"],
+                }
 
     def record(self, outcome: Outcome) -> None:
         """Note that a job has finished."""

@@ -50,6 +50,12 @@ class Workload(NamedTuple):
         """The five sizes."""
         return Shape(self.rows, self.features, self.outputs, self.trees, self.depth)
 
+    def least_bytes(self, dtype: str) -> int:
+        """Return the memory of the inputs, weights and outputs, with their gradients."""
+        numbers = (self.rows + self.trees * 2**self.depth) * (self.features + self.outputs)
+        itemsize = 2 if dtype in ("bfloat16", "float16") else 4
+        return 2 * itemsize * numbers
+
     def case(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Case:
         """Draw the tensors, with x ~ N(0, 1) and split weights ~ N(0, 1 / features).
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from tel_triton.bench.cli.errors import CommandError, blaming
 from tel_triton.bench.results import Row, markdown
 
 from . import comparison
@@ -59,10 +60,11 @@ def readme_gpu(root: Path) -> str:
 
 
 def find_markers(page: Path) -> re.Match[str]:
-    """Return the match of the page's generated part, markers included, or raise ValueError."""
-    match = GENERATED.search(page.read_text(encoding="utf-8"))
+    """Return the match of the page's generated part, markers included, or raise CommandError."""
+    with blaming(page, "read"):
+        match = GENERATED.search(page.read_text(encoding="utf-8"))
     if match is None:
-        raise ValueError(f"{page} has lost the two comments between which its results go")
+        raise CommandError(f"{page} has lost the two comments between which its results go")
     return match
 
 
@@ -99,7 +101,7 @@ def _readme_section(folder: Path) -> str:
     """The figure, a table of a few cases, and a caption."""
     comparisons = comparison.read_all(folder)
     if not comparisons:
-        raise ValueError(f"{folder} has no times for the README")
+        raise CommandError(f"{RESULTS}/{folder.name} has no times for the README")
     drawn = for_figure(comparisons)
     # The README names one commit, so what an earlier run left in the folder appears only in
     # docs/benchmarks.md.

@@ -11,6 +11,7 @@ experiments all measure with this package.
     results        results files, and tables as Markdown
     environment    the device and the versions that a results file records
     provenance     the hash that ties results to a commit
+    cli/           what every command does about bad paths, sizes and files
     training       a plain training loop
     offline        compiling the Triton kernels with no GPU
     speed          `tel-triton speed`, with speed_models, speed_summary and speed_figure

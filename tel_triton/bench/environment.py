@@ -12,6 +12,7 @@ import torch
 
 from ..dispatch import HAS_TRITON
 from . import provenance
+from .cli.errors import CommandError
 
 # A history that lacks this commit is not the project's. A machine that is sent only the files may
 # start a Git history of its own, whose commits would mean nothing to a reader.
@@ -27,18 +28,18 @@ def timing_device() -> torch.device:
     """Return the default device, after checking that times taken on it would be meaningful.
 
     Raises:
-        ValueError: The device is a GPU, but Triton would run its kernels in the interpreter.
+        CommandError: The device is a GPU, but Triton would run its kernels in the interpreter.
     """
     device = default_device()
     if device.type == "cuda" and HAS_TRITON and import_module("triton").knobs.runtime.interpret:
-        raise ValueError(
+        raise CommandError(
             "TRITON_INTERPRET is set, and the interpreter's times mean nothing; unset it"
         )
     return device
 
 
 def describe(device: torch.device) -> dict[str, str]:
-    """Return the columns that every results file carries: device, versions, commit and source."""
+    """Return the columns of every results file: device, versions, commit and source hash."""
     return {
         "device": device_name(device),
         "python": platform.python_version(),
@@ -46,7 +47,7 @@ def describe(device: torch.device) -> dict[str, str]:
         "triton": metadata.version("triton") if HAS_TRITON else "none",
         "numba": numba.__version__,
         "commit": _commit(),
-        "source": _source(),
+        "source_hash": _source_hash(),
     }
 
 
@@ -69,7 +70,7 @@ def _processor_name() -> str:
 
 
 @cache
-def _source() -> str:
+def _source_hash() -> str:
     """The source is hashed once, since a file edited during a run is not the code that runs."""
     return provenance.source_hash()
 
@@ -83,6 +84,6 @@ def _commit() -> str:
     head = history[0]
     label = head[: provenance.HASH_DIGITS]
     changed_scripts = provenance.git_lines("diff", "--name-only", head, "--", "*.py")
-    if changed_scripts or provenance.source_hash_at(head) != _source():
+    if changed_scripts or provenance.source_hash_at(head) != _source_hash():
         return f"{label}-modified"
     return label

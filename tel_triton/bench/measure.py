@@ -22,6 +22,7 @@ import torch
 
 from . import timing
 from .accuracy import compare_with_float64
+from .cli.errors import is_out_of_memory
 from .methods import BASELINES, Case, Method
 from .results import Row
 
@@ -94,9 +95,10 @@ def recording_failure(row: Row) -> Iterator[Row]:
     """Catch an exception in the block and make it the status of `row`, so that the run goes on."""
     try:
         yield row
-    except (MemoryError, torch.OutOfMemoryError):
-        row["status"] = "too large"
     except Exception as error:
+        if is_out_of_memory(error):
+            row["status"] = "too large"
+            return
         on_one_line = " ".join(f"{type(error).__name__}: {error}".split())
         row["status"] = "failed"
         row["reason"] = on_one_line[:MOST_REASON_CHARACTERS]

@@ -4,6 +4,9 @@ A results file is CSV in long format. Each measurement has a line, with its own 
 then those of `environment.describe`.
 """
 
+import csv
+import io
+import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -12,12 +15,14 @@ import pandas as pd
 import torch
 
 from . import environment
+from .cli import files
+from .cli.errors import CommandError, blaming
 
 # One line of a results file, by column.
 Row = dict[str, Any]
 
 # Read as numbers, the version 3.10 would become 3.1, and a commit such as 1234e56 a float.
-TEXT_COLUMNS = ("python", "torch", "triton", "numba", "commit", "source")
+TEXT_COLUMNS = ("python", "torch", "triton", "numba", "commit", "source_hash")
 # The significant digits that a file keeps of each float.
 STORED_DIGITS = 7
 
@@ -38,12 +43,13 @@ def write(
         The whole file, as `read` gives it.
 
     Raises:
-        ValueError: There are no rows, or the earlier rows are from another device.
+        CommandError: There are no rows, the file cannot be written, or its earlier rows are damaged
+            or from another device.
     """
     description = environment.describe(device)
     lines = [_with_defaults(row, description) for row in rows]
     if not lines:
-        raise ValueError(f"there are no rows to write to {path}")
+        raise CommandError(f"there are no rows to write to {path}")
 
     # Keys are compared as text, since one such as gamma = 1/3 is rounded in the file.
     table = pd.DataFrame(lines, dtype=object).map(text, digits=STORED_DIGITS)
@@ -52,18 +58,35 @@ def write(
     own_columns = [name for name in table if name not in description]
     environment_columns = [name for name in table if name in description]
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".draft")
-    table[own_columns + environment_columns].to_csv(draft, index=False)
-    draft.replace(path)
+    with files.drafting(path.parent) as drafts:
+        table[own_columns + environment_columns].to_csv(drafts / path.name, index=False)
     return read(path)
 
 
-def read(file: Path | IO[Any]) -> pd.DataFrame:
-    """Read a results file. Only an empty cell is a missing value, since "None" may be a setting."""
-    return pd.read_csv(
-        file, dtype=dict.fromkeys(TEXT_COLUMNS, str), keep_default_na=False, na_values=""
-    )
+def check_can_continue(path: Path, device_name: str) -> None:
+    """Check, before the work, that `write` with a key could add this device's rows to a file.
+
+    Raises:
+        CommandError: The file cannot be written, is damaged, or is from another device.
+    """
+    files.check_folder(path.parent, [path.name])
+    if path.exists():
+        _read_earlier_rows(path, device_name)
+
+
+def read(file: Path | zipfile.Path | IO[str]) -> pd.DataFrame:
+    """Read a results file. Only an empty cell is a missing value, since "None" may be a setting.
+
+    Raises:
+        CommandError: The file is not a whole table.
+    """
+    text_types = dict.fromkeys(TEXT_COLUMNS, str)
+    return _read_table(file, dtype=text_types, keep_default_na=False, na_values="")
+
+
+def read_as_text(file: Path | zipfile.Path) -> pd.DataFrame:
+    """Read a results file with every cell as text, so that copying it changes no digit."""
+    return _read_table(file, dtype=str, na_filter=False)
 
 
 def markdown(table: pd.DataFrame, digits: int = 3) -> str:
@@ -101,15 +124,41 @@ def _with_defaults(row: Row, defaults: Row) -> Row:
     return row | {name: value for name, value in defaults.items() if name not in row}
 
 
+def _read_table(file: Path | zipfile.Path | IO[str], **options: Any) -> pd.DataFrame:
+    with blaming(str(file), "read"):
+        if isinstance(file, Path | zipfile.Path):
+            contents = file.read_text(encoding="utf-8")
+        else:
+            contents = file.read()
+
+        # pandas would fill a line that was cut short with missing values.
+        lines = [cells for cells in csv.reader(io.StringIO(contents)) if cells]
+        if len(lines) < 2:
+            raise CommandError(f"{file} is damaged: it has no rows of results")
+        for number, cells in enumerate(lines):
+            if len(cells) != len(lines[0]):
+                raise CommandError(
+                    f"{file} is damaged: row {number} has {len(cells)} cells, "
+                    f"and the header has {len(lines[0])}"
+                )
+        return pd.read_csv(io.StringIO(contents), **options)
+
+
+def _read_earlier_rows(path: Path, device_name: str) -> pd.DataFrame:
+    earlier = read_as_text(path)
+    if "device" not in earlier:
+        raise CommandError(f"{path} is not a results file: it has no column device")
+    earlier_device = earlier.device[0]
+    if earlier_device != device_name:
+        raise CommandError(
+            f"{path} holds results from {earlier_device}; give {device_name} a folder of its own"
+        )
+    return earlier
+
+
 def _append_to_earlier_rows(path: Path, table: pd.DataFrame, key: Sequence[str]) -> pd.DataFrame:
     """The rows of the file that `table` does not replace, followed by `table`, all as text."""
-    earlier = pd.read_csv(path, dtype=str, na_filter=False)
-    earlier_device = earlier.device[0]
-    device = table.device[0]
-    if earlier_device != device:
-        raise ValueError(
-            f"{path} holds results from {earlier_device}; give {device} a folder of its own"
-        )
+    earlier = _read_earlier_rows(path, table.device[0])
 
     def keys_of(rows: pd.DataFrame) -> pd.MultiIndex:
         return pd.MultiIndex.from_frame(rows.reindex(columns=key, fill_value=""))

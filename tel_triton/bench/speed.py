@@ -15,6 +15,8 @@ from tqdm import tqdm
 from ..diagnostics.sparsity import reached_leaves
 from ..layer import TreeEnsemble
 from . import environment, measure, results, speed_models, speed_summary
+from .cli import files
+from .cli.errors import CommandError
 from .methods import BASELINES, STEPS, VARIANTS, Case, precision
 from .results import Row
 from .speed_models import Data
@@ -161,11 +163,10 @@ def run(out: Path, settings: Settings) -> pd.DataFrame:
     data = speed_models.load_data(
         settings.dataset, settings.rows, settings.features, settings.outputs, device
     )
+    least_depth = min(point.depth for point in points)
+    speed_models.check_sizes(data, rows=settings.rows, trees=settings.trees, depth=least_depth)
     path = out / _file_name(settings)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ValueError(f"--out must be a folder: {error}") from error
+    _check_out(path, settings)
 
     device_name = settings.rehearsal_label or environment.device_name(device)
     print(f"{settings.dataset}, {settings.dtype}, backend {settings.backend}, on {device_name}")
@@ -186,13 +187,19 @@ def run(out: Path, settings: Settings) -> pd.DataFrame:
             progress.set_description(f"depth {point.depth}, gamma {point.gamma:g}")
             for row in _measure_point(data, settings, point):
                 rows.append(point._asdict() | run_columns | row)
-            results.write(path, rows, device)
+            if _has_results(rows):
+                results.write(path, rows, device)
     finally:
         # This runs after Ctrl-C too.
-        if rows:
+        if _has_results(rows):
             frame = results.write(path, rows, device)
             speed_summary.present(frame, path)
 
+    if not _has_results(rows):
+        raise CommandError(
+            f"--rows {settings.rows} with --trees {settings.trees} is too large: "
+            "every point ran out of memory"
+        )
     layer_statuses = [row["status"] for row in rows if row["method"] == settings.backend]
     if any(measure.is_fault(row) for row in rows) or "ok" not in layer_statuses:
         raise ArithmeticError(
@@ -244,6 +251,21 @@ def _file_name(settings: Settings) -> str:
     if settings.check_only:
         return "check.csv"
     return "speed.csv"
+
+
+def _check_out(path: Path, settings: Settings) -> None:
+    names = [path.name]
+    if settings.is_timed:
+        names += [speed_summary.MAIN_FIGURE, speed_summary.DETAILS_FIGURE]
+    try:
+        files.check_folder(path.parent, names)
+    except CommandError as error:
+        raise CommandError(f"--out: {error}") from error
+
+
+def _has_results(rows: list[Row]) -> bool:
+    """Rows that say only that nothing fitted must not replace an earlier run's."""
+    return any(row["status"] != "too large" for row in rows)
 
 
 def _measure_point(data: Data, settings: Settings, point: Point) -> Iterator[Row]:

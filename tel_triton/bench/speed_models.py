@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
-import psutil
 import torch
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 from ..datasets import PMLB_CLASSIFICATION, Examples, load_pmlb, standardise
 from ..layer import TreeEnsemble
+from .cli.options import available_bytes, check_memory
 from .training import random_batches, train
 
 BATCH_SIZE = 256
@@ -21,6 +21,12 @@ RANDOM_LEAST_ROWS = 4096
 # A measurement holds the weights and, for each of three methods, a copy, a gradient and Adam's two
 # moments. The rest is slack.
 WEIGHT_COPIES = 15
+# Training alone holds the weights, a gradient and Adam's two moments.
+TRAINING_COPIES = 4
+# A batch's inputs and outputs are held with their gradients, and each method's step has a copy.
+BATCH_COPIES = 8
+# A random data set is copied as it is converted, divided and standardised.
+DATA_COPIES = 5
 
 
 class Data(NamedTuple):
@@ -58,6 +64,7 @@ def load_data(dataset: str, rows: int, features: int, outputs: int, device: torc
 
     Raises:
         ValueError: The name is unknown, or `features` or `outputs` is given for a real data set.
+            Or a random set would not fit in memory.
     """
     is_random = dataset == "random"
     if is_random:
@@ -78,6 +85,24 @@ def load_data(dataset: str, rows: int, features: int, outputs: int, device: torc
     return Data(x_train, y_train, x_test, y_test, outputs)
 
 
+def check_sizes(data: Data, *, rows: int, trees: int, depth: int) -> None:
+    """Refuse sizes at which even the shallowest layer, of this depth, could not be measured.
+
+    Raises:
+        CommandError: They would not fit in the device's memory.
+    """
+    device = data.x_train.device
+    widths = f"{data.features} features and {data.outputs} outputs"
+    weight_bytes = _least_weight_bytes(data, trees, depth)
+    check_memory(weight_bytes, device, f"--trees {trees} at depth {depth}, with {widths},")
+
+    row_bytes = BATCH_COPIES * torch.float32.itemsize * (data.features + data.outputs)
+    # The leaves reached are counted for each row and tree, and converted to float64.
+    row_bytes += trees * (torch.int64.itemsize + torch.float64.itemsize)
+    options = f"--rows {rows} with --trees {trees}, {widths},"
+    check_memory(weight_bytes + rows * row_bytes, device, options)
+
+
 def train_layer(
     data: Data, *, trees: int, depth: int, gamma: float, routing: str, backend: str, batches: int
 ) -> tuple[TreeEnsemble, float]:
@@ -96,12 +121,11 @@ def train_layer(
         The layer, and its accuracy on the test rows.
 
     Raises:
-        MemoryError: Measuring the layer would not fit in a CPU's memory.
+        MemoryError: Measuring the layer would not fit in the device's memory.
     """
     device = data.x_train.device
     # On a CPU, the system would kill the process without raising anything.
-    weight_bytes = torch.float32.itemsize * trees * 2**depth * (data.features + data.outputs)
-    if device.type == "cpu" and WEIGHT_COPIES * weight_bytes > psutil.virtual_memory().available:
+    if _least_weight_bytes(data, trees, depth) > available_bytes(device):
         raise MemoryError
 
     torch.manual_seed(0)
@@ -125,10 +149,20 @@ def train_layer(
     return layer, is_correct.double().mean().item()
 
 
+def _least_weight_bytes(data: Data, trees: int, depth: int) -> int:
+    # A GPU raises when it is full, so there it is safe to try whatever can be trained.
+    copies = TRAINING_COPIES if data.x_train.is_cuda else WEIGHT_COPIES
+    return copies * torch.float32.itemsize * trees * 2**depth * (data.features + data.outputs)
+
+
 def _draw_random(batch_rows: int, features: int, classes: int) -> tuple[np.ndarray, np.ndarray]:
     """Normal features, labelled by the largest of some random linear functions."""
     generator = np.random.default_rng(0)
     rows = max(RANDOM_LEAST_ROWS, 2 * batch_rows)
+    numbers = DATA_COPIES * rows * features + (rows + features) * classes
+    options = f"--rows {batch_rows} with --features {features} and --outputs {classes}"
+    check_memory(torch.float32.itemsize * numbers, torch.device("cpu"), options)
+
     x = generator.standard_normal((rows, features), np.float32)
     weights = generator.standard_normal((features, classes), np.float32)
     return x, (x @ weights).argmax(1)

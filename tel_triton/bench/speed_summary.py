@@ -5,10 +5,13 @@ from pathlib import Path
 import pandas as pd
 
 from . import speed_figure
+from .cli import files
 from .speed_figure import POINT_COLUMNS
 
 STATUS_COLUMNS = [*POINT_COLUMNS, "method", "status", "error", "leaves", "test_accuracy", "reason"]
 DPI = 200
+MAIN_FIGURE = "speed.png"
+DETAILS_FIGURE = "speed_details.png"
 
 
 def present(frame: pd.DataFrame, path: Path) -> None:
@@ -32,11 +35,10 @@ def present(frame: pd.DataFrame, path: Path) -> None:
 
 def save_figures(frame: pd.DataFrame, folder: Path) -> list[Path]:
     """Draw speed.png and speed_details.png from the results, and return their paths in `folder`."""
-    main = folder / "speed.png"
-    details = folder / "speed_details.png"
-    speed_figure.draw(frame).savefig(main, dpi=DPI)
-    speed_figure.draw_details(frame).savefig(details, dpi=DPI)
-    return [main, details]
+    with files.drafting(folder) as drafts:
+        speed_figure.draw(frame).savefig(drafts / MAIN_FIGURE, dpi=DPI)
+        speed_figure.draw_details(frame).savefig(drafts / DETAILS_FIGURE, dpi=DPI)
+    return [folder / MAIN_FIGURE, folder / DETAILS_FIGURE]
 
 
 def _times_table(frame: pd.DataFrame) -> str:

@@ -53,14 +53,14 @@ def checkout(tmp_path, monkeypatch):
 def test_a_source_recorded_with_no_history_leads_to_the_newest_commit_that_has_it(checkout):
     description = environment.describe(CPU)
     assert description["commit"] == "unknown"
-    assert provenance.commit_with_source(description["source"]) is None
+    assert provenance.commit_with_source(description["source_hash"]) is None
     checkout.commit()
     checkout.write("README.md", "Words\n")
     newest = checkout.commit()
     checkout.write("tel_triton/a.py", "a = 2\n")
     assert provenance.commit_with_source(provenance.source_hash()) is None
     checkout.commit()
-    assert provenance.commit_with_source(description["source"]) == newest[:12]
+    assert provenance.commit_with_source(description["source_hash"]) == newest[:12]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import torch
 from cases import ROOT
 
 from tel_triton.bench import environment, results
+from tel_triton.bench.cli.errors import CommandError
 
 CPU = torch.device("cpu")
 
@@ -57,7 +58,7 @@ def test_earlier_rows_keep_their_text_and_their_counts(path):
     first = {
         "name": "None",
         "commit": "001234e5",
-        "source": "0012e5",
+        "source_hash": "0012e5",
         "triton": "3.10",
         "bytes": 123456789012,
     }
@@ -101,13 +102,26 @@ def test_markdown_rounds_floats_and_keeps_text_in_its_cell():
     ]
 
 
-def test_a_released_file_without_a_source_is_continued(tmp_path):
+def test_a_released_file_without_a_source_hash_is_continued(tmp_path):
     path = tmp_path / "suite.csv"
     shutil.copy(ROOT / "tests/bench/released/suite.csv", path)
     earlier = results.read(path)
-    assert "source" not in earlier
+    assert "source_hash" not in earlier
     row = {"workload": "new", "device": earlier.device[0]}
     table = results.write(path, [row], CPU, key=["workload"])
     assert table.commit.tolist()[:-1] == earlier.commit.tolist()
-    assert table.source[:-1].isna().all()
-    assert table.source.iloc[-1] == environment.describe(CPU)["source"]
+    assert table.source_hash[:-1].isna().all()
+    assert table.source_hash.iloc[-1] == environment.describe(CPU)["source_hash"]
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [b"", b"a,device\n", b"a,b,device\n1,2,x\n3,", b"a,device\n1,x,2\n", b"\xff\xfe", b"a\n1\n"],
+    ids=["empty", "no rows", "cut short", "too wide", "not text", "another table"],
+)
+def test_a_damaged_file_is_named_and_not_continued(tmp_path, contents):
+    path = tmp_path / "suite.csv"
+    path.write_bytes(contents)
+    with pytest.raises(CommandError, match=r"suite\.csv.* (damaged|not a results file)"):
+        results.write(path, [{"a": 1, "device": "x"}], CPU, key=["a"])
+    assert path.read_bytes() == contents

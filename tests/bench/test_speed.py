@@ -98,6 +98,12 @@ def test_the_users_shape_dtype_and_backend_are_what_runs(
         ["--dataset=nothing"],
         ["--dataset=503_wind"],
         ["--rows=0"],
+        ["--rows=10000000000"],
+        ["--rows=10000000000", "--dataset=random"],
+        [f"--rows={10**400}"],
+        ["--trees=100000", "--depths=24", "--gammas="],
+        ["--features=10000000000", "--dataset=random"],
+        ["--outputs=10000000000", "--dataset=random"],
         ["--trees=two"],
         ["--features=5"],
         ["--outputs=5"],
@@ -109,6 +115,7 @@ def test_the_users_shape_dtype_and_backend_are_what_runs(
         ["--dtype=float64"],
         ["--backend=fast"],
         [f"--out={__file__}"],
+        [f"--out={__file__}/below"],
         ["--dtype=tf32", "--backend=cpu"],
         pytest.param(["--backend=triton"], marks=without_gpu),
     ],
@@ -159,10 +166,21 @@ def test_finished_points_survive_an_error_or_an_interruption(
     assert (tmp_path / "speed.png").exists()
 
 
-def test_weights_that_do_not_fit_are_not_tried(command, capsys):
+def test_weights_that_do_not_fit_are_not_tried(command, tmp_path):
+    wide = ["--dataset=random", "--features=2000", "--rows=4"]
+    command("--check-only", "--depths=1,24", "--gammas=", *wide)
+    assert results.read(tmp_path / "check.csv").status.tolist() == ["ok", "too large"]
+
+
+def test_a_run_in_which_nothing_fits_keeps_the_earlier_results(
+    command, tmp_path, monkeypatch, capsys
+):
+    (tmp_path / "speed.csv").write_text("earlier")
+    monkeypatch.setattr(speed_models, "train_layer", lambda *_, **__: torch.empty(2**60))
     with pytest.raises(SystemExit, match=r"^1$"):
-        command("--depths=24", "--gammas=", "--trees=100000")
-    assert "too large" in capsys.readouterr().out
+        command("--rows=5")
+    assert "--rows 5" in capsys.readouterr().err.splitlines()[-1]
+    assert (tmp_path / "speed.csv").read_text() == "earlier"
 
 
 def test_check_only_trains_and_times_nothing(command, tmp_path, monkeypatch):

@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
@@ -35,8 +37,8 @@ def tables(frame):
 """
 RUN_AND_DRAW = """
 import experiments.__main__, paper_figures.__main__
-experiments.__main__.main(["curves", "--out", "out"])
-paper_figures.__main__.main(["curves", "--results", "out"])
+experiments.__main__.main(["curves"])
+paper_figures.__main__.main(["curves"])
 """
 
 
@@ -62,7 +64,10 @@ def test_a_users_scripts_beside_the_shared_code_are_run_and_drawn(tmp_path):
     # The working directory comes first on the path, so the copies are imported.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", RUN_AND_DRAW], cwd=tmp_path, env=environment, check=True)
-    assert (tmp_path / "out/tables/curves.md").read_text().endswith("| 2 | 4 |\n| 3 | 8 |\n")
+    table = (tmp_path / "out/standard/tables/curves.md").read_text()
+    assert table.endswith("| 2 | 4 |\n| 3 | 8 |\n")
+    assert not (tmp_path / "experiments/results").exists()
+    assert not (tmp_path / "paper_figures/tables").exists()
 
 
 def test_a_users_script_takes_the_place_of_a_builtin_one_of_its_name(tmp_path):
@@ -89,7 +94,7 @@ def test_a_fresh_run_measures_again_and_gives_the_same_numbers(smoke, tmp_path):
     [(KeyboardInterrupt(), "resume"), (DataError("Save that file"), "Save that file")],
 )
 def test_a_stopped_run_says_why_and_keeps_the_old_results(
-    failure, message, smoke, tmp_path, monkeypatch
+    failure, message, smoke, tmp_path, monkeypatch, capsys
 ):
     def fail(*_):
         raise failure
@@ -97,8 +102,9 @@ def test_a_stopped_run_says_why_and_keeps_the_old_results(
     results_file = tmp_path / "reached_leaves.csv"
     results_file.write_text("old")
     monkeypatch.setattr(data, "table", fail)
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(SystemExit):
         smoke("reached_leaves", tmp_path)
+    assert message in capsys.readouterr().err.splitlines()[-1]
     assert results_file.read_text() == "old"
 
 
@@ -121,10 +127,60 @@ def test_timings_run_in_one_process_whatever_the_jobs(tmp_path, monkeypatch):
     assert set(TIMINGS) <= set(NAMES)
 
 
-def test_only_the_standard_budget_replaces_the_committed_results(tmp_path, monkeypatch):
+def test_every_budget_writes_under_out(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("experiments.__main__.RESULTS", tmp_path / "committed")
     for budget in BUDGETS:
         main(["activations", "--budget", budget])
-    written = {file.parent.name: pd.read_csv(file).budget[0] for file in tmp_path.rglob("*.csv")}
-    assert written == {"committed": "standard", "smoke": "smoke", "paper": "paper"}
+        assert pd.read_csv(f"out/{budget}/activations.csv").budget[0] == budget
+
+
+@pytest.fixture
+def refusal(monkeypatch, capsys):
+    """`refusal(out, *flags)` is the one line with which the command stops before any trial."""
+
+    def run_command(out, *flags):
+        capsys.readouterr()
+        with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"^1$"):
+            patch.setattr(Run, "once", lambda *_, **__: pytest.fail("it started"))
+            main(["activations", "--out", str(out), *flags])
+        (line,) = capsys.readouterr().err.splitlines()
+        return line
+
+    return run_command
+
+
+@pytest.mark.parametrize("flags", [[], ["--fresh"]])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda old: b"not SQLite" * 99, lambda old: old[:5000], lambda old: old[:-4096] + bytes(4096)],
+    ids=["another file", "cut short", "a lost page"],
+)
+def test_a_damaged_journal_is_named_with_advice_that_works(damage, flags, smoke, refusal, tmp_path):
+    smoke("activations", tmp_path)
+    earlier = (tmp_path / "activations.csv").read_bytes()
+    journal = tmp_path / "trials.sqlite"
+    journal.write_bytes(damage(journal.read_bytes()))
+
+    assert f"{journal} is damaged" in refusal(tmp_path, *flags)
+    assert (tmp_path / "activations.csv").read_bytes() == earlier
+    journal.unlink()
+    smoke("activations", tmp_path)
+
+
+def test_a_damaged_trial_is_named_and_a_fresh_run_replaces_it(smoke, refusal, tmp_path):
+    smoke("activations", tmp_path)
+    with closing(sqlite3.connect(tmp_path / "trials.sqlite")) as connection, connection:
+        connection.execute("UPDATE trials SET result = substr(result, 1, 20)")
+    assert "--fresh" in refusal(tmp_path)
+    smoke("activations", tmp_path, "--fresh")
+
+
+@pytest.mark.parametrize("name", ["activations.csv", "trials.sqlite"])
+def test_a_folder_in_place_of_a_file_is_named(name, refusal, tmp_path):
+    (tmp_path / name).mkdir()
+    assert str(tmp_path / name) in refusal(tmp_path)
+
+
+def test_a_bad_out_or_too_many_jobs_is_named(refusal, tmp_path):
+    assert f"{__file__}: it is not a folder" in refusal(__file__, "--fresh")
+    assert "--jobs 1000000 is too large" in refusal(tmp_path, "--jobs=1000000")

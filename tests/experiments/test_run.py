@@ -4,10 +4,12 @@ import os
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 
 from experiments.budgets import SMOKE
 from experiments.run import Run
+from tel_triton.bench import provenance
 
 CPU = torch.device("cpu")
 # Only a run that is named for a script reuses trials.
@@ -51,3 +53,19 @@ def test_jobs_run_in_other_processes_and_share_the_journal(tmp_path):
     assert os.getpid() not in set(rows.process)
     assert set(rows.threads) == {1}
     assert rows.device.str.contains("1 thread").all()
+
+
+@pytest.mark.parametrize("name", ["source_hash", "commit", "torch", "cpu_seconds", "budget"])
+def test_a_column_that_would_hide_one_of_the_runs_is_refused(name, new_run):
+    run = new_run()
+    with pytest.raises(ValueError, match=f"setting named '{name}'"):
+        run.once(lambda: pytest.fail("it ran"), **{name: 1})
+    with pytest.raises(ValueError, match=f"measurement named '{name}'"):
+        run.once(lambda: [{name: 1}])
+
+
+def test_a_setting_named_source_is_kept_beside_the_hash(new_run):
+    run = new_run()
+    table = pd.read_csv(run.save([run.once(dict, source="pmlb")]), dtype=str)
+    assert table.source[0] == "pmlb"
+    assert table.source_hash[0] == provenance.source_hash()

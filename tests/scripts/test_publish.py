@@ -1,5 +1,6 @@
 """kernels/publish.py, on made-up archives and in a stand-in for the repository."""
 
+import errno
 import json
 import shutil
 import zipfile
@@ -26,7 +27,7 @@ def environment(device, source):
         "torch": "2.13.0",
         "triton": "3.10",
         "commit": "untrue-label",
-        "source": source,
+        "source_hash": source,
     }
 
 
@@ -209,7 +210,7 @@ def test_a_new_suite_leaves_nothing_of_the_old_one(run, repository):
 
 def test_a_run_whose_code_changed_names_each_lines_commit(run, repository):
     table = suite(dtypes=["bfloat16"])
-    table.loc[table.workload == "deep", "source"] = "000002"
+    table.loc[table.workload == "deep", "source_hash"] = "000002"
     run({"suite.csv": table})
     benchmarks = generated(repository, pages.BENCHMARKS)
     assert "| `deep` | bbbbbbbbbbbb |" in benchmarks
@@ -220,7 +221,7 @@ def test_a_run_whose_code_changed_names_each_lines_commit(run, repository):
     ("table", "label"),
     [
         (suite(source="fff"), "none (no commit has the source fff)"),
-        (suite().drop(columns="source"), "unknown (the run recorded no source hash)"),
+        (suite().drop(columns="source_hash"), "unknown (the run recorded no source hash)"),
     ],
     ids=["uncommitted code", "an older archive"],
 )
@@ -330,3 +331,28 @@ def test_the_suites_figure_puts_each_shapes_times_and_words_on_one_line():
     by_line = {(text.xy[1], text.get_text()) for text in graphs.texts}
     assert {(1, "20×"), (1, "32 trees of depth 10, γ = 0.1"), (2, "0.50×")} <= by_line
     assert eager.lines[1].get_xdata().tolist() == [6.0] * 3
+
+
+def test_a_disk_that_fills_while_drawing_changes_nothing(run, repository, capsys, monkeypatch):
+    run({"suite.csv": suite(dtypes=["bfloat16"])})
+    before = contents(repository)
+
+    def fill_disk(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Figure, "savefig", fill_disk)
+    with pytest.raises(SystemExit):
+        run({"suite.csv": suite(source="000002")})
+    assert f"{repository}: No space left" in capsys.readouterr().err
+    assert contents(repository) == before
+
+
+@pytest.mark.parametrize("column", ["device", "part", "q1_ms"])
+def test_results_that_have_lost_a_column_change_nothing(run, repository, capsys, column):
+    before = contents(repository)
+    with pytest.raises(SystemExit):
+        run({"suite.csv": suite().drop(columns=column)})
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "run.zip" in line
+    assert column in line
+    assert contents(repository) == before

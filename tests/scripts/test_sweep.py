@@ -12,6 +12,7 @@ from tel_triton.bench import results
 def test_a_candidate_passes_only_if_every_workload_does(
     exit_status, tmp_path, monkeypatch, first_status
 ):
+    monkeypatch.setattr(sweep.rehearsal, "check_triton_runs", lambda _: None)
     statuses = iter([first_status])
     monkeypatch.setattr(sweep, "measure", lambda *_: [{"status": next(statuses, "ok")}])
     has_passed = not exit_status(sweep.main, tmp_path, "--candidate=1", "--rehearse")

@@ -18,8 +18,8 @@ from tempfile import TemporaryDirectory
 
 from experiments.run import Results, Row, Run
 from tel_triton.bench import speed
-from tel_triton.bench.environment import default_device, device_name
-from tel_triton.bench.measure import BASELINES
+from tel_triton.bench.environment import default_device, describe, device_name
+from tel_triton.bench.methods import BASELINES
 
 # The part of the settings that the main figure needs.
 REPEATED = {
@@ -50,4 +50,6 @@ def _run_command(settings: speed.Settings) -> list[Row]:
     # The command rewrites its file as it goes. In the results folder, an interruption would leave
     # a partial file in place of the earlier results.
     with TemporaryDirectory() as scratch, redirect_stdout(None):
-        return speed.run(Path(scratch), settings).to_dict("records")
+        frame = speed.run(Path(scratch), settings)
+    # The run adds the environment's columns itself.
+    return frame.drop(columns=list(describe(default_device()))).to_dict("records")
