@@ -251,7 +251,7 @@ def resume(earlier: Path, folder: Path, plan: dict[str, stages.Stage], device: s
             raise CommandError(f"{earlier} is not the archive of a GPU run")
         # Every job that adds to a damaged file would fail, each after its work.
         for name in packed.namelist():
-            if name.endswith(".csv"):
+            if name.endswith(".csv") and files.DRAFT_PREFIX not in name:
                 results.read(zipfile.Path(packed, name))
         with files.writing_to(folder):
             packed.extractall(folder)

@@ -46,7 +46,7 @@ def checkout(tmp_path, monkeypatch):
     monkeypatch.setattr(provenance, "ROOT", tmp_path)
     # These two are cached for the life of a process.
     monkeypatch.setattr(environment, "_commit", environment._commit.__wrapped__)
-    monkeypatch.setattr(environment, "_source", environment._source.__wrapped__)
+    monkeypatch.setattr(environment, "_source_hash", environment._source_hash.__wrapped__)
     return Checkout(tmp_path)
 
 

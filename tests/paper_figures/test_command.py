@@ -38,9 +38,9 @@ def test_committed_results_draw_and_give_the_committed_tables(name, tmp_path, mo
     main([name, "--results", str(RESULTS), "--out", str(tmp_path)])
 
     assert list(tmp_path.glob("*/*"))
-    for picture in (tmp_path / "figures").iterdir():
+    for picture in tmp_path.glob("figures/*"):
         assert contrast(picture) > 0.02
-    for table in (tmp_path / "tables").iterdir():
+    for table in tmp_path.glob("tables/*"):
         committed = FOLDER / "tables" / table.name
         assert table.read_bytes() == committed.read_bytes(), "run `make figures`"
 

@@ -128,6 +128,14 @@ def test_the_files_are_current_after_each_job(plan, run, tmp_path):
     assert started == ["b"]
 
 
+def test_the_draft_of_a_job_that_was_killed_does_not_spoil_the_archive(plan, run, tmp_path):
+    plan["a"] = Stage([shell("a")])
+    run()
+    with zipfile.ZipFile(tmp_path / "out/run.zip", "a") as packed:
+        packed.writestr(".draft-1/suite.csv", "part,workl")
+    assert run("--stage=a") == (PASSED, ["a"])
+
+
 def test_an_archive_from_another_device_is_refused(plan, run, monkeypatch):
     plan["a"] = Stage([shell("a")])
     run()

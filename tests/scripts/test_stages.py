@@ -12,7 +12,7 @@ from cases import ROOT
 from measuring import rehearsal, stages, workloads
 
 from tel_triton import __main__ as command_line
-from tel_triton.bench import speed, speed_models
+from tel_triton.bench import environment, speed, speed_models
 
 # The limit that the docs give for a command on a machine that is lent for ten minutes.
 COMMAND_SECONDS = 570
@@ -45,6 +45,9 @@ def dry_run(monkeypatch, exit_status):
         runs.append(SimpleNamespace(out=out, settings=speed.for_device(settings, "cuda")))
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    gpu = SimpleNamespace(name="a GPU", total_memory=80 * 10**9)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    monkeypatch.setattr(environment, "timing_device", lambda: torch.device("cuda"))
     monkeypatch.setattr(suite, "run_workload", note_suite)
     monkeypatch.setattr(rehearsal, "record", lambda *_: None)
     monkeypatch.setattr(sweep, "try_candidate", lambda *_: True)

@@ -11,6 +11,8 @@ from .errors import CommandError
 
 # Only a real write shows a quota, a read-only mount or a disk with no room for one results file.
 PROBE_BYTES = 2**16
+# It starts the name of a folder of drafts, which a process that is killed leaves behind.
+DRAFT_PREFIX = ".draft-"
 
 
 def check_folder(folder: Path, names: Iterable[str | Path] = ()) -> None:
@@ -43,7 +45,7 @@ def drafting(folder: Path) -> Iterator[Path]:
     with writing_to(folder):
         _make_folder(folder)
         # On the same disk, moving a file takes one step and no room.
-        with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as temporary:
+        with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=folder) as temporary:
             drafts = Path(temporary)
             yield drafts
             names = [file.relative_to(drafts) for file in drafts.rglob("*") if file.is_file()]
