@@ -1,14 +1,23 @@
 """The Tree Ensemble Layer as a `torch.nn.Module`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from ._layer import data_init, fsdp, keras_import, parametrizations, random_init, split_rates
-from ._layer.state import LayerState
+from ._layer import (
+    data_init,
+    fsdp,
+    hugging_face,
+    keras_import,
+    parametrizations,
+    random_init,
+    split_rates,
+    standardised_step,
+)
+from ._layer.state import STATISTICS, LayerState
 from .checks import FLOATS, MAX_DEPTH, check_choice, check_count
 from .diagnostics import sparsity
 from .dispatch import BACKENDS
@@ -24,7 +33,8 @@ class TreeEnsemble(LayerState):
     ways, with probabilities that change smoothly. A tree's output is the sum of its leaves, each
     weighted by the probability of reaching it. A branch that no row takes can be skipped.
 
-    The inputs should be standardised, since the initialisation assumes unit variance.
+    The inputs should be standardised, since the initialisation assumes unit variance. For rows at
+    any other scale, call `init_from_data`.
 
     Args:
         in_features: the size of each input row.
@@ -69,6 +79,9 @@ class TreeEnsemble(LayerState):
 
     # A layer pickled by version 0.1 has no such attribute of its own.
     sparse_grad = False
+
+    # Whether the layer was built on the meta device, and has not been moved or reset since.
+    _lacks_weights = False
 
     def __init__(
         self,
@@ -124,6 +137,8 @@ class TreeEnsemble(LayerState):
         """
         self._restore_gamma()
         random_init.draw_weights(self, self.in_features, self.depth, float(self.given_gamma))
+        self._set_statistics(None)
+        self._lacks_weights = self._any_weight().is_meta
 
     def forward(self, x: Tensor) -> Tensor:
         """Route the rows through every tree, and add up the leaves that they reach.
@@ -149,7 +164,8 @@ class TreeEnsemble(LayerState):
     def init_from_data(self, x: Tensor) -> Self:
         """Place the splits where these rows are, so that deep trees use their leaves.
 
-        The leaves are left as they are.
+        The leaves are left as they are. With `param_groups`, the splits then train as they would on
+        standardised rows.
 
         Args:
             x: finite rows, [..., in_features], at any scale. Give all the training rows if you
@@ -168,9 +184,14 @@ class TreeEnsemble(LayerState):
         new_weight, new_bias = data_init.place_splits(
             rows, self.num_trees, self.depth, self.gamma, has_bias, weight.dtype
         )
-        parametrizations.overwrite(self, "split_weight", new_weight)
+        new_splits = {"split_weight": new_weight}
         if has_bias:
-            parametrizations.overwrite(self, "split_bias", new_bias)
+            new_splits["split_bias"] = new_bias
+        parametrizations.overwrite_if_finite(self, new_splits)
+
+        statistics = data_init.row_statistics(rows, weight.dtype)
+        statistics = fsdp.from_first_rank(statistics, self._any_weight())
+        self._set_statistics(None if data_init.is_standardised(statistics) else statistics)
         return self
 
     def routing_entropy(self, x: Tensor) -> Tensor:
@@ -224,6 +245,7 @@ class TreeEnsemble(LayerState):
             Two groups: the splits, and then the leaves.
         """
         splits = split_rates.split_group(self.split_parameters(), lr, self.gamma, adaptive)
+        self._adapt_to_raw_rows(splits)
         leaves = {
             "params": parametrizations.parameters_behind(self, "leaf_weight"),
             "lr": split_rates.copy_rate(lr),
@@ -293,6 +315,41 @@ class TreeEnsemble(LayerState):
         if self.sparse_grad:
             settings.append("sparse_grad=True")
         return ", ".join(settings)
+
+    def _adapt_to_raw_rows(self, splits: dict[str, Any]) -> None:
+        """If the splits were placed on raw rows, keep their group's steps from undoing that."""
+        statistics = self._buffers.get(STATISTICS)
+        if statistics is None:
+            return
+        if self._has_plain_splits():
+            splits[standardised_step.STATISTICS_KEY] = statistics
+        else:
+            # The parameters behind a wrapped weight cannot be written in other units. They get the
+            # rate that suits the largest feature.
+            power = splits[split_rates.POWER_KEY]
+            splits["lr"] /= standardised_step.largest_feature(statistics) ** power
+
+    @property
+    def _is_hf_initialized(self) -> bool:
+        """Transformers reads this just before `_init_weights`, which knows only its own layers.
+
+        `from_pretrained` builds a model on the meta device, and gives uninitialised memory to the
+        weights that its checkpoint lacks. Drawn here, they can still be set by `_init_weights`.
+        """
+        is_initialised = vars(self).get(hugging_face.INITIALISED, False)
+        if self._lacks_weights and not is_initialised and hugging_face.is_initialising():
+            self.reset_parameters()
+        return is_initialised
+
+    @_is_hf_initialized.setter
+    def _is_hf_initialized(self, value: bool) -> None:
+        vars(self)[hugging_face.INITIALISED] = value
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        # After `to_empty`, the weights are the caller's to fill.
+        self._lacks_weights &= self._any_weight().is_meta
+        return self
 
     def _checked_sparse_grad(self) -> bool:
         if self.sparse_grad and torch.is_grad_enabled() and fsdp.is_managed(self):

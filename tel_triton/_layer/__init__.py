@@ -4,6 +4,7 @@ State:
     state             keeps gamma and the routing through casts, copies and checkpoints
     routing_key       how a state_dict records the routing
     gamma_history     which gamma a pass had, when activation checkpointing recomputes it
+    hugging_face      recognises Transformers' loader and Accelerate's offloading
 
 Weights:
     random_init       the default initialisation
@@ -16,4 +17,5 @@ Weights:
 Learning rates:
     split_rates       the optimiser group of a layer's splits
     rate_follower     scales that group's rate while gamma is annealed
+    standardised_step steps that group in standardised units, after `init_from_data` on raw rows
 """

@@ -51,6 +51,11 @@ ORIGIN_TOLERANCE = 1e-4
 # Without a bias, the typical size of logit / gamma at a split below the end of a branch.
 STEEP_LOGIT = 20
 
+# Rows count as standardised if each column's scale is within this factor of 1, and its mean is
+# within this distance of 0.
+STANDARD_SCALE_FACTOR = 1.5
+STANDARD_MEAN = 0.5
+
 # The most numbers in one elementwise product of rows, so that it stays in a CPU's cache.
 CHUNK_NUMBERS = 2**18
 
@@ -127,6 +132,25 @@ def checked_rows(x: Tensor, in_features: int, split_weight: Tensor) -> Tensor:
             f"x must hold no NaN or infinity, got {rows[row, column]} in row {row}, column {column}"
         )
     return rows
+
+
+def row_statistics(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each column's mean, and its scale for weights of this dtype: [2, features]."""
+    # The magnitude is divided out first, since the sum of x might overflow.
+    magnitude = x.abs().amax(0)
+    magnitude = magnitude.where(magnitude > 0, 1)
+    mean = (x / magnitude).mean(0) * magnitude
+    scale = _column_scales(x, has_bias=True, eps=torch.finfo(dtype).eps)
+    # A constant column has no deviation to divide by.
+    return torch.stack([mean, scale.where(scale.isfinite(), magnitude)])
+
+
+def is_standardised(statistics: Tensor) -> bool:
+    """Whether rows with these statistics suit a learning rate as they are."""
+    mean, scale = statistics
+    is_centred = mean.abs() <= STANDARD_MEAN
+    has_unit_scale = torch.maximum(scale, 1 / scale) <= STANDARD_SCALE_FACTOR
+    return bool((is_centred & has_unit_scale).all())
 
 
 @torch.no_grad()

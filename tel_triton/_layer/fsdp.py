@@ -31,6 +31,16 @@ def with_forward_hooks(layer: nn.Module, method: str) -> Callable[..., Any]:
     return getattr(layer, method)
 
 
+def from_first_rank(tensor: Tensor, weight: Any) -> Tensor:
+    """Rank 0's tensor if the weight is sharded, and otherwise the tensor itself."""
+    if not is_sharded(weight):
+        return tensor
+
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, weight.device_mesh).to_local()
+
+
 def gather(weight: Any, x: Tensor) -> Any:
     """The whole of a weight, as `forward` would see it.
 

@@ -61,7 +61,7 @@ import torch
 from torch import Tensor
 
 from .._ops import torch_internals
-from ..checks import is_capturing
+from ..checks import check_gamma, is_capturing
 
 # How many changes, or snapshots, may lie between a forward pass and its recomputation.
 MAX_CHANGES = 256
@@ -162,7 +162,7 @@ class GammaHistory:
                 # log starts again at the next call.
                 next_node = UNNUMBERED
                 self.thread = None
-            self.changes.append(Change(next_node, gamma.detach().clone()))
+            self.changes.append(Change(next_node, _copy_for_backward(gamma)))
             # One entry beyond the limit stays, to mark where the forgotten values end.
             if len(self.changes) > MAX_CHANGES + 1:
                 self.changes.popleft()
@@ -293,6 +293,12 @@ class GammaHistory:
         return None
 
 
+def _copy_for_backward(gamma: Tensor) -> Tensor:
+    """A copy that autograd can save, even if gamma is being set in inference mode."""
+    with torch.inference_mode(False):
+        return gamma.detach().clone()
+
+
 def _unknown_gamma_error(how: str) -> RuntimeError:
     return RuntimeError(
         f"gamma was set {how} between a checkpointed forward pass and its backward, so the value "
@@ -398,6 +404,8 @@ def _gamma_in_force_operator(gamma: Tensor) -> Tensor:
 
 
 def _record_change_operator(gamma: Tensor, value: Tensor) -> Tensor:
+    if value.is_cpu:
+        check_gamma(value.item(), value.device)
     _history_of(gamma).record_change(gamma)
     # The new value passes through, since a compiler drops an operator whose result is not used.
     return value.clone()

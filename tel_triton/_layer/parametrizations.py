@@ -73,6 +73,34 @@ def overwrite(layer: nn.Module, name: str, value: Tensor) -> None:
     refresh(layer)
 
 
+def overwrite_if_finite(layer: nn.Module, values: dict[str, Tensor]) -> None:
+    """Overwrite all the named weights or, if a wrapper would make one non-finite, none of them."""
+    wrapped = [name for name in values if not isinstance(getattr(layer, name), nn.Parameter)]
+    # The buffers are kept too, since `spectral_norm` updates its own from the new weight.
+    tensors = [*parameters_behind(layer, *values), *layer.buffers()] if wrapped else []
+    backups = [tensor.detach().clone() for tensor in tensors]
+    try:
+        for name, value in values.items():
+            overwrite(layer, name, value)
+        for name in wrapped:
+            _check_finite(name, getattr(layer, name))
+    except Exception:
+        with torch.no_grad():
+            for tensor, backup in zip(tensors, backups, strict=True):
+                tensor.copy_(backup)
+        refresh(layer)
+        raise
+
+
+def _check_finite(name: str, weight: Any) -> None:
+    whole = weight.full_tensor() if is_sharded(weight) else weight
+    if not whole.isfinite().all():
+        raise ValueError(
+            f"the parametrization of {name} turns the placed splits into NaN or infinity. "
+            "Remove it, or keep the random splits"
+        )
+
+
 def _invert_parametrizations(chain: nn.Module, value: Tensor) -> Sequence[Tensor]:
     """The inputs from which a chain of parametrizations computes `value`."""
     inverse: Any = value
@@ -80,6 +108,9 @@ def _invert_parametrizations(chain: nn.Module, value: Tensor) -> Sequence[Tensor
         # PyTorch takes a step with no inverse for the identity too.
         if hasattr(step, "right_inverse"):
             inverse = step.right_inverse(inverse)  # type: ignore[operator]
+        # The class of `weight_norm`'s step is private, so it is known by what it has and returns.
+        if hasattr(step, "dim") and isinstance(inverse, tuple) and len(inverse) == 2:
+            inverse = _with_nonzero_direction(*inverse)
     return [inverse] if isinstance(inverse, Tensor) else inverse
 
 
@@ -88,8 +119,13 @@ def _invert_hooks(layer: nn.Module, name: str, value: Tensor) -> Sequence[Tensor
     for hook in torch_internals.forward_pre_hooks(layer):
         if isinstance(hook, WeightNorm) and hook.name == name:
             magnitude = torch.norm_except_dim(value, 2, hook.dim)
-            return [magnitude, value]
+            return _with_nonzero_direction(magnitude, value)
     return [value]
+
+
+def _with_nonzero_direction(magnitude: Tensor, direction: Tensor) -> list[Tensor]:
+    """`weight_norm` divides by the direction's length, so zeros need another direction."""
+    return [magnitude, direction.masked_fill(magnitude == 0, 1)]
 
 
 def _copy_into(target: Any, source: Tensor) -> None:

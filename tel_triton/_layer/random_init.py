@@ -7,8 +7,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from ..checks import is_sharded
-from . import parametrizations
-from .state import is_loaded_by_hugging_face
+from . import hugging_face, parametrizations
 
 # About how many leaves a standardised row reaches in a new deep tree.
 INITIAL_LEAVES = 64
@@ -65,7 +64,7 @@ def _draw_normal(layer: nn.Module, name: str, std: float) -> None:
         parametrizations.refresh(layer)
         return
 
-    if any(is_loaded_by_hugging_face(parameter) for parameter in parameters):
+    if any(hugging_face.is_loaded(parameter) for parameter in parameters):
         return
     # The weight is drawn whole. On CPUs, ranks with the same seed would otherwise fill their shards
     # with the same trees.

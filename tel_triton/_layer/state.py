@@ -12,6 +12,12 @@ buffer is repaired from `given_gamma`.
 
 The routing is a plain attribute too. It reaches a state_dict as the name of a marker buffer, which
 `routing_key.py` describes.
+
+A layer that was placed on raw rows has one more buffer, `row_statistics`, for
+`standardised_step.py`. It is a buffer so that DistributedDataParallel gives every rank the same
+one. The outputs do not depend on it, so a state_dict has it in its metadata and not under a key.
+
+Buffers are never made as inference tensors, which could not be written outside inference mode.
 """
 
 from collections.abc import Callable
@@ -20,12 +26,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from .._ops import torch_internals
 from ..checks import MAX_GAMMA, MIN_GAMMA, check_gamma, is_sharded
 from ..routing import Routing
-from . import routing_key
+from . import hugging_face, routing_key, standardised_step
 from .gamma_history import change_gamma, gamma_in_force, pass_on_history
 
 CPU = torch.device("cpu")
+
+# The name of the statistics, as a buffer and in a state_dict's metadata.
+STATISTICS = "row_statistics"
 
 
 class LayerState(nn.Module):
@@ -41,6 +51,7 @@ class LayerState(nn.Module):
     routing: str | Routing
 
     # Made by the subclass.
+    split_weight: Tensor
     leaf_weight: Tensor
 
     # nn.Module writes this into a state_dict's metadata.
@@ -60,11 +71,25 @@ class LayerState(nn.Module):
     @property
     def gamma(self) -> float:
         """The width of the band. Setting it never waits for the GPU, and reading it does."""
-        return self._undo_rounding(self.gamma_value).item()
+        gamma = hugging_face.offloaded_buffer(self, "gamma_value")
+        if gamma is None:
+            gamma = self.gamma_value
+        if gamma.is_meta:
+            return float(self.given_gamma)
+        return self._undo_rounding(gamma).item()
 
     @gamma.setter
     def gamma(self, value: float | Tensor) -> None:
         _check_not_learned(value, self.gamma_value.device)
+        is_offloaded = hugging_face.offloaded_buffer(self, "gamma_value") is not None
+        if is_offloaded or self.gamma_value.is_meta:
+            raise RuntimeError(
+                "gamma cannot be set while the layer's buffers are offloaded, since each call "
+                "loads the old value again. Set it before offloading, or pass offload_buffers=False"
+            )
+        # Reading a CPU tensor waits for nothing. In compiled code, an operator checks it instead.
+        if isinstance(value, Tensor) and value.is_cpu and torch_internals.is_eager(value):
+            value = gamma_as_float(value)
         if self.gamma_value.dtype != torch.float64:
             self._place_buffers(self.gamma_value)
         # A tensor is copied, since its owner may go on to change it.
@@ -104,6 +129,7 @@ class LayerState(nn.Module):
         self._place_buffers(self.gamma_value)
         self.gamma = self.given_gamma
 
+    @torch.inference_mode(False)
     def _accept_assigned_buffer(self, gamma: Tensor) -> Tensor:
         """The buffer to keep when a loader assigns to `gamma_value`.
 
@@ -112,11 +138,12 @@ class LayerState(nn.Module):
         """
         _check_not_learned(gamma, gamma.device)
         unrounded = self._undo_rounding(gamma)
-        if is_loaded_by_hugging_face(gamma) and not gamma.is_meta:
+        if hugging_face.is_loaded(gamma) and not gamma.is_meta:
             self.given_gamma = gamma_as_float(unrounded)
         is_in_range = (unrounded >= MIN_GAMMA) & (unrounded <= MAX_GAMMA)
         return torch.where(is_in_range, unrounded, self.given_gamma)
 
+    @torch.inference_mode(False)
     def _mark_routing(self, routing: str | Routing) -> None:
         """Replace the marker buffer whose name records the routing."""
         key = routing_key.key_for(Routing.named(routing))
@@ -126,16 +153,39 @@ class LayerState(nn.Module):
         if key is not None:
             self._buffers[key] = routing_key.new_marker(self.gamma_value.device)
 
+    @torch.inference_mode(False)
+    def _set_statistics(self, statistics: Tensor | None) -> None:
+        """Record the mean and scale of raw rows, [2, features], or None for standardised ones."""
+        previous = self._buffers.pop(STATISTICS, None)
+        if statistics is None and previous is None:
+            return
+        if statistics is not None:
+            statistics = statistics.to(self._weight_device(), copy=True)
+            self.register_buffer(STATISTICS, statistics, persistent=False)
+        if self._has_plain_splits():
+            standardised_step.announce(self.split_weight, statistics)
+
+    def _has_plain_splits(self) -> bool:
+        """Whether neither `split_weight` nor `split_bias` is pruned or parametrized."""
+        return "split_weight" in self._parameters and "split_bias" in self._parameters
+
+    def _any_weight(self) -> Tensor:
+        weight = next(self.parameters(), None)
+        # A wrapper may have replaced the parameters by plain tensors.
+        return self.leaf_weight if weight is None else weight
+
+    def _weight_device(self) -> torch.device:
+        """Where the parameters are, or the CPU in place of the meta device."""
+        weight = self._any_weight()
+        return CPU if weight.is_meta else weight.device
+
+    @torch.inference_mode(False)
     def _place_buffers(self, gamma: Tensor) -> None:
         """Make `gamma` the buffer, in float64 and beside the parameters, and renew the marker.
 
         A buffer that needs no change keeps its address, which a CUDA graph may have recorded.
         """
-        weight: Tensor | None = next(self.parameters(), None)
-        if weight is None:
-            # A wrapper has replaced the parameters by plain tensors.
-            weight = self.leaf_weight
-
+        weight = self._any_weight()
         # A meta tensor holds no value, and MPS has no float64. A 0-d CPU tensor works with both.
         device = CPU if weight.device.type in ("meta", "mps") else weight.device
         if gamma.is_meta:
@@ -152,13 +202,19 @@ class LayerState(nn.Module):
     # The hooks that nn.Module calls to cast, move, save, load and unpickle a module.
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Hide gamma from `fn`, which may round or erase it, then move it to the parameters."""
+        """Hide the buffers from `fn`, which may round or erase them, and then move them."""
+        statistics = self._buffers.pop(STATISTICS, None)
         gamma = self.gamma_value
         self._buffers["gamma_value"] = None
         try:
             return super()._apply(fn, recurse)
         finally:
             self._place_buffers(gamma)
+            if statistics is not None:
+                # The tensor stays the same object, since an optimiser's group may hold it too.
+                with torch.inference_mode(False):
+                    statistics.data = statistics.to(self._weight_device())
+                self._buffers[STATISTICS] = statistics
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
@@ -166,6 +222,11 @@ class LayerState(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         gamma_key = f"{prefix}gamma_value"
         destination[gamma_key] = self._undo_rounding(destination[gamma_key])
+
+        statistics = self._buffers.get(STATISTICS)
+        metadata = getattr(destination, "_metadata", None)
+        if statistics is not None and metadata is not None:
+            metadata[prefix.removesuffix(".")][STATISTICS] = statistics.to(CPU, copy=True)
 
     def _load_from_state_dict(
         self,
@@ -189,6 +250,8 @@ class LayerState(nn.Module):
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
         self._place_buffers(self.gamma_value)
+        if STATISTICS in local_metadata and not error_msgs:
+            self._set_statistics(local_metadata[STATISTICS])
 
     def _load_gamma(self, state_dict: dict[str, Any], key: str) -> None:
         """Load gamma through its setter, which checks the value and records the change."""
@@ -218,14 +281,6 @@ def gamma_as_float(gamma: float | Tensor) -> float:
     value = float(gamma)
     check_gamma(value, CPU)
     return value
-
-
-def is_loaded_by_hugging_face(tensor: Tensor) -> bool:
-    """Whether `from_pretrained` took this tensor from a checkpoint.
-
-    It marks each tensor that it loads, and then has every module initialise those with no mark.
-    """
-    return getattr(tensor, "_is_hf_initialized", False)
 
 
 def _check_not_learned(gamma: float | Tensor, device: torch.device) -> None:

@@ -4,6 +4,8 @@ import pytest
 import torch
 from cases import assert_close
 from sklearn.datasets import load_sample_image
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize
 
 import tel_triton as tel
 
@@ -143,6 +145,41 @@ def test_bad_rows_are_named_and_change_nothing():
         with pytest.raises(error, match=message):
             layer.init_from_data(rows)
     assert torch.equal(layer.split_weight, weight_before)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize("dim", [0, 1, 2])
+@pytest.mark.parametrize("weight_norm", [parametrizations.weight_norm, nn.utils.weight_norm])
+def test_weight_norm_takes_splits_and_columns_that_get_no_weight(weight_norm, dim):
+    x = with_constant_columns()[:10]
+    plain = tel.TreeEnsemble(6, 1)
+    wrapped = tel.TreeEnsemble(6, 1)
+    weight_norm(wrapped, "split_weight", dim)
+    for layer in (plain, wrapped):
+        torch.manual_seed(0)
+        layer.init_from_data(x)
+    torch.testing.assert_close(wrapped.split_weight, plain.split_weight)
+    wrapped(x).square().sum().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in wrapped.parameters())
+
+
+class Positive(nn.Module):
+    def forward(self, weight):
+        return weight.exp()
+
+    def right_inverse(self, weight):
+        return weight.log()
+
+
+def test_a_parametrization_that_cannot_hold_the_splits_is_refused_and_nothing_changes():
+    layer = tel.TreeEnsemble(6, 1)
+    nn.init.ones_(layer.split_bias)
+    parametrize.register_parametrization(layer, "split_bias", Positive())
+    x = normal(rows=100)
+    before = layer(x)
+    with pytest.raises(ValueError, match="parametrization of split_bias"):
+        layer.init_from_data(x)
+    assert torch.equal(layer(x), before)
 
 
 def test_a_layer_on_the_meta_device_is_refused():

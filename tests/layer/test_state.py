@@ -47,10 +47,25 @@ WAYS_TO_SET = [set_to_a_float, set_to_a_tensor_that_then_changes, load_a_checkpo
 
 def test_a_bad_gamma_is_refused_and_the_old_one_kept():
     layer = small_layer(gamma=0.3)
-    for gamma in (-1.0, nn.Parameter(torch.tensor(0.5))):
+    bad_tensors = torch.tensor([-1.0, 0.0, torch.nan, torch.inf])
+    for gamma in (-1.0, nn.Parameter(torch.tensor(0.5)), *bad_tensors):
         with pytest.raises(ValueError, match="gamma must"):
             layer.gamma = gamma
     assert layer.gamma == 0.3
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_code_refuses_a_bad_gamma_tensor_too():
+    layer = small_layer()
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def set_gamma(gamma):
+        layer.gamma = gamma
+
+    set_gamma(torch.tensor(0.25))
+    with pytest.raises(ValueError, match="gamma must be from"):
+        set_gamma(torch.tensor(-1.0))
+    assert layer.gamma == 0.25
 
 
 @pytest.mark.parametrize(
@@ -148,6 +163,28 @@ def test_reset_parameters_restores_the_gamma_that_was_last_set(set_gamma, garbag
 def test_share_memory_shares_gamma_too():
     model = nested_layer().share_memory()
     assert model[1].gamma_value.is_shared()
+
+
+IN_INFERENCE_MODE = {
+    "move": lambda layer: layer.to("cpu"),
+    "load": lambda layer: layer.load_state_dict(layer.state_dict()),
+    "reset": tel.TreeEnsemble.reset_parameters,
+    "place": lambda layer: layer.init_from_data(100 * torch.randn(20, 3)),
+    "set the routing": lambda layer: setattr(layer, "routing", "logistic"),
+    "assign the buffer": lambda layer: setattr(layer, "gamma_value", torch.tensor(0.5)),
+}
+
+
+@pytest.mark.parametrize("change", IN_INFERENCE_MODE.values(), ids=IN_INFERENCE_MODE)
+def test_a_layer_that_changed_in_inference_mode_loads_and_trains_outside_it(change):
+    layer = small_layer(routing="logistic")
+    with torch.inference_mode():
+        change(layer)
+    assert not any(buffer.is_inference() for buffer in layer.buffers())
+
+    layer.load_state_dict(small_layer(routing="logistic", gamma=0.25).state_dict())
+    assert layer.gamma == 0.25
+    layer(torch.randn(5, 3)).sum().backward()
 
 
 # Copies and checkpoints.

@@ -26,15 +26,19 @@ class BertWithTrees(transformers.BertPreTrainedModel):
         self.head = tel.TreeEnsemble(8, 2, gamma=0.3, routing=ROUTINGS[routing])
         self.post_init()
 
+    def forward(self, input_ids):
+        first_token = self.bert(input_ids).last_hidden_state[:, 0]
+        return self.head(first_token)
+
+
+class BertThatResetsTrees(BertWithTrees):
+    """A model that calls the layer's `reset_parameters` itself."""
+
     def _init_weights(self, module):
         if isinstance(module, tel.TreeEnsemble):
             module.reset_parameters()
         else:
             super()._init_weights(module)
-
-    def forward(self, input_ids):
-        first_token = self.bert(input_ids).last_hidden_state[:, 0]
-        return self.head(first_token)
 
 
 class BertWithOwnInitialisation(BertWithTrees):
@@ -63,9 +67,14 @@ def new_model(routing="smooth_step"):
 @pytest.mark.parametrize("routing", ROUTINGS)
 @pytest.mark.parametrize(
     ("model_class", "garbage"),
-    [(BertWithTrees, 1e-310), (BertWithTrees, 7), (BertWithOwnInitialisation, 1e-310)],
+    [
+        (BertWithTrees, 1e-310),
+        (BertWithTrees, 7),
+        (BertThatResetsTrees, 7),
+        (BertWithOwnInitialisation, 1e-310),
+    ],
 )
-def test_a_new_head_has_the_constructors_gamma(
+def test_a_new_head_is_initialised(
     model_class, garbage, routing, tmp_path, monkeypatch
 ):
     def uninitialised_like(tensor, **options):
@@ -79,7 +88,9 @@ def test_a_new_head_has_the_constructors_gamma(
     assert model.head.gamma == 0.3
     assert model(TOKENS).isfinite().all()
 
-    if model_class is BertWithTrees:
+    if model_class is BertWithOwnInitialisation:
+        assert model.head.leaf_weight.std().item() == pytest.approx(0.1, rel=0.25)
+    else:
         usual_head = new_model().head
         for weight, usual in zip(model.head.parameters(), usual_head.parameters(), strict=True):
             assert weight.std().item() == pytest.approx(usual.std().item(), rel=0.25)
@@ -105,6 +116,25 @@ def test_a_saved_head_keeps_its_gamma_and_outputs(routing, options, tmp_path):
     assert not torch.equal(loaded(TOKENS), model(TOKENS))
 
 
+def test_only_the_weights_that_the_checkpoint_lacks_are_drawn(tmp_path):
+    model = new_model()
+    state = model.state_dict()
+    del state["head.leaf_weight"]
+    model.save_pretrained(tmp_path, state_dict=state)
+    loaded = BertWithTrees.from_pretrained(tmp_path)
+    assert torch.equal(loaded.head.split_weight, model.head.split_weight)
+    usual_std = model.head.leaf_weight.std().item()
+    assert loaded.head.leaf_weight.std().item() == pytest.approx(usual_std, rel=0.25)
+
+
+def test_a_head_that_was_given_its_weights_keeps_them():
+    model = new_model()
+    model.head = tel.TreeEnsemble(8, 2, device="meta").to_empty(device="cpu")
+    nn.init.ones_(model.head.leaf_weight)
+    model.init_weights()
+    assert (model.head.leaf_weight == 1).all()
+
+
 def test_a_head_saved_with_another_routing_is_reported(tmp_path):
     new_model("logistic").save_pretrained(tmp_path)
     _, report = BertWithTrees.from_pretrained(tmp_path, output_loading_info=True)
@@ -128,6 +158,33 @@ def test_accelerate_loads_into_an_empty_layer(include_buffers, tmp_path):
     assert loaded.gamma == 0.3
     x = torch.randn(5, 3).bfloat16()
     assert torch.equal(loaded(x), layer.bfloat16()(x))
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_an_offloaded_gamma_can_be_read_but_not_set(is_nested):
+    layer = tel.TreeEnsemble(3, 2)
+    # Accelerate's loader fills the buffer like this, unseen by the layer.
+    accelerate.utils.set_module_tensor_to_device(layer, "gamma_value", "cpu", torch.tensor(0.25))
+    model = nn.Sequential(layer) if is_nested else layer
+    x = torch.randn(5, 3)
+    expected = model(x)
+
+    accelerate.cpu_offload(model, offload_buffers=True)
+    assert "gamma=0.25" in repr(model)
+    with pytest.raises(RuntimeError, match="offload_buffers=False"):
+        layer.gamma = 0.1
+    assert layer.gamma == 0.25
+    assert torch.equal(model(x), expected)
+
+
+def test_gamma_can_be_set_when_only_the_weights_are_offloaded():
+    layer = tel.TreeEnsemble(3, 2, gamma=0.1)
+    x = torch.randn(5, 3)
+    expected = layer(x)
+    layer.gamma = 1.0
+    accelerate.cpu_offload(layer, offload_buffers=False)
+    layer.gamma = 0.1
+    assert torch.equal(layer(x), expected)
 
 
 def test_the_rate_follows_gamma_in_accelerates_optimiser():
