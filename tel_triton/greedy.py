@@ -2,6 +2,7 @@
 
 import torch
 
+from ._layer import parametrizations
 from .layer import TreeEnsemble
 
 # Added to every probability before its logarithm is taken, since a pure leaf has no finite logit.
@@ -25,6 +26,7 @@ def soften(layer: TreeEnsemble, gamma: float = 1.0, *, logits: bool = False) -> 
     layer.gamma = gamma
     if logits:
         # The leaves are divided by the number of trees, so that the sum of the trees is their mean.
+        parametrizations.refresh(layer)
         with torch.no_grad():
             probability = layer.leaf_weight * layer.num_trees + LOWEST_PROBABILITY
-            layer.leaf_weight.copy_(probability.log() / layer.num_trees)
+        parametrizations.overwrite(layer, "leaf_weight", probability.log() / layer.num_trees)

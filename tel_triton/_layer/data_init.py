@@ -30,7 +30,8 @@ FRACTIONAL_NODES_PER_PATH = 1.5
 MAX_BAND = 2.0
 
 # The length of the uniformly random part of a direction, beside a part of length 1 from the
-# covariance. Without it, new rows that are unlike a cell's own would all lie on its split.
+# covariance. Without it, new rows that are unlike a cell's own would all lie on its split. It
+# is longer in a cell with fewer rows than features.
 UNIFORM_PART = 0.5
 
 # A tree is placed on a random sample, whose size is the larger of these.
@@ -310,7 +311,11 @@ def _draw_directions(rows: Tensor, cells: Cells) -> Tensor:
         cells.members, rows, cells.starts, mode="sum", per_sample_weights=noise
     )
     uniform = torch.randn_like(from_covariance)
-    return _normalised(from_covariance) + UNIFORM_PART * _normalised(uniform)
+    # With fewer rows than features, the covariance says little. A cut drawn from it would be far
+    # from the cell's own rows, but close to every other row, which would then go both ways.
+    features_per_row = rows.shape[1] / cells.sizes.to(rows.dtype)
+    uniform_part = UNIFORM_PART * features_per_row.clamp(min=1)
+    return _normalised(from_covariance) + uniform_part[:, None] * _normalised(uniform)
 
 
 def _turn_through_origin(

@@ -19,7 +19,6 @@ They leave every other group alone.
 
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -37,6 +36,9 @@ Group = dict[str, Any]
 # The key of a group's statistics, [2, features]. An optimiser's state_dict stores them.
 STATISTICS_KEY = "tel_row_statistics"
 
+# While a group holds stand-ins, this attribute of the first leads to their `StandIns`.
+OWNER_ATTRIBUTE = "tel_stand_ins"
+
 
 def announce(weight: Tensor, statistics: Tensor | None) -> None:
     """Leave new statistics on a weight, for an optimiser that was built before they changed."""
@@ -52,10 +54,12 @@ class StandIns:
     """One group's splits, written for standardised rows.
 
     Args:
+        optimizer: the one that is taking a step.
         group: its parameters are `split_weight`, which has a gradient, and perhaps `split_bias`.
     """
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, optimizer: Optimizer, group: Group) -> None:
+        self.optimizer = optimizer
         self.group = group
         weight, *others = group["params"]
         self.parameters = [weight, *(bias for bias in others if bias.grad is not None)]
@@ -102,6 +106,24 @@ class StandIns:
             values.append(self.parameters[1][self.nodes] + (weight * self.mean).sum(-1))
         return [value.to(weight.dtype) for value in values]
 
+    def bring_in(self) -> None:
+        """Put the stand-ins in the group, and hand them the optimiser's state."""
+        self._swap(self.parameters, self.tensors)
+        setattr(self.tensors[0], OWNER_ATTRIBUTE, self)
+
+    def take_out(self) -> None:
+        """Undo `bring_in`."""
+        self._swap(self.tensors, self.parameters)
+        delattr(self.tensors[0], OWNER_ATTRIBUTE)
+
+    def _swap(self, old: list[Tensor], new: list[Tensor]) -> None:
+        replacements = dict(zip(old, new, strict=True))
+        self.group["params"] = [replacements.get(tensor, tensor) for tensor in self.group["params"]]
+        state = self.optimizer.state
+        for old_tensor, new_tensor in replacements.items():
+            if old_tensor in state:
+                state[new_tensor] = state.pop(old_tensor)
+
     def move_parameters(self) -> None:
         """Move the splits as the optimiser has moved their stand-ins."""
         # Converting the move, and not the result, adds no rounding to a split that stood still.
@@ -143,12 +165,10 @@ def _map_values(gradient: Tensor, function: Callable[[Tensor], Tensor]) -> Tenso
 
 # The hooks.
 
-# The stand-ins that each optimiser holds at present.
-_held: WeakKeyDictionary[Optimizer, list[StandIns]] = WeakKeyDictionary()
-
 
 def _groups_with_statistics(optimizer: Optimizer) -> list[Group]:
-    return [group for group in optimizer.param_groups if group.get(STATISTICS_KEY) is not None]
+    groups = [group for group in optimizer.param_groups if group["params"]]
+    return [group for group in groups if group.get(STATISTICS_KEY) is not None]
 
 
 def _follow_announcements(optimizer: Optimizer) -> None:
@@ -158,35 +178,23 @@ def _follow_announcements(optimizer: Optimizer) -> None:
             group[STATISTICS_KEY] = getattr(group["params"][0], STATISTICS_KEY)
 
 
-def _swap(optimizer: Optimizer, group: Group, old: list[Tensor], new: list[Tensor]) -> None:
-    """Put the new tensors in the place of the old ones, and hand them the optimiser's state."""
-    replacements = dict(zip(old, new, strict=True))
-    group["params"] = [replacements.get(tensor, tensor) for tensor in group["params"]]
-    for old_tensor, new_tensor in replacements.items():
-        if old_tensor in optimizer.state:
-            optimizer.state[new_tensor] = optimizer.state.pop(old_tensor)
-
-
 @torch.no_grad()
 def _bring_in_stand_ins(optimizer: Optimizer) -> None:
-    held = _held.setdefault(optimizer, [])
     for group in _groups_with_statistics(optimizer):
         # A group lacks its weight if an earlier layer shares it.
         weight = group["params"][0]
         if weight.dim() == 3 and weight.grad is not None:
-            stand_ins = StandIns(group)
-            held.append(stand_ins)
-            _swap(optimizer, group, stand_ins.parameters, stand_ins.tensors)
+            StandIns(optimizer, group).bring_in()
 
 
 @torch.no_grad()
 def _take_out_stand_ins(optimizer: Optimizer, *, keep_moves: bool) -> None:
-    held = _held.get(optimizer, [])
-    while held:
-        stand_ins = held.pop()
-        _swap(optimizer, stand_ins.group, stand_ins.tensors, stand_ins.parameters)
-        if keep_moves:
-            stand_ins.move_parameters()
+    for group in _groups_with_statistics(optimizer):
+        stand_ins = getattr(group["params"][0], OWNER_ATTRIBUTE, None)
+        if stand_ins is not None:
+            stand_ins.take_out()
+            if keep_moves:
+                stand_ins.move_parameters()
 
 
 def _before_step(
@@ -207,10 +215,14 @@ def _before_step(
     is_positional = len(args) > 1
     callers_closure = args[1] if is_positional else kwargs.get("closure")
 
+    # torch.compile cannot trace an optimiser whose parameters are replaced.
+    @torch.compiler.disable
     def closure() -> Any:
         # Some optimisers call this again after they have moved the parameters.
         _take_out_stand_ins(optimizer, keep_moves=True)
         loss = None if callers_closure is None else callers_closure()
+        # If this step is inside another, as in a subclass, that one has just brought in its own.
+        _take_out_stand_ins(optimizer, keep_moves=False)
         _bring_in_stand_ins(optimizer)
         return loss
 

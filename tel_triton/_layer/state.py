@@ -226,7 +226,7 @@ class LayerState(nn.Module):
         statistics = self._buffers.get(STATISTICS)
         metadata = getattr(destination, "_metadata", None)
         if statistics is not None and metadata is not None:
-            metadata[prefix.removesuffix(".")][STATISTICS] = statistics.to(CPU, copy=True)
+            metadata[prefix[:-1]][STATISTICS] = statistics.to(CPU, copy=True)
 
     def _load_from_state_dict(
         self,

@@ -84,6 +84,14 @@ def test_each_row_reaches_few_leaves_and_all_rows_use_most(kind, bias):
             assert len(leaves.unique()) > 0.9 * 2**DEPTH
 
 
+@pytest.mark.parametrize("num_rows", [200, 2000])
+def test_with_many_features_old_and_new_rows_reach_few_leaves(num_rows):
+    x = normal(768, num_rows)
+    layer = layer_placed_on(x)
+    for rows in (x[:200], normal(768, 200)):
+        assert 2 < layer.sparsity_report(rows).reached_leaves < 6
+
+
 def test_few_rows_get_a_leaf_each_and_new_rows_go_to_those_leaves():
     x = normal(rows=10)
     layer = layer_placed_on(x)

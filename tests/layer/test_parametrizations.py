@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import tel_triton as tel
+from tel_triton.greedy import soften
 
 
 def parametrize_with_no_inverse(layer, name):
@@ -107,6 +108,18 @@ def test_init_from_data_gives_the_same_weights_before_and_after_wrapping(wrap):
     for name in ("split_weight", "split_bias"):
         wrap(placed_first, name)
         assert_close([getattr(wrapped_first, name)], [getattr(placed_first, name)], 1e-12)
+
+
+def test_soften_gives_the_same_leaves_before_and_after_wrapping(wrap):
+    softened_first = plain_layer()
+    wrapped_first = plain_layer()
+    for layer in (softened_first, wrapped_first):
+        nn.init.constant_(layer.leaf_weight, 0.75)
+    soften(softened_first, logits=True)
+    for layer in (softened_first, wrapped_first):
+        wrap(layer, "leaf_weight")
+    soften(wrapped_first, logits=True)
+    assert_close([wrapped_first.leaf_weight], [softened_first.leaf_weight], 1e-12)
 
 
 def test_a_checkpoint_loads_to_the_same_outputs(wrap):

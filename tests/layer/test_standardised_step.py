@@ -44,6 +44,16 @@ def sgd(layer):
     return torch.optim.SGD(tel.param_groups(layer, 0.5, adaptive=False), momentum=0.9)
 
 
+class AdamWithItsOwnStep(torch.optim.Adam):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+def subclass_of_adam(layer):
+    # Once Adam itself has been built, PyTorch runs the hooks around both classes' steps.
+    return AdamWithItsOwnStep(adam(layer).param_groups)
+
+
 def backward(layer, optimizer, x, step):
     # The batches are small, so that a sparse gradient's nodes change from step to step.
     batch = slice(10 * step, 10 * step + 10)
@@ -71,7 +81,14 @@ def assert_same(outputs, expected):
 
 @pytest.mark.parametrize(
     ("make_optimizer", "sparse_grad"),
-    [(adam, False), (sgd, False), (sgd, True), (lazy_adam, False), (lazy_adam, True)],
+    [
+        (adam, False),
+        (subclass_of_adam, False),
+        (sgd, False),
+        (sgd, True),
+        (lazy_adam, False),
+        (lazy_adam, True),
+    ],
 )
 def test_training_is_the_same_in_any_units(make_optimizer, sparse_grad):
     raw = trained_on(RAW, make_optimizer, sparse_grad=sparse_grad)
@@ -94,6 +111,16 @@ def test_it_is_the_same_with_a_closure_and_a_gamma_schedule():
         return layer(x)
 
     assert_same(trained_as_lightning_would(RAW), trained_as_lightning_would(STANDARDISED))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_it_is_the_same_with_a_compiled_step():
+    def compiled_sgd(layer):
+        optimizer = sgd(layer)
+        optimizer.step = torch.compile(optimizer.step, backend="eager")
+        return optimizer
+
+    assert_same(trained_on(RAW, compiled_sgd), trained_on(STANDARDISED, sgd))
 
 
 def test_the_optimiser_may_be_built_first_and_the_layer_placed_again():

@@ -74,9 +74,7 @@ def new_model(routing="smooth_step"):
         (BertWithOwnInitialisation, 1e-310),
     ],
 )
-def test_a_new_head_is_initialised(
-    model_class, garbage, routing, tmp_path, monkeypatch
-):
+def test_a_new_head_is_initialised(model_class, garbage, routing, tmp_path, monkeypatch):
     def uninitialised_like(tensor, **options):
         return torch.full_like(tensor, garbage, **options)
 
