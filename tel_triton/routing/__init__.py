@@ -8,6 +8,7 @@ keys (`_layer`), and by tools that convert, compare or time hard and soft trees.
     formula.py     Traces Python arithmetic into a `Formula`.
     derivative.py  Differentiates a formula.
     curve.py       Traces and checks a user's curve.
+    bounds.py      Finds where float32 cannot evaluate it.
 
 These words are used throughout:
 
@@ -27,7 +28,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from .curve import check_curve, curve_from_text, is_exact_polynomial, sample_curve, trace_curve
+from .curve import (
+    MIN_FACTOR,
+    check_curve,
+    curve_from_text,
+    find_cutoff,
+    is_exact_polynomial,
+    sample_curve,
+    trace_curve,
+)
 from .derivative import value_and_slope
 from .formula import Formula, Value, apply, where
 
@@ -39,9 +48,6 @@ Pair = tuple[Any, Any]
 _CURVE_PREFIX = "curve: "
 _COUNTING_PREFIX = "counting of "
 _SQUARED_PREFIX = "squared of "
-
-# The least factor inside the band. A curve that rounded to 0 there would lose a branch's gradient.
-MIN_FACTOR = 2.0**-60
 
 
 class Routing:
@@ -56,7 +62,8 @@ class Routing:
 
     Raises:
         TypeError: If the curve cannot be traced, or is too long.
-        ValueError: If it does not rise from 0 to 1, or is not symmetric.
+        ValueError: If it does not rise from 0 to 1, is not symmetric, or cannot be computed in
+            float32.
 
     Attributes:
         name: A complete description, from which `Routing.named` rebuilds it in any process.
@@ -76,10 +83,15 @@ class Routing:
     is_probability = True
     bare_curve: Formula | None = None
 
+    # Set if the curve overflows near an end of the band. It is then evaluated only from this
+    # position up to 1/2, and is taken as flat below.
+    _cutoff: float | None = None
+
     def __init__(self, curve: Callable[[Any], Any]) -> None:
         self._curve = trace_curve(curve)
         self.name = f"{_CURVE_PREFIX}{self._curve}"
-        check_curve(self._curve, self._curve_with_slope)
+        check_curve(self._curve)
+        self._cutoff = self._find_cutoff()
         # Trace every formula, so that a curve which is too long fails here and not in a kernel.
         for formula in ("branches", "gradient", "split", "exact_split", "merge"):
             getattr(self, formula)
@@ -180,6 +192,9 @@ class Routing:
     def __repr__(self) -> str:
         return f"Routing.named({self.name!r})"
 
+    def _find_cutoff(self) -> float | None:
+        return find_cutoff(self._curve)
+
     def _prepare_for_compile(self) -> Self:
         """Trace what the reference reads: torch.compile can read a cached property, not fill it."""
         _ = self.branches, self.taken, self.counting.branches, self.squared.branches
@@ -189,7 +204,12 @@ class Routing:
 
     def _curve_with_slope(self, u: Value) -> Pair:
         """S(u) and S'(u)."""
-        return value_and_slope(self._curve, u)
+        if self._cutoff is None:
+            return value_and_slope(self._curve, u)
+        # The guard is on the argument. One on the result would leave autograd with 0 × inf.
+        is_flat = u < self._cutoff
+        factor, slope = value_and_slope(self._curve, where(is_flat, self._cutoff, u))
+        return factor, where(is_flat, 0, slope)
 
     def _smaller_factor(self, logit: Value, gamma: Any) -> Pair:
         """The smaller of the two factors, and the gain S' / (S (1 - S)) at that position.
@@ -227,6 +247,8 @@ class Routing:
     def _left_factor(self, position: Value) -> Pair:
         """The left factor, and its slope with respect to the position."""
         u = apply("saturate", position)
+        if self._cutoff is not None:
+            return self._mirrored_left_factor(u)
         factor, slope = self._curve_with_slope(u)
         is_inside = u - u * u > 0
 
@@ -240,6 +262,14 @@ class Routing:
         if not (is_exact and end_slopes.tolist() == [0, 0]):
             slope = where(is_inside, slope, 0)
         return factor, slope
+
+    def _mirrored_left_factor(self, u: Value) -> Pair:
+        """As `_left_factor`, from the lower half of the curve alone. u is from 0 to 1."""
+        leans_right = u < 0.5
+        distance_to_edge = where(leans_right, u, 1 - u)
+        smaller, slope = self._curve_with_slope(distance_to_edge)
+        smaller = where(distance_to_edge > 0, smaller, 0)
+        return where(leans_right, smaller, 1 - smaller), slope
 
     def _unit_logit(self, position: Value) -> Any:
         """A logit that, at gamma 1, routes as this position does. It is never NaN."""
@@ -258,6 +288,17 @@ class Routing:
         factor, slope = self._left_factor(position)
         difference = left - right
         return right + factor * difference, parent * slope * difference
+
+
+class _Stored(Routing):
+    """A curve that is rebuilt from its name. A model that holds one must always open."""
+
+    def _find_cutoff(self) -> float | None:
+        try:
+            return find_cutoff(self._curve)
+        except ValueError:
+            # No cutoff helps. The model may be in float64, or never meet the unsafe positions.
+            return None
 
 
 class _SmoothStep(Routing):
@@ -386,4 +427,4 @@ def _rebuild(name: str) -> Routing:
         return Routing.named(name.removeprefix(_COUNTING_PREFIX)).counting
     if name.startswith(_SQUARED_PREFIX):
         return Routing.named(name.removeprefix(_SQUARED_PREFIX)).squared
-    return Routing(curve_from_text(name.removeprefix(_CURVE_PREFIX)))
+    return _Stored(curve_from_text(name.removeprefix(_CURVE_PREFIX)))

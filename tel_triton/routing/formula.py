@@ -39,7 +39,7 @@ NUMPY: dict[str, Callable[..., Any]] = {
 }
 
 # Kernels unroll a formula at each of dozens of nodes, so it must be short.
-MAX_STEPS = 500
+MAX_STEPS = 520
 
 # Either ("constant", a float), or a primitive's name followed by the numbers of its operands.
 Step = tuple[Any, ...]

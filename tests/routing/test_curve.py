@@ -32,7 +32,7 @@ def test_a_curve_of_the_wrong_shape_is_refused(curve, reason):
         (torch.sigmoid, "could not be traced"),
         (lambda u: u * torch.ones(()), "plain number"),
         (lambda u: u**0.3, "exponent"),
-        (lambda u: sum(u / n for n in range(1, 999)), "more than 500"),
+        (lambda u: sum(u / n for n in range(1, 999)), "more than 520"),
         ("smooth_step", "must be a function"),
     ],
 )
