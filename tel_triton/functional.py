@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ._ops import entry
+from ._ops import entry, fx_tracing
 from .checks import check_leaves, check_splits, is_autocast
 from .problem import Problem
 from .routing import Routing
@@ -52,8 +52,26 @@ def tree_ensemble(
         >>> tree_ensemble(x, split_weight, leaf_weight).shape
         torch.Size([32, 3])
     """
-    check_splits(x, split_weight, split_bias, gamma)
-    check_leaves(x, split_weight, leaf_weight)
+    try:
+        check_splits(x, split_weight, split_bias, gamma)
+        check_leaves(x, split_weight, leaf_weight)
+    except TypeError:
+        # A proxy of torch.fx is not a tensor. Looking for one only here costs other calls nothing.
+        tensors = (x, split_weight, leaf_weight, split_bias)
+        proxy = fx_tracing.find_proxy([*tensors, gamma])
+        if proxy is None:
+            raise
+        return fx_tracing.record_call(
+            proxy,
+            tree_ensemble,
+            *tensors,
+            gamma=gamma,
+            routing=routing,
+            sum_trees=sum_trees,
+            backend=backend,
+            sparse_grad=sparse_grad,
+        )
+
     output_dtype = torch.get_autocast_dtype(x.device.type) if is_autocast(x) else x.dtype
     problem = Problem(
         x,

@@ -8,6 +8,7 @@ In the einsum equations, b is a row, p a feature, t a tree, n a split, l a leaf 
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -51,7 +52,9 @@ def logits(x: Tensor, split_weight: Tensor, split_bias: Tensor | None, routing: 
     dtype = sum_dtype(x)
     x = as_logit_input(x, dtype, routing)
     split_weight = as_logit_input(split_weight, dtype, routing)
-    logit = einsum("bp,tnp->btn", x, split_weight)
+    # Given one feature, einsum would take an elementwise product, which FlopCounterMode leaves out.
+    logit = _without_autocast(torch.mm, x, split_weight.flatten(0, 1).T)
+    logit = logit.unflatten(1, split_weight.shape[:2])
     if split_bias is None:
         return logit
     return logit + as_logit_input(split_bias, dtype, routing)
@@ -249,8 +252,12 @@ def as_logit_input(tensor: Tensor, dtype: torch.dtype, routing: Routing) -> Tens
 
 def einsum(equation: str, a: Tensor, b: Tensor) -> Tensor:
     """`torch.einsum` with autocast off, since 1 / gamma would magnify a rounded logit's error."""
+    return _without_autocast(partial(torch.einsum, equation), a, b)
+
+
+def _without_autocast(product: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
     # A graph that is compiled without autocast may still be run under it.
     if a.is_meta or not (is_autocast(a) or torch.compiler.is_compiling()):
-        return torch.einsum(equation, a, b)
+        return product(a, b)
     with torch.autocast(a.device.type, enabled=False):
-        return torch.einsum(equation, a, b)
+        return product(a, b)

@@ -15,8 +15,8 @@ from .. import dispatch, reference
 from ..checks import PLAIN_TENSOR_TYPES
 from ..problem import NO_GRADIENTS, NeedsGrad, Problem, SavedTensors
 from ..routing import Routing
-from . import operators
-from .torch_internals import is_batched_gradient, is_in_func_transform
+from . import operators, sparse_grad
+from .torch_internals import is_batched_gradient, is_in_dispatch_mode, is_in_func_transform
 
 # Every Function and operator here takes x, split_weight, leaf_weight and split_bias first.
 _INPUT_NAMES = NeedsGrad._fields
@@ -32,8 +32,11 @@ ArgumentGradients = tuple[Tensor | None, ...]
 # Eager code.
 
 
-class EagerForward(torch.autograd.Function):
-    """The layer in eager code: it calls the backend directly, with no operator between."""
+class EagerTreeEnsemble(torch.autograd.Function):
+    """The layer in eager code: it calls the backend directly, with no operator between.
+
+    Profiles and `grad_fn` show this class's name.
+    """
 
     @staticmethod
     def forward(
@@ -66,6 +69,8 @@ class EagerForward(torch.autograd.Function):
         # Grad mode is on under `create_graph=True`, where the result must be differentiable.
         if torch.is_grad_enabled() or is_in_func_transform():
             return _first_derivative(ctx, grad_y, TransformableBackward.apply)
+        if is_in_dispatch_mode():
+            return _backward_in_mode(ctx, grad_y)
 
         problem, saved = _restore(ctx)
         needs_grad = NeedsGrad(*ctx.needs_input_grad[:_INPUT_COUNT])
@@ -73,6 +78,34 @@ class EagerForward(torch.autograd.Function):
             problem, ctx.backend, saved, grad_y, needs_grad, ctx.is_sparse
         )
         return *gradients, None, None, None
+
+
+# Dispatch modes, such as make_fx's, FlopCounterMode's and selective checkpointing's. A mode must be
+# shown an operator. Otherwise it would see the kernels' allocations, but not what is written there.
+
+
+class SparseGradInMode(EagerTreeEnsemble):
+    """`EagerTreeEnsemble` through the forward operator, whose own derivative is always dense."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:  # type: ignore[override]
+        """Take the arguments of `EagerTreeEnsemble.forward`, and save no tape."""
+        problem, backend, is_sparse = arguments[_INPUT_COUNT:]
+        y, gamma, _tape = operators.forward_op(
+            *operators.problem_arguments(problem), backend, operators.NO_TAPE
+        )
+        _save(ctx, problem, (gamma,))
+        ctx.backend = backend
+        ctx.is_sparse = is_sparse
+        return y
+
+
+def _backward_in_mode(ctx: Any, grad_y: Tensor) -> ArgumentGradients:
+    """`EagerTreeEnsemble.backward` through the backward operator."""
+    grad_x, *others = _first_derivative(ctx, grad_y, operators.backward_op)
+    if ctx.is_sparse:
+        others = [None if each is None else sparse_grad.nonzero_rows(each) for each in others]
+    return grad_x, *others
 
 
 # What a context holds between forward and backward.
@@ -213,8 +246,13 @@ operators.backward_op.register_autograd(_second_derivative, setup_context=_setup
 class TransformableForward(torch.autograd.Function):
     """The forward operator for torch.func: its arguments and results, with a vmap rule."""
 
-    forward = staticmethod(operators.forward_body)
     setup_context = staticmethod(_setup_forward_context)
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """Run the operator if a dispatch mode is watching, and else just its body."""
+        run = operators.forward_op if is_in_dispatch_mode() else operators.forward_body
+        return run(*arguments)
 
     @staticmethod
     def backward(  # type: ignore[override]
@@ -240,9 +278,14 @@ class TransformableForward(torch.autograd.Function):
 class TransformableBackward(torch.autograd.Function):
     """The backward operator for torch.func and for `create_graph=True`, with a vmap rule."""
 
-    forward = staticmethod(operators.backward_body)
     setup_context = staticmethod(_setup_backward_context)
     backward = staticmethod(_second_derivative)
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        """Run the operator if a dispatch mode is watching, and else just its body."""
+        run = operators.backward_op if is_in_dispatch_mode() else operators.backward_body
+        return run(*arguments)
 
     @staticmethod
     def vmap(

@@ -19,12 +19,11 @@ from torch.nn import Parameter
 from .. import dispatch, reference
 from ..problem import Problem
 from . import onnx_export, operators
-from .autograd import EagerForward, TransformableForward
+from .autograd import EagerTreeEnsemble, SparseGradInMode, TransformableForward
 from .sparse_grad import check_weights, with_sparsifying_weights
 from .torch_internals import (
     assume_constant_result,
     break_graph,
-    disable_dispatch_modes,
     fast_apply,
     is_exporting,
     is_in_dispatch_mode,
@@ -37,7 +36,7 @@ from .torch_internals import (
 # `dispatch.resolve` calls this, and torch.compile cannot trace the loading of a kernel.
 assume_constant_result(dispatch.triton_runs_on)
 
-_apply_eager_forward = fast_apply(EagerForward)
+_apply_eager_forward = fast_apply(EagerTreeEnsemble)
 
 
 def tree_ensemble(problem: Problem, backend: str, sparse_grad: bool = False) -> Tensor:
@@ -130,9 +129,5 @@ def _with_sparse_gradients(problem: Problem, backend: str) -> Tensor:
     check_weights(problem)
     if backend == "reference":
         return reference.tree_ensemble(with_sparsifying_weights(problem))
-    if not is_in_dispatch_mode():
-        return EagerForward.apply(*problem.inputs, problem, backend, True)
-    # A mode, such as selective checkpointing's, would see the kernels' allocations but not what the
-    # kernels write to them.
-    with disable_dispatch_modes():
-        return EagerForward.apply(*problem.inputs, problem, backend, True)
+    function = SparseGradInMode if is_in_dispatch_mode() else EagerTreeEnsemble
+    return function.apply(*problem.inputs, problem, backend, True)

@@ -20,7 +20,7 @@ from ..checks import check_device, check_gamma, check_leaf_shape, check_split_sh
 from ..problem import Gradients, NeedsGrad, Problem, SavedTensors, sum_dtype
 from ..routing import ROUTINGS_BY_CODE, Routing
 from ..source_hash import hash_folder
-from . import sparse_grad
+from . import flops, sparse_grad
 from .torch_internals import assume_constant_result, is_in_forward_mode, is_lazy_zero
 
 # The forward operator's `keep` argument is either this or `kernels_stamp()`.
@@ -294,6 +294,8 @@ backward_op = torch.library.custom_op(
     ),
 )
 backward_op.register_fake(backward_fake)
+
+flops.register_formulas()
 
 
 # The operator in programs that version 0.1 exported.

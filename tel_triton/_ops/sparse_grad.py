@@ -53,6 +53,9 @@ def backward(
     problem: Problem, name: str, saved: SavedTensors, grad_y: Tensor | None, needs_grad: NeedsGrad
 ) -> Gradients:
     """As `dispatch.backward`, but the weights' gradients are row-sparse. That of x is dense."""
+    # The forward operator saves gamma alone, and a backend takes all that it saved or nothing.
+    if len(saved) == 1:
+        saved = ()
     to_compute = dispatch.gradients_to_compute(problem, needs_grad)
     gradients = NO_GRADIENTS
     if grad_y is not None and any(to_compute):
@@ -91,7 +94,7 @@ def _compute(
     weight_gradients = []
     for gradient in gradients[1:]:
         if gradient is not None and not gradient.is_sparse:
-            gradient = _nonzero_rows(gradient)
+            gradient = nonzero_rows(gradient)
         weight_gradients.append(gradient)
     return Gradients(gradients[0], *weight_gradients)
 
@@ -118,7 +121,7 @@ def _add(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     return (first + second).coalesce()
 
 
-def _nonzero_rows(gradient: Tensor) -> Tensor:
+def nonzero_rows(gradient: Tensor) -> Tensor:
     """The same as `gradient.to_sparse(2)`, which would first list every nonzero element."""
     table = gradient.reshape(*gradient.shape[:2], -1)
     indices = table.any(2).nonzero().T.contiguous()
@@ -155,4 +158,4 @@ class _SparsifyGradient(torch.autograd.Function):
         # Under `create_graph=True` the gradient stays dense, so that it can be differentiated.
         if torch.is_grad_enabled():
             return gradient
-        return _nonzero_rows(gradient)
+        return nonzero_rows(gradient)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.fx import _symbolic_trace
 from torch.utils import _python_dispatch
 
 from ..checks import PLAIN_TENSOR_TYPES
@@ -24,9 +25,6 @@ is_in_func_transform = torch._C._are_functorch_transforms_active
 
 # Whether a TorchDispatchMode is active, as under make_fx, fake tensors or selective checkpointing.
 is_in_dispatch_mode = _python_dispatch.is_in_torch_dispatch_mode
-
-# A context manager, inside which no TorchDispatchMode sees any operator.
-disable_dispatch_modes = _python_dispatch._disable_current_modes
 
 
 def is_in_forward_mode() -> bool:
@@ -79,6 +77,20 @@ def assume_constant_result(function: _Function) -> _Function:
 def break_graph(reason: str) -> None:
     """End the graph that torch.compile is tracing. Under `fullgraph`, the error gives `reason`."""
     torch._dynamo.graph_break(msg=reason)
+
+
+# torch.fx.
+
+# The method behind a call of a module, which runs its hooks and its forward.
+MODULE_CALL = "_call_impl"
+
+
+def record_method_in_fx(owner: type, method: str) -> None:
+    """Make `symbolic_trace` record this method's calls, as `torch.fx.wrap` does for a function.
+
+    The method is replaced only while a trace is being made, so other calls cost no more.
+    """
+    _symbolic_trace._wrapped_methods_to_patch.append((owner, method))
 
 
 # Autograd.

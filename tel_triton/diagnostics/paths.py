@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import reference
 from .._ops import torch_internals
+from .._ops.fx_tracing import as_one_node
 from ..checks import check_splits
 from ..problem import WORKSPACE_BYTES, gamma_as_tensor, sum_dtype
 from ..reference import DecisionPath
@@ -23,6 +24,7 @@ BYTES_PER_VISITED_SPLIT = 32
 SPLITS_PER_LISTED_LEVEL = 16
 
 
+@as_one_node
 def leaf_probabilities(
     x: Tensor,
     split_weight: Tensor,
@@ -53,6 +55,7 @@ def leaf_probabilities(
     return probability.reshape(*x.shape[:-1], trees, splits + 1).to(x.dtype)
 
 
+@as_one_node
 def decision_path(
     x: Tensor,
     split_weight: Tensor,

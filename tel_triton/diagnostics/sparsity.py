@@ -10,12 +10,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._ops.fx_tracing import as_one_node
 from ..checks import check_splits
 from ..functional import evaluate, tree_ensemble
 from ..problem import Problem, sum_dtype
 from ..routing import Routing
 
 
+@as_one_node
 def reached_leaves(
     x: Tensor,
     split_weight: Tensor,
@@ -46,6 +48,7 @@ def reached_leaves(
         return counts.long()
 
 
+@as_one_node
 def routing_entropy(
     x: Tensor,
     split_weight: Tensor,
