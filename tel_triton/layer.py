@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ._layer import data_init, fsdp, keras_import, parametrizations, random_init, split_rates
 from ._layer.state import LayerState
+from ._ops import fx_tracing
 from .checks import FLOATS, MAX_DEPTH, check_choice, check_count
 from .diagnostics import sparsity
 from .dispatch import BACKENDS
@@ -294,6 +295,13 @@ class TreeEnsemble(LayerState):
             settings.append("sparse_grad=True")
         return ", ".join(settings)
 
+    def __prepare_scriptable__(self) -> Self:
+        """`torch.jit.script` calls this first. Its own error would be about some line of syntax."""
+        raise NotImplementedError(
+            "torch.jit.script cannot compile a TreeEnsemble. Use torch.export.export or "
+            "torch.jit.trace, or replace the layer by torch.jit.trace(layer, x) and script the rest"
+        )
+
     def _checked_sparse_grad(self) -> bool:
         if self.sparse_grad and torch.is_grad_enabled() and fsdp.is_managed(self):
             raise ValueError(
@@ -328,6 +336,9 @@ class TreeEnsemble(LayerState):
             self.sum_trees,
             self.backend,
         )
+
+
+fx_tracing.keep_whole(TreeEnsemble, "routing_entropy", "sparsity_report")
 
 
 def _layer_shape(split_weight: Tensor, leaf_weight: Tensor) -> tuple[int, int, int, int]:
