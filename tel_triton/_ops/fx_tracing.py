@@ -2,20 +2,19 @@
 
 That tracer runs a model on proxies, which have no shape, dtype or device to choose a backend by. So
 each call of a layer or of a public function becomes one node, which makes the call when it is run.
+
+The functions look for proxies themselves, since `torch.fx.wrap` misses a caller who has imported a
+function by name.
 """
 
 from collections.abc import Callable, Iterable
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from torch import nn
 from torch.fx import Proxy
 
 from ..routing import Routing
 from .torch_internals import MODULE_CALL, record_method_in_fx
-
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
 
 def find_proxy(arguments: Iterable[Any]) -> Proxy | None:
@@ -32,22 +31,6 @@ def record_call(proxy: Proxy, function: Callable[..., Any], *args: Any, **kwargs
     if isinstance(kwargs.get("routing"), Routing):
         kwargs["routing"] = kwargs["routing"].name
     return proxy.tracer.create_proxy("call_function", function, args, kwargs)
-
-
-def as_one_node(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Decorate a public function, so that it is recorded and not traced through.
-
-    `torch.fx.wrap` would not do, since it misses a caller who has imported the function by name.
-    """
-
-    @wraps(function)
-    def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        proxy = find_proxy([*args, *kwargs.values()])
-        if proxy is None:
-            return function(*args, **kwargs)
-        return record_call(proxy, wrapper, *args, **kwargs)
-
-    return wrapper
 
 
 def keep_whole(module_type: type[nn.Module], *methods: str) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import reference
 from .._ops import torch_internals
-from .._ops.fx_tracing import as_one_node
+from .._ops.fx_tracing import find_proxy, record_call
 from ..checks import check_splits
 from ..problem import WORKSPACE_BYTES, gamma_as_tensor, sum_dtype
 from ..reference import DecisionPath
@@ -24,7 +24,6 @@ BYTES_PER_VISITED_SPLIT = 32
 SPLITS_PER_LISTED_LEVEL = 16
 
 
-@as_one_node
 def leaf_probabilities(
     x: Tensor,
     split_weight: Tensor,
@@ -47,6 +46,12 @@ def leaf_probabilities(
     Returns:
         [..., trees, leaves], in the dtype of x.
     """
+    proxy = find_proxy([x, split_weight, split_bias, gamma])
+    if proxy is not None:
+        return record_call(
+            proxy, leaf_probabilities, x, split_weight, split_bias, gamma=gamma, routing=routing
+        )
+
     check_splits(x, split_weight, split_bias, gamma)
     routing = Routing.named(routing)
     trees, splits, features = split_weight.shape
@@ -55,7 +60,6 @@ def leaf_probabilities(
     return probability.reshape(*x.shape[:-1], trees, splits + 1).to(x.dtype)
 
 
-@as_one_node
 def decision_path(
     x: Tensor,
     split_weight: Tensor,
@@ -82,6 +86,12 @@ def decision_path(
         >>> decision_path(x, torch.ones(1, 3, 1)).node  # the root, then left and left again
         tensor([0, 1, 3])
     """
+    proxy = find_proxy([x, split_weight, split_bias, gamma])
+    if proxy is not None:
+        return record_call(
+            proxy, decision_path, x, split_weight, split_bias, gamma=gamma, routing=routing
+        )
+
     check_splits(x, split_weight, split_bias, gamma)
     routing = Routing.named(routing)
     trees, splits, features = map(int, split_weight.shape)

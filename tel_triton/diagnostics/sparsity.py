@@ -10,14 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._ops.fx_tracing import as_one_node
+from .._ops.fx_tracing import find_proxy, record_call
 from ..checks import check_splits
 from ..functional import evaluate, tree_ensemble
 from ..problem import Problem, sum_dtype
 from ..routing import Routing
 
 
-@as_one_node
 def reached_leaves(
     x: Tensor,
     split_weight: Tensor,
@@ -40,6 +39,19 @@ def reached_leaves(
     Returns:
         [..., trees], in int64.
     """
+    proxy = find_proxy([x, split_weight, split_bias, gamma])
+    if proxy is not None:
+        return record_call(
+            proxy,
+            reached_leaves,
+            x,
+            split_weight,
+            split_bias,
+            gamma=gamma,
+            routing=routing,
+            backend=backend,
+        )
+
     check_splits(x, split_weight, split_bias, gamma)
     counting = Routing.named(routing).counting
     with torch.no_grad():
@@ -48,7 +60,6 @@ def reached_leaves(
         return counts.long()
 
 
-@as_one_node
 def routing_entropy(
     x: Tensor,
     split_weight: Tensor,
@@ -80,6 +91,20 @@ def routing_entropy(
         >>> penalty = routing_entropy(x, layer.split_weight, layer.split_bias, gamma=layer.gamma)
         >>> (loss + 0.01 * penalty.mean()).backward()
     """
+    proxy = find_proxy([x, split_weight, split_bias, gamma])
+    if proxy is not None:
+        return record_call(
+            proxy,
+            routing_entropy,
+            x,
+            split_weight,
+            split_bias,
+            gamma=gamma,
+            routing=routing,
+            backend=backend,
+            sparse_grad=sparse_grad,
+        )
+
     check_splits(x, split_weight, split_bias, gamma)
     squared = Routing.named(routing).squared
     squares = _sum_over_leaves(x, split_weight, split_bias, gamma, squared, backend, sparse_grad)

@@ -111,6 +111,9 @@ def test_a_public_function_is_one_node(name):
     arguments = (x, split_weight, third, 0.7)
     torch.testing.assert_close(traced(*arguments), call(*arguments))
 
+    alone = symbolic_trace(function)
+    torch.testing.assert_close(alone(x, split_weight, third), function(x, split_weight, third))
+
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_scripting_is_refused_with_advice_that_works():
