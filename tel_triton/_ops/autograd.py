@@ -15,7 +15,7 @@ from .. import dispatch, reference
 from ..checks import PLAIN_TENSOR_TYPES
 from ..problem import NO_GRADIENTS, NeedsGrad, Problem, SavedTensors
 from ..routing import Routing
-from . import operators, sparse_grad
+from . import operators
 from .torch_internals import is_batched_gradient, is_in_dispatch_mode, is_in_func_transform
 
 # Every Function and operator here takes x, split_weight, leaf_weight and split_bias first.
@@ -70,7 +70,8 @@ class EagerTreeEnsemble(torch.autograd.Function):
         if torch.is_grad_enabled() or is_in_func_transform():
             return _first_derivative(ctx, grad_y, TransformableBackward.apply)
         if is_in_dispatch_mode():
-            return _backward_in_mode(ctx, grad_y)
+            operator = operators.sparse_backward_op if ctx.is_sparse else operators.backward_op
+            return _first_derivative(ctx, grad_y, operator)
 
         problem, saved = _restore(ctx)
         needs_grad = NeedsGrad(*ctx.needs_input_grad[:_INPUT_COUNT])
@@ -98,14 +99,6 @@ class SparseGradInMode(EagerTreeEnsemble):
         ctx.backend = backend
         ctx.is_sparse = is_sparse
         return y
-
-
-def _backward_in_mode(ctx: Any, grad_y: Tensor) -> ArgumentGradients:
-    """`EagerTreeEnsemble.backward` through the backward operator."""
-    grad_x, *others = _first_derivative(ctx, grad_y, operators.backward_op)
-    if ctx.is_sparse:
-        others = [None if each is None else sparse_grad.nonzero_rows(each) for each in others]
-    return grad_x, *others
 
 
 # What a context holds between forward and backward.

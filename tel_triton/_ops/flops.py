@@ -67,6 +67,7 @@ def _product_flops(x: torch.Size, weight: torch.Size) -> int:
 def _register_with(flop_counter: ModuleType) -> None:
     flop_counter.register_flop_formula(torch.ops.tel_triton.forward_with_memo)(_forward_flops)
     flop_counter.register_flop_formula(torch.ops.tel_triton.backward_with_memo)(_backward_flops)
+    flop_counter.register_flop_formula(torch.ops.tel_triton.sparse_backward)(_backward_flops)
 
 
 class _RegisterOnImport:

@@ -11,6 +11,7 @@ stored format and must never change.
 
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -229,6 +230,17 @@ def backward_fake(
     return tuple(results)
 
 
+def sparse_backward_body(*arguments: Any) -> Gradients:
+    """As `backward_body`, but the weights' gradients are row-sparse, and one not wanted is None."""
+    x, split_weight, leaf_weight, split_bias, gamma, routing, sum_trees, dtype, *others = arguments
+    backend, tape, grad_y, *needs_grad = others
+    problem = Problem(
+        x, split_weight, leaf_weight, split_bias, gamma, Routing.named(routing), sum_trees, dtype
+    )
+    saved = () if tape is None else (gamma, tape)
+    return checked_backward(problem, backend, saved, grad_y, NeedsGrad(*needs_grad), is_sparse=True)
+
+
 def checked_backward(
     problem: Problem,
     backend: str,
@@ -275,6 +287,7 @@ def _check_devices(
 _TENSORS = "Tensor x, Tensor split_weight, Tensor leaf_weight, Tensor? split_bias, Tensor gamma"
 _PROBLEM = f"{_TENSORS}, str routing, bool sum_trees, ScalarType output_dtype"
 _WANTED = "bool want_x, bool want_split_weight, bool want_leaf_weight, bool want_split_bias"
+_BACKWARD_ARGUMENTS = f"{_PROBLEM}, str backend, Tensor? tape, Tensor grad_y, {_WANTED}"
 
 forward_op = torch.library.custom_op(
     "tel_triton::forward_with_memo",
@@ -288,12 +301,17 @@ backward_op = torch.library.custom_op(
     "tel_triton::backward_with_memo",
     backward_body,
     mutates_args=(),
-    schema=(
-        f"({_PROBLEM}, str backend, Tensor? tape, Tensor grad_y, {_WANTED})"
-        " -> (Tensor, Tensor, Tensor, Tensor)"
-    ),
+    schema=f"({_BACKWARD_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
 )
 backward_op.register_fake(backward_fake)
+
+# Only a dispatch mode in eager code sees this one, so it needs no fake and no derivative.
+torch.library.define(
+    "tel_triton::sparse_backward",
+    f"({_BACKWARD_ARGUMENTS}) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+)
+torch.library.impl("tel_triton::sparse_backward", "default", sparse_backward_body)
+sparse_backward_op = torch.ops.tel_triton.sparse_backward
 
 flops.register_formulas()
 

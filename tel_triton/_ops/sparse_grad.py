@@ -94,7 +94,7 @@ def _compute(
     weight_gradients = []
     for gradient in gradients[1:]:
         if gradient is not None and not gradient.is_sparse:
-            gradient = nonzero_rows(gradient)
+            gradient = _nonzero_rows(gradient)
         weight_gradients.append(gradient)
     return Gradients(gradients[0], *weight_gradients)
 
@@ -121,7 +121,7 @@ def _add(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     return (first + second).coalesce()
 
 
-def nonzero_rows(gradient: Tensor) -> Tensor:
+def _nonzero_rows(gradient: Tensor) -> Tensor:
     """The same as `gradient.to_sparse(2)`, which would first list every nonzero element."""
     table = gradient.reshape(*gradient.shape[:2], -1)
     indices = table.any(2).nonzero().T.contiguous()
@@ -158,4 +158,4 @@ class _SparsifyGradient(torch.autograd.Function):
         # Under `create_graph=True` the gradient stays dense, so that it can be differentiated.
         if torch.is_grad_enabled():
             return gradient
-        return nonzero_rows(gradient)
+        return _nonzero_rows(gradient)

@@ -7,6 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import tel_triton as tel
+from tel_triton import dispatch
 
 # For 5 rows, 3 features, 2 outputs and 4 trees of depth 3.
 SIZES = (5, 3, 2, 4, 3)
@@ -62,8 +63,21 @@ def test_torch_func_is_counted_and_traced(backend):
 
 def test_make_fx_records_a_layer_with_sparse_gradients():
     layer = small_layer("cpu", sparse_grad=True)
+
+    def step(x):
+        y = layer(x)
+        (gradient,) = torch.autograd.grad(y.sum(), layer.split_weight)
+        return y, gradient.to_dense()
+
     x = torch.randn(5, 3)
-    assert torch.equal(make_fx(layer)(x)(-x), layer(-x))
+    assert_close(make_fx(step)(x)(-x), step(-x), 1e-6)
+
+
+def test_counting_keeps_a_sparse_step_sparse(monkeypatch):
+    monkeypatch.setattr(dispatch, "backward", lambda *_: pytest.fail("made a dense gradient"))
+    layer = tel.TreeEnsemble(3, 2, 4, 3, sparse_grad=True, backend="cpu")
+    x = torch.randn(5, 3, requires_grad=True)
+    assert count(lambda: layer(x).sum().backward()) == 3 * FORWARD_FLOPS
 
 
 COUNT_AFTER_A_LATE_IMPORT = """

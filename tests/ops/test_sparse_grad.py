@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tel_triton as tel
 from tel_triton import dispatch
+from tel_triton._ops import autograd
 
 # The backends that compute row-sparse gradients themselves.
 SPARSE_BACKENDS = ["cpu", pytest.param("triton_sparse", marks=pytest.mark.kernels)]
@@ -185,7 +186,9 @@ class LargestAllocation(TorchDispatchMode):
         return result
 
 
-def test_a_step_allocates_nothing_as_large_as_a_tree():
+def test_a_step_allocates_nothing_as_large_as_a_tree(monkeypatch):
+    # An operator would hide the backend's allocations from the mode.
+    monkeypatch.setattr(autograd, "is_in_dispatch_mode", lambda: False)
     x = torch.randn(16, 4)
     layer = tel.TreeEnsemble(4, 2, 2, 16, sparse_grad=True).init_from_data(torch.randn(2000, 4))
     optimizer = tel.LazyAdam(layer.parameters())
