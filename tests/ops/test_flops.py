@@ -1,8 +1,10 @@
 """What `FlopCounterMode` counts, and what other dispatch modes and the profiler see."""
 
+from itertools import product
+
 import pytest
 import torch
-from cases import BACKENDS, CPU, as_inputs, assert_close, make, python, run, small_layer
+from cases import CPU, as_inputs, assert_close, make, python, run, small_layer
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -22,8 +24,14 @@ def count(function, *arguments, **options):
     return counter.get_total_flops()
 
 
-@pytest.mark.parametrize("sparse_grad", [False, True])
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("backend", "sparse_grad"),
+    [
+        *product([*CPU, "reference"], [False, True]),
+        pytest.param("triton_sparse", True, marks=pytest.mark.kernels),
+        pytest.param("triton_dense", False, marks=pytest.mark.kernels),
+    ],
+)
 def test_forward_and_backward_count_every_node(backend, sparse_grad):
     inputs = as_inputs(make(*SIZES), backend)
     options = {"backend": backend, "sparse_grad": sparse_grad}

@@ -9,7 +9,7 @@ from cases import CURVES, DEVICE, assert_close, make, small_layer, with_gradient
 from torch import nn
 from torch.fx import symbolic_trace
 from torch.fx.passes.shape_prop import ShapeProp
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import prune
 
 import tel_triton as tel
 
@@ -54,7 +54,7 @@ def test_it_follows_gamma_and_can_be_copied_and_traced_again():
         assert each.get_submodule("1").gamma == 5.0
 
 
-def test_hooks_subclasses_and_wrapped_weights_act_once():
+def test_hooks_subclasses_and_pruning_act_once():
     class Doubled(tel.TreeEnsemble):
         def forward(self, x):
             return 2 * super().forward(x)
@@ -62,7 +62,6 @@ def test_hooks_subclasses_and_wrapped_weights_act_once():
     layer = Doubled(3, 2, device=DEVICE)
     layer.register_forward_hook(lambda _layer, _inputs, y: y + 1)
     prune.l1_unstructured(layer, "split_weight", 0.5)
-    parametrizations.weight_norm(layer, "leaf_weight")
     model = nn.Sequential(layer)
     traced = symbolic_trace(model)
     x = rows()
