@@ -53,6 +53,9 @@ def backward(
     problem: Problem, name: str, saved: SavedTensors, grad_y: Tensor | None, needs_grad: NeedsGrad
 ) -> Gradients:
     """As `dispatch.backward`, but the weights' gradients are row-sparse. That of x is dense."""
+    # The forward operator saves gamma alone, and a backend takes all that it saved or nothing.
+    if len(saved) == 1:
+        saved = ()
     to_compute = dispatch.gradients_to_compute(problem, needs_grad)
     gradients = NO_GRADIENTS
     if grad_y is not None and any(to_compute):
