@@ -27,7 +27,7 @@ memo_like(problem, name) -> saved
     It allocates what forward would save, which must then be gamma and at most one more tensor, in
     separate storage. That tensor is called the *tape*. The function is called on fake tensors, and
     must not branch on their number of rows. When x has no rows, its result stands in for what
-    forward would have saved.
+    forward would have saved. ("Memo", here and in the operators' names, means the saved tensors.)
 
 This file cannot be called backends.py: torch.compile skips any path that ends in "triton/backends".
 """

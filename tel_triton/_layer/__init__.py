@@ -1,7 +1,7 @@
 """The private parts of `TreeEnsemble`.
 
 State:
-    state             keeps gamma and the routing through casts, copies and checkpoints
+    state             keeps gamma and the routing through casts, copies and state_dicts
     routing_key       how a state_dict records the routing
     gamma_history     which gamma a pass had, when activation checkpointing recomputes it
     hugging_face      recognises Transformers' loader and Accelerate's offloading

@@ -159,9 +159,9 @@ class Routing:
 
     @cached_property
     def split(self) -> Formula:
-        """(position, parent's probability) -> (left child's probability, right child's).
+        """(position, the split's probability) -> (left child's probability, right child's).
 
-        The error in each is a rounding of the parent's probability, so a tiny one may become 0.
+        The error in each is a rounding of the split's probability, so a tiny one may become 0.
         """
         return Formula.trace(self._split, 2)
 
@@ -174,7 +174,7 @@ class Routing:
     def merge(self) -> Formula:
         """The backward step at one split.
 
-        (position, parent's probability, left value, right value) -> (value, position's gradient).
+        (position, the split's probability, left value, right value) -> (value, grad_position).
         """
         return Formula.trace(self._merge, 4)
 
@@ -275,19 +275,19 @@ class Routing:
         """A logit that, at gamma 1, routes as this position does. It is never NaN."""
         return apply("saturate", position) - 0.5
 
-    def _split(self, position: Value, parent: Value) -> Pair:
+    def _split(self, position: Value, probability: Value) -> Pair:
         factor, _ = self._left_factor(position)
-        left = parent * factor
-        return left, parent - left
+        left = probability * factor
+        return left, probability - left
 
-    def _exact_split(self, position: Value, parent: Value) -> Pair:
+    def _exact_split(self, position: Value, probability: Value) -> Pair:
         left, right = self._branches(self._unit_logit(position), 1.0)
-        return parent * left, parent * right
+        return probability * left, probability * right
 
-    def _merge(self, position: Value, parent: Value, left: Value, right: Value) -> Pair:
+    def _merge(self, position: Value, probability: Value, left: Value, right: Value) -> Pair:
         factor, slope = self._left_factor(position)
         difference = left - right
-        return right + factor * difference, parent * slope * difference
+        return right + factor * difference, probability * slope * difference
 
 
 class _Stored(Routing):
@@ -338,9 +338,9 @@ class _Logistic(Routing):
         left, _ = self._branches(logit, 1.0)
         return left, gain * (smaller - smaller * smaller)
 
-    def _split(self, position: Value, parent: Value) -> Pair:
+    def _split(self, position: Value, probability: Value) -> Pair:
         # Here the exact split costs only one instruction more.
-        return self._exact_split(position, parent)
+        return self._exact_split(position, probability)
 
 
 class _Hard(Routing):
@@ -397,16 +397,16 @@ class _Squared(Routing):
     def _unit_logit(self, position: Value) -> Any:
         return self._original._unit_logit(position)
 
-    def _split(self, position: Value, parent: Value) -> Pair:
+    def _split(self, position: Value, probability: Value) -> Pair:
         factor, _ = self._original._left_factor(position)
-        return parent * factor**2, parent * (1 - factor) ** 2
+        return probability * factor**2, probability * (1 - factor) ** 2
 
-    def _merge(self, position: Value, parent: Value, left: Value, right: Value) -> Pair:
+    def _merge(self, position: Value, probability: Value, left: Value, right: Value) -> Pair:
         factor, slope = self._original._left_factor(position)
         scaled_left = factor * left
         scaled_right = (1 - factor) * right
         value = factor * scaled_left + (1 - factor) * scaled_right
-        return value, 2 * parent * slope * (scaled_left - scaled_right)
+        return value, 2 * probability * slope * (scaled_left - scaled_right)
 
 
 SMOOTH_STEP: Routing = _SmoothStep()._prepare_for_compile()
