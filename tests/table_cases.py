@@ -8,6 +8,10 @@ from sklearn.datasets import load_wine
 
 from tel_triton import TreeEnsemble
 from tel_triton.sklearn import TELClassifier
+from tel_triton.sklearn.preprocessing.column_types import infer_columns
+from tel_triton.sklearn.preprocessing.columns import to_matrix
+from tel_triton.sklearn.preprocessing.frames import read_table
+from tel_triton.sklearn.table import Column
 
 # Settings for fits that take a moment. They train on the CPU, since a GPU rounds anew in each run.
 QUICK = {"num_trees": 4, "depth": 2, "max_steps": 40, "learning_rate": 0.03, "device": "cpu"}
@@ -43,6 +47,28 @@ def assert_same_model(X, clean):
     np.testing.assert_array_equal(
         fit_payments(X).decision_function(X), fit_payments(clean).decision_function(clean)
     )
+
+
+def infer_column(X):
+    """How `fit` reads the first column of a table."""
+    return infer_columns(read_table(X), np.ones(len(X), bool))[0]
+
+
+def read_column(fitted, predicted=None):
+    """The numbers or codes that `predicted` gets, in a column "value" that held `fitted` in fit."""
+    X = pd.DataFrame({"value": fitted})
+    column = infer_column(X)
+    matrix = to_matrix(read_table(X), [column])
+    if predicted is not None:
+        matrix = to_matrix(read_table(pd.DataFrame({"value": predicted})), [column])
+    return matrix[:, 0].tolist()
+
+
+def stored_column(**attributes):
+    """A `Column` as unpickling makes it, which sets what was stored and calls no `__init__`."""
+    column = Column.__new__(Column)
+    vars(column).update(name="value", **attributes)
+    return column
 
 
 def survey(num_rows, seed):

@@ -5,8 +5,9 @@ Quantities become numbers, categories become codes from 0, and missing values be
 
 import warnings
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
+from math import isnan
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,12 @@ import pandas as pd
 from numpy import ndarray
 from pandas.api.types import infer_dtype
 
+from .categories import CategoryIndex, plain_value
+from .dates import read_date, read_duration
 from .frames import Table
-from .quantities import DATE, DURATION, read_quantity, text_unit
+from .quantities import DATE, DURATION, read_number, text_unit
 from .spelling import normal_form
+from .thousands import POINT_FOR_THOUSANDS, find_doubtful_value
 
 # The code of a category that training says nothing about.
 UNKNOWN = -1
@@ -37,6 +41,9 @@ class Column:
         notation: how they are written as text. See `quantities`.
         quotes_text_unit: whether `unit` follows `quantities.text_unit`. Older pickles lack this,
             and there `DATE` and `DURATION` may also stand for text such as "3 times".
+        points: what its text showed about points in numbers. See `thousands`.
+        keeps_labels_apart: whether a `CategoryIndex` finds its categories. Older pickles lack
+            this, and were trained with every value under the last category of its `normal_form`.
     """
 
     name: str
@@ -44,31 +51,74 @@ class Column:
     unit: str = ""
     notation: str = ""
     quotes_text_unit: bool = False
+    points: str = ""
+    keeps_labels_apart: bool = False
 
-    def encode(self, values: ndarray) -> ndarray:
+    def __getstate__(self) -> dict[str, Any]:
+        # The cached lookups are no part of the stored format.
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def encode(self, values: ndarray, has_integer_dtype: bool = False) -> ndarray:
         """Converts the user's values, [rows], to numbers or codes in float64.
 
+        Args:
+            values: one column of a `Table`.
+            has_integer_dtype: whether they were integers in the user's frame.
+
         Raises:
-            ValueError: if they are of another kind or unit than those in `fit`.
+            ValueError: if they are of another kind or unit than those in `fit`, or could be read
+                in two ways.
         """
         if self.categories is None and not self.unit and are_numbers(values):
+            if self.points:
+                self._check_points(values, has_integer_dtype)
             return values.astype(float)
         indices, distinct = factorize(self.name, values)
-        numbers = self._numbers(distinct) if self.categories is None else self._codes(distinct)
+        if self.categories is None:
+            encoded = [self._number(value) for value in distinct]
+        else:
+            encoded = self._codes(distinct)
+        if self.points:
+            self._check_points(distinct, has_integer_dtype)
         # A missing value has the index -1, which finds the appended NaN.
-        return np.array([*numbers, np.nan], float)[indices]
+        return np.array([*encoded, np.nan], float)[indices]
 
-    def _numbers(self, values: Sequence[Any]) -> list[float]:
-        numbers = []
-        for value in values:
-            quantity = read_quantity(value, self.notation)
-            if quantity is None:
-                raise self._wrong_unit(value)
-            number, unit = quantity
-            if not (unit == self.unit or np.isnan(number) or self._also_accepts(unit)):
-                raise self._wrong_unit(value)
-            numbers.append(number)
-        return numbers
+    def _number(self, value: Any) -> float:
+        if self.unit in (DATE, DURATION):
+            read = read_date if self.unit == DATE else read_duration
+            number = read(value, self.notation)
+            if number is not None:
+                return number
+        quantity = read_number(value, self.notation)
+        if quantity is None:
+            raise self._wrong_unit(value)
+        number, unit = quantity
+        if not (unit == self.unit or isnan(number) or self._also_accepts(unit)):
+            raise self._wrong_unit(value)
+        return number
+
+    def _check_points(self, values: Sequence[Any] | ndarray, has_integer_dtype: bool) -> None:
+        # A reader of files makes a float of "850.000", and never an integer.
+        if has_integer_dtype and self.points == POINT_FOR_THOUSANDS:
+            return
+        value = find_doubtful_value(values, self.points)
+        if value is None:
+            return
+        if self.points == POINT_FOR_THOUSANDS:
+            raise ValueError(
+                f"column {self.name!r} has points between thousands in the text that fit saw, so "
+                f"the float {value!r} may be a misread '{value:.3f}'; keep the column as text, "
+                f"with {self._as_text}, or convert it to numbers before fit too"
+            )
+        raise ValueError(
+            f"column {self.name!r} got {value!r}, but the text that fit saw does not show whether "
+            "a point is for decimals or thousands; convert the column to numbers before fit too, "
+            "as read_csv does with thousands= and decimal="
+        )
+
+    @property
+    def _as_text(self) -> str:
+        return f"read_csv(..., dtype={{{self.name!r}: str}})"
 
     def _also_accepts(self, unit: str) -> bool:
         """Whether a quantity in this unit, which is not the column's, means the same."""
@@ -84,49 +134,78 @@ class Column:
             held = f"numbers in {self.unit}"
         else:
             held = "numbers"
-        return ValueError(f"column {self.name!r} held {held} in fit, got {value!r}")
+        return ValueError(
+            f"column {self.name!r} held {held} in fit, got {value!r}; "
+            "write it as in fit, or use NaN for a value that is missing"
+        )
 
     def _codes(self, values: Sequence[Any]) -> list[float]:
         if any(isinstance(value, float) and np.isinf(value) for value in values):
             raise ValueError(
                 f"column {self.name!r} holds an infinite value; use NaN for a value that is missing"
             )
-        exact, by_spelling = self._lookups
-        codes = [
-            exact[value] if value in exact else by_spelling.get(normal_form(value))
-            for value in values
-        ]
+        exact = self._code_by_category
+        codes = [exact[value] if value in exact else self._respelled(value) for value in values]
         if self.categories and values and all(code is None for code in codes):
             self._report_all_new(self.categories[0], values)
         fallback = exact.get(RARE, UNKNOWN)
         return [fallback if code is None else code for code in codes]
 
+    def _respelled(self, value: Any) -> float | None:
+        """The code of a value that equals no category, NaN if it is blank, or None if it is new."""
+        if not self.keeps_labels_apart:
+            return self._code_by_normal_form.get(normal_form(value))
+        value = plain_value(value)
+        if isinstance(value, str) and not value.strip():
+            return np.nan
+        if not self.categories:
+            return None
+        codes = self._index.find(value)
+        if len(codes) == 1:
+            return codes[0]
+        if codes or self._index.has_lost_digits(value):
+            labels = " or ".join(repr(self._index.categories[code]) for code in codes)
+            raise ValueError(
+                f"column {self.name!r} got the number {value!r}, which may stand for "
+                f"{labels or 'several long codes'}; keep the column as text, with {self._as_text}"
+            )
+        return None
+
     def _report_all_new(self, known: Hashable, values: Sequence[Any]) -> None:
         """Raises or warns if a column with no known value looks like a mistake."""
-        exact, by_spelling = self._lookups
         change = f"column {self.name!r} held values such as {known!r} in fit, got {values[0]!r}"
         was_text = isinstance(known, str)
         # Codes such as "007" may come back as numbers, depending on how a file is read.
-        had_numbers_as_text = was_text and any(isinstance(key, float) for key in by_spelling)
-        if was_text != isinstance(values[0], str) and not had_numbers_as_text:
+        had_numbers_as_text = was_text and self._has_numbers
+        first = plain_value(values[0]) if self.keeps_labels_apart else values[0]
+        if was_text != isinstance(first, str) and not had_numbers_as_text:
             raise ValueError(change)
         # In a column that had rare values, new ones are to be expected.
-        expected_new = FEW_LABELS if RARE in exact else 1
+        expected_new = FEW_LABELS if RARE in self._code_by_category else 1
         if len(values) > expected_new:
             warnings.warn(
                 f"{change} and no value that fit saw, so it tells these rows nothing", stacklevel=3
             )
 
     @cached_property
-    def _lookups(self) -> tuple[dict[Hashable, float], dict[Hashable, float]]:
-        """The codes by category, and by its normal form. Pickles may hold this under its name."""
-        exact: dict[Hashable, float] = {}
+    def _index(self) -> CategoryIndex:
+        return CategoryIndex(self.categories or ())
+
+    @cached_property
+    def _code_by_category(self) -> dict[Hashable, float]:
+        return {category: code for code, category in enumerate(self.categories or ())}
+
+    @cached_property
+    def _code_by_normal_form(self) -> dict[Hashable, float]:
         # Blank text is a missing value.
-        by_spelling: dict[Hashable, float] = {"": np.nan}
+        codes: dict[Hashable, float] = {"": np.nan}
         for code, category in enumerate(self.categories or ()):
-            exact[category] = code
-            by_spelling[normal_form(category)] = code
-        return exact, by_spelling
+            codes[normal_form(category)] = code
+        return codes
+
+    @cached_property
+    def _has_numbers(self) -> bool:
+        return any(isinstance(normal_form(value), float) for value in self.categories or ())
 
 
 def to_matrix(table: Table, columns: Sequence[Column]) -> ndarray:
@@ -136,11 +215,16 @@ def to_matrix(table: Table, columns: Sequence[Column]) -> ndarray:
         ValueError: if a value is infinite, or cannot be read as its column was in `fit`.
     """
     is_numeric_array = isinstance(table.columns, ndarray) and table.columns.dtype.kind in "iuf"
-    if is_numeric_array and not any(c.unit or c.categories is not None for c in columns):
+    needs_reading = (c.unit or c.points or c.categories is not None for c in columns)
+    if is_numeric_array and not any(needs_reading):
         matrix = np.asarray(table.columns, float).T
     else:
-        pairs = zip(columns, table.columns, strict=True)
-        matrix = np.array([column.encode(values) for column, values in pairs]).T
+        encoded = []
+        for index, (column, values) in enumerate(zip(columns, table.columns, strict=True)):
+            # Only the check of points needs the dtype, which takes a while to look up.
+            has_integer_dtype = bool(column.points) and table.is_integer(index)
+            encoded.append(column.encode(values, has_integer_dtype))
+        matrix = np.array(encoded).T
     if np.isinf(matrix).any():
         row, index = np.argwhere(np.isinf(matrix))[0]
         raise ValueError(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
+from narwhals.dtypes import DType
 from narwhals.exceptions import DuplicateError
 from numpy import ndarray
 from scipy.sparse import issparse
@@ -26,12 +27,20 @@ class Table(NamedTuple):
     Attributes:
         names: the columns' names, or None for an array.
         columns: an array for each column, or one array [columns, rows] if they share a dtype.
-        categorical: the indices of the columns that have a categorical dtype.
+        dtypes: the columns' declared dtypes, if they come from a frame.
     """
 
     names: list[str] | None
     columns: Sequence[ndarray] | ndarray
-    categorical: Sequence[int] = ()
+    dtypes: Sequence[DType] = ()
+
+    def is_categorical(self, index: int) -> bool:
+        """Returns whether a column has a categorical dtype."""
+        return bool(self.dtypes) and self.dtypes[index] in (nw.Categorical, nw.Enum)
+
+    def is_integer(self, index: int) -> bool:
+        """Returns whether a column has an integer dtype. Its values may have become floats."""
+        return bool(self.dtypes) and self.dtypes[index].is_integer()
 
 
 def records_to_frame(X: Any) -> Any:
@@ -145,7 +154,7 @@ def _read_frame(frame: nw.DataFrame) -> Table:
     if all(is_numeric):
         matrix = np.asarray(frame.to_numpy(), float)
         if not (np.abs(matrix) >= EXACT_INTEGER_LIMIT).any():
-            return Table(names, matrix.T)
+            return Table(names, matrix.T, dtypes)
 
     columns = []
     for label, holds_numbers in zip(schema, is_numeric, strict=True):
@@ -154,8 +163,7 @@ def _read_frame(frame: nw.DataFrame) -> Table:
             columns.append(column.to_numpy())
         else:
             columns.append(np.fromiter(column.to_list(), object, len(column)))
-    categorical = [i for i, dtype in enumerate(dtypes) if dtype in (nw.Categorical, nw.Enum)]
-    return Table(names, columns, categorical)
+    return Table(names, columns, dtypes)
 
 
 def _as_array(X: Any) -> ndarray:

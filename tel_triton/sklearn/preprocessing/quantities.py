@@ -1,31 +1,27 @@
-"""Reading quantities: numbers, dates and durations, as objects or as people type them.
+"""Reading quantities: numbers as objects or as people type them, and a column's one format.
 
 A quantity is read as a number and a *unit*, such as "kg", "$", or "" for a plain number. A column's
-*notation* says how its text is written. It is the decimal mark, "." or ",", or "" if none is known;
-or else it is the `strptime` format of dates that are not in ISO 8601.
+*notation* says how its text is written. For numbers it is the decimal mark, "." or ",", or "" if
+none is known. For dates and durations, see `dates`.
 """
 
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
-from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
-from itertools import product
+from math import isnan
 from numbers import Real
 from typing import Any
 
 import numpy as np
-import pandas as pd
+
+from .dates import MONTH_NAME, find_date_notation, find_duration_notation
 
 # The unit of a date, which is read as a year with a fraction. Pickles hold this value.
 DATE = "dates"
 # The unit of a duration or a time of day, which is read in hours. Pickles hold this value.
 DURATION = "times"
 
-SECONDS_PER_HOUR = 3600
-SECONDS_PER_YEAR = 365.2425 * 24 * SECONDS_PER_HOUR
-EPOCH_YEAR = 1970
 CURRENCIES = "$€£¥₹"
 
 MISSING_MARK = re.compile(
@@ -54,32 +50,9 @@ NUMBER = {
     )
     for mark, digits in DIGITS.items()
 }
+DIGIT = re.compile(r"\d")
+THOUSANDS_MARK = {mark: re.compile(rf"[^\d{mark or '.'}]") for mark in DIGITS}
 
-DAY_FORMATS = (
-    "%Y/%m/%d",
-    "%Y.%m.%d",
-    "%d %b %Y",
-    "%d %B %Y",
-    "%d-%b-%Y",
-    "%b %d, %Y",
-    "%B %d, %Y",
-    "%A, %B %d, %Y",
-    "%d/%m/%Y",
-    "%m/%d/%Y",
-    "%d.%m.%Y",
-    "%m.%d.%Y",
-    "%d-%m-%Y",
-    "%m-%d-%Y",
-)
-TIME_FORMATS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
-MONTH_FORMATS = ("%Y-%m", "%Y/%m", "%m/%Y", "%b %Y", "%B %Y")
-DATE_FORMATS = [*(day + hour for day, hour in product(DAY_FORMATS, TIME_FORMATS)), *MONTH_FORMATS]
-ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ].+)?")
-CLOCK = re.compile(r"(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
-
-MONTH_NAME = re.compile(
-    r"\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b", re.IGNORECASE
-)
 # Text that starts with a number, has a mark between digits, or starts with a currency's code.
 NUMBER_LIKE = re.compile(r"^\W{0,3}\d|\d[.,:]\d|^([A-Z]{3} |Rs\.? ?|kr\.? ?|[A-Z]{1,2}\$ ?)\d")
 PHONE_OR_IP_ADDRESS = re.compile(r"[\d\s()+-]*\d{3}[\s)-]+(\d+[\s-])?\d{4,}|(\d+\.){3}\d+")
@@ -88,25 +61,26 @@ MAX_PATTERNS = 8
 MIN_PATTERN_SHARE = 0.8
 
 
-def read_quantity(value: Any, notation: str) -> tuple[float, str] | None:
-    """Returns a value's number and unit, or None if it is no quantity.
+def read_number(value: Any, notation: str) -> tuple[float, str] | None:
+    """Returns a value's number and unit, or None if it is no number.
 
     Text that marks a missing value, such as "?", gives NaN.
     """
     if isinstance(value, str):
-        return _read_text(value.strip(), notation)
-    if isinstance(value, (timedelta, np.timedelta64)):
-        return pd.Timedelta(value).total_seconds() / SECONDS_PER_HOUR, DURATION
-    if isinstance(value, (Real, Decimal, np.bool_)):
+        text = value.strip()
+        if MISSING_MARK.fullmatch(text):
+            return np.nan, ""
+        match = NUMBER[notation].fullmatch(text) if notation in NUMBER else None
+        return _read_match(match, notation) if match else None
+    # To Python, NumPy's durations are integers.
+    if isinstance(value, (Real, Decimal, np.bool_)) and not isinstance(value, np.timedelta64):
         return float(value), ""
-    if isinstance(value, time):
-        seconds = value.second + value.microsecond / 1e6
-        return _hours(value.hour, value.minute, seconds), DURATION
-    if isinstance(value, (date, np.datetime64, pd.Period)):
-        moment = value.start_time if isinstance(value, pd.Period) else pd.Timestamp(value)
-        seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-        return EPOCH_YEAR + seconds / SECONDS_PER_YEAR, DATE
     return None
+
+
+def is_missing_mark(value: Any) -> bool:
+    """Returns whether a value is text such as "?" or "n/a"."""
+    return isinstance(value, str) and bool(MISSING_MARK.fullmatch(value))
 
 
 def text_unit(word: str) -> str:
@@ -120,35 +94,37 @@ def text_unit(word: str) -> str:
 
 def find_format(values: Sequence[Any]) -> tuple[str, str] | None:
     """Returns the one unit and notation under which all values are quantities, or else None."""
+    present = [value for value in values if not is_missing_mark(value)]
+    if not present:
+        return None
     for mark in DIGITS:
-        units = _units(values, mark)
-        if units is None:
+        unit = _common_unit(present, mark)
+        if unit is None:
             continue
-        # People often leave a currency out.
-        if units & set(CURRENCIES):
-            units.discard("")
-        return (units.pop(), mark) if len(units) == 1 else None
-
-    formats = [notation for notation in DATE_FORMATS if _units(values, notation) == {DATE}]
-    # Until some day is past the 12th, 01/02/2024 may be in January or February. Formats that name
-    # the month can also both fit, as %b and %B fit "May", but they agree.
-    is_ambiguous = len(formats) > 1 and "%m" in formats[0]
-    if not formats or is_ambiguous:
-        return None
-    return DATE, formats[0]
-
-
-def find_ambiguous_number(texts: Sequence[str], notation: str) -> str | None:
-    """Returns a text such as "12,345" or "12.345" if nothing shows what its mark means."""
-    if notation not in ("", ".") or not all(read_quantity(text, ",") for text in texts):
-        return None
-    numbers = [text for text in texts if re.search(r"\d", text)]
-    mark = "," if notation else "."
-    marked = [text for text in numbers if mark in text]
-    # A point is a decimal one unless some numbers have three digits after it and others have none.
-    if marked and (mark == "," or len(marked) < len(numbers)):
-        return marked[0]
+        # "3 pm" is a time of day, and "154 pm" is a length.
+        if unit.lower() not in ("am", "pm") or find_duration_notation(present) is None:
+            return unit, mark
+    if (notation := find_date_notation(present)) is not None:
+        return DATE, notation
+    if (notation := find_duration_notation(present)) is not None:
+        return DURATION, notation
     return None
+
+
+def find_equal_numbers(texts: Sequence[str], notation: str) -> list[tuple[str, str]]:
+    """Returns the pairs of texts with other digits but one value, such as "3.1" and "3.10"."""
+    first_seen: dict[float, tuple[str, str]] = {}
+    pairs = []
+    for text in sorted(texts):
+        quantity = read_number(text, notation)
+        if quantity is None or isnan(quantity[0]):
+            continue
+        # Signs and the marks between thousands tell no labels apart, nor does the zero in "0.5".
+        digits = re.sub(r"[^\deE]", "", re.sub(r"^\W*0(?=[.,])", "", text))
+        first_text, first_digits = first_seen.setdefault(quantity[0], (text, digits))
+        if digits != first_digits:
+            pairs.append((first_text, text))
+    return pairs
 
 
 def look_like_quantities(texts: Sequence[str]) -> bool:
@@ -165,48 +141,28 @@ def look_like_quantities(texts: Sequence[str]) -> bool:
     return covered > MIN_PATTERN_SHARE * len(texts)
 
 
-def _units(values: Sequence[Any], notation: str) -> set[str] | None:
-    """The units of the values that are present, or None if some value is no quantity."""
+def _common_unit(values: Sequence[Any], notation: str) -> str | None:
+    """The one unit of these values, or None if they have several or some value is no number."""
     units = set()
     for value in values:
-        quantity = read_quantity(value, notation)
+        quantity = read_number(value, notation)
         if quantity is None:
             return None
         number, unit = quantity
-        if not np.isnan(number):
+        if not isnan(number):
             units.add(unit)
-    return units
+    # People often leave a currency out.
+    if units & set(CURRENCIES):
+        units.discard("")
+    return units.pop() if len(units) == 1 else None
 
 
-def _read_text(text: str, notation: str) -> tuple[float, str] | None:
-    if MISSING_MARK.fullmatch(text):
-        return np.nan, ""
-    if notation not in NUMBER:
-        with suppress(ValueError):
-            return read_quantity(datetime.strptime(text, notation), "")
-    elif match := NUMBER[notation].fullmatch(text):
-        return _read_number(match, notation)
-    if match := CLOCK.fullmatch(text):
-        return _hours(int(match[1]), int(match[2]), float(match[3])), DURATION
-    if ISO_DATE.fullmatch(text):
-        with suppress(ValueError):
-            return read_quantity(datetime.fromisoformat(text), notation)
-    return None
-
-
-def _read_number(match: re.Match[str], decimal_mark: str) -> tuple[float, str] | None:
+def _read_match(match: re.Match[str], decimal_mark: str) -> tuple[float, str] | None:
     sign, currency, inner_sign, digits, exponent, unit, closing_bracket = match.groups("")
-    if (sign == "(") != bool(closing_bracket) or re.search(r"\d", unit):
+    if (sign == "(") != bool(closing_bracket) or DIGIT.search(unit):
         return None
-    if decimal_mark == ",":
-        digits = re.sub(r"[^\d,]", "", digits).replace(",", ".")
-    else:
-        digits = re.sub(r"[^\d.]", "", digits)
+    digits = THOUSANDS_MARK[decimal_mark].sub("", digits).replace(",", ".")
     number = float(digits + exponent)
     if sign.strip("+") or inner_sign:
         number = -number
     return number, text_unit(currency + unit)
-
-
-def _hours(hours: int, minutes: int, seconds: float) -> float:
-    return hours + minutes / 60 + seconds / SECONDS_PER_HOUR

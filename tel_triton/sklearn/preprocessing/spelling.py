@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Hashable
-from contextlib import suppress
 from typing import Any
 from unicodedata import normalize
 
@@ -13,12 +12,15 @@ from .frames import EXACT_INTEGER_LIMIT
 def normal_form(value: Any) -> Hashable:
     """Returns a key that ignores case, spacing and Unicode form. For a number it is a float."""
     text = " ".join(normalize("NFKC", str(value)).casefold().split())
-    with suppress(ValueError):
+    # This spares most words the cost of an exception.
+    if text[:1].isalpha():
+        return text
+    try:
         number = float(text)
-        # Longer codes stay text, because as floats they would collide.
-        if abs(number) < EXACT_INTEGER_LIMIT:
-            return number
-    return text
+    except ValueError:
+        return text
+    # Longer codes stay text, because as floats they would collide.
+    return number if abs(number) < EXACT_INTEGER_LIMIT else text
 
 
 def commonest_first(counts: Counter[Any]) -> list[Any]:

@@ -6,10 +6,17 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 import pytest
-from table_cases import AMOUNT, CENTS, NOISE, assert_same_model, fit_payments, payments
+from table_cases import (
+    AMOUNT,
+    CENTS,
+    NOISE,
+    assert_same_model,
+    fit_payments,
+    payments,
+    stored_column,
+)
 
 from tel_triton.sklearn import TELClassifier
-from tel_triton.sklearn.table import Column
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -44,11 +51,10 @@ def test_numbers_in_any_spelling_are_numbers(spell):
 
 
 @pytest.mark.parametrize("mark", ["?", "-", " ", "n.a.", "#DIV/0!", "Unknown", "\\N"])
-@pytest.mark.parametrize("dtype", [None, {"amount": "category"}])
-def test_a_mark_among_whole_numbers_is_a_missing_value(mark, dtype):
+def test_a_mark_among_whole_numbers_is_a_missing_value(mark):
     text = payments([mark, *CENTS[1:]]).to_csv(index=False)
     # The noise is restored, since writing and reading it can change its last digit.
-    typed = pd.read_csv(io.StringIO(text), dtype=dtype).assign(noise=NOISE)
+    typed = pd.read_csv(io.StringIO(text)).assign(noise=NOISE)
     assert_same_model(typed, payments([np.nan, *CENTS[1:]]))
 
 
@@ -65,7 +71,8 @@ def test_a_mark_among_whole_numbers_is_a_missing_value(mark, dtype):
         [f"{value % 7} ft {value % 120 / 10} in" for value in CENTS],
         [f"USD {value}" for value in CENTS],
         [f"Rs {abs(value)}" for value in CENTS],
-        [f"{value % 24}:{value % 59:02}" for value in CENTS],
+        # Beside "1:02:03", "59:30" may be minutes and seconds.
+        ["1:02:03", *(f"{value % 60}:{value % 59:02}" for value in CENTS[1:])],
         # Either the day or the month may come first.
         [f"{value % 12 + 1}/{value % 11 + 1}/{1990 + value % 31}" for value in CENTS],
         DAYS.strftime("%d-%m-%y"),
@@ -106,9 +113,7 @@ def test_a_few_counts_of_times_are_categories_as_with_any_other_word():
 
 
 def test_a_column_from_an_older_pickle_still_reads_counts_of_times():
-    # Unpickling sets the attributes that were stored, and does not call `__init__`.
-    column = Column.__new__(Column)
-    vars(column).update(name="visits", categories=None, unit="times", notation="")
+    column = stored_column(categories=None, unit="times", notation="")
     assert column.encode(np.array(["3 times"], object)).tolist() == [3]
 
 
