@@ -20,7 +20,7 @@ from .dates import read_date, read_duration
 from .frames import Table
 from .quantities import DATE, DURATION, read_number, text_unit
 from .spelling import normal_form
-from .thousands import POINT_FOR_THOUSANDS, find_doubtful_value
+from .thousands import NUMBERS_NEED_CHECK, POINT_FOR_THOUSANDS, find_doubtful_value
 
 # The code of a category that training says nothing about.
 UNKNOWN = -1
@@ -70,7 +70,7 @@ class Column:
                 in two ways.
         """
         if self.categories is None and not self.unit and are_numbers(values):
-            if self.points:
+            if self.points in NUMBERS_NEED_CHECK:
                 self._check_points(values, has_integer_dtype)
             return values.astype(float)
         indices, distinct = factorize(self.name, values)
@@ -215,7 +215,10 @@ def to_matrix(table: Table, columns: Sequence[Column]) -> ndarray:
         ValueError: if a value is infinite, or cannot be read as its column was in `fit`.
     """
     is_numeric_array = isinstance(table.columns, ndarray) and table.columns.dtype.kind in "iuf"
-    needs_reading = (c.unit or c.points or c.categories is not None for c in columns)
+    needs_reading = (
+        column.unit or column.categories is not None or column.points in NUMBERS_NEED_CHECK
+        for column in columns
+    )
     if is_numeric_array and not any(needs_reading):
         matrix = np.asarray(table.columns, float).T
     else:

@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from .quantities import read_number
+from .quantities import is_missing_mark, read_number
 
 # What a column's text showed about points. Pickles hold these values.
 # It had text such as "1.250.000", part of which a reader of files takes for floats.
 POINT_FOR_THOUSANDS = "thousands"
-# It had decimal commas, and no point.
+# It had no point, and no comma between thousands.
 POINT_UNSEEN = "unseen"
 # Every number had three digits after its point, which was taken for a decimal one.
 POINT_IN_DOUBT = "in doubt"
+# After these, a number may be in doubt too, and not only text.
+NUMBERS_NEED_CHECK = (POINT_FOR_THOUSANDS, POINT_IN_DOUBT)
 
 POINT_BEFORE_THREE_DIGITS = re.compile(r"\D*[1-9]\d{0,2}\.\d{3}\D*")
 # Amounts that start with these signs never have a decimal comma before three digits.
@@ -48,6 +50,8 @@ def find_use_of_points(texts: Sequence[str], notation: str) -> str:
         if any("." in text and "," not in text for text in numbers):
             return POINT_FOR_THOUSANDS
         return "" if has_points else POINT_UNSEEN
+    if notation == "" and numbers and not has_points:
+        return POINT_UNSEEN
     if notation == "" and has_points and _may_have_decimal_commas(texts):
         return POINT_IN_DOUBT
     return ""
@@ -65,10 +69,7 @@ def find_doubtful_value(values: Sequence[Any] | ndarray, points: str) -> Any | N
     is_numeric = isinstance(values, ndarray) and values.dtype != object
     texts = [] if is_numeric else [value for value in values if isinstance(value, str)]
     if points == POINT_UNSEEN:
-        with_point = [text for text in texts if "." in text]
-        is_settled = any(re.search(r"\.\d{3}[.,]\d", text) for text in with_point)
-        doubtful = filter(POINT_BEFORE_THREE_DIGITS.fullmatch, with_point)
-        return None if is_settled else next(doubtful, None)
+        return _find_unexplained_point(texts)
 
     # After "850.000" alone, the place of "900" or of 850000 depends on what the point meant.
     whole = [text for text in texts if "." not in text and re.search(r"[1-9]", text)]
@@ -81,6 +82,14 @@ def find_doubtful_value(values: Sequence[Any] | ndarray, points: str) -> Any | N
 
 def _may_have_decimal_commas(texts: Sequence[str]) -> bool:
     return all(read_number(text, ",") for text in texts)
+
+
+def _find_unexplained_point(texts: Sequence[str]) -> str | None:
+    """A text such as "1.200", unless one such as "1.200,5" or "1.25" shows what points mean."""
+    with_point = [text for text in texts if "." in text and not is_missing_mark(text)]
+    if all(POINT_BEFORE_THREE_DIGITS.fullmatch(text) for text in with_point):
+        return next(iter(with_point), None)
+    return None
 
 
 def _numbers_among(values: Sequence[Any] | ndarray, types: tuple[type, ...]) -> ndarray:

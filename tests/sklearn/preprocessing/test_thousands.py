@@ -77,6 +77,7 @@ def test_the_advice_for_a_mark_in_doubt_works():
     ("fitted", "predicted"),
     [
         (["12,5", "3,125"], ["3.125"]),
+        (["$900", "$950"], ["$1.250"]),
         (["850.000 €", "12.500 €"], ["900 €"]),
         (["850.000 €", "12.500 €"], [850_000]),
         (["850.000", "12.500"], [850_000]),
@@ -89,6 +90,7 @@ def test_a_value_that_needs_what_fit_never_saw_is_refused(fitted, predicted):
 
 def test_later_rows_may_settle_a_point_themselves():
     assert read_column(["12,5", "3,125"], ["1.200", "1.200,5"]) == [1200, 1200.5]
+    assert read_column(["$900", "$950"], ["$1.250", "$1.25"]) == [1.25, 1.25]
     assert read_column(["$3.499", "$2.999"], ["$4", "$3.5"]) == [4, 3.5]
     assert read_column(["3.499", "2.999"], [4.0, 1200.5]) == [4, 1200.5]
 
