@@ -22,7 +22,7 @@ from torch import Tensor
 from ..problem import NO_GRADIENTS, Gradients, NeedsGrad, Problem, SavedTensors, Shape, sum_dtype
 from . import guard, passes, probe, tape_size
 from .dense.launcher import DenseLauncher
-from .dense.plan import HELD_FRACTIONS
+from .dense.plan import FULL_HEIGHT, HELD_FRACTIONS
 from .guard import Verdict
 from .passes import Algorithms
 from .runtime import replay
@@ -32,14 +32,16 @@ from .runtime.job import Job, if_within
 from .sparse import sparse_grad
 from .sparse.launcher import SparseLauncher
 
-# The depth of two whole tiers of the dense algorithm's blocks.
-DEEP = 12
+# The depth of two whole tiers of the dense algorithm's blocks. It follows from their size, and is
+# not tuned. The thresholds that are tuned, such as `probe_depth`, are in `Settings`.
+TWO_TIER_DEPTH = 2 * FULL_HEIGHT
 # Past that depth, the most that one tree's gradients may take in float64. The sparse algorithm must
 # find room for them beside the dense algorithm's tape.
 MAX_TREE_BYTES = 16 * 10**6
 # So few rows do not fill a tile, and packing the trees is then most of the dense algorithm's work.
 FEW_ROWS = 63
-# Each tile of streamed rows adds to the splits' gradients, and longer sums would be inexact.
+# A limit for accuracy, not for speed. Each tile of streamed rows adds to the splits' gradients, and
+# longer sums would be inexact.
 MAX_STREAMED_ROWS = 2**18
 
 ONLY_GRAD_X = NeedsGrad(x=True, split_weight=False, leaf_weight=False, split_bias=False)
@@ -133,11 +135,14 @@ def memo_like(problem: Problem, name: str) -> SavedTensors:
 
 
 class Rule(Enum):
-    """Which algorithms a layer launches, for each number of rows."""
+    """Which algorithms a layer launches, for each number of rows.
+
+    Under any rule, rows that are too many to stream accurately take the sparse algorithm alone.
+    """
 
     SPARSE = auto()
     DENSE = auto()
-    # Both for up to FEW_ROWS rows, and the dense algorithm alone for more.
+    # Both for up to FEW_ROWS rows, and the dense algorithm alone for more. It never streams.
     PROBE_FEW_ROWS = auto()
     # Both for rows that `_suits_probe`, and the sparse algorithm alone for more.
     PROBE = auto()
@@ -174,9 +179,9 @@ def _rule_for(job: Job, name: str) -> tuple[Rule, DenseLauncher | None]:
 
     dense = DenseLauncher(job)
     depth = job.shape.depth
-    if depth >= DEEP and not dense.has_lists:
+    if depth >= TWO_TIER_DEPTH and not dense.has_lists:
         return Rule.SPARSE, None
-    if depth > DEEP and dense.sparse_beside.tree_bytes > MAX_TREE_BYTES:
+    if depth > TWO_TIER_DEPTH and dense.sparse_beside.tree_bytes > MAX_TREE_BYTES:
         return Rule.SPARSE, None
 
     # Tensor cores may do every node sooner than the sparse algorithm does a single path.
@@ -200,9 +205,11 @@ def _fitting_rule_for(job: Job, name: str) -> tuple[Rule, DenseLauncher | None]:
             break
         # Narrower kernels would not suit these rows either, so nothing need be compiled.
         are_rows_known = type(job.shape.rows) is int
-        is_deep_probe = rule is Rule.PROBE and job.shape.depth > DEEP
-        if is_deep_probe and are_rows_known and not _suits_probe(dense):
-            break
+        is_deep_probe = rule is Rule.PROBE and job.shape.depth > TWO_TIER_DEPTH
+        if is_deep_probe and are_rows_known:
+            _, uses_dense = _apply_rule(rule, dense)
+            if not uses_dense:
+                break
         fault = guard.fit_fault(dense, is_gated=rule is Rule.PROBE)
         if fault is None:
             return rule, dense
@@ -219,33 +226,29 @@ def _apply_rule(rule: Rule, dense: DenseLauncher | None) -> tuple[int, int]:
     """
     if dense is None:
         return 1, 0
+    rows = dense.job.shape.rows
+    is_accurate = if_within(rows, MAX_STREAMED_ROWS) if dense.streams else 1
     if rule is Rule.DENSE:
-        return 0, 1
+        return 1 - is_accurate, is_accurate
     if rule is Rule.PROBE_FEW_ROWS:
-        return if_within(dense.job.shape.rows, FEW_ROWS), 1
-    return 1, _suits_probe(dense)
+        return if_within(rows, FEW_ROWS), 1
+    # The product of two such numbers is their "and".
+    return 1, is_accurate * _suits_probe(dense)
 
 
 def _suits_probe(dense: DenseLauncher) -> int:
-    """Return 1 if the job has few enough rows for the probe to be offered the dense algorithm.
-
-    Otherwise return 0. The conditions are each 1 or 0 too, so their product is their "and".
-    """
-    shape = dense.job.shape
-    suits = 1
-    if dense.streams:
-        suits *= if_within(shape.rows, MAX_STREAMED_ROWS)
-    if shape.depth > DEEP:
-        # The idle launches of several chunks would take longer than a walk through hard trees.
-        # Only a job of one chunk has a tape.
-        suits *= smaller(1, dense.tape_bytes)
-    return suits
+    """Return 1 if the job has few enough rows for the probe to be worth its launches, or else 0."""
+    if dense.job.shape.depth <= TWO_TIER_DEPTH:
+        return 1
+    # The idle launches of several chunks would take longer than a walk through hard trees. Only a
+    # job of one chunk has a tape.
+    return smaller(1, dense.tape_bytes)
 
 
 def _prefers_dense_gradients(problem: Problem, tape: Tensor | None, tape_bytes: int) -> bool:
     """Return whether a layer that launches both algorithms should skip row-sparse gradients."""
     # Shallow trees have few weights to pass over.
-    if problem.shape.depth < DEEP:
+    if problem.shape.depth < TWO_TIER_DEPTH:
         return True
     # A large tape leaves no room to list the gradients' terms.
     if tape_bytes > tape_size.MAX_SPARSE_TAPE_BYTES:
@@ -282,8 +285,8 @@ def _run(
     if verdict is not Verdict.PASSED:
         assert algorithms.dense is not None
         if verdict is Verdict.POSTPONED and needs_grad is None and tape is not None:
-            # This forward is only for its tape. Backward will read that if it runs outside the
-            # CUDA graph, and passes its own check.
+            # Fill the tape anyway: a backward outside the CUDA graph may pass its check and read
+            # it. This y is discarded.
             run_pass()
         fallback = Algorithms(algorithms.dense.sparse_beside, None)
         return passes.run(fallback, problem, None, grad_y, needs_grad)

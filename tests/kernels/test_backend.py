@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from cases import use_settings
 
 import tel_triton as tel
 
@@ -10,6 +11,10 @@ pytest.importorskip("triton")
 DENSE = {"dense"}
 SPARSE = {"sparse"}
 BOTH = DENSE | SPARSE
+
+
+def launched_algorithms(launches, suffix):
+    return {each.name.removesuffix(suffix) for each in launches if each.name.endswith(suffix)}
 
 
 @pytest.mark.parametrize(
@@ -38,10 +43,20 @@ BOTH = DENSE | SPARSE
 )
 def test_the_algorithms_for_each_shape(shape, routing, expected, dry_step, dry_launches):
     dry_step(shape, routing=tel.Routing.named(routing))
+    assert launched_algorithms(dry_launches, "_forward_kernel") == expected
+    assert launched_algorithms(dry_launches, "_backward_kernel") == expected
     names = [launch.name for launch in dry_launches]
-    for suffix in ("_forward_kernel", "_backward_kernel"):
-        assert {name.removesuffix(suffix) for name in names if name.endswith(suffix)} == expected
     assert ("probe" in names) == (expected == BOTH)
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(2**18, DENSE), (2**18 + 1, SPARSE)])
+def test_no_tuning_streams_more_rows_than_is_accurate(
+    rows, expected, dry_step, dry_launches, monkeypatch
+):
+    # With this setting, the dense algorithm always counts as the faster.
+    use_settings(monkeypatch, dense_share=0)
+    dry_step((rows, 200, 8, 1, 8))
+    assert launched_algorithms(dry_launches, "_backward_kernel") == expected
 
 
 def test_precision_follows_pytorch(dry_step, dry_launches):

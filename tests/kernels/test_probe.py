@@ -77,7 +77,7 @@ def test_backward_follows_the_choice_that_wrote_its_tape():
 
 @pytest.mark.parametrize(("gamma", "lists_terms"), [(HARD, True), (SOFT, False)])
 def test_row_sparse_gradients_follow_its_choice(gamma, lists_terms, monkeypatch):
-    monkeypatch.setattr(backend, "DEEP", 8)
+    monkeypatch.setattr(backend, "TWO_TIER_DEPTH", 8)
     weight_gradients = Mock(wraps=sparse_grad.weight_gradients)
     monkeypatch.setattr(sparse_grad, "weight_gradients", weight_gradients)
     tensors = make(5, 4, 2, 1, 8)
