@@ -18,8 +18,8 @@ from .dense.launcher import DenseLauncher
 from .dense.plan import MATMUL_BYTES
 from .sparse.launcher import SparseLauncher
 
-# With tapes that are this small together, the scratch of both algorithms is sure to fit.
-SMALL_TAPES_BYTES = WORKSPACE_BYTES // 8
+# If the two algorithms need no more tape than this together, the scratch of both is sure to fit.
+SMALL_TAPE_BYTES = WORKSPACE_BYTES // 8
 
 # The sparse algorithm's gate, and the dense algorithm's.
 Gates = Sequence[Tensor | None]
@@ -39,10 +39,10 @@ class Algorithms(NamedTuple):
             return False
         if dense and not dense.is_replayable:
             return False
-        if not (sparse and dense) or sparse.tape_bytes + dense.tape_bytes <= SMALL_TAPES_BYTES:
+        if not (sparse and dense) or sparse.tape_bytes + dense.tape_bytes <= SMALL_TAPE_BYTES:
             return True
         # With row lists there is no plain matrix product, so the sparse algorithm's parts can have
-        # its room. Its backward also needs a tape, and half as much for the masses.
+        # its room. Its backward also needs tracks of its own, and half as much for the masses.
         return (
             dense.has_lists
             and sparse.part_bytes <= MATMUL_BYTES

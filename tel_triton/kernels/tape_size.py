@@ -1,4 +1,4 @@
-"""The size of the tape, the one buffer that forward saves for backward.
+"""The size of the tape, the one buffer that forward leaves for backward.
 
 torch.compile asks for this size with a symbolic number of rows, and a branch on the rows would tie
 the compiled graph to them. So a condition on the rows is an *indicator* here, an integer that is 1

@@ -93,7 +93,7 @@ def test_a_backward_outside_the_capture_finds_its_tape_written(deterministic):
 
 def test_a_kernel_that_does_not_compile_gives_a_warning_and_the_right_result(monkeypatch):
     def launch_or_fail(kernel, *arguments, **named):
-        is_backward = "MERGE" in named
+        is_backward = "MERGE_FORMULA" in named
         is_only_listed = replay._collected.get() is not None
         if is_backward and not is_only_listed:
             raise RuntimeError("PassManager::run failed")
@@ -106,7 +106,7 @@ def test_a_kernel_that_does_not_compile_gives_a_warning_and_the_right_result(mon
 
 
 # Both passes have the first formula, and only backward has the second.
-@pytest.mark.parametrize("formula", ["SPLIT", "MERGE"])
+@pytest.mark.parametrize("formula", ["SPLIT_FORMULA", "MERGE_FORMULA"])
 def test_a_wrong_kernel_gives_a_warning_and_the_right_result(formula, monkeypatch):
     wrong_launches = []
 

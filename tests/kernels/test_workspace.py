@@ -87,7 +87,7 @@ def test_many_large_trees_have_32_bit_offsets_and_save_their_tape(dry_step, dry_
     for arguments in backwards:
         tree_elements = arguments["FEATURES"] << arguments["DEPTH"]
         assert arguments["group_trees"] * tree_elements < 2**31
-    assert backwards[-1]["has_saved_tape"]
+    assert backwards[-1]["has_tape"]
 
 
 def test_a_chunk_that_is_mostly_row_lists_leaves_room_for_long_rounds(

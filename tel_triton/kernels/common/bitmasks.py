@@ -1,4 +1,4 @@
-"""Two bit masks that say which parts of a buffer hold anything, so that the rest is never read.
+"""Two bit masks that say which regions of a buffer hold anything, so the rest is never read.
 
 *Marks* are the dense algorithm's. A row has a bit for each block, which is set if the row reaches
 it. `sums.py` adds only the partial sums that are marked.

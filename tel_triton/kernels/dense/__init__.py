@@ -16,8 +16,8 @@ and then several trees share a block. For example, trees of depth 8:
     last tier,   /\  /\  /\  /\      ...     4 blocks for each tree, and for each block
     height 6    /__\/__\/__\/__\             a list of the rows that reach it
 
-A kernel is launched once for each tier. A program owns one block, and loops over *tiles* of 64
-rows. Each matrix below is one tile's. Forward goes down the tiers:
+A kernel is launched once for each tier. A program takes some of one block's rows, in *tiles* of 64,
+and other programs take the rest. Each matrix below is one tile's. Forward goes down the tiers:
 
     logits      = x @ split.T + bias                 [64 rows, 64 splits]
     probability = descend(logits, root)              [64 rows, 64 leaves]
@@ -55,9 +55,10 @@ group       Trees whose outputs are computed together: all of them with `sum_tre
             one tree, or those that share a block.
 piece       One of up to three bfloat16 numbers that add up to a float32.
 packed      Cut into pieces and padded, as [rows, pieces, width].
-share       One block's contribution to y or to grad_x.
+part        One block's contribution to y or to grad_x.
+pitch       The width of a part or of grad_x in memory. It is padded to a multiple of 4.
 chunk       The rows and trees that fit the workspace at once. Most jobs are one chunk.
-tape        The one allocation that holds all the buffers that forward keeps for backward.
+tape        The one buffer that forward leaves for backward. `Plan.forward_buffers` lie in it.
 round       One launch of a deterministic backward, over some blocks and rows.
 gate        The probe's verdict, in device memory. A kernel exits at once if the probe has chosen
             the sparse algorithm.

@@ -27,20 +27,23 @@ from .tiles import (
 
 @jit_kernel
 def dense_backward_kernel(
-    # The probe's gate or None, and the width of the band.
+    # The probe's gate, or None to run in any case.
     gate_ptr: tl.tensor,
+    # The width of the band.
     gamma_ptr: tl.tensor,
-    # The splits. If they are fused: packed x, and the tier's packed splits.
+    # Fused splits: packed x.
     x_ptr: tl.tensor,
+    # Fused splits: the tier's packed splits.
     split_ptr: tl.tensor,
-    # If they are unfused: x @ split.T, as [rows, split_stride].
+    # Unfused splits: x @ split.T, as [rows, split_stride].
     logit_ptr: tl.tensor,
-    # In either case: the biases, [columns].
+    # The biases, [columns].
     bias_ptr: tl.tensor,
     # The probability with which each row enters each block. See tiers.py.
     root_ptr: tl.tensor,
-    # The row lists and their counts, or None if each block takes every row. See row_lists.py.
+    # The row lists, or None if each block takes every row. See row_lists.py.
     list_ptr: tl.tensor,
+    # The tiles in each segment of those lists.
     count_ptr: tl.tensor,
     # Last tier with fused leaves: the packed leaves.
     leaf_ptr: tl.tensor,
@@ -54,70 +57,89 @@ def dense_backward_kernel(
     root_value_ptr: tl.tensor,
     # Upper tier: forward's marks, which say which of the children's values were stored.
     mark_ptr: tl.tensor,
-    # For each column, its split's and its leaf's number among those of all trees, or -1.
+    # For each column, the number of its split among those of all trees, or -1.
     split_map_ptr: tl.tensor,
+    # The same for its leaf.
     leaf_map_ptr: tl.tensor,
     # Unfused splits: the logits' gradient goes to [rows, SUM_ORDER, split_stride], for a matmul.
     grad_logit_ptr: tl.tensor,
-    # The zeroed sums to add to: [rows, pitch], [splits, FEATURES], [leaves, OUTPUTS] and [splits].
-    # Each is None if it is not needed, or if a matmul computes it.
+    # The next four are zeroed sums to add to. Each is None if it is not needed, or if a matmul
+    # computes it. This is [rows, pitch], where the pitch is FEATURES padded to a multiple of 4.
     grad_x_ptr: tl.tensor,
+    # [splits, FEATURES].
     grad_split_ptr: tl.tensor,
+    # [leaves, OUTPUTS].
     grad_leaf_ptr: tl.tensor,
+    # [splits].
     grad_bias_ptr: tl.tensor,
-    # The rows of x, those padded to whole tiles, the columns of all tiers, and the last tier's.
+    # The rows of x.
     rows: tl.tensor,
+    # The rows padded to whole tiles, which each block has in a buffer [blocks, rows]. The suffix
+    # lets Triton assume a multiple of 16: see runtime/jit.py.
     block_stride: tl.tensor,
+    # The columns of all tiers.
     split_stride: tl.tensor,
+    # The columns of the last tier.
     leaf_stride: tl.tensor,
-    # The launch's blocks, the most tiles that a program takes, and the blocks in each group.
+    # The launch's first block, counted within the tier.
     first_block: tl.tensor,
+    # How many blocks the launch has.
     blocks: tl.tensor,
+    # The most tiles that a program takes.
     program_tiles: tl.tensor,
+    # The last tier's blocks in each group.
     group_blocks: tl.tensor,
-    # If DETERMINISTIC: the round's first tile, and the tiles in a segment of the row lists.
+    # If DETERMINISTIC: the round's first tile.
     first_tile: tl.tensor,
+    # If DETERMINISTIC: the tiles in a segment of the row lists.
     segment_tiles: tl.tensor,
-    # Fused splits: the features, the `Packing` of x and of the splits, and whether those are
-    # streamed.
+    # The width of x, without padding.
     FEATURES: tl.constexpr,
-    X: tl.constexpr,
-    SPLITS: tl.constexpr,
+    # Fused splits: the formats of the packed matrices.
+    X_PACKING: tl.constexpr,
+    SPLIT_PACKING: tl.constexpr,
+    # Whether the splits are streamed.
     STREAMS: tl.constexpr,
-    # Fused leaves: a tree's outputs, the trees with outputs of their own in a block, and the
-    # `Packing` of the leaves and of grad_y.
+    # Fused leaves: a tree's outputs.
     OUTPUTS: tl.constexpr,
+    # The trees in a block that have outputs of their own, or 1.
     GROUP: tl.constexpr,
-    LEAVES: tl.constexpr,
-    GRAD_Y: tl.constexpr,
-    # The height of the tier's subtrees, whether it is the top tier, and the routing's formulas.
+    # Fused leaves: the formats of the packed matrices.
+    LEAF_PACKING: tl.constexpr,
+    GRAD_Y_PACKING: tl.constexpr,
+    # The height of the tier's subtrees.
     HEIGHT: tl.constexpr,
+    # Whether this is the top tier.
     IS_TOP: tl.constexpr,
-    SPLIT: tl.constexpr,
-    MERGE: tl.constexpr,
-    # The order of the products for logits and values, and of those for gradients. See bf16x3.py.
+    # The routing's arithmetic. See routing.py.
+    SPLIT_FORMULA: tl.constexpr,
+    MERGE_FORMULA: tl.constexpr,
+    # The order of the products for logits and values. See bf16x3.py.
     ORDER: tl.constexpr,
+    # The order of the products for the gradients.
     SUM_ORDER: tl.constexpr,
     # Whether the launch is a round, in which no two programs write one address.
     DETERMINISTIC: tl.constexpr,
-    # The widths of the two accumulators for the weights' gradients. See `_add_outer_products`.
+    # The widths of the accumulators for the weights' gradients. See `_add_outer_products`.
     GRAD_SPLIT_WIDTH: tl.constexpr,
     GRAD_LEAF_WIDTH: tl.constexpr,
-    # For speed alone: whether x stays in registers for its products, whether stage 3 ends the
-    # loop instead, and whether to start before the previous kernel has ended.
+    # For speed alone: whether x stays in registers for its products.
     X_IN_REGISTERS: tl.constexpr,
+    # For speed alone: whether stage 3 is put off to the end of the loop.
     LEAVES_LAST: tl.constexpr,
+    # For speed alone: whether to start before the previous kernel has ended.
     OVERLAPS: tl.constexpr,
 ) -> None:
     """Compute the gradients that come from the blocks of one tier.
 
-    A program owns one block and up to `program_tiles` tiles of its rows. For each tile it routes
-    down again, finds the leaves' values, and merges those back up, which gives the logits'
-    gradient. It adds to grad_x tile by tile. It sums the gradients of the weights that it holds in
-    registers, and adds those to memory once, at the end.
+    A program takes up to `program_tiles` tiles of one block's rows. For each tile it routes down
+    again, finds the leaves' values, and merges those back up, which gives the logits' gradient. It
+    adds to grad_x tile by tile. It sums the gradients of the weights that it holds in registers,
+    and adds those to memory once, at the end.
 
-    Programs add to the same gradients with atomics, unless the launch is DETERMINISTIC. Then each
-    block stores its own share of grad_x, in [blocks, the round's rows, pitch], and each program
+    Several programs share a block, so they add to its weights' gradients with atomics. Several
+    blocks share a row, so the same goes for grad_x. If the launch is DETERMINISTIC, each block
+    instead stores its own part of grad_x, in [blocks, the round's rows, pitch], and each program
     adds to its own copy of the weights' gradients, in [programs · 64, width].
 
     A pointer that a launch does not use is None. Each test of one, like each test of a constant, is
@@ -145,20 +167,20 @@ def dense_backward_kernel(
     bias = tl.load(bias_ptr + column)
     scale = load_scale(gamma_ptr)
     if HOLDS_SPLITS:
-        split = load_rows(split_ptr, column, SPLITS)
+        split = load_rows(split_ptr, column, SPLIT_PACKING)
         grad_split = tl.zeros([GRAD_SPLIT_WIDTH, SIZE], tl.float32)
         split_slices = slices(split[0])
     if HOLDS_LEAVES:
-        leaf = load_rows(leaf_ptr, column, LEAVES)
+        leaf = load_rows(leaf_ptr, column, LEAF_PACKING)
         grad_leaf = tl.zeros([GRAD_LEAF_WIDTH, SIZE], tl.float32)
         group = number // group_blocks
-        grad_y_ptr += group * block_stride * (GRAD_Y.pieces * GRAD_Y.width)
+        grad_y_ptr += group * block_stride * (GRAD_Y_PACKING.pieces * GRAD_Y_PACKING.width)
     has_nan = has_nan_split(bias)
     if grad_x_ptr is not None and DETERMINISTIC:
-        # Move to where row 0 would be in this block's share.
-        share = number - first_block
+        # Move to where row 0 would be in this block's part.
+        block_in_round = number - first_block
         round_tiles = tl.num_programs(0) // blocks * program_tiles
-        grad_x_ptr += (share * round_tiles - first_tile) * (SIZE * X_PITCH)
+        grad_x_ptr += (block_in_round * round_tiles - first_tile) * (SIZE * X_PITCH)
     # [warps, rows of threads, columns]. Each thread sums its own two rows, so the loop needs no
     # shuffle.
     grad_bias = tl.zeros([4, 8, SIZE], tl.float32)
@@ -170,27 +192,29 @@ def dense_backward_kernel(
 
         # 1. logits = x @ split.T + bias
         if HOLDS_SPLITS:
-            x = load_rows(x_ptr, row, X)
+            x = load_rows(x_ptr, row, X_PACKING)
             operand = in_registers(x) if X_IN_REGISTERS else x
-            logits = held_logits(operand, split, split_slices, bias, X, ORDER, SUM_ORDER)
+            logits = held_logits(operand, split, split_slices, bias, X_PACKING, ORDER, SUM_ORDER)
         elif STREAMS:
             logits = streamed_logits(
-                x_ptr, split_ptr, bias, block, row, X, SPLITS, ORDER, SUM_ORDER
+                x_ptr, split_ptr, bias, block, row, X_PACKING, SPLIT_PACKING, ORDER, SUM_ORDER
             )
         else:
             logits = unfused_logits(logit_ptr, bias, block, tile, split_stride)
 
         # 2. Route down to the leaves.
         root = load_root(root_ptr, block, row, is_row, IS_TOP)
-        positions, probabilities = descend(logits, scale, root, has_nan, HEIGHT, SPLIT)
+        positions, probabilities = descend(logits, scale, root, has_nan, HEIGHT, SPLIT_FORMULA)
 
         # 3. grad_leaf += grad_y.T @ probability
         if HOLDS_LEAVES:
-            grad_y = _load_grad_y(grad_y_ptr, row, GRAD_Y)
+            grad_y = _load_grad_y(grad_y_ptr, row, GRAD_Y_PACKING)
         if grad_leaf_ptr is not None:
             probability = to_pieces(to_columns(probabilities[-1]), SUM_ORDER)
         if grad_leaf_ptr is not None and not LEAVES_LAST:
-            grad_leaf = _add_outer_products(grad_leaf, grad_y, probability, grad_y_ptr, row, GRAD_Y)
+            grad_leaf = _add_outer_products(
+                grad_leaf, grad_y, probability, grad_y_ptr, row, GRAD_Y_PACKING
+            )
 
         # 4. values = grad_y @ leaf.T. The last tier divides them by gamma, so that stage 5 gives
         # the gradient of the logits, and not of the positions.
@@ -202,7 +226,9 @@ def dense_backward_kernel(
             values = load_child_values(child_value_ptr, mark_ptr, block, tile, row)
 
         # 5. Merge the values up to the root.
-        grad_slots, root_value = ascend(values, positions, probabilities, root, HEIGHT, MERGE)
+        grad_slots, root_value = ascend(
+            values, positions, probabilities, root, HEIGHT, MERGE_FORMULA
+        )
         if root_value_ptr is not None:
             store_root_value(root_value_ptr, root_value, block, tile)
         grad_logits = to_columns(grad_slots)
@@ -213,23 +239,32 @@ def dense_backward_kernel(
         grad_bias += tl.sum(tl.reshape(grad_logits, [4, 2, 8, SIZE]), 1)
         grad_pieces = to_pieces(grad_logits, SUM_ORDER)
         if HOLDS_SPLITS:
-            # The fence of grad_split's product would wait for grad_x's atomics, so it is better
-            # first. With more than one piece, though, it would then spill.
+            # A product starts with a fence, which would wait for grad_x's atomics. So with one
+            # piece, grad_split's product comes before them. With more pieces that order would
+            # spill registers, so it comes after.
             if grad_split_ptr is not None and SUM_ORDER == 1:
-                grad_split = _add_outer_products(grad_split, x, grad_pieces, x_ptr, row, X)
+                grad_split = _add_outer_products(grad_split, x, grad_pieces, x_ptr, row, X_PACKING)
             if grad_x_ptr is not None:
                 _add_to_grad_x(grad_x_ptr, grad_pieces, split, block, tile, X_PITCH, DETERMINISTIC)
             if grad_split_ptr is not None and SUM_ORDER > 1:
-                grad_split = _add_outer_products(grad_split, x, grad_pieces, x_ptr, row, X)
+                grad_split = _add_outer_products(grad_split, x, grad_pieces, x_ptr, row, X_PACKING)
         elif STREAMS:
-            for feature in range(0, X.width, SIZE):
+            for feature in range(0, X_PACKING.width, SIZE):
                 if grad_x_ptr is not None:
-                    part = load_columns(split_ptr, column, feature + tl.arange(0, SIZE), SPLITS)
+                    span = feature + tl.arange(0, SIZE)
+                    weights = load_columns(split_ptr, column, span, SPLIT_PACKING)
                     _add_to_grad_x(
-                        grad_x_ptr, grad_pieces, part, block, tile, X_PITCH, DETERMINISTIC, feature
+                        grad_x_ptr,
+                        grad_pieces,
+                        weights,
+                        block,
+                        tile,
+                        X_PITCH,
+                        DETERMINISTIC,
+                        feature,
                     )
                 if grad_split_ptr is not None:
-                    addend = _streamed_grad_split(x_ptr, grad_pieces, row, feature, X)
+                    addend = _streamed_grad_split(x_ptr, grad_pieces, row, feature, X_PACKING)
                     split_row = _gradient_rows(split_map_ptr, block, DETERMINISTIC)
                     _add_to_grad_split(grad_split_ptr, addend, split_row, feature, FEATURES)
         elif grad_logit_ptr is not None:
@@ -240,7 +275,9 @@ def dense_backward_kernel(
         bias = tl.load(bias_ptr + column)
         # Stage 3, if it was put off.
         if grad_leaf_ptr is not None and LEAVES_LAST:
-            grad_leaf = _add_outer_products(grad_leaf, grad_y, probability, grad_y_ptr, row, GRAD_Y)
+            grad_leaf = _add_outer_products(
+                grad_leaf, grad_y, probability, grad_y_ptr, row, GRAD_Y_PACKING
+            )
 
     # 7. Add the program's sums to the weights' gradients.
     split_row = _gradient_rows(split_map_ptr, block, DETERMINISTIC)
@@ -248,24 +285,27 @@ def dense_backward_kernel(
         leaf_row = _gradient_rows(leaf_map_ptr, block, DETERMINISTIC)[:, None]
     grad_bias = tl.sum(tl.sum(grad_bias, 1), 0)
     if grad_split_ptr is not None and HOLDS_SPLITS:
-        grad_split = _unstacked(grad_split, X)
+        grad_split = _unstacked(grad_split, X_PACKING)
         _add_to_grad_split(grad_split_ptr, grad_split, split_row, 0, FEATURES)
-        if X.width > FEATURES:
-            # The compiler then drops the loop's own sum for the bias, and its 16 registers.
+        if X_PACKING.width > FEATURES:
+            # The padding of x starts with a column of ones, whose weight's gradient is the bias's.
+            # With the loop's own sum unused, the compiler drops it, which frees 16 registers.
             grad_bias = _gradient_of_ones(grad_split, FEATURES)
     if grad_bias_ptr is not None:
         tl.atomic_add(grad_bias_ptr + split_row, grad_bias, split_row >= 0, sem="relaxed")
     if grad_leaf_ptr is not None:
-        _add_to_grad_leaf(grad_leaf_ptr, grad_leaf, leaf_row, OUTPUTS, GROUP, GRAD_Y, HEIGHT)
+        _add_to_grad_leaf(
+            grad_leaf_ptr, grad_leaf, leaf_row, OUTPUTS, GROUP, GRAD_Y_PACKING, HEIGHT
+        )
 
 
 @triton.jit
-def _load_grad_y(grad_y_ptr: tl.tensor, row: tl.tensor, GRAD_Y: tl.constexpr) -> tl.tuple:
+def _load_grad_y(grad_y_ptr: tl.tensor, row: tl.tensor, GRAD_Y_PACKING: tl.constexpr) -> tl.tuple:
     """A tile of grad_y. At a width of 8, its two pieces fill a product's 16 columns together."""
-    if GRAD_Y.width < 16:
-        return load_stacked(grad_y_ptr, row, GRAD_Y)
+    if GRAD_Y_PACKING.width < 16:
+        return load_stacked(grad_y_ptr, row, GRAD_Y_PACKING)
     else:
-        return load_rows(grad_y_ptr, row, GRAD_Y)
+        return load_rows(grad_y_ptr, row, GRAD_Y_PACKING)
 
 
 @triton.jit
@@ -303,11 +343,11 @@ def _streamed_grad_split(
     grad_logits: tl.tuple,
     row: tl.tensor,
     first_feature: tl.tensor,
-    X: tl.constexpr,
+    X_PACKING: tl.constexpr,
 ) -> tl.tensor:
     """x.T @ grad_logits, for one tile and 64 of its features."""
-    x = load_columns(x_ptr, row, first_feature + tl.arange(0, SIZE), X)
-    return multiply(transposed(x), grad_logits, X.pieces, len(grad_logits))
+    x = load_columns(x_ptr, row, first_feature + tl.arange(0, SIZE), X_PACKING)
+    return multiply(transposed(x), grad_logits, X_PACKING.pieces, len(grad_logits))
 
 
 @triton.jit
@@ -337,7 +377,7 @@ def _add_to_grad_x(
     DETERMINISTIC: tl.constexpr,
     first_feature: tl.tensor = 0,
 ) -> None:
-    """Add grad_logits @ split to a tile of grad_x, or store it in the block's own share."""
+    """Add grad_logits @ split to a tile of grad_x, or store it in the block's own part."""
     grad_x = multiply(grad_logits, split, len(grad_logits), len(grad_logits))
     row, is_row = rows_at(block, access_order(tile))
     write_result(grad_x_ptr, grad_x, row, is_row, PITCH, not DETERMINISTIC, first_feature)
@@ -366,16 +406,16 @@ def _add_to_grad_leaf(
     leaf_row: tl.tensor,
     OUTPUTS: tl.constexpr,
     GROUP: tl.constexpr,
-    GRAD_Y: tl.constexpr,
+    GRAD_Y_PACKING: tl.constexpr,
     HEIGHT: tl.constexpr,
 ) -> None:
     """Add [the group's outputs, columns] to the leaves' gradient. A leaf takes its own tree's."""
     tree = (leaf_at(tl.arange(0, SIZE)) >> HEIGHT)[:, None] % GROUP
-    output = tl.arange(0, GRAD_Y.width)[None, :] - tree * OUTPUTS
+    output = tl.arange(0, GRAD_Y_PACKING.width)[None, :] - tree * OUTPUTS
     pointers = grad_leaf_ptr + leaf_row.to(tl.int64) * OUTPUTS + output
     mask = (leaf_row >= 0) & (output >= 0) & (output < OUTPUTS)
-    addend = tl.trans(_unstacked(total, GRAD_Y))
-    if GRAD_Y.is_shuffled:
+    addend = tl.trans(_unstacked(total, GRAD_Y_PACKING))
+    if GRAD_Y_PACKING.is_shuffled:
         addend = unshuffled(addend)
     else:
         # The interpreter's atomics misread a view unless it is copied. The compiler drops this.

@@ -2,12 +2,12 @@
 
 A *round* is one launch of the backward kernel, over some blocks and some tiles of rows.
 
-- Each block stores its own share of grad_x for the round's rows. After the round, the shares are
+- Each block stores its own part of grad_x for the round's rows. After the round, the parts are
   added in a fixed order.
 - Each program adds to its own copy of its block's weight gradients. After a block's last round, the
   copies are added in a fixed order.
 
-Shares and copies take memory, so a round is as large as the workspace allows. Of the sizes that
+Parts and copies take memory, so a round is as large as the workspace allows. Of the sizes that
 fit, a rough model of the time picks one.
 """
 
@@ -44,14 +44,14 @@ class TierWork(NamedTuple):
     Attributes:
         blocks: The tier's blocks.
         tiles: The tiles of rows.
-        share_bytes: The size of one block's share of one tile of grad_x.
+        part_bytes: The size of one block's part of one tile of grad_x.
         copy_bytes: The size of one program's copy of the weights' gradients.
         has_lists: Whether to expect row lists, and so fewer rows than all.
     """
 
     blocks: int
     tiles: int
-    share_bytes: int
+    part_bytes: int
     copy_bytes: int
     has_lists: bool
 
@@ -64,7 +64,7 @@ def best_round(
 
     Args:
         work: The tier.
-        free_bytes: The memory that shares and copies may take.
+        free_bytes: The memory that parts and copies may take.
         resident_programs: How many programs the GPU runs at a time.
         max_program_tiles: The most tiles that a program may take.
 
@@ -75,7 +75,7 @@ def best_round(
     # The last of these is the first power of 2 that covers all the tiles.
     for tiles in _powers_of_2(up_to=2 * work.tiles - 1):
         for program_tiles in _powers_of_2(up_to=min(tiles, max_program_tiles)):
-            block_bytes = tiles * work.share_bytes + tiles // program_tiles * work.copy_bytes
+            block_bytes = tiles * work.part_bytes + tiles // program_tiles * work.copy_bytes
             most_blocks = free_bytes // max(1, block_bytes)
             if most_blocks > 0:
                 # Spread the blocks evenly over the fewest sets.

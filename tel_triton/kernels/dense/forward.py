@@ -18,66 +18,83 @@ from .tiles import load_columns, load_rows, load_rows_direct, operand_pointers, 
 
 @jit_kernel
 def dense_forward_kernel(
-    # The probe's gate or None, and the width of the band.
+    # The probe's gate, or None to run in any case.
     gate_ptr: tl.tensor,
+    # The width of the band.
     gamma_ptr: tl.tensor,
-    # The splits. If they are fused: packed x, and the tier's packed splits.
+    # Fused splits: packed x.
     x_ptr: tl.tensor,
+    # Fused splits: the tier's packed splits.
     split_ptr: tl.tensor,
-    # If they are unfused: x @ split.T, as [rows, split_stride].
+    # Unfused splits: x @ split.T, as [rows, split_stride].
     logit_ptr: tl.tensor,
-    # In either case: the biases, [columns].
+    # The biases, [columns].
     bias_ptr: tl.tensor,
     # The probability with which each row enters each block. See tiers.py.
     root_ptr: tl.tensor,
-    # The row lists and their counts, or None if each block takes every row. See row_lists.py.
+    # The row lists, or None if each block takes every row. See row_lists.py.
     list_ptr: tl.tensor,
+    # The tiles in each segment of those lists.
     count_ptr: tl.tensor,
     # Last tier with fused leaves: the packed leaves.
     leaf_ptr: tl.tensor,
     # Last tier with unfused leaves: their probabilities go to [rows, SUM_ORDER, leaf_stride].
     probability_ptr: tl.tensor,
-    # Upper tier: where the roots and the marks of the tier below go.
+    # Upper tier: where the roots of the tier below go.
     child_root_ptr: tl.tensor,
+    # Upper tier: where the marks of the tier below go.
     mark_ptr: tl.tensor,
-    # Last tier with fused leaves: each block's share of y goes to [blocks, block_stride, pitch].
+    # Last tier with fused leaves: each block's part of y goes to [blocks, block_stride, pitch].
+    # The pitch is GROUP · OUTPUTS, padded to a multiple of 4.
     y_ptr: tl.tensor,
-    # The rows of x, and the blocks of the tier below.
+    # The rows of x.
     rows: tl.tensor,
+    # Upper tier: the blocks of the tier below.
     blocks_below: tl.tensor,
-    # The rows padded to whole tiles, the columns of all tiers, and those of the last tier.
+    # The rows padded to whole tiles, which each block has in a buffer [blocks, rows]. The suffix
+    # lets Triton assume a multiple of 16: see runtime/jit.py.
     block_stride: tl.tensor,
+    # The columns of all tiers.
     split_stride: tl.tensor,
+    # The columns of the last tier.
     leaf_stride: tl.tensor,
-    # The launch's blocks, and the most tiles that a program takes.
+    # The launch's first block, counted within the tier.
     first_block: tl.tensor,
+    # How many blocks the launch has.
     blocks: tl.tensor,
+    # The most tiles that a program takes.
     program_tiles: tl.tensor,
-    # Fused splits: the `Packing` of x and of the splits, and whether those are streamed.
-    X: tl.constexpr,
-    SPLITS: tl.constexpr,
+    # Fused splits: the formats of the packed matrices.
+    X_PACKING: tl.constexpr,
+    SPLIT_PACKING: tl.constexpr,
+    # Whether the splits are streamed.
     STREAMS: tl.constexpr,
-    # Fused leaves: a tree's outputs, the trees with outputs of their own in a block, and the
-    # `Packing` of the leaves.
+    # Fused leaves: a tree's outputs.
     OUTPUTS: tl.constexpr,
+    # The trees in a block that have outputs of their own, or 1.
     GROUP: tl.constexpr,
-    LEAVES: tl.constexpr,
-    # The height of the tier's subtrees, whether it is the top tier, and the routing's formula.
+    # Fused leaves: their packed format.
+    LEAF_PACKING: tl.constexpr,
+    # The height of the tier's subtrees.
     HEIGHT: tl.constexpr,
+    # Whether this is the top tier.
     IS_TOP: tl.constexpr,
-    SPLIT: tl.constexpr,
-    # The order of the product for the logits, and of the one for y. See bf16x3.py.
+    # The routing's arithmetic. See routing.py.
+    SPLIT_FORMULA: tl.constexpr,
+    # The order of the product for the logits. See bf16x3.py.
     ORDER: tl.constexpr,
+    # The order of the product for y.
     SUM_ORDER: tl.constexpr,
-    # For speed alone: whether to load the next tile's x early, and to start before the previous
-    # kernel has ended.
+    # For speed alone: whether to load the next tile's x early.
     PREFETCHES: tl.constexpr,
+    # For speed alone: whether to start before the previous kernel has ended.
     OVERLAPS: tl.constexpr,
 ) -> None:
     """Route rows through the blocks of one tier.
 
-    A program owns one block and up to `program_tiles` tiles of its rows. For each tile it computes
-    the logits, routes them down to the leaves, and stores what the next kernel needs.
+    A program takes up to `program_tiles` tiles of one block's rows, and other programs take the
+    rest. For each tile it computes the logits, routes them down to the leaves, and stores what the
+    next kernel needs.
 
     A pointer that a launch does not use is None. Each test of one, like each test of a constant, is
     settled at compile time.
@@ -100,15 +117,15 @@ def dense_forward_kernel(
     bias = tl.load(bias_ptr + column)
     scale = load_scale(gamma_ptr)
     if LOADS_DIRECT:
-        split = load_rows_direct(split_ptr, access_order(number), SPLITS)
+        split = load_rows_direct(split_ptr, access_order(number), SPLIT_PACKING)
         if PREFETCHES:
-            x = load_rows_direct(x_ptr, _direct_rows(block, first), X)
+            x = load_rows_direct(x_ptr, _direct_rows(block, first), X_PACKING)
     elif HOLDS_SPLITS:
-        split = load_rows(split_ptr, column, SPLITS)
+        split = load_rows(split_ptr, column, SPLIT_PACKING)
     if HOLDS_SPLITS:
         split_slices = slices(split[0])
     if leaf_ptr is not None:
-        leaf = load_columns(leaf_ptr, column, tl.arange(0, LEAVES.width), LEAVES)
+        leaf = load_columns(leaf_ptr, column, tl.arange(0, LEAF_PACKING.width), LEAF_PACKING)
     # This comes last, because it has a barrier that no load can move across.
     has_nan = has_nan_split(bias)
 
@@ -119,25 +136,27 @@ def dense_forward_kernel(
         # 1. logits = x @ split.T + bias
         if LOADS_DIRECT and PREFETCHES:
             next_row = _direct_rows(block, tl.minimum(tile + 1, stop - 1))
-            logits = held_logits(in_registers(x), split, split_slices, bias, X, ORDER, SUM_ORDER)
+            logits = held_logits(
+                in_registers(x), split, split_slices, bias, X_PACKING, ORDER, SUM_ORDER
+            )
             # The next tile's x arrives while this one is routed.
-            x = load_rows_direct(x_ptr, next_row, X)
+            x = load_rows_direct(x_ptr, next_row, X_PACKING)
         elif HOLDS_SPLITS:
             if LOADS_DIRECT:
-                x = load_rows_direct(x_ptr, _direct_rows(block, tile), X)
+                x = load_rows_direct(x_ptr, _direct_rows(block, tile), X_PACKING)
             else:
-                x = load_rows(x_ptr, row, X)
-            logits = held_logits(x, split, split_slices, bias, X, ORDER, SUM_ORDER)
+                x = load_rows(x_ptr, row, X_PACKING)
+            logits = held_logits(x, split, split_slices, bias, X_PACKING, ORDER, SUM_ORDER)
         elif STREAMS:
             logits = streamed_logits(
-                x_ptr, split_ptr, bias, block, row, X, SPLITS, ORDER, SUM_ORDER
+                x_ptr, split_ptr, bias, block, row, X_PACKING, SPLIT_PACKING, ORDER, SUM_ORDER
             )
         else:
             logits = unfused_logits(logit_ptr, bias, block, tile, split_stride)
 
         # 2. Route down to the leaves.
         root = load_root(root_ptr, block, row, is_row, IS_TOP)
-        _, probabilities = descend(logits, scale, root, has_nan, HEIGHT, SPLIT)
+        _, probabilities = descend(logits, scale, root, has_nan, HEIGHT, SPLIT_FORMULA)
         probability = to_columns(probabilities[-1])
 
         # 3. Hand the leaves' probabilities to the tier below, to a matmul, or to the held leaves.
@@ -152,7 +171,7 @@ def dense_forward_kernel(
             if GROUP > 1:  # noqa: SIM102 (the first test is at compile time, the second at run time)
                 if has_nan:
                     y = _weigh_leaves_with_nan(probability, leaf, OUTPUTS, HEIGHT, SUM_ORDER)
-            _store_share(y_ptr, y, block, tile, first_block, GROUP * OUTPUTS)
+            _store_part(y_ptr, y, block, tile, first_block, GROUP * OUTPUTS)
 
 
 @triton.jit
@@ -164,7 +183,7 @@ def _direct_rows(block: Block, tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _weigh_leaves(probability: tl.tensor, leaf: tl.tuple, SUM_ORDER: tl.constexpr) -> tl.tensor:
-    """probability @ leaf: the block's share of y, with `shuffled` columns."""
+    """probability @ leaf: the block's part of y, with `shuffled` columns."""
     return multiply(to_pieces(probability, SUM_ORDER), leaf, SUM_ORDER, SUM_ORDER)
 
 
@@ -195,7 +214,7 @@ def _weigh_leaves_with_nan(
 
 
 @triton.jit
-def _store_share(
+def _store_part(
     y_ptr: tl.tensor,
     y: tl.tensor,
     block: Block,
@@ -203,8 +222,8 @@ def _store_share(
     first_block: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Store a tile of the block's share of y. Another kernel adds the shares, in a fixed order."""
+    """Store a tile of the block's part of y. Another kernel adds the parts, in a fixed order."""
     PITCH: tl.constexpr = (WIDTH + 3) // 4 * 4
-    share_ptr = y_ptr + (block.start - first_block * block.stride) * PITCH
+    part_ptr = y_ptr + (block.start - first_block * block.stride) * PITCH
     row, is_row = rows_at(block, access_order(tile))
-    write_result(share_ptr, y, row, is_row, PITCH, ATOMIC=False)
+    write_result(part_ptr, y, row, is_row, PITCH, ATOMIC=False)

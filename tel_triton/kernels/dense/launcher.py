@@ -7,7 +7,7 @@
     forward kernel, each upper tier            [matmuls: grad_leaf, and the leaves' values]
     [list_rows]                                backward kernel, each tier from the last up
     forward kernel, the last tier              [matmuls: grad_x and grad_split]
-    sum of the shares, or matmul: y
+    sum of the parts, or matmul: y
 
 `DenseLauncher` cuts a job into chunks, and a `Chunk` launches the kernels for one of them.
 """
@@ -159,7 +159,7 @@ class Chunk:
         # With fused leaves, the last tier computes y, so it is left to `sum_leaves`.
         tiers = self.tiers[:-1] if plan.fuses_leaves else self.tiers
         for tier in tiers:
-            self._launch_forward(tier, slice(0, tier.blocks), y_shares=None)
+            self._launch_forward(tier, slice(0, tier.blocks), y_parts=None)
         if plan.has_lists:
             self._list_rows(SEGMENT_TILES.value, warps=8)
 
@@ -171,20 +171,20 @@ class Chunk:
             self._multiply(self._probability_operand(), leaf, y, plan.sum_order)
             return
 
-        # Each launch takes as many blocks as there is room for shares.
+        # Each launch takes as many blocks as there is room for parts.
         tier = self.last_tier
-        launch_blocks = min(tier.blocks, plan.max_y_shares)
+        launch_blocks = min(tier.blocks, plan.max_y_parts)
         group_blocks = tier.blocks // self.groups
         room = self.buffers["root"].new_empty(launch_blocks, self.padded_rows, plan.y_pitch)
         for blocks in chunks.spans(tier.blocks, launch_blocks):
-            shares = room[: blocks.stop - blocks.start]
-            self._launch_forward(tier, blocks, shares)
-            add_parts(self.gate, shares, y, blocks.start, group_blocks, self._marks(tier))
+            parts = room[: blocks.stop - blocks.start]
+            self._launch_forward(tier, blocks, parts)
+            add_parts(self.gate, parts, y, blocks.start, group_blocks, self._marks(tier))
 
     # Backward.
 
     def differentiate(self, grad_y: Tensor, gradients: Gradients) -> None:
-        """Compute this chunk's part of the gradients that are not None, from forward's buffers."""
+        """Compute this chunk's gradients, those that are not None, from forward's buffers."""
         plan = self.plan
         self.buffers |= self._allocate(plan.backward_buffers(self.rows, self.trees), None)
         self._pack_grad_y(grad_y)
@@ -259,7 +259,7 @@ class Chunk:
     # Backward in deterministic mode. See deterministic.py.
 
     def _ascend_in_rounds(self, tier: Tier, sums: Gradients, gradients: Gradients) -> None:
-        """Add one tier's part to `sums`, in a fixed order."""
+        """Add one tier's gradients to `sums`, in a fixed order."""
         needs_grad = NeedsGrad._make(each is not None for each in sums)
         size = self.plan.round_size(self.rows, tier, needs_grad)
 
@@ -320,7 +320,7 @@ class Chunk:
         copies: Gradients,
         gradients: Gradients,
     ) -> None:
-        """Launch one round, and add its blocks' shares to `grad_x`."""
+        """Launch one round, and add its blocks' parts to `grad_x`."""
         if grad_x is None:
             self._launch_backward(
                 tier, blocks, tiles, program_tiles, copies, gradients, segment_tiles
@@ -329,21 +329,19 @@ class Chunk:
 
         plan = self.plan
         rows = slice(tiles.start * SIZE, tiles.stop * SIZE)
-        share_rows = round_up(rows.stop - rows.start, SIZE * program_tiles)
-        shape = (blocks.stop - blocks.start, share_rows, plan.x_pitch)
-        shares = grad_x.new_empty(shape, dtype=plan.share_dtype)
-        sums = copies._replace(x=shares)
+        part_rows = round_up(rows.stop - rows.start, SIZE * program_tiles)
+        shape = (blocks.stop - blocks.start, part_rows, plan.x_pitch)
+        parts = grad_x.new_empty(shape, dtype=plan.part_dtype)
+        sums = copies._replace(x=parts)
         self._launch_backward(tier, blocks, tiles, program_tiles, sums, gradients, segment_tiles)
 
         target = _as_target(grad_x[rows])
         marks = self._marks(tier)
         if marks is None:
-            add_parts(self.gate, shares, target)
+            add_parts(self.gate, parts, target)
         else:
             # Such a round has few rows and many blocks, so each program of the sum takes few rows.
-            add_parts(
-                self.gate, shares, target, blocks.start, marks=marks[:, :, rows], least_rows=2
-            )
+            add_parts(self.gate, parts, target, blocks.start, marks=marks[:, :, rows], least_rows=2)
 
     def _add_copies(self, copies: Gradients, sums: Gradients, tier: Tier, blocks: slice) -> None:
         """Add the programs' copies of some blocks' weight gradients to `sums`."""
@@ -381,9 +379,9 @@ class Chunk:
             FEATURES=self.features,
             OUTPUTS=self.outputs,
             GROUP=plan.group,
-            X=plan.x,
-            SPLITS=plan.splits,
-            LEAVES=plan.leaves,
+            X_PACKING=plan.x_packing,
+            SPLIT_PACKING=plan.split_packing,
+            LEAF_PACKING=plan.leaf_packing,
         )
 
     def _pack_grad_y(self, grad_y: Tensor) -> None:
@@ -399,7 +397,7 @@ class Chunk:
             tree_pitch=1 if job.sum_trees else job.shape.trees,
             OUTPUTS=self.outputs,
             GROUP=self.plan.group,
-            GRAD_Y=self.plan.grad_y,
+            GRAD_Y_PACKING=self.plan.grad_y_packing,
         )
 
     def _list_rows(self, segment_tiles: int, warps: int) -> None:
@@ -418,7 +416,7 @@ class Chunk:
             num_warps=warps,
         )
 
-    def _launch_forward(self, tier: Tier, blocks: slice, y_shares: Tensor | None) -> None:
+    def _launch_forward(self, tier: Tier, blocks: slice, y_parts: Tensor | None) -> None:
         plan = self.plan
         is_last = tier is self.last_tier
         program_tiles = tiles_per_program(plan, self.rows, tier)
@@ -429,7 +427,7 @@ class Chunk:
             **self._common_arguments(tier, blocks, program_tiles, is_last and plan.fuses_leaves),
             probability_ptr=self.buffers.get("probability") if is_last else None,
             child_root_ptr=self._shared_with_children("child_root", tier),
-            y_ptr=y_shares,
+            y_ptr=y_parts,
             blocks_below=blocks_below,
             choices=forward_choices(plan, is_last),
         )
@@ -474,8 +472,8 @@ class Chunk:
             first_tile=tiles.start,
             segment_tiles=segment_tiles,
             FEATURES=self.features,
-            GRAD_Y=plan.grad_y if holds_leaves else None,
-            MERGE=formula.text(self.problem.routing, "merge"),
+            GRAD_Y_PACKING=plan.grad_y_packing if holds_leaves else None,
+            MERGE_FORMULA=formula.text(self.problem.routing, "merge"),
             DETERMINISTIC=plan.job.is_deterministic,
             choices=backward_choices(plan, is_last),
         )
@@ -513,15 +511,15 @@ class Chunk:
             "blocks": blocks.stop - blocks.start,
             "program_tiles": program_tiles,
             # An unused constant is None, so that layers of other sizes can share the binary.
-            "X": plan.x if plan.fuses_splits else None,
-            "SPLITS": plan.splits if plan.fuses_splits else None,
+            "X_PACKING": plan.x_packing if plan.fuses_splits else None,
+            "SPLIT_PACKING": plan.split_packing if plan.fuses_splits else None,
             "STREAMS": plan.streams,
             "OUTPUTS": self.outputs if holds_leaves else None,
             "GROUP": plan.group,
-            "LEAVES": plan.leaves if holds_leaves else None,
+            "LEAF_PACKING": plan.leaf_packing if holds_leaves else None,
             "HEIGHT": tier.height,
             "IS_TOP": is_top,
-            "SPLIT": formula.text(self.problem.routing, split_formula),
+            "SPLIT_FORMULA": formula.text(self.problem.routing, split_formula),
             "ORDER": plan.order,
             "SUM_ORDER": plan.sum_order,
             # The layout needs four warps, and some Triton releases miscompile wgmma on more.
@@ -542,13 +540,13 @@ class Chunk:
         return carve(memory, specs)
 
     def _shared_with_children(self, name: str, tier: Tier) -> Tensor | None:
-        """A tier's own part of a buffer [upper blocks, ...]. The last tier has none."""
+        """A tier's own slice of a buffer [upper blocks, ...]. The last tier has none."""
         if tier is self.last_tier:
             return None
         return self.buffers[name][tier.first : tier.stop]
 
     def _shared_with_parents(self, name: str, tier: Tier) -> Tensor | None:
-        """The part of such a buffer that belongs to the tier above. The top tier has none."""
+        """The slice of such a buffer that belongs to the tier above. The top tier has none."""
         if tier.first == 0:
             return None
         return self._shared_with_children(name, self.tiers[self.tiers.index(tier) - 1])

@@ -19,7 +19,7 @@ def held_logits(
     split: tl.tuple,
     split_slices: tl.tuple,
     bias: tl.tensor,
-    X: tl.constexpr,
+    X_PACKING: tl.constexpr,
     ORDER: tl.constexpr,
     SUM_ORDER: tl.constexpr,
 ) -> tl.tensor:
@@ -30,11 +30,11 @@ def held_logits(
         split: The pieces of [columns, features].
         split_slices: `slices(split[0])`, which the caller makes once, before its loop.
         bias: [columns].
-        X: The packing of x.
+        X_PACKING: The packing of x.
         ORDER: The order of the product.
         SUM_ORDER: If it is FULL_ORDER, the job is at full precision, and the product compensated.
     """
-    return _add_product(bias[None, :], x, split, split_slices, X.pieces, ORDER, SUM_ORDER)
+    return _add_product(bias[None, :], x, split, split_slices, X_PACKING.pieces, ORDER, SUM_ORDER)
 
 
 @triton.jit
@@ -44,18 +44,18 @@ def streamed_logits(
     bias: tl.tensor,
     block: Block,
     row: tl.tensor,
-    X: tl.constexpr,
-    SPLITS: tl.constexpr,
+    X_PACKING: tl.constexpr,
+    SPLIT_PACKING: tl.constexpr,
     ORDER: tl.constexpr,
     SUM_ORDER: tl.constexpr,
 ) -> tl.tensor:
     """Compute x[row] @ split.T + bias, loading both packed operands 64 features at a time."""
     total = tl.zeros([SIZE, SIZE], tl.float32)
-    for start in range(0, X.width, SIZE):
+    for start in range(0, X_PACKING.width, SIZE):
         feature = start + tl.arange(0, SIZE)
-        split = load_columns(split_ptr, block.column, feature, SPLITS)
-        x = load_columns(x_ptr, row, feature, X)
-        total = _add_product(total, x, split, slices(split[0]), X.pieces, ORDER, SUM_ORDER)
+        split = load_columns(split_ptr, block.column, feature, SPLIT_PACKING)
+        x = load_columns(x_ptr, row, feature, X_PACKING)
+        total = _add_product(total, x, split, slices(split[0]), X_PACKING.pieces, ORDER, SUM_ORDER)
     return total + bias[None, :]
 
 

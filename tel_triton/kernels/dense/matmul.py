@@ -131,10 +131,11 @@ def matmul_kernel(
     b_piece_stride: tl.tensor,
     b_inner_stride: tl.tensor,
     b_column_stride: tl.tensor,
-    # Their sizes, which are multiples of 64, and the parts into which split-K cuts the length.
+    # Their sizes, which are multiples of 64.
     rows: tl.tensor,
     columns: tl.tensor,
     length: tl.tensor,
+    # The parts into which split-K cuts the sum over the length.
     parts: tl.tensor,
     # The target, from `Target.arguments`. The parts' results lie one below another in it.
     out_ptr: tl.tensor,
@@ -145,16 +146,19 @@ def matmul_kernel(
     width: tl.tensor,
     adds: tl.tensor,
     UNIT: tl.constexpr,
-    # How many pieces of each operand to read, and the product's order.
+    # How many pieces of each operand to read.
     A_PIECES: tl.constexpr,
     B_PIECES: tl.constexpr,
+    # The product's order. See bf16x3.py.
     ORDER: tl.constexpr,
-    # The size of a program's tile, and how much of the length it takes at a time.
+    # The size of a program's tile.
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    # How much of the length it takes at a time.
     STEP: tl.constexpr,
     # Whether the result is logits or values, which the dense kernels read by `load_result`.
     FOR_BLOCKS: tl.constexpr,
+    # Whether to recover what the tensor cores truncate. See `compensated_product`.
     IS_COMPENSATED: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:

@@ -32,17 +32,17 @@ def tiles_per_program(plan: Plan, rows: int, tier: Tier) -> int:
     # With lists, the result must divide a segment, so it is a power of 2.
     tier_tiles = tiles * tier.blocks
     if tier_tiles > LARGE_TIER_TILES * multiprocessors:
-        has_slow_tiles = plan.x.width > SIZE and not plan.streams
+        has_slow_tiles = plan.x_packing.width > SIZE and not plan.streams
         return cdiv(settings.list_step, 2) if has_slow_tiles else settings.list_step
     return min(MAX_PROGRAM_TILES, power_of_2(cdiv(tier_tiles, max(1, programs))))
 
 
 def forward_choices(plan: Plan, is_last_tier: bool) -> Choices:
-    """Return the forward kernel's options, which leave room for four programs if x is narrow."""
+    """Return the forward kernel's options, with room for four programs up to 64 features."""
     if plan.streams:
         return Choices([{"PREFETCHES": False, "num_stages": stages} for stages in (2, 1)])
-    holds_little = not plan.fuses_splits or plan.x.width <= SIZE
-    options = {"PREFETCHES": holds_little and plan.x.pieces == 1, "num_stages": 1}
+    holds_little = not plan.fuses_splits or plan.x_packing.width <= SIZE
+    options = {"PREFETCHES": holds_little and plan.x_packing.pieces == 1, "num_stages": 1}
     # Under the cap, two cases would spill: products other than wgmma, which hold the splits in
     # registers too, and the compensated products of an upper tier.
     if holds_little and plan.job.gpu.has_wgmma and (is_last_tier or not plan.is_full_precision):
@@ -54,8 +54,8 @@ def backward_choices(plan: Plan, is_last_tier: bool) -> Choices:
     """Return the backward kernel's options, which load ahead as far as two programs have room."""
     holds_leaves = is_last_tier and plan.backward_fuses_leaves
     plain = {
-        "GRAD_SPLIT_WIDTH": _accumulator_width(plan, plan.x),
-        "GRAD_LEAF_WIDTH": _accumulator_width(plan, plan.grad_y) if holds_leaves else 0,
+        "GRAD_SPLIT_WIDTH": _accumulator_width(plan, plan.x_packing),
+        "GRAD_LEAF_WIDTH": _accumulator_width(plan, plan.grad_y_packing) if holds_leaves else 0,
         "X_IN_REGISTERS": False,
         "LEAVES_LAST": False,
         "num_stages": 1,
@@ -63,17 +63,19 @@ def backward_choices(plan: Plan, is_last_tier: bool) -> Choices:
     if plan.streams:
         return Choices([plain | {"num_stages": 2}, plain])
 
-    is_wide = plan.x.width >= SIZE
-    # A narrow x would not be loaded ahead if it went to registers. An upper tier's never does: that
-    # may add up the features in another order, and both passes must agree on the blocks reached.
-    x_in_registers = is_last_tier and is_wide
-    # With row lists, Triton loads the list as far ahead of the rows as those are of their use.
+    x_fills_tile = plan.x_packing.width >= SIZE
+    # An x of under 64 columns would not be loaded ahead if it went to registers. An upper tier's x
+    # never goes there: that may add up the features in another order, and both passes must agree on
+    # the blocks reached.
+    x_in_registers = is_last_tier and x_fills_tile
+    # Triton loads num_stages - 1 tiles ahead. With row lists, the rows' load depends on the list's,
+    # and each of the two gets half of that distance.
     stages_per_tile = 2 if is_last_tier and plan.has_lists else 1
     # Loading further ahead than this was no faster on an H100.
-    distances = (1,) if is_wide and plan.x.pieces > 1 else (2, 1)
+    distances = (1,) if x_fills_tile and plan.x_packing.pieces > 1 else (2, 1)
     # With the leaves last, the probabilities wait in shared memory. In registers, two pieces of
     # them would spill. But the widest rows spill anyway, and more so with the leaves last.
-    spills_anyway = plan.x.width > SIZE and not plan.is_full_precision
+    spills_anyway = plan.x_packing.width > SIZE and not plan.is_full_precision
     tries_leaves_last = (
         holds_leaves and plan.fuses_splits and plan.sum_order > 1 and not spills_anyway
     )

@@ -28,33 +28,38 @@ def pack_inputs(
     split_ptr: tl.tensor,
     leaf_ptr: tl.tensor,
     bias_ptr: tl.tensor,
-    # For each row: packed x, and the probability of entering a tree, which is 1 or NaN.
+    # The results start here, with packed x.
     packed_x_ptr: tl.tensor,
+    # For each row, the probability of entering a tree, which is 1 or NaN.
     root_ptr: tl.tensor,
-    # For each column of all tiers: its packed split, its bias, and the split's number or -1.
+    # The split and the bias of each column of all tiers.
     packed_split_ptr: tl.tensor,
     packed_bias_ptr: tl.tensor,
+    # The number of each such split, or -1.
     split_map_ptr: tl.tensor,
-    # For each column of the last tier: its packed leaf, and the leaf's number or -1.
+    # The leaf of each column of the last tier.
     packed_leaf_ptr: tl.tensor,
+    # The number of each such leaf, or -1.
     leaf_map_ptr: tl.tensor,
-    # The chunk's size, and the trees in a block of the top tier.
+    # The chunk's size.
     rows: tl.tensor,
     trees: tl.tensor,
     depth: tl.tensor,
+    # The trees in a block of the top tier.
     top_trees: tl.tensor,
     # Gamma as a tensor or as a number, and where to copy it. See `take_gamma`.
     gamma_ptr: tl.tensor,
     copy_ptr: tl.tensor,
     gamma: tl.float64,
-    # The widths of the inputs, and the trees with outputs of their own in a block.
+    # The widths of the inputs.
     FEATURES: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    # The trees in a block that have outputs of their own, or 1.
     GROUP: tl.constexpr,
     # The `Packing` of each result.
-    X: tl.constexpr,
-    SPLITS: tl.constexpr,
-    LEAVES: tl.constexpr,
+    X_PACKING: tl.constexpr,
+    SPLIT_PACKING: tl.constexpr,
+    LEAF_PACKING: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     """Pack x and all the weights in one launch.
@@ -71,7 +76,7 @@ def pack_inputs(
     row = tl.program_id(0).to(tl.int64) * PROGRAM_ROWS + tl.arange(0, PROGRAM_ROWS)
     x_tiles = tl.cdiv(rows, SIZE)
     if tile < x_tiles:
-        _pack_x(x_ptr, packed_x_ptr, root_ptr, row, rows, FEATURES, X)
+        _pack_x(x_ptr, packed_x_ptr, root_ptr, row, rows, FEATURES, X_PACKING)
         return
 
     block = tile - x_tiles
@@ -82,7 +87,9 @@ def pack_inputs(
     split, is_split, is_copy = _find_split(column, block, level, height, subtrees, trees, depth)
     source = split_ptr + split.to(tl.int64) * FEATURES
     stop = tl.where(is_split, FEATURES, 0)[:, None]
-    one_or_nan = _pack(source, 0, stop, packed_split_ptr, packed_row, SPLITS, FINITE_ONLY=True)
+    one_or_nan = _pack(
+        source, 0, stop, packed_split_ptr, packed_row, SPLIT_PACKING, FINITE_ONLY=True
+    )
     if bias_ptr is None:
         bias = 0.0
     else:
@@ -100,25 +107,30 @@ def pack_inputs(
         first = (leaf >> depth) % GROUP * OUTPUTS
         leaf_source = leaf_ptr + leaf.to(tl.int64) * OUTPUTS - first
         leaf_stop = tl.where(is_leaf, first + OUTPUTS, 0)
-        _pack(leaf_source, first[:, None], leaf_stop[:, None], packed_leaf_ptr, leaf_row, LEAVES)
+        _pack(
+            leaf_source, first[:, None], leaf_stop[:, None], packed_leaf_ptr, leaf_row, LEAF_PACKING
+        )
         tl.store(leaf_map_ptr + leaf_row, tl.where(is_leaf, leaf, -1))
 
 
 @jit_kernel
 def pack_grad_y(
     gate_ptr: tl.tensor,
-    # [rows, trees, OUTPUTS], and the packed result, [groups, padded rows, pieces, width].
+    # [rows, trees, OUTPUTS].
     grad_y_ptr: tl.tensor,
+    # The result, [groups, padded rows, pieces, width].
     packed_ptr: tl.tensor,
-    # The chunk's rows and trees, and how many trees lie between one row of grad_y and the next. A
-    # sum over trees counts as one tree.
+    # The chunk's size. A sum over trees counts as one tree.
     rows: tl.tensor,
     trees: tl.tensor,
+    # How many trees lie between one row of grad_y and the next.
     tree_pitch: tl.tensor,
-    # A tree's outputs, the trees in a group, and the `Packing` of the result.
+    # A tree's outputs.
     OUTPUTS: tl.constexpr,
+    # The trees in a group.
     GROUP: tl.constexpr,
-    GRAD_Y: tl.constexpr,
+    # The format of the result.
+    GRAD_Y_PACKING: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     """Pack grad_y, group by group. A program owns PROGRAM_ROWS rows of one group."""
@@ -132,7 +144,7 @@ def pack_grad_y(
     own_trees = tl.where(row < rows, tl.minimum(trees - first_tree, GROUP), 0)
     stop = own_trees[:, None] * OUTPUTS
     source = grad_y_ptr + (row * tree_pitch + first_tree) * OUTPUTS
-    _pack(source, 0, stop, packed_ptr, packed_row, GRAD_Y)
+    _pack(source, 0, stop, packed_ptr, packed_row, GRAD_Y_PACKING)
 
 
 @triton.jit
@@ -143,7 +155,7 @@ def _pack_x(
     row: tl.tensor,
     rows: tl.tensor,
     FEATURES: tl.constexpr,
-    X: tl.constexpr,
+    X_PACKING: tl.constexpr,
 ) -> None:
     """Pack some rows of x, and store their roots.
 
@@ -152,7 +164,7 @@ def _pack_x(
     """
     source = x_ptr + row * FEATURES
     stop = tl.where(row < rows, FEATURES, 0)[:, None]
-    root = _pack(source, 0, stop, packed_x_ptr, row, X, FINITE_ONLY=True, ONES_AT=FEATURES)
+    root = _pack(source, 0, stop, packed_x_ptr, row, X_PACKING, FINITE_ONLY=True, ONES_AT=FEATURES)
     tl.store(root_ptr + row, root)
 
 

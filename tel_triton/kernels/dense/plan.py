@@ -31,14 +31,21 @@ HELD_FRACTIONS = (1, 0.5, 0.25, 0)
 # The most tiles that a program sums, because the tensor cores' truncation grows with the sum.
 MAX_PROGRAM_TILES = 32
 
-# The part of the workspace that a chunk's buffers may take. The rest is for the sparse algorithm,
-# if that is launched too, or else for the blocks' shares of y and grad_x.
+# How much of the workspace a chunk's buffers may take. The rest is for the sparse algorithm,
+# if that is launched too, or else for the blocks' parts of y and grad_x.
 CHUNK_BYTES = WORKSPACE_BYTES * 39 // 64
-# The part that is set aside for a matmul's split-K sums.
+# What is set aside for a matmul's split-K sums.
 MATMUL_BYTES = 18 * 10**6
 # A chunk's rows are halved down to this many before its trees are. With fewer rows, packing the
 # trees would take much of the time.
 MIN_CHUNK_ROWS = 4096
+
+# What the dense algorithm costs with row lists, in units of the sparse algorithm's time for one
+# reached split. Both come from counts of instructions, and have not been timed.
+# Taking one row through one level of a tree.
+LISTED_LEVEL_COST = 1.4
+# Packing one node's weights, which is done once for all the rows.
+NODE_PACKING_COST = 2.6
 
 # The alignment of a buffer within its allocation.
 ALIGNMENT_BYTES = 256
@@ -77,7 +84,7 @@ class Plan:
         sum_order: The order of the products for y and the gradients. It is also the number of
             pieces into which the kernels cut probabilities and the logits' gradient.
         cost: A tile's time relative to bfloat16's, as the choice of algorithm counts it.
-        share_dtype: The dtype of a block's share of grad_x, in deterministic mode.
+        part_dtype: The dtype of a block's part of grad_x, in deterministic mode.
         fuses_splits: Whether the splits are fused, be they held or streamed.
         streams: Whether the splits are streamed.
         fuses_leaves: Whether the leaves are fused in both passes.
@@ -86,9 +93,9 @@ class Plan:
         top_height: The height of the top tier's subtrees.
         top_trees: The trees in a block of the top tier.
         group: The trees in a block that have outputs of their own, or 1.
-        x, splits, leaves, grad_y: The `Packing` of each.
-        x_pitch, y_pitch: The widths of grad_x and of a share of y, as the kernels write them.
-        sparse_tape_bytes: The tape that the sparse algorithm may have, if it is launched too.
+        x_packing, split_packing, leaf_packing, grad_y_packing: The format of each packed matrix.
+        x_pitch, y_pitch: The widths of grad_x and of a part of y, padded to a multiple of 4.
+        sparse_tape_bytes: How much of the tape the sparse algorithm may use, if it is launched too.
     """
 
     def __init__(self, job: Job) -> None:
@@ -97,9 +104,10 @@ class Plan:
         self._choose_what_to_fuse()
         self._choose_top_blocks()
         self._choose_packings()
-        # Wide rows give up half of the sparse algorithm's tape, to leave room for its sums.
-        is_narrow = self.has_lists and not self.streams
-        self.sparse_tape_bytes = TAPE_BYTES if is_narrow else TAPE_BYTES // 2
+        # Only a plan that holds its weights and has row lists gives the sparse algorithm a whole
+        # tape. Any other may have wide rows, and so halves it to leave room for their sums.
+        holds_with_lists = self.has_lists and not self.streams
+        self.sparse_tape_bytes = TAPE_BYTES if holds_with_lists else TAPE_BYTES // 2
 
     def _choose_precision(self) -> None:
         dtypes = self.job.dtypes
@@ -119,8 +127,8 @@ class Plan:
         # would slow their eager calls.
         self.cost = 1 if self.sum_order == 1 else 2
         # At order 1, the factors of grad_x are rounded to bfloat16 anyway. Those of y may be exact,
-        # so its shares are always float32.
-        self.share_dtype = torch.bfloat16 if self.sum_order == 1 else torch.float32
+        # so y's parts are always float32.
+        self.part_dtype = torch.bfloat16 if self.sum_order == 1 else torch.float32
 
     def _choose_what_to_fuse(self) -> None:
         _, features, outputs, _, depth = self.job.shape
@@ -136,7 +144,7 @@ class Plan:
         self.streams = is_deep and leaves_fit_alone and not (splits_fit and leaves_fit)
         self.fuses_splits = splits_fit or self.streams
         self.fuses_leaves = leaves_fit or self.streams
-        # Backward has no share of y to store, so it can hold more leaves than forward.
+        # Backward has no part of y to store, so it can hold more leaves than forward.
         self.backward_fuses_leaves = self.fuses_leaves or (leaves_fit_alone and not splits_fit)
         # A matmul cannot skip rows, so lists need both sides fused.
         self.has_lists = depth > FULL_HEIGHT and self.fuses_splits and self.fuses_leaves
@@ -159,8 +167,8 @@ class Plan:
             x_width = max(SLICE.value, power_of_2(features))
         else:
             x_width = round_up(features, SIZE)
-        self.x = Packing(PIECES[dtypes.x], x_width, self.fuses_splits)
-        self.splits = Packing(PIECES[dtypes.split_weight], x_width, self.fuses_splits)
+        self.x_packing = Packing(PIECES[dtypes.x], x_width, self.fuses_splits)
+        self.split_packing = Packing(PIECES[dtypes.split_weight], x_width, self.fuses_splits)
 
         if self.fuses_leaves:
             # A product needs 16 columns, which may be two stacked pieces of 8.
@@ -168,8 +176,8 @@ class Plan:
             y_width = max(least_width, power_of_2(self.group * outputs))
         else:
             y_width = round_up(outputs, SIZE)
-        self.leaves = Packing(PIECES[dtypes.leaf_weight], y_width, self.fuses_leaves)
-        self.grad_y = Packing(self._y_pieces, y_width, self.fuses_leaves)
+        self.leaf_packing = Packing(PIECES[dtypes.leaf_weight], y_width, self.fuses_leaves)
+        self.grad_y_packing = Packing(self._y_pieces, y_width, self.fuses_leaves)
 
         # Each thread writes vectors of four.
         self.x_pitch = round_up(features, 4)
@@ -198,9 +206,12 @@ class Plan:
         leaves = last.blocks * SIZE
         buffers: BufferSpecs = {
             # From `pack_inputs`.
-            "x": (torch.bfloat16, (rows, self.x.pieces, self.x.width)),
-            "split": (torch.bfloat16, (columns, self.splits.pieces, self.splits.width)),
-            "leaf": (torch.bfloat16, (leaves, self.leaves.pieces, self.leaves.width)),
+            "x": (torch.bfloat16, (rows, self.x_packing.pieces, self.x_packing.width)),
+            "split": (
+                torch.bfloat16,
+                (columns, self.split_packing.pieces, self.split_packing.width),
+            ),
+            "leaf": (torch.bfloat16, (leaves, self.leaf_packing.pieces, self.leaf_packing.width)),
             "bias": (torch.float32, (columns,)),
             "split_map": (torch.int32, (columns,)),
             "leaf_map": (torch.int32, (leaves,)),
@@ -223,7 +234,12 @@ class Plan:
         """Return the buffers that backward needs besides forward's."""
         last = self.tiers(trees)[-1]
         rows = round_up(rows, SIZE)
-        grad_y_shape = (self.groups(trees), rows, self.grad_y.pieces, self.grad_y.width)
+        grad_y_shape = (
+            self.groups(trees),
+            rows,
+            self.grad_y_packing.pieces,
+            self.grad_y_packing.width,
+        )
         buffers: BufferSpecs = {
             "grad_y": (torch.bfloat16, grad_y_shape),
             "child_value": (torch.float32, (last.first, rows, SIZE)),
@@ -265,23 +281,23 @@ class Plan:
         return max(0, WORKSPACE_BYTES - used_bytes)
 
     @cached_property
-    def max_y_shares(self) -> int:
-        """How many blocks' shares of y there is room for. A chunk's own size includes one."""
+    def max_y_parts(self) -> int:
+        """How many blocks' parts of y there is room for. A chunk's own size includes one."""
         rows, _ = self.chunk
-        share_bytes = torch.float32.itemsize * self.y_pitch * round_up(rows, SIZE)
-        return 1 + self.spare_bytes // share_bytes
+        part_bytes = torch.float32.itemsize * self.y_pitch * round_up(rows, SIZE)
+        return 1 + self.spare_bytes // part_bytes
 
     def _chunk_bytes(self, rows: int, trees: int) -> int:
-        """The buffers of both passes, and one share each of grad_x and y for a fused side."""
-        share_width = 0
+        """The buffers of both passes, and one part each of grad_x and y for a fused side."""
+        part_width = 0
         if self.fuses_splits:
-            share_width += self.x_pitch
+            part_width += self.x_pitch
         if self.fuses_leaves:
-            share_width += self.y_pitch
+            part_width += self.y_pitch
         return (
             total_bytes(self.forward_buffers(rows, trees))
             + total_bytes(self.backward_buffers(rows, trees))
-            + torch.float32.itemsize * rows * share_width
+            + torch.float32.itemsize * rows * part_width
         )
 
     def _fits(self, rows: int, trees: int) -> int:
@@ -289,7 +305,7 @@ class Plan:
         chunk_bytes = self._chunk_bytes(rows, trees)
         if self.fuses_leaves or self.fuses_splits:
             return if_within(chunk_bytes, CHUNK_BYTES)
-        # With no side fused there are no shares, so backward's buffers may take their room. The
+        # With no side fused there are no parts, so backward's buffers may take their room. The
         # sparse algorithm has run before those are allocated, and only its tape remains.
         forward_fits = if_within(total_bytes(self.forward_buffers(rows, trees)), CHUNK_BYTES)
         both_fit = if_within(chunk_bytes, WORKSPACE_BYTES - MATMUL_BYTES - self.sparse_tape_bytes)
@@ -303,9 +319,9 @@ class Plan:
             tier: The tier that the rounds cover.
             needs_grad: The gradients that the backward kernel itself computes.
         """
-        share_bytes = 0
+        part_bytes = 0
         if needs_grad.x:
-            share_bytes = SIZE * self.x_pitch * self.share_dtype.itemsize
+            part_bytes = SIZE * self.x_pitch * self.part_dtype.itemsize
         copy_width = 0
         if needs_grad.split_weight:
             copy_width += self.job.shape.features
@@ -316,7 +332,7 @@ class Plan:
         copy_bytes = SIZE * copy_width * torch.float32.itemsize
         tiles = cdiv(rows, SIZE)
         has_lists = self.has_lists and tier.first > 0
-        work = TierWork(tier.blocks, tiles, share_bytes, copy_bytes, has_lists)
+        work = TierWork(tier.blocks, tiles, part_bytes, copy_bytes, has_lists)
 
         # No matmul runs during the rounds, so they may have its room too.
         free_bytes = self.spare_bytes + MATMUL_BYTES
@@ -336,7 +352,7 @@ class Plan:
     def writes_y(self) -> bool:
         """Whether each element of y is written once."""
         _, trees = self.chunk
-        is_one_sum = not self.fuses_leaves or self.tiers(trees)[-1].blocks <= self.max_y_shares
+        is_one_sum = not self.fuses_leaves or self.tiers(trees)[-1].blocks <= self.max_y_parts
         return is_one_sum and (trees == self.job.shape.trees or not self.job.sum_trees)
 
     @cached_property
@@ -370,9 +386,9 @@ class Plan:
         # The sparse algorithm gains nothing from having too few rows to give each multiprocessor
         # four warps.
         least_rows = 4 * self.job.gpu.multiprocessors * self.sparse_beside.warp_rows // trees
-        # With lists, a row costs little more than one path, plus its part of packing the tree.
-        path_cost = 1.4 * depth
-        packing_cost = 2.6 * 2**depth / max(rows, least_rows)
+        # With lists, a row costs little more than one path, plus the packing's cost per row.
+        path_cost = LISTED_LEVEL_COST * depth
+        packing_cost = NODE_PACKING_COST * 2**depth / max(rows, least_rows)
         return min(dense_share * 2**depth, path_cost + packing_cost)
 
 

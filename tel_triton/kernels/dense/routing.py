@@ -9,8 +9,8 @@ Tensors here are [rows, threads, n], in the layout that layout.py draws. Two tup
 
 The routing's own arithmetic comes as two formulas, which `formula.run` unrolls:
 
-    SPLIT    (position, probability) -> (left probability, right probability)
-    MERGE    (position, probability, left value, right value) -> (value, the position's gradient)
+    SPLIT_FORMULA   (position, probability) -> (left probability, right probability)
+    MERGE_FORMULA   (position, probability, left value, right value) -> (value, position's gradient)
 """
 
 import triton
@@ -28,10 +28,10 @@ from .layout import (
     to_slots,
 )
 
-# The two splits above a thread's heap, each named by the bit of the thread's index that is 0 to
-# its left and 1 to its right.
-PARENT = tl.constexpr(1)
-GRANDPARENT = tl.constexpr(2)
+# Two splits lie above a thread's heap: its parent and its grandparent. Each has a bit in the
+# thread's index, which is 0 in the threads to the split's left, and 1 in those to its right.
+PARENT_BIT = tl.constexpr(1)
+GRANDPARENT_BIT = tl.constexpr(2)
 
 
 @triton.jit
@@ -54,7 +54,7 @@ def descend(
     root: tl.tensor,
     has_nan: tl.tensor,
     HEIGHT: tl.constexpr,
-    SPLIT: tl.constexpr,
+    SPLIT_FORMULA: tl.constexpr,
 ) -> tl.tuple:
     """Route a tile of rows from a block's roots to its leaves.
 
@@ -64,7 +64,7 @@ def descend(
         root: [rows, threads, 1], the probability with which each row enters the block.
         has_nan: From `has_nan_split`.
         HEIGHT: The height of the block's subtrees.
-        SPLIT: The routing's formula.
+        SPLIT_FORMULA: The routing's formula for the way down.
 
     Returns:
         The tuples `positions` and `probabilities`. The leaves' probabilities,
@@ -73,8 +73,8 @@ def descend(
     positions = to_levels(to_slots(logits * scale + 0.5))
     roots = tl.broadcast_to(root, positions[_first_level(HEIGHT)].shape)
     if has_nan:
-        roots = _spread_nan(positions, roots, HEIGHT, SPLIT)
-    return positions, _probabilities(positions, roots, HEIGHT, SPLIT)
+        roots = _spread_nan(positions, roots, HEIGHT, SPLIT_FORMULA)
+    return positions, _probabilities(positions, roots, HEIGHT, SPLIT_FORMULA)
 
 
 @triton.jit
@@ -84,7 +84,7 @@ def ascend(
     probabilities: tl.tuple,
     root: tl.tensor,
     HEIGHT: tl.constexpr,
-    MERGE: tl.constexpr,
+    MERGE_FORMULA: tl.constexpr,
 ) -> tl.tuple:
     """Merge the leaves' values up to a block's roots, and find each split's gradient on the way.
 
@@ -94,7 +94,7 @@ def ascend(
         probabilities: From `descend`.
         root: As for `descend`.
         HEIGHT: The height of the block's subtrees.
-        MERGE: The routing's formula.
+        MERGE_FORMULA: The routing's formula for the way up.
 
     Returns:
         The positions' gradients, [rows, threads, slots], which are 0 in a slot that is unused or a
@@ -109,7 +109,7 @@ def ascend(
     for level in tl.static_range(HEAP_HEIGHT, FIRST - 1, -1):
         left, right = tl.split(tl.reshape(values, positions[level].shape + [2]))
         probability = probabilities[level - FIRST + 1]
-        values, gradient = run(MERGE, (positions[level], probability, left, right))
+        values, gradient = run(MERGE_FORMULA, (positions[level], probability, left, right))
         heap_gradients = (gradient,) + heap_gradients
     # If `_spread_nan` has made a heap's probability NaN, the splits above it must get NaN too.
     values += 0 * probabilities[1]
@@ -119,12 +119,12 @@ def ascend(
     parent, grandparent = _shared_positions(positions, HEIGHT)
     gradients = tl.zeros_like(values)
     if HEIGHT > HEAP_HEIGHT:
-        left, right = _exchange(values, PARENT)
-        values, gradient = run(MERGE, (parent, probabilities[0], left, right))
-        gradients = tl.where(_is_left_of(PARENT), gradient, gradients)
+        left, right = _exchange(values, PARENT_BIT)
+        values, gradient = run(MERGE_FORMULA, (parent, probabilities[0], left, right))
+        gradients = tl.where(_is_left_of(PARENT_BIT), gradient, gradients)
     if HEIGHT == FULL_HEIGHT:
-        left, right = _exchange(values, GRANDPARENT)
-        values, gradient = run(MERGE, (grandparent, root, left, right))
+        left, right = _exchange(values, GRANDPARENT_BIT)
+        values, gradient = run(MERGE_FORMULA, (grandparent, root, left, right))
         gradients = tl.where(_thread() == 1, gradient, gradients)
 
     for i in tl.static_range(len(heap_gradients)):
@@ -140,24 +140,24 @@ def _first_level(height: int) -> int:
 
 @triton.jit
 def _probabilities(
-    positions: tl.tuple, roots: tl.tensor, HEIGHT: tl.constexpr, SPLIT: tl.constexpr
+    positions: tl.tuple, roots: tl.tensor, HEIGHT: tl.constexpr, SPLIT_FORMULA: tl.constexpr
 ) -> tl.tuple:
-    """Share out the roots' probabilities, level by level."""
+    """Pass the roots' probabilities down, level by level."""
     # Down through the splits that threads share. Each thread follows its own side.
     parent, grandparent = _shared_positions(positions, HEIGHT)
     parent_probability = roots
     probability = roots
     if HEIGHT == FULL_HEIGHT:
-        left, right = run(SPLIT, (grandparent, roots))
-        parent_probability = tl.where(_is_left_of(GRANDPARENT), left, right)
+        left, right = run(SPLIT_FORMULA, (grandparent, roots))
+        parent_probability = tl.where(_is_left_of(GRANDPARENT_BIT), left, right)
     if HEIGHT > HEAP_HEIGHT:
-        left, right = run(SPLIT, (parent, parent_probability))
-        probability = tl.where(_is_left_of(PARENT), left, right)
+        left, right = run(SPLIT_FORMULA, (parent, parent_probability))
+        probability = tl.where(_is_left_of(PARENT_BIT), left, right)
 
     # Down through each thread's own heap.
     probabilities = (parent_probability, probability)
     for level in tl.static_range(_first_level(HEIGHT), HEAP_HEIGHT + 1):
-        left, right = run(SPLIT, (positions[level], probability))
+        left, right = run(SPLIT_FORMULA, (positions[level], probability))
         probability = tl.interleave(left, right)
         probabilities = probabilities + (probability,)
     return probabilities
@@ -165,14 +165,14 @@ def _probabilities(
 
 @triton.jit
 def _spread_nan(
-    positions: tl.tuple, roots: tl.tensor, HEIGHT: tl.constexpr, SPLIT: tl.constexpr
+    positions: tl.tuple, roots: tl.tensor, HEIGHT: tl.constexpr, SPLIT_FORMULA: tl.constexpr
 ) -> tl.tensor:
     """Return `roots`, with NaN wherever a row reaches a NaN position below that root.
 
-    SPLIT clamps a position, which would turn NaN into an ordinary probability.
+    SPLIT_FORMULA clamps a position, which would turn NaN into an ordinary probability.
     """
     FIRST: tl.constexpr = _first_level(HEIGHT)
-    probabilities = _probabilities(positions, roots, HEIGHT, SPLIT)
+    probabilities = _probabilities(positions, roots, HEIGHT, SPLIT_FORMULA)
 
     # Level 0 stands for both of the shared splits, if the subtrees are high enough to have any.
     TOP: tl.constexpr = 0 if HEIGHT > HEAP_HEIGHT else FIRST
@@ -194,28 +194,28 @@ def _shared_positions(positions: tl.tuple, HEIGHT: tl.constexpr) -> tl.tuple:
     """The positions of the parent and of the grandparent of each thread's heap."""
     if HEIGHT == FULL_HEIGHT:
         # In each pair of threads, the left one holds their parent, and the right one the root.
-        return _exchange(positions[0], PARENT)
+        return _exchange(positions[0], PARENT_BIT)
     else:
         return positions[0], positions[0]
 
 
 @triton.jit
-def _exchange(own: tl.tensor, ANCESTOR: tl.constexpr) -> tl.tuple:
+def _exchange(own: tl.tensor, ANCESTOR_BIT: tl.constexpr) -> tl.tuple:
     """What the threads to the left and to the right of an ancestor hold, by one warp shuffle."""
     # The axes are the rows, the side of the grandparent, and the side of the parent.
     bits = tl.reshape(own, [SIZE, 2, 2]).to(tl.int32, bitcast=True)
-    AXIS: tl.constexpr = 2 if ANCESTOR == PARENT else 1
+    AXIS: tl.constexpr = 2 if ANCESTOR_BIT == PARENT_BIT else 1
     # Triton has no shuffle, but a reduction over two threads is one, and a ^ (a ^ b) is b.
     other_bits = bits ^ tl.xor_sum(bits, AXIS, keep_dims=True)
     other = tl.reshape(other_bits.to(tl.float32, bitcast=True), own.shape)
-    left = tl.where(_is_left_of(ANCESTOR), own, other)
-    right = tl.where(_is_left_of(ANCESTOR), other, own)
+    left = tl.where(_is_left_of(ANCESTOR_BIT), own, other)
+    right = tl.where(_is_left_of(ANCESTOR_BIT), other, own)
     return left, right
 
 
 @triton.jit
-def _is_left_of(ANCESTOR: tl.constexpr) -> tl.tensor:
-    return (_thread() & ANCESTOR) == 0
+def _is_left_of(ANCESTOR_BIT: tl.constexpr) -> tl.tensor:
+    return (_thread() & ANCESTOR_BIT) == 0
 
 
 @triton.jit

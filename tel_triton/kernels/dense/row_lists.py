@@ -25,7 +25,7 @@ SEGMENT_TILES = tl.constexpr(128)
 
 
 class Block(NamedTuple):
-    """The block that a program owns, and where it finds its rows. It exists only inside kernels.
+    """A program's block, and where it finds its rows. It exists only inside kernels.
 
     Attributes:
         number: The block's index in its tier.
@@ -139,9 +139,11 @@ def list_rows(
     # The outputs: int32 [blocks, block_stride] and [blocks, segments].
     list_ptr: tl.tensor,
     count_ptr: tl.tensor,
-    # The rows of x, those padded to whole tiles, and the tiles in a segment.
+    # The rows of x.
     rows: tl.tensor,
+    # Those rows padded to whole tiles: the distance from one block's list to the next.
     block_stride: tl.tensor,
+    # The tiles in a segment.
     segment_tiles: tl.tensor,
     # How many rows to scan at a time.
     SCAN_ROWS: tl.constexpr,

@@ -116,9 +116,9 @@ def write_result(
         first_column: Where the result's columns start in the target.
     """
     # The result is written 16 columns at a time, as far as the target's width.
-    parts = slices(to_access_order(unshuffled(result)))
-    for i in tl.static_range(min(len(parts), (PITCH + SLICE - 1) // SLICE)):
-        column = first_column + 16 * i + tl.arange(0, parts[i].shape[1])[None, :]
+    spans = slices(to_access_order(unshuffled(result)))
+    for i in tl.static_range(min(len(spans), (PITCH + SLICE - 1) // SLICE)):
+        column = first_column + 16 * i + tl.arange(0, spans[i].shape[1])[None, :]
         pointers = target_ptr + row[:, None] * PITCH + column
         mask = is_row[:, None] & (column < PITCH)
         if column.shape[1] == 8:
@@ -128,9 +128,9 @@ def write_result(
         if ATOMIC:
             # The interpreter misreads a result of tl.split unless it is copied. The compiler drops
             # the multiplication.
-            tl.atomic_add(pointers, parts[i] * 1.0, mask, sem="relaxed")
+            tl.atomic_add(pointers, spans[i] * 1.0, mask, sem="relaxed")
         else:
-            tl.store(pointers, rounded(parts[i], target_ptr.dtype.element_ty), mask)
+            tl.store(pointers, rounded(spans[i], target_ptr.dtype.element_ty), mask)
 
 
 @triton.jit

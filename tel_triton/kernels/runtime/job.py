@@ -33,7 +33,9 @@ class Settings(NamedTuple):
             precisions it is two levels less.
         walk_programs: The programs that the sparse algorithm aims at, for each multiprocessor.
         walk_rows: The rows to a warp of the sparse algorithm, if they are narrow.
-        dense_share: The share of splits reached above which the probe chooses the dense algorithm.
+        dense_share: The time of a node in the dense algorithm in bfloat16, relative to that of a
+            reached split in the sparse one. Without row lists, the dense algorithm therefore wins
+            once a row reaches this fraction of a tree's splits. See `Plan.break_even`.
     """
 
     block_programs: int = 4

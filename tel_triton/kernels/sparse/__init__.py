@@ -4,14 +4,14 @@ At most splits the logit is outside the band, and the row goes one way. At a *fo
 node, the logit is inside the band, and the row reaches both children. Only forks have a gradient.
 
 Forward walks depth first, left before right, and writes the leaves and the forks that it meets to
-a *tape*. It then adds up the leaves on the tape to get y. Backward reads the same tape, so its
-work follows the forks and the leaves reached, and not the size of the tree.
+the row's *track*. It then adds up the leaves on the track to get y. The tracks stay on the tape for
+backward, so its work follows the forks and the leaves reached, and not the size of the tree.
 
 An example
 ----------
 One row, in a tree of depth 2. It forks at splits 0 and 2, and at split 1 it goes left:
 
-                 split 0                      slot  the row's tape
+                 split 0                      slot  the row's track
           0.75  /       \  0.25               0     3 leaves, 2 forks
          split 1         split 2              1     it covers leaves [0, 4)
        1 /     .     0.4 /     \ 0.6          2     leaf 0, probability 0.75   | leaves grow
@@ -39,21 +39,22 @@ Backward has three stages:
 
 3. Each fork adds its logit's gradient to the gradients of x, of its weights and of its bias.
 
-When a tape fills
------------------
-A tape has a fixed size. When it fills, the kernel uses what it holds, which is one *tapeful*, and
-walks again from the root. That walk passes by each subtree that is finished, and writes a
-placeholder for it, a leaf of probability 0. The fold carries the subtree's mass over, so that a
-fork gets its gradient once, in the tapeful where it ends. Given in parts, the gradient would be a
-long sum that nearly cancels. Backward can reuse forward's tape only if one tapeful was enough.
+When a track fills
+------------------
+A track has a fixed size. When it fills, that *leg* of the walk ends. The kernel uses what the track
+holds, and starts the next leg from the root. That leg skips each subtree that is finished, and
+writes a placeholder for it, a leaf of probability 0. The fold carries the subtree's mass over, so
+that a fork gets its gradient once, in the leg where it ends. If each leg added to that gradient, it
+would be a long sum that nearly cancels. Backward can use the tape only if one leg was enough.
 
 Glossary
 --------
 fork         A split at which a row reaches both children.
-tape         The leaves and forks that the rows of one program reach. Each row has a column.
-slot         A place in a row's column. It holds one *record*, which is two words.
-capacity     The number of slots in a column.
-tapeful      What a tape holds after one walk.
+track        The leaves and forks that one row reaches in one group of trees.
+tape         The one buffer that forward leaves for backward. It holds all of forward's tracks.
+slot         A place in a track. It holds one *record*, which is two words.
+capacity     The number of slots in a track.
+leg          As much of a walk as fits in a track. Most walks are one leg.
 mass         Of a subtree: the sum over its leaves of probability · (grad_y · leaf_weight).
 group        The consecutive trees that one program walks. A program is one warp, with a few rows.
 sub-warp     The threads that compute a logit together.
@@ -64,14 +65,14 @@ Files
 -----
 forward.py       The forward kernel.
 backward.py      The backward kernel.
-walk.py          The walk, which fills a tape.
+walk.py          The walk, which fills the tracks.
 fold.py          The fold, which turns the leaves' masses into the gradients of the forks' logits.
-tape.py          The layout of a tape and of its masses.
+tracks.py        The layout of a program's tracks and of their masses.
 traversal.py     The numbering of nodes, and a stack in registers, for the walk and the fold.
 subwarp.py       How a warp loads rows and splits, and computes logits.
 program.py       What a program owns, and how it reads and writes tiles of matrices.
-plan.py          How rows and trees are shared out among programs, and the sizes of their buffers.
+plan.py          How rows and trees are divided among programs, and the sizes of their buffers.
 launcher.py      The launches of a forward and of a backward pass.
-touched.py       Which parts of the weights' gradients a tape adds to.
+touched.py       Which regions of the weights' gradients the tracks on a tape add to.
 sparse_grad.py   Row-sparse gradients, for `sparse_grad=True`.
 """

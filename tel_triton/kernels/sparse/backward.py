@@ -1,4 +1,4 @@
-"""The sparse algorithm's backward kernel. For each tapeful, it has three stages:
+"""The sparse algorithm's backward kernel. For each leg of the walk, it has three stages:
 
 1. `differentiate_leaves` adds to the leaves' gradient, and finds each leaf's mass.
 2. `fold` turns the masses into the gradient of each fork's logit.
@@ -15,11 +15,11 @@ from .program import (
     add_atomically,
     column_tile,
     gather_stages,
+    locate_program,
     node_rows,
-    program_share,
 )
 from .subwarp import WARP_SIZE
-from .tape import (
+from .tracks import (
     RECORD_WORDS,
     is_complete,
     leaf_mass_at,
@@ -40,10 +40,10 @@ def sparse_backward_kernel(
     split_ptr: tl.tensor,
     leaf_ptr: tl.tensor,
     bias_ptr: tl.tensor,
-    # Forward's tapes, which are only read, and only if `has_saved_tape`.
-    saved_tape_ptr: tl.tensor,
-    # Scratch for each program: a tape to walk again on, its masses, and its part of grad_x.
+    # Forward's tracks, which are only read, and only if `has_tape`.
     tape_ptr: tl.tensor,
+    # Scratch for each program: tracks to walk again on, their masses, and its part of grad_x.
+    tracks_ptr: tl.tensor,
     mass_ptr: tl.tensor,
     part_ptr: tl.tensor,
     # [rows, OUTPUTS] if SUM_TREES, and else [rows, grad_y_trees, OUTPUTS].
@@ -67,7 +67,7 @@ def sparse_backward_kernel(
     capacity: tl.tensor,
     # Switches, 0 or 1, that need no new compilation. With `adds_grad_x`, part_ptr is a zeroed
     # grad_x, to which all groups add. Otherwise grad_x is stored as forward stores y.
-    has_saved_tape: tl.tensor,
+    has_tape: tl.tensor,
     adds_grad_x: tl.tensor,
     # The trees and the rows of the whole call, of which this launch may be one chunk.
     grad_y_trees: tl.tensor,
@@ -84,10 +84,10 @@ def sparse_backward_kernel(
     SUM_TREES: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """Compute the gradients of x and of the weights, from the leaves and forks on a tape.
+    """Compute the gradients of x and of the weights, from the leaves and forks in the tracks.
 
-    A program owns the same rows and trees as in forward. It reads forward's tape if that was saved
-    and is complete, and otherwise it walks again.
+    A program owns the same rows and trees as in forward. It reads its tracks from the tape if there
+    is one and they are complete, and otherwise it walks again.
     """
     wait_for_previous_kernel(OVERLAPS)
     if should_skip(gate_ptr):
@@ -97,7 +97,9 @@ def sparse_backward_kernel(
     SUM: tl.constexpr = mass_ptr.dtype.element_ty
 
     # Move to this program's rows, trees and buffers.
-    first_row, rows_left, first_tree, stop = program_share(rows, trees, group_trees, DEPTH, ROWS)
+    first_row, rows_left, first_tree, group_stop = locate_program(
+        rows, trees, group_trees, DEPTH, ROWS
+    )
     first_split = first_tree * SPLITS
     gamma = nan_unless_positive(tl.load(gamma_ptr))
     x_ptr += first_row * FEATURES
@@ -106,37 +108,38 @@ def sparse_backward_kernel(
     row = tl.arange(0, ROWS)[:, None]
     mass_ptr += first_record
 
-    uses_saved_tape = has_saved_tape != 0
-    if uses_saved_tape:
-        uses_saved_tape = is_complete(saved_tape_ptr + first_record * RECORD_WORDS, ROWS)
-    tape_ptr = tl.where(uses_saved_tape, saved_tape_ptr, tape_ptr) + first_record * RECORD_WORDS
+    uses_tape = has_tape != 0
+    if uses_tape:
+        uses_tape = is_complete(tape_ptr + first_record * RECORD_WORDS, ROWS)
+    tracks_ptr = tl.where(uses_tape, tape_ptr, tracks_ptr) + first_record * RECORD_WORDS
 
-    # Each iteration is one tapeful, and there is usually only one.
+    # Each iteration is one leg, and there is usually only one.
     next_leaf = tl.zeros([WARP_SIZE], tl.int32)
-    tapefuls = 0
+    legs = 0
     peak = tl.zeros([ROWS], SUM)
-    while tl.min(next_leaf) < stop:
-        if uses_saved_tape:
-            next_leaf += stop
+    while tl.min(next_leaf) < group_stop:
+        if uses_tape:
+            # The tape holds the whole walk, so this only makes the loop end after one leg.
+            next_leaf += group_stop
         else:
             next_leaf = walk(
                 x_ptr,
                 split_ptr,
                 None if bias_ptr is None else bias_ptr + first_split,
                 gamma,
-                tape_ptr,
+                tracks_ptr,
                 capacity,
                 rows_left,
                 next_leaf,
-                stop,
+                group_stop,
                 FEATURES,
                 DEPTH,
                 LAYOUT,
                 BRANCHES,
             )
-        leaves, forks = read_counts(tape_ptr, ROWS)
+        leaves, forks = read_counts(tracks_ptr, ROWS)
         differentiate_leaves(
-            tape_ptr,
+            tracks_ptr,
             leaves,
             leaf_ptr,
             grad_y_ptr,
@@ -155,13 +158,11 @@ def sparse_backward_kernel(
             SUM,
         )
         if GRADIENT is not None:
-            tapeful_peak = fold(
-                tape_ptr, mass_ptr, gamma, capacity, tapefuls, DEPTH, ROWS, GRADIENT
-            )
-            peak = tl.maximum(peak, tapeful_peak)
-            is_final = (tl.min(next_leaf) >= stop) & (group_trees >= trees)
+            leg_peak = fold(tracks_ptr, mass_ptr, gamma, capacity, legs, DEPTH, ROWS, GRADIENT)
+            peak = tl.maximum(peak, leg_peak)
+            is_final = (tl.min(next_leaf) >= group_stop) & (group_trees >= trees)
             _differentiate_forks(
-                tape_ptr,
+                tracks_ptr,
                 mass_ptr,
                 capacity,
                 forks,
@@ -174,7 +175,7 @@ def sparse_backward_kernel(
                 grad_x_ptr,
                 part_ptr,
                 adds_grad_x,
-                tapefuls,
+                legs,
                 is_final,
                 row,
                 first_row,
@@ -184,8 +185,8 @@ def sparse_backward_kernel(
                 DEPTH,
                 LAYOUT,
             )
-        tapefuls += 1
-        # The next walk writes over the tape.
+        legs += 1
+        # The next leg writes over the tracks.
         tl.debug_barrier()
     if peak_ptr is not None:
         tl.store(peak_ptr + tl.program_id(0) * ROWS + tl.arange(0, ROWS), peak)
@@ -193,8 +194,8 @@ def sparse_backward_kernel(
 
 @triton.jit
 def differentiate_leaves(
-    # The program's tape, and the number of leaves that each row has on it.
-    tape_ptr: tl.tensor,
+    # The program's tracks, and the number of leaves in each.
+    tracks_ptr: tl.tensor,
     leaves: tl.tensor,
     # The whole of leaf_weight and of grad_y.
     leaf_ptr: tl.tensor,
@@ -217,7 +218,7 @@ def differentiate_leaves(
     SUM_TREES: tl.constexpr,
     SUM: tl.constexpr,
 ) -> None:
-    """For each leaf on the tape, add probability · grad_y to its gradient, and store its mass."""
+    """For each leaf in a track, add probability · grad_y to its gradient, and store its mass."""
     ROWS: tl.constexpr = LAYOUT.rows
     row = tl.arange(0, ROWS)[:, None]
     group_offset = (first_tree << DEPTH) * OUTPUTS
@@ -233,7 +234,7 @@ def differentiate_leaves(
             grad_y = tl.load(shared_ptr, (row < rows_left) & is_column, 0).to(SUM)
 
         for i in tl.range(tl.max(leaves), num_stages=gather_stages(OUTPUTS, ROWS)):
-            leaf, probability = read_leaf(tape_ptr, i, i < leaves, SUM)
+            leaf, probability = read_leaf(tracks_ptr, i, i < leaves, SUM)
             # This test counts NaN as reached, and leaves out placeholders.
             is_reached = ~(probability[:, None] == 0) & is_column
             if not SUM_TREES:
@@ -259,8 +260,8 @@ def differentiate_leaves(
 
 @triton.jit
 def _differentiate_forks(
-    # The program's tape, its masses after the fold, and the number of forks that each row has.
-    tape_ptr: tl.tensor,
+    # The program's tracks, their masses after the fold, and the number of forks in each.
+    tracks_ptr: tl.tensor,
     mass_ptr: tl.tensor,
     capacity: tl.tensor,
     forks: tl.tensor,
@@ -276,7 +277,7 @@ def _differentiate_forks(
     grad_x_ptr: tl.tensor,
     part_ptr: tl.tensor,
     adds_grad_x: tl.tensor,
-    tapefuls: tl.tensor,
+    legs: tl.tensor,
     is_final: tl.tensor,
     # The program's rows, numbered from 0 as [ROWS, 1], and where they and its trees are.
     row: tl.tensor,
@@ -288,7 +289,7 @@ def _differentiate_forks(
     DEPTH: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> None:
-    """For each fork on the tape, differentiate logit = x · split_weight + split_bias."""
+    """For each fork in a track, differentiate logit = x · split_weight + split_bias."""
     ROWS: tl.constexpr = LAYOUT.rows
     SUM: tl.constexpr = mass_ptr.dtype.element_ty
     for start in range(0, FEATURES, LAYOUT.tile_columns):
@@ -305,7 +306,7 @@ def _differentiate_forks(
             split_bound = tl.load(max_x_ptr + feature, is_feature).to(tl.float64) * bias_bound
 
         for j in tl.range(tl.max(forks), num_stages=gather_stages(FEATURES, ROWS)):
-            split, grad_logit = read_fork_gradient(tape_ptr, mass_ptr, capacity, j, j < forks)
+            split, grad_logit = read_fork_gradient(tracks_ptr, mass_ptr, capacity, j, j < forks)
             is_fork = (split[:, None] >= 0) & is_feature
             weights = tl.load(node_rows(split_ptr, split, FEATURES, DEPTH) + feature, is_fork, 0)
             grad_x += grad_logit[:, None] * weights.to(SUM)
@@ -326,4 +327,4 @@ def _differentiate_forks(
                 result_tile_ptr = grad_x_ptr + first_row * FEATURES + offset
                 part_tile_ptr = part_ptr + tl.program_id(0) * ROWS * FEATURES + offset
                 mask = (row < rows_left) & is_feature
-                accumulate(result_tile_ptr, part_tile_ptr, grad_x, mask, tapefuls == 0, is_final)
+                accumulate(result_tile_ptr, part_tile_ptr, grad_x, mask, legs == 0, is_final)

@@ -1,7 +1,7 @@
-"""The fold: from the masses of a tape's leaves to the gradients of its forks' logits.
+"""The fold: from the masses of a track's leaves to the gradients of its forks' logits.
 
 The walk wrote each fork before the leaves under it, and the left subtree before the right. Read
-from last to first, the tape is therefore an expression in postfix order, in which a leaf pushes
+from last to first, a track is therefore an expression in postfix order, in which a leaf pushes
 its mass and a fork adds the top two. `sparse/__init__.py` has an example.
 """
 
@@ -9,19 +9,27 @@ import triton
 import triton.language as tl
 
 from ..common.formula import run
-from .tape import fork_slot, leaf_mass_at, leaf_slot, mass_at, read_counts, read_range, read_record
+from .tracks import (
+    fork_slot,
+    leaf_mass_at,
+    leaf_slot,
+    mass_at,
+    read_counts,
+    read_range,
+    read_record,
+)
 from .traversal import locate_split, new_stack, push_or_pop
 
 
 @triton.jit
 def fold(
-    # The program's tape, and its masses, in which those of the leaves are filled in.
-    tape_ptr: tl.tensor,
+    # The program's tracks, and their masses, in which those of the leaves are filled in.
+    tracks_ptr: tl.tensor,
     mass_ptr: tl.tensor,
     gamma: tl.tensor,
-    # The slots for each row, and how many tapefuls came before this one.
+    # The slots in a track, and how many legs came before this one.
     capacity: tl.tensor,
-    tapefuls: tl.tensor,
+    legs: tl.tensor,
     # The sizes, and the routing's `gradient` formula.
     DEPTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -34,24 +42,24 @@ def fold(
     """
     peak = tl.zeros([ROWS], gamma.dtype)
     stack = new_stack(tl.zeros([ROWS], gamma.dtype), DEPTH + 1)
-    leaves, forks = read_counts(tape_ptr, ROWS)
-    start, stop = read_range(tape_ptr, ROWS)
+    leaves, forks = read_counts(tracks_ptr, ROWS)
+    start, stop = read_range(tracks_ptr, ROWS)
     while tl.max(forks) > 0:
         # 1. Look at the last fork and the last leaf that are left. A row pushes the leaf if it is
         # under the fork. Otherwise all of the fork's leaves are in, and the row closes the fork.
         has_forks = forks > 0
         slot = fork_slot(forks - 1, capacity)
-        split, logit_bits = read_record(tape_ptr, slot, has_forks)
-        leaf, _ = read_record(tape_ptr, leaf_slot(leaves - 1), has_forks)
+        split, logit_bits = read_record(tracks_ptr, slot, has_forks)
+        leaf, _ = read_record(tracks_ptr, leaf_slot(leaves - 1), has_forks)
         leaf_mass = tl.load(leaf_mass_at(mass_ptr, leaves - 1, DEPTH, ROWS), has_forks, 0)
         first_leaf, height = locate_split(split.to(tl.int32), DEPTH)
         pushes = has_forks & (leaves > 0) & (leaf >= first_leaf)
         closes = has_forks & ~pushes
 
-        # 2. A fork that ends in a later tapeful leaves its left mass for that one. Each height has
-        # two slots for this, and a tapeful reads from one of them and writes to the other.
+        # 2. A fork that ends in a later leg leaves its left mass for that one. Each height has
+        # two slots for this, and a leg reads from one of them and writes to the other.
         first_right_leaf = first_leaf + (1 << (height - 1))
-        carry_slot = 2 * (height - 1) + tapefuls % 2
+        carry_slot = 2 * (height - 1) + legs % 2
         is_unfinished = first_leaf + (1 << height) > stop
         carry_ptr = mass_at(mass_ptr, carry_slot, ROWS)
         left_mass = stack[0] + tl.load(carry_ptr, closes & (first_right_leaf <= start), 0)

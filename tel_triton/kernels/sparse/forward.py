@@ -9,11 +9,11 @@ from .program import (
     add_atomically,
     column_tile,
     gather_stages,
+    locate_program,
     node_rows,
-    program_share,
 )
 from .subwarp import WARP_SIZE
-from .tape import read_counts, read_leaf, tape_of_program
+from .tracks import read_counts, read_leaf, tracks_of_program
 from .walk import walk
 
 
@@ -27,16 +27,17 @@ def sparse_forward_kernel(
     split_ptr: tl.tensor,
     leaf_ptr: tl.tensor,
     bias_ptr: tl.tensor,
-    # The outputs: a tape for each program; the parts of y, [programs, LAYOUT.rows, OUTPUTS]; and y,
-    # [rows, OUTPUTS] if SUM_TREES, and else a zeroed [rows, trees, OUTPUTS].
-    tape_ptr: tl.tensor,
+    # Where all programs' tracks go: the tape, or scratch if there is none.
+    tracks_ptr: tl.tensor,
+    # The parts of y, [programs, LAYOUT.rows, OUTPUTS].
     part_ptr: tl.tensor,
+    # [rows, OUTPUTS] if SUM_TREES, and else a zeroed [rows, trees, OUTPUTS].
     y_ptr: tl.tensor,
     # Gamma, and where to copy it for backward, from `gamma_arguments`.
     gamma_ptr: tl.tensor,
     copy_ptr: tl.tensor,
     gamma: tl.float64,
-    # The sizes that vary without a new compilation. A row's tape has `capacity` slots.
+    # The sizes that vary without a new compilation. A track has `capacity` slots.
     rows: tl.tensor,
     trees: tl.tensor,
     group_trees: tl.tensor,
@@ -67,52 +68,56 @@ def sparse_forward_kernel(
     row = tl.arange(0, ROWS)[:, None]
 
     # Move to this program's rows, trees and buffers.
-    first_row, rows_left, first_tree, stop = program_share(rows, trees, group_trees, DEPTH, ROWS)
+    first_row, rows_left, first_tree, group_stop = locate_program(
+        rows, trees, group_trees, DEPTH, ROWS
+    )
     x_ptr += first_row * FEATURES
     y_ptr += (first_row if SUM_TREES else first_row * trees + first_tree) * OUTPUTS
     split_ptr += first_tree * SPLITS * FEATURES
     leaf_ptr += (first_tree << DEPTH) * OUTPUTS
     if bias_ptr is not None:
         bias_ptr += first_tree * SPLITS
-    tape_ptr = tape_of_program(tape_ptr, capacity, ROWS)
+    tracks_ptr = tracks_of_program(tracks_ptr, capacity, ROWS)
     part_ptr += tl.program_id(0) * ROWS * OUTPUTS
 
-    # Each iteration is one tapeful, and there is usually only one.
+    # Each iteration is one leg, and there is usually only one.
     next_leaf = tl.zeros([WARP_SIZE], tl.int32)
-    tapefuls = 0
-    while tl.min(next_leaf) < stop:
+    legs = 0
+    while tl.min(next_leaf) < group_stop:
         next_leaf = walk(
             x_ptr,
             split_ptr,
             bias_ptr,
             band_width,
-            tape_ptr,
+            tracks_ptr,
             capacity,
             rows_left,
             next_leaf,
-            stop,
+            group_stop,
             FEATURES,
             DEPTH,
             LAYOUT,
             BRANCHES,
         )
-        leaves, _ = read_counts(tape_ptr, ROWS)
-        is_final = (tl.min(next_leaf) >= stop) & (group_trees >= trees)
+        leaves, _ = read_counts(tracks_ptr, ROWS)
+        is_final = (tl.min(next_leaf) >= group_stop) & (group_trees >= trees)
         for start in range(0, OUTPUTS, LAYOUT.tile_columns):
             column, is_column = column_tile(start, OUTPUTS, LAYOUT)
             if SUM_TREES:
-                y = _sum_leaves(tape_ptr, leaves, leaf_ptr, column, is_column, OUTPUTS, DEPTH, SUM)
+                y = _sum_leaves(
+                    tracks_ptr, leaves, leaf_ptr, column, is_column, OUTPUTS, DEPTH, SUM
+                )
                 offset = row * OUTPUTS + column
                 y_tile_ptr = y_ptr + offset
                 part_tile_ptr = part_ptr + offset
                 mask = (row < rows_left) & is_column
-                accumulate(y_tile_ptr, part_tile_ptr, y, mask, tapefuls == 0, is_final)
+                accumulate(y_tile_ptr, part_tile_ptr, y, mask, legs == 0, is_final)
             else:
                 _add_each_tree(
                     y_ptr,
                     row,
                     trees,
-                    tape_ptr,
+                    tracks_ptr,
                     leaves,
                     leaf_ptr,
                     column,
@@ -121,14 +126,14 @@ def sparse_forward_kernel(
                     DEPTH,
                     SUM,
                 )
-        tapefuls += 1
-        # The next walk writes over the tape.
+        legs += 1
+        # The next leg writes over the tracks.
         tl.debug_barrier()
 
 
 @triton.jit
 def _sum_leaves(
-    tape_ptr: tl.tensor,
+    tracks_ptr: tl.tensor,
     leaves: tl.tensor,
     leaf_ptr: tl.tensor,
     column: tl.tensor,
@@ -141,7 +146,7 @@ def _sum_leaves(
     ROWS: tl.constexpr = leaves.shape[0]
     y = tl.zeros([ROWS, column.shape[1]], SUM)
     for i in tl.range(tl.max(leaves), num_stages=gather_stages(OUTPUTS, ROWS)):
-        leaf, probability = read_leaf(tape_ptr, i, i < leaves, SUM)
+        leaf, probability = read_leaf(tracks_ptr, i, i < leaves, SUM)
         # This test counts NaN as reached, and leaves out placeholders.
         is_reached = ~(probability[:, None] == 0)
         weight_ptr = node_rows(leaf_ptr, leaf, OUTPUTS, DEPTH) + column
@@ -155,7 +160,7 @@ def _add_each_tree(
     y_ptr: tl.tensor,
     row: tl.tensor,
     trees: tl.tensor,
-    tape_ptr: tl.tensor,
+    tracks_ptr: tl.tensor,
     leaves: tl.tensor,
     leaf_ptr: tl.tensor,
     column: tl.tensor,
@@ -176,7 +181,7 @@ def _add_each_tree(
     tree = tl.full([ROWS], -1, tl.int32)
     first_y_row = row.to(tl.int64) * trees
     for i in tl.range(tl.max(leaves), num_stages=gather_stages(OUTPUTS, ROWS)):
-        leaf, probability = read_leaf(tape_ptr, i, i < leaves, SUM)
+        leaf, probability = read_leaf(tracks_ptr, i, i < leaves, SUM)
         is_reached = ~(probability[:, None] == 0)
 
         starts_tree = ~(probability == 0) & (leaf >> DEPTH != tree)

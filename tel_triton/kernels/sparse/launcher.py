@@ -25,8 +25,8 @@ from .forward import sparse_forward_kernel
 from .plan import RECORD_WORDS, Budget, SparsePlan
 from .touched import flag_touched
 
-# The budget of a sparse algorithm that runs alone. Backward has the saved tape, a tape of its own,
-# and half as much for the masses. The rest of the workspace is for the parts of y or of grad_x.
+# The budget of a sparse algorithm that runs alone. Backward has the tape, as much again for tracks
+# of its own, and half as much for the masses. The rest is for the parts of y or of grad_x.
 TAPE_BYTES = WORKSPACE_BYTES * 7 // 32
 SUM_BYTES = WORKSPACE_BYTES * 14 // 32
 
@@ -80,14 +80,14 @@ class SparseLauncher(SparsePlan):
         Args:
             problem: The inputs.
             gate: The probe's votes for this algorithm, or None to run in any case.
-            tape: At least `tape_bytes` bytes in which to save the tape, or None.
+            tape: At least `tape_bytes` bytes in which to leave the tracks for backward, or None.
             y: The output. It must be zero unless `writes_y`.
             gamma_copy: 0-d, where to copy gamma for backward.
         """
         outputs = self.job.shape.outputs
         words = self._saved_words(tape)
         if words is None:
-            words = self._new_tape(y)
+            words = self._new_tracks(y)
         for rows in chunks.split(self.job.shape.rows, self.chunk_rows):
             x = cut(problem.x, rows)
             chunk_y = cut(y, rows)
@@ -96,7 +96,7 @@ class SparseLauncher(SparsePlan):
                 sparse_forward_kernel,
                 cdiv(len(x), self.warp_rows) * self.groups,
                 gate_ptr=gate,
-                tape_ptr=words,
+                tracks_ptr=words,
                 part_ptr=parts,
                 y_ptr=chunk_y,
                 **gamma_arguments(problem.gamma, gamma_copy),
@@ -149,16 +149,16 @@ class SparseLauncher(SparsePlan):
         chunk_trees = self.float64_trees // self.group_trees * self.group_trees
         for trees in chunks.split(self.job.shape.trees, chunk_trees):
             chunk = chunks.of_problem(problem, ALL, trees)
-            chunk_tape = self._tapes_from(saved, trees.start or 0)
+            chunk_tracks = self._tracks_from(saved, trees.start or 0)
             # Flags count elements from the first tree, so those of all trees serve no later chunk.
             if touched is not None and trees is ALL:
                 flags = touched
             else:
-                flags = self.touched_flags(chunk, gate, chunk_tape)
+                flags = self.touched_flags(chunk, gate, chunk_tracks)
             self._backward_in_float64(
                 chunk,
                 gate,
-                chunk_tape,
+                chunk_tracks,
                 chunks.of_outputs(grad_y, ALL, trees),
                 chunks.of_gradients(gradients, ALL, trees),
                 bounds,
@@ -170,7 +170,7 @@ class SparseLauncher(SparsePlan):
     def touched_flags(
         self, problem: Problem, gate: Tensor | None, tape: Tensor | None
     ) -> FourTensors:
-        """Flag the parts of the gradients that backward will add to. See `touched.py`.
+        """Flag the regions of the gradients that backward will add to. See `touched.py`.
 
         Args:
             problem: The inputs, for all of the trees or for some whole groups.
@@ -178,7 +178,7 @@ class SparseLauncher(SparsePlan):
             tape: What forward saved for those trees, or None.
 
         Returns:
-            Flags for each input, or None where any part of its gradient may be touched.
+            Flags for each input, or None where any of its gradient may be touched.
         """
         words = self._saved_words(tape)
         if words is None or self.job.shape.depth < FLAG_DEPTH:
@@ -261,8 +261,8 @@ class SparseLauncher(SparsePlan):
         """
         _, features, _, trees, _ = problem.shape
         groups = cdiv(trees, self.group_trees)
-        tape = self._new_tape(grad_y)
-        masses = tape.new_empty(self.chunk_records, dtype=self.sum_dtype)
+        tracks = self._new_tracks(grad_y)
+        masses = tracks.new_empty(self.chunk_records, dtype=self.sum_dtype)
         registers = self.registers if bounds.max_grad_y is None else 255
         gradient_formula = None
         if gradients.through_splits or finds_peaks:
@@ -288,8 +288,8 @@ class SparseLauncher(SparsePlan):
                 cdiv(len(x), self.warp_rows) * groups,
                 gate_ptr=gate,
                 gamma_ptr=problem.gamma,
-                saved_tape_ptr=tape if saved is None else saved,
-                tape_ptr=tape,
+                tape_ptr=tracks if saved is None else saved,
+                tracks_ptr=tracks,
                 mass_ptr=masses,
                 part_ptr=parts,
                 grad_y_ptr=cut(grad_y, rows),
@@ -301,7 +301,7 @@ class SparseLauncher(SparsePlan):
                 grad_split_ptr=gradients.split_weight,
                 grad_leaf_ptr=gradients.leaf_weight,
                 grad_bias_ptr=gradients.split_bias,
-                has_saved_tape=int(saved is not None),
+                has_tape=int(saved is not None),
                 adds_grad_x=int(not self.writes.x),
                 grad_y_trees=self.job.shape.trees,
                 total_rows=len(problem.x),
@@ -340,19 +340,19 @@ class SparseLauncher(SparsePlan):
         }
 
     def _saved_words(self, tape: Tensor | None) -> Tensor | None:
-        """View the saved tape as words. Return None if there is none, or this plan saves none."""
+        """View the tape as words. Return None if there is none, or this plan saves none."""
         if tape is None or self.tape_bytes == 0:
             return None
         return tape.view(self.word_dtype)
 
-    def _tapes_from(self, saved: Tensor | None, first_tree: int) -> Tensor | None:
-        """Return the saved tapes from the group that starts at this tree."""
+    def _tracks_from(self, saved: Tensor | None, first_tree: int) -> Tensor | None:
+        """Return the tape's tracks, from the group that starts at this tree."""
         if saved is None:
             return None
         group_words = round_up(self.job.shape.rows, self.warp_rows) * self.capacity * RECORD_WORDS
         return saved[first_tree // self.group_trees * group_words :]
 
-    def _new_tape(self, like: Tensor) -> Tensor:
+    def _new_tracks(self, like: Tensor) -> Tensor:
         return like.new_empty(RECORD_WORDS * self.chunk_records, dtype=self.word_dtype)
 
     def _new_parts(self, x: Tensor, groups: int, width: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""How the sparse algorithm shares out rows and trees among programs, and sizes their buffers.
+"""How the sparse algorithm divides rows and trees among programs, and sizes their buffers.
 
 The number of rows may be symbolic, because torch.compile asks for the size of the tape. Whatever
 `tape_bytes` needs is therefore computed without a branch on the rows.
@@ -14,11 +14,11 @@ import torch
 from ...problem import SUM_CHUNK_ROWS, WORKSPACE_BYTES, NeedsGrad
 from ..runtime.jit import cdiv, power_of_2, round_up, smaller
 from ..runtime.job import Job, if_within
-from . import subwarp, tape
+from . import subwarp, tracks
 from .subwarp import WarpLayout
 
 WARP_SIZE = subwarp.WARP_SIZE.value
-RECORD_WORDS = tape.RECORD_WORDS.value
+RECORD_WORDS = tracks.RECORD_WORDS.value
 
 # The float32 elements of x that a warp holds over all its rows: 64 registers of each thread.
 HELD_ELEMENTS = 2048
@@ -28,15 +28,15 @@ VECTOR_BYTES = 16
 SUBWARP_THREADS = 8
 # A group's weights have at most this many elements, so that offsets into them are 32 bits.
 MAX_GROUP_ELEMENTS = 2**30
-# Rows go in chunks before a row's tape has fewer slots than this, beyond the least that it needs.
+# Rows go in chunks before a track has fewer slots than this, beyond the least that it needs.
 SPARE_SLOTS = 40
 
 
 class Budget(NamedTuple):
-    """The part of the workspace that the sparse algorithm may use.
+    """How much of the workspace the sparse algorithm may use.
 
     Attributes:
-        tape_bytes: For the tapes of one launch.
+        tape_bytes: For the tracks of one launch.
         sum_bytes: For the parts of y or of grad_x.
         other_tape_bytes: The size of a tape that forward saved in place of this plan's, such as
             the dense algorithm's. It takes up workspace during backward.
@@ -58,13 +58,13 @@ class SparsePlan:
 
     Attributes:
         sum_dtype: The dtype of logits, probabilities and partial sums.
-        word_dtype: The integer dtype of the same size, which a tape is made of.
+        word_dtype: The integer dtype of the same size, which a track is made of.
         warp_rows: Rows to a warp.
         registers: The most that a thread may use.
         layout: How a warp holds its rows.
         tree_bytes: The size of one tree's gradients in float64.
-        min_capacity: The fewest slots with which a row's tape holds one path.
-        max_records: How many records the budget holds, over all tapes.
+        min_capacity: The fewest slots with which a track holds one path.
+        max_records: How many records the budget holds, over all tracks.
         chunk_rows: The most rows in one launch.
     """
 
@@ -90,7 +90,7 @@ class SparsePlan:
         self.layout = _warp_layout(job, self.warp_rows, held_elements)
 
         self.tree_bytes = (torch.float64.itemsize * (features + outputs + 1)) << depth
-        # A resumed walk may write a fork and a placeholder at each level, and the fold carries two
+        # A later leg may write a fork and a placeholder at each level, and the fold carries two
         # masses for each. The header and the path's two leaves take the other four slots.
         self.min_capacity = 4 * depth + 4
         self._record_bytes = RECORD_WORDS * self.word_dtype.itemsize
@@ -99,12 +99,12 @@ class SparsePlan:
         addressable_trees = MAX_GROUP_ELEMENTS // (width << depth)
         self._max_group_trees = max(1, min(budget.max_group_trees, addressable_trees))
         self._min_groups = cdiv(trees, self._max_group_trees)
-        # A launch has a column of tape, and a row of the parts, for each row in each group.
-        self._max_columns = min(
+        # A launch has a track, and a row of the parts, for each row in each group.
+        self._max_tracks = min(
             self.max_records // (self.min_capacity + SPARE_SLOTS),
             budget.sum_bytes // (self.sum_dtype.itemsize * width),
         )
-        whole_warps = self._max_columns // self._min_groups // WARP_SIZE
+        whole_warps = self._max_tracks // self._min_groups // WARP_SIZE
         self.chunk_rows = max(1, whole_warps) * WARP_SIZE
 
     @cached_property
@@ -115,7 +115,7 @@ class SparsePlan:
 
     @cached_property
     def chunk_records(self) -> int:
-        """The records on all the tapes of one launch."""
+        """The records in all the tracks of one launch."""
         return self._records(min(self.job.shape.rows, self.chunk_rows))
 
     @cached_property
@@ -127,12 +127,12 @@ class SparsePlan:
         # then ends sooner.
         if self.warp_rows <= 8:
             programs *= 4
-        columns = min(programs * self.warp_rows, self._max_columns)
-        groups = max(1, columns // self._padded_rows)
+        launch_tracks = min(programs * self.warp_rows, self._max_tracks)
+        groups = max(1, launch_tracks // self._padded_rows)
         group_trees = min(self._max_group_trees, cdiv(trees, groups))
 
         # With groups this small, even a backward that sums in float64 can use forward's tape.
-        if self._padded_rows * cdiv(trees, self.float64_trees) <= self._max_columns:
+        if self._padded_rows * cdiv(trees, self.float64_trees) <= self._max_tracks:
             return min(group_trees, self.float64_trees)
         return group_trees
 
@@ -143,7 +143,7 @@ class SparsePlan:
 
     @cached_property
     def capacity(self) -> int:
-        """The slots in each row's column of a tape."""
+        """The slots in each track."""
         return self.chunk_records // (self.groups * self._padded_rows)
 
     @property
@@ -163,7 +163,7 @@ class SparsePlan:
         """How many trees' gradients backward can sum in float64 at a time."""
         # The flags of `touched.py` take less than the last 64th of the workspace.
         usable_bytes = WORKSPACE_BYTES * 63 // 64
-        # Backward has a tape of its own, and half as much for the masses.
+        # Backward has tracks of its own, and half as much for the masses.
         scratch_bytes = self._record_bytes * self.chunk_records * 3 // 2
         return max(1, (usable_bytes - self.saved_bytes - scratch_bytes) // self.tree_bytes)
 
@@ -197,11 +197,11 @@ class SparsePlan:
         return round_up(min(self.job.shape.rows, self.chunk_rows), self.warp_rows)
 
     def _records(self, rows: int) -> int:
-        """Return the records on all the tapes of a launch with this many rows."""
+        """Return the records in all the tracks of a launch with this many rows."""
         _, _, _, trees, depth = self.job.shape
         # A leaf comes with about one fork, so 3 · 2^9 slots let a row reach some 750 leaves of each
-        # tree. A deeper tree gets the square root of its leaves, so that the sums within a tapeful
-        # and the sums over tapefuls are both short.
+        # tree. A deeper tree gets the square root of its leaves, so that the sums within a leg
+        # and the sums over legs are both short.
         tree_slots = (3 << min(depth, max(9, depth // 2))) + self.min_capacity
         wanted = round_up(rows, self.warp_rows) * trees * tree_slots
         # The smallest launch must be possible, whatever the budget.

@@ -1,7 +1,8 @@
 """What a program of the forward or backward kernel owns, and how it reads and writes matrices.
 
-A program is one warp. It owns a few consecutive rows, one group of trees, and a tape. It moves its
-pointers to its own rows and trees first, so that a tile's offsets are 32 bits and mostly constant.
+A program is one warp. It owns a few consecutive rows, one group of trees, and a track for each row.
+It moves its pointers to its own rows and trees first, so that a tile's offsets are 32 bits and
+mostly constant.
 """
 
 import triton
@@ -14,7 +15,7 @@ FLOAT64_BYTES = tl.constexpr(8)
 
 
 @triton.jit
-def program_share(
+def locate_program(
     rows: tl.tensor,
     trees: tl.tensor,
     group_trees: tl.tensor,
@@ -25,12 +26,12 @@ def program_share(
 
     Returns:
         Its first row, the number of rows from there to the end of x, its first tree, and the
-        number of leaves in its group.
+        end of its group's leaves, which are numbered from 0.
     """
     first_tree = tl.program_id(0) // tl.cdiv(rows, ROWS) * group_trees
     first_row = tl.program_id(0) % tl.cdiv(rows, ROWS) * ROWS
-    group_leaves = tl.minimum(group_trees, trees - first_tree) << DEPTH
-    return first_row.to(tl.int64), rows - first_row, first_tree.to(tl.int64), group_leaves
+    group_stop = tl.minimum(group_trees, trees - first_tree) << DEPTH
+    return first_row.to(tl.int64), rows - first_row, first_tree.to(tl.int64), group_stop
 
 
 @triton.jit
@@ -74,10 +75,10 @@ def accumulate(
     is_first: tl.tensor,
     is_final: tl.tensor,
 ) -> None:
-    """Add one tapeful's values to a sum that only this program writes.
+    """Add one leg's values to a sum that only this program writes.
 
-    The sum waits in the program's part between tapefuls. If there are several groups it stays
-    there, for `add_parts`. Otherwise the last tapeful `is_final`, and stores it in the result, so
+    The sum waits in the program's part between legs. If there are several groups it stays
+    there, for `add_parts`. Otherwise the last leg `is_final`, and stores it in the result, so
     that half precision is rounded only once.
     """
     if not is_first:

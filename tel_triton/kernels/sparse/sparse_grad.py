@@ -27,12 +27,12 @@ from .backward import differentiate_leaves
 from .fold import fold
 from .plan import SparsePlan
 from .subwarp import WARP_SIZE
-from .tape import RECORD_WORDS, read_counts, read_fork_gradient, read_leaf, tape_of_program
+from .tracks import RECORD_WORDS, read_counts, read_fork_gradient, read_leaf, tracks_of_program
 from .walk import walk
 
-# The most terms of leaves, and of forks. With their sorting and the tapes, they fit the workspace.
+# The most terms of leaves, and of forks. With the sorting and the tracks, they fit the workspace.
 MAX_TERMS = 2**21
-# The slots that a row's tape has beyond the least, so that a tapeful has about 12 leaves.
+# The slots that a track has beyond the least, so that a leg has about 12 leaves.
 SPARE_SLOTS = 24
 # The sums that a program of `sum_terms` holds. It has not been tuned.
 TILE_ELEMENTS = 512
@@ -108,7 +108,7 @@ def _list_terms(
 
     keys = x.new_empty(2, MAX_TERMS, dtype=torch.int64)
     factors = x.new_empty(2, MAX_TERMS, dtype=plan.sum_dtype)
-    tapes = x.new_empty(
+    tracks = x.new_empty(
         programs, capacity, plan.warp_rows, RECORD_WORDS.value, dtype=plan.word_dtype
     )
     masses = x.new_empty(programs, capacity, plan.warp_rows, dtype=plan.sum_dtype)
@@ -121,7 +121,7 @@ def _list_terms(
         leaf_ptr=problem.leaf_weight,
         bias_ptr=problem.split_bias,
         grad_y_ptr=grad_y,
-        tape_ptr=tapes,
+        tracks_ptr=tracks,
         mass_ptr=masses,
         key_ptr=keys,
         factor_ptr=factors,
@@ -150,7 +150,7 @@ def _list_terms(
 
 
 def _sort(terms: TermList, source_rows: int) -> SortedTerms:
-    # Equal keys are from the tapefuls of one program, which lists them in a fixed order.
+    # Equal keys are from the legs of one program, which lists them in a fixed order.
     keys, order = terms.keys.sort(stable=True)
     nodes, counts = (keys // source_rows).unique_consecutive(return_counts=True)
     starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
@@ -195,8 +195,8 @@ def list_terms(
     leaf_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     grad_y_ptr: tl.tensor,
-    # Scratch: a tape and its masses for each program.
-    tape_ptr: tl.tensor,
+    # Scratch: each program's tracks, and their masses.
+    tracks_ptr: tl.tensor,
     mass_ptr: tl.tensor,
     # The outputs, first for leaves and then for forks: keys and factors, [2, max_terms], and
     # counts, [2]. The counts must start at zero, and include the terms that there was no room for.
@@ -207,7 +207,7 @@ def list_terms(
     gamma_ptr: tl.tensor,
     copy_ptr: tl.tensor,
     gamma: tl.float64,
-    # The sizes that vary without a new compilation. A row's tape has `capacity` slots.
+    # The sizes that vary without a new compilation. A track has `capacity` slots.
     rows: tl.tensor,
     trees: tl.tensor,
     capacity: tl.tensor,
@@ -223,13 +223,13 @@ def list_terms(
 ) -> None:
     """List a term for each leaf and each fork that a row reaches.
 
-    A program is one warp with one tape. It loops over tiles, each of LAYOUT.rows rows in one tree.
+    A program is one warp. It loops over tiles, each of LAYOUT.rows rows in one tree.
     """
     ROWS: tl.constexpr = LAYOUT.rows
     LEAVES: tl.constexpr = 2**DEPTH
     SUM: tl.constexpr = mass_ptr.dtype.element_ty
     band_width = take_gamma(gamma_ptr, copy_ptr, gamma, SUM)
-    tape_ptr = tape_of_program(tape_ptr, capacity, ROWS)
+    tracks_ptr = tracks_of_program(tracks_ptr, capacity, ROWS)
     mass_ptr += tl.program_id(0) * capacity * ROWS
 
     tile = tl.program_id(0).to(tl.int64)
@@ -249,14 +249,14 @@ def list_terms(
             y_rows = rows.to(tl.int64) * trees
 
         next_leaf = tl.zeros([WARP_SIZE], tl.int32)
-        tapefuls = 0
+        legs = 0
         while tl.min(next_leaf) < LEAVES:
             next_leaf = walk(
                 x_ptr + first_row * FEATURES,
                 split_ptr + first_split * FEATURES,
                 None if bias_ptr is None else bias_ptr + first_split,
                 band_width,
-                tape_ptr,
+                tracks_ptr,
                 capacity,
                 tile_rows,
                 next_leaf,
@@ -266,12 +266,12 @@ def list_terms(
                 LAYOUT,
                 BRANCHES,
             )
-            leaves, forks = read_counts(tape_ptr, ROWS)
+            leaves, forks = read_counts(tracks_ptr, ROWS)
 
             # List the leaves.
             first_term = _reserve(count_ptr, leaves)
             for i in range(tl.max(leaves)):
-                leaf, probability = read_leaf(tape_ptr, i, i < leaves, SUM)
+                leaf, probability = read_leaf(tracks_ptr, i, i < leaves, SUM)
                 node = (tree << DEPTH) + leaf
                 fits = (i < leaves) & (first_term + i < max_terms)
                 tl.store(key_ptr + first_term + i, node * y_rows + y_row, fits)
@@ -280,7 +280,7 @@ def list_terms(
             # Find the gradients of the forks' logits as backward does, and list them.
             if GRADIENT is not None:
                 differentiate_leaves(
-                    tape_ptr,
+                    tracks_ptr,
                     leaves,
                     leaf_ptr,
                     grad_y_ptr,
@@ -298,16 +298,16 @@ def list_terms(
                     SUM_TREES=SUM_TREES,
                     SUM=SUM,
                 )
-                fold(tape_ptr, mass_ptr, band_width, capacity, tapefuls, DEPTH, ROWS, GRADIENT)
+                fold(tracks_ptr, mass_ptr, band_width, capacity, legs, DEPTH, ROWS, GRADIENT)
                 first_term = _reserve(count_ptr + 1, forks)
                 for j in range(tl.max(forks)):
                     fits = (j < forks) & (first_term + j < max_terms)
-                    split, grad_logit = read_fork_gradient(tape_ptr, mass_ptr, capacity, j, fits)
+                    split, grad_logit = read_fork_gradient(tracks_ptr, mass_ptr, capacity, j, fits)
                     fork_key_ptr = key_ptr + max_terms + first_term + j
                     tl.store(fork_key_ptr, (first_split + split) * rows + row, fits)
                     tl.store(factor_ptr + max_terms + first_term + j, grad_logit, fits)
-            tapefuls += 1
-            # The next walk writes over the tape.
+            legs += 1
+            # The next leg writes over the tracks.
             tl.debug_barrier()
         tile += tl.num_programs(0)
 

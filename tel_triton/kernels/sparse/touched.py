@@ -1,8 +1,8 @@
-"""Flags for the parts of the weights' gradients that a tape adds to.
+"""Flags for the regions of the weights' gradients that the tracks on a tape add to.
 
 Rows reach little of a deep tree. Where a gradient is summed in a wider dtype than its own, zeroing
 and reading all of the sums would take longer than the backward kernel does. With these flags,
-`copy_all` zeroes and reads only the parts that are touched. `common/bitmasks.py` has their layout.
+`copy_all` zeroes and reads only the regions touched. `common/bitmasks.py` has their layout.
 """
 
 import triton
@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ..common.bitmasks import FLAG_ELEMENTS, flag_bit, flag_word_at
 from ..runtime.jit import jit_kernel, should_skip, wait_for_previous_kernel
-from .tape import is_complete, read_counts, read_node_numbers, tape_of_program
+from .tracks import is_complete, read_counts, read_node_numbers, tracks_of_program
 
 # The records that a warp reads at a time.
 TILE_RECORDS = tl.constexpr(256)
@@ -18,7 +18,7 @@ TILE_RECORDS = tl.constexpr(256)
 
 @jit_kernel
 def flag_touched(
-    # The sparse algorithm's gate, or None, and forward's tapes.
+    # The sparse algorithm's gate, or None.
     gate_ptr: tl.tensor,
     tape_ptr: tl.tensor,
     # The flags of split_weight's and leaf_weight's gradients. They must start at zero.
@@ -35,17 +35,17 @@ def flag_touched(
     # Whether the launch may overlap the previous kernel.
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """Flag the weights of each leaf and each fork on the tapes.
+    """Flag the weights of each leaf and each fork on the tape.
 
-    A program owns the tape that it had in `sparse_forward_kernel`.
+    A program owns the tracks that it had in `sparse_forward_kernel`.
     """
     wait_for_previous_kernel(OVERLAPS)
-    tape_ptr = tape_of_program(tape_ptr, capacity, ROWS)
+    tracks_ptr = tracks_of_program(tape_ptr, capacity, ROWS)
 
-    # If the dense algorithm wrote the tape, or the tape filled, anything may be touched.
+    # If the dense algorithm wrote the tape, or a track filled, anything may be touched.
     is_known = ~should_skip(gate_ptr)
     if is_known:
-        is_known = is_complete(tape_ptr, ROWS)
+        is_known = is_complete(tracks_ptr, ROWS)
     if not is_known:
         tl.atomic_or(split_flag_ptr, 1, sem="relaxed")
         tl.atomic_or(leaf_flag_ptr, 1, sem="relaxed")
@@ -53,11 +53,11 @@ def flag_touched(
 
     TILE_SLOTS: tl.constexpr = TILE_RECORDS // ROWS
     first_tree = (tl.program_id(0) // tl.cdiv(rows, ROWS) * group_trees).to(tl.int64)
-    leaves, forks = read_counts(tape_ptr, ROWS)
+    leaves, forks = read_counts(tracks_ptr, ROWS)
     # A row has fewer forks than leaves, so this loop covers both.
     for start in range(0, tl.max(leaves), TILE_SLOTS):
         index = start + tl.arange(0, TILE_SLOTS)
-        leaf, split = read_node_numbers(tape_ptr, capacity, index, leaves, forks)
+        leaf, split = read_node_numbers(tracks_ptr, capacity, index, leaves, forks)
         first_leaf = first_tree << depth
         _flag_rows(leaf_flag_ptr, first_leaf, leaf, OUTPUTS)
         first_split = first_leaf - first_tree
@@ -68,7 +68,7 @@ def flag_touched(
 def _flag_rows(
     flag_ptr: tl.tensor, first_node: tl.tensor, node: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
-    """Set every flag that covers part of a node's row, unless the node is -1."""
+    """Set every flag that covers some of a node's row, unless the node is -1."""
     # A row need not start where a flag does, so the last step is to its last element.
     for column in range(0, WIDTH + FLAG_ELEMENTS - 1, FLAG_ELEMENTS):
         element = (first_node + node) * WIDTH + tl.minimum(column, WIDTH - 1)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..common.formula import run
 from .subwarp import WARP_SIZE, compute_logits, load_rows, load_splits, row_of_thread
-from .tape import (
+from .tracks import (
     COUNTS_SLOT,
     HEADER_SLOTS,
     RANGE_SLOT,
@@ -29,24 +29,25 @@ def walk(
     split_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     gamma: tl.tensor,
-    # The program's tape, and its slots for each row.
-    tape_ptr: tl.tensor,
+    # The program's tracks, and the slots in each.
+    tracks_ptr: tl.tensor,
     capacity: tl.tensor,
     # How many rows x has from x_ptr on. The warp takes at most LAYOUT.rows of them.
     rows: tl.tensor,
-    # The leaves to cover. Each thread has its own start, which is 0 or what the last walk returned.
+    # The leaf at which each thread's leg starts: 0, or the stop that the last leg returned.
     start: tl.tensor,
-    stop: tl.tensor,
+    # The end of the group's leaves.
+    group_stop: tl.tensor,
     # The sizes, the warp's layout, and the routing's `branches` formula.
     FEATURES: tl.constexpr,
     DEPTH: tl.constexpr,
     LAYOUT: tl.constexpr,
     BRANCHES: tl.constexpr,
 ) -> tl.tensor:
-    """Write one tapeful: the leaves and forks that each row reaches, from leaf `start` on.
+    """Walk one leg: write the leaves and forks that each row reaches, from leaf `start` on.
 
     Returns:
-        [32], the leaf that each thread's row got to. It is `stop` unless the row's column filled.
+        [32], the leaf at which each thread's leg stops: `group_stop`, unless its track filled.
     """
     ROWS: tl.constexpr = LAYOUT.rows
     LEAVES: tl.constexpr = 2**DEPTH
@@ -56,7 +57,7 @@ def walk(
 
     row, is_writer = row_of_thread(LAYOUT)
     x = load_rows(x_ptr, tl.minimum(row, rows - 1), FEATURES, LAYOUT)
-    active = (row < rows) & (start < stop)
+    active = (row < rows) & (start < group_stop)
 
     # The row's node, as `traversal.py` names it. It begins at the root of the tree with `start`.
     first_leaf = start & -LEAVES
@@ -68,7 +69,7 @@ def walk(
     probability = tl.full([WARP_SIZE], 1, gamma.dtype)
     stack = new_stack(probability, max(1, DEPTH - 1))
 
-    column_ptr = tape_ptr + row * RECORD_WORDS
+    track_ptr = tracks_ptr + row * RECORD_WORDS
     split = split_at(first_leaf, height, DEPTH)
     weights = load_splits(split_ptr, bias_ptr, tl.where(active, split, 0), FEATURES, LAYOUT)
     while tl.max(active.to(tl.int32)) != 0:
@@ -77,7 +78,9 @@ def walk(
         logit = compute_logits(x, weights, FEATURES, LAYOUT, gamma.dtype)
         left_factor, right_factor = run(BRANCHES, (logit, gamma))
         goes_left = ~(left_factor == 0)
-        is_fork = goes_left & ~(right_factor == 0) & (probability == probability)
+        goes_both_ways = goes_left & ~(right_factor == 0)
+        path_has_no_nan = probability == probability
+        is_fork = goes_both_ways & path_has_no_nan
         left = probability * left_factor
         right = probability * right_factor
 
@@ -90,22 +93,22 @@ def walk(
             first_leaf, height, pending, child_leaves, is_last_level, enters_left, LEAVES
         )
         next_split = split_at(next_first_leaf, height, DEPTH)
-        split_to_load = tl.where(active & (next_first_leaf < stop), next_split, 0)
+        split_to_load = tl.where(active & (next_first_leaf < group_stop), next_split, 0)
         weights = load_splits(split_ptr, bias_ptr, split_to_load, FEATURES, LAYOUT)
 
-        # 3. Write this node to the tape if it is a fork, and its children if they are leaves. A
-        # fork's left subtree that an earlier tapeful finished gets a placeholder, of probability 0.
-        fork_ptr = record_at(column_ptr, fork_slot(forks, capacity), ROWS)
+        # 3. Write this node to the track if it is a fork, and its children if they are leaves. A
+        # fork's left subtree that an earlier leg finished gets a placeholder, of probability 0.
+        fork_ptr = record_at(track_ptr, fork_slot(forks, capacity), ROWS)
         write_record(fork_ptr, split, logit, is_writer & active & is_fork)
         forks += (active & is_fork).to(tl.int32)
 
         writes_left = active & ((is_last_level & goes_left) | (is_left_finished & is_fork))
         writes_right = active & is_last_level & (is_fork | ~goes_left)
-        left_ptr = record_at(column_ptr, leaf_slot(leaves), ROWS)
+        left_ptr = record_at(track_ptr, leaf_slot(leaves), ROWS)
         left_or_zero = tl.where(is_left_finished, 0, left)
         write_record(left_ptr, first_leaf, left_or_zero, is_writer & writes_left)
         leaves += writes_left.to(tl.int32)
-        right_ptr = record_at(column_ptr, leaf_slot(leaves), ROWS)
+        right_ptr = record_at(track_ptr, leaf_slot(leaves), ROWS)
         write_record(right_ptr, first_leaf + 1, right, is_writer & writes_right)
         leaves += writes_right.to(tl.int32)
 
@@ -116,22 +119,24 @@ def walk(
         resumed_probability = tl.where(pending == 0, 1, stack[0])
         child_probability = tl.where(enters_left, left, right)
         probability = tl.where(is_last_level, resumed_probability, child_probability)
-        pending = tl.where(
-            is_last_level, pending & ~resumed_bit, tl.where(pushes, pending | child_leaves, pending)
-        )
+        pending_after_pop = pending & ~resumed_bit
+        # A child of height h has 2^h leaves, so that count is also its bit in `pending`.
+        child_bit = child_leaves
+        pending_after_descent = tl.where(pushes, pending | child_bit, pending)
+        pending = tl.where(is_last_level, pending_after_pop, pending_after_descent)
         stack = push_or_pop(stack, pushes, right, is_last_level)
 
-        # A row stops only at the end of a descent: when it has finished, or its column is full.
+        # A row stops only at the end of a descent: when it has finished, or its track is full.
         is_descending = ~is_last_level
-        can_go_on = (first_leaf < stop) & (leaves + forks + RESERVED_SLOTS <= capacity)
+        can_go_on = (first_leaf < group_stop) & (leaves + forks + RESERVED_SLOTS <= capacity)
         active &= is_descending | can_go_on
 
-    reached = tl.where(row < rows, first_leaf, stop)
-    write_record(record_at(column_ptr, COUNTS_SLOT, ROWS), leaves, forks, is_writer)
-    write_record(record_at(column_ptr, RANGE_SLOT, ROWS), start, reached, is_writer)
-    # Other threads than the writers will read the tape.
+    stop = tl.where(row < rows, first_leaf, group_stop)
+    write_record(record_at(track_ptr, COUNTS_SLOT, ROWS), leaves, forks, is_writer)
+    write_record(record_at(track_ptr, RANGE_SLOT, ROWS), start, stop, is_writer)
+    # Other threads than the writers will read the tracks.
     tl.debug_barrier()
-    return reached
+    return stop
 
 
 @triton.jit

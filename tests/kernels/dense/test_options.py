@@ -58,4 +58,4 @@ def test_two_pieces_of_up_to_8_outputs_are_stacked(outputs, width, tf32, argumen
     assert_close(run(tensors, "triton_dense", gamma=3), exact(tensors, gamma=3), 3e-3)
 
     last_tier = arguments_of("dense_backward_kernel")[0]
-    assert last_tier["LEAVES"].width == width
+    assert last_tier["LEAF_PACKING"].width == width

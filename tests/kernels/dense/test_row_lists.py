@@ -22,10 +22,10 @@ def test_a_program_loops_over_several_tiles(sum_trees, monkeypatch):
     assert_accurate(make(130, 5, 2, trees, 7), "triton_dense", sum_trees=sum_trees)
 
 
-def test_a_sum_of_shares_may_end_inside_a_word_of_marks(sum_trees, monkeypatch):
+def test_a_sum_of_parts_may_end_inside_a_word_of_marks(sum_trees, monkeypatch):
     """Each launch takes 7 of the last tier's 20 blocks, and a word has the marks of 16."""
     round_size = deterministic.RoundSize(blocks=7, tiles=1, program_tiles=1)
-    monkeypatch.setattr(plan.Plan, "max_y_shares", 7)
+    monkeypatch.setattr(plan.Plan, "max_y_parts", 7)
     monkeypatch.setattr(plan.Plan, "round_size", lambda *_: round_size)
     assert_accurate(make(9, 5, 2, 5, 8), "triton_dense", sum_trees=sum_trees, gamma=0.5)
 

@@ -38,7 +38,7 @@ def test_a_group_whose_sums_have_no_room_is_walked_again_in_smaller_groups(
     assert [named["group_trees"] for named in forwards] == [5]
     # One launch finds the bounds, and three sum two trees each at most.
     assert [named["group_trees"] for named in backwards] == [2] * 4
-    assert not any(named["has_saved_tape"] for named in backwards)
+    assert not any(named["has_tape"] for named in backwards)
 
 
 def test_many_rows_are_summed_in_float64(monkeypatch):

@@ -1,4 +1,4 @@
-"""The flags for the parts of the gradients that a tape adds to."""
+"""The flags for the regions of the gradients that the tracks on a tape add to."""
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore::RuntimeWa
 @pytest.mark.emulated
 @pytest.mark.parametrize(("features", "outputs"), [(3, 2), (70, 131)])
 @pytest.mark.parametrize(
-    ("gamma", "tape_bytes"), [(0.3, 2**20), (3, 1)], ids=["complete tape", "filled tape"]
+    ("gamma", "tape_bytes"), [(0.3, 2**20), (3, 1)], ids=["complete tracks", "filled tracks"]
 )
 def test_sums_are_zeroed_and_read_wherever_they_are_touched(
     features, outputs, gamma, tape_bytes, either_mode, nan_in_new_gradients, monkeypatch, launches

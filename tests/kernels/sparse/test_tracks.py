@@ -1,4 +1,4 @@
-"""Tapes that fill, so that a walk takes several tapefuls."""
+"""Tracks that fill, so that a walk takes several legs."""
 
 import pytest
 import torch
@@ -18,7 +18,7 @@ pytestmark = [
 
 
 @pytest.mark.parametrize(("programs", "dtype"), [(0, torch.bfloat16), (16, torch.float32)])
-def test_a_tape_that_fills(programs, dtype, either_mode, monkeypatch):
+def test_a_track_that_fills(programs, dtype, either_mode, monkeypatch):
     use_settings(monkeypatch, walk_programs=programs)
     # 8-byte records for 32 rows in 2 trees. Each has 16 slots, which hold no more than one path.
     monkeypatch.setattr(launcher, "TAPE_BYTES", 8 * 32 * 2 * 16)
@@ -28,7 +28,7 @@ def test_a_tape_that_fills(programs, dtype, either_mode, monkeypatch):
 
 
 @pytest.mark.parametrize("gamma", [2, 100])
-def test_a_forks_gradient_is_the_same_however_many_tapefuls_it_takes(gamma, monkeypatch):
+def test_a_forks_gradient_is_the_same_however_many_legs_it_takes(gamma, monkeypatch):
     use_settings(monkeypatch, walk_programs=0)
     tensors = make(1, 3, 2, 2, 5)
     grad_y = torch.randn(1, 2)
