@@ -41,9 +41,9 @@ MODE_PHRASES = {"graph": "in a CUDA graph", "eager": "in eager calls"}
 # its results are replaced.
 NOTES = {
     ("6f762ff", "float32"): (
-        "That run's float32 had 18-bit sums. Today's default has float32's full precision, "
-        "which is more work for\n"
-        "the tensor cores, and no GPU has timed it."
+        "These float32 figures are for 18-bit sums. The default is full float32 precision, "
+        "which is slower\n"
+        "and has not been timed."
     )
 }
 
