@@ -22,7 +22,7 @@ class SmallCase(NamedTuple):
 CASES = [
     # name, rows, features, outputs, trees, depth, gamma
     SmallCase(Workload("sparse", 19, 5, 3, 3, 2, 1), "triton_sparse"),
-    SmallCase(Workload("sparse, full tape", 3, 5, 3, 1, 8, 100), "triton_sparse", sum_trees=False),
+    SmallCase(Workload("sparse, full track", 3, 5, 3, 1, 8, 100), "triton_sparse", sum_trees=False),
     SmallCase(Workload("dense, per tree", 19, 5, 3, 3, 2, 1), "triton_dense", sum_trees=False),
     SmallCase(Workload("row lists", 70, 5, 3, 1, 7, 1)),
     SmallCase(Workload("row lists, with rows in registers", 70, 37, 3, 1, 7, 1)),
