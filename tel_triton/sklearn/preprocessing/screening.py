@@ -12,6 +12,8 @@ import numpy as np
 from numpy import ndarray
 from sklearn.tree import DecisionTreeRegressor
 
+from .weights import counts_for_cart
+
 NUM_TREES = 12
 LEAVES_PER_TREE = 12
 MIN_LEAF_ROWS = 5
@@ -93,10 +95,11 @@ def screen(matrix: ndarray, targets: ndarray, weight: ndarray) -> Screening:
         The columns' gains and the jumps. They depend on no random state.
     """
     sample_rows = np.clip(SAMPLE_CELLS // matrix.shape[1], MIN_SAMPLE_ROWS, MAX_SAMPLE_ROWS)
-    stride = ceil(len(matrix) / sample_rows)
-    matrix = matrix[::stride]
-    targets = targets[::stride]
-    weight = weight[::stride] / weight[::stride].mean()
+    candidates = np.flatnonzero(counts_for_cart(weight))
+    sample = candidates[:: ceil(len(candidates) / sample_rows)]
+    matrix = matrix[sample]
+    targets = targets[sample]
+    weight = weight[sample] / weight[sample].mean()
     distinct_values, ranks = _rank_columns(matrix)
 
     residual = targets - np.average(targets, 0, weight)
