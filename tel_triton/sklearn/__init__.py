@@ -8,7 +8,7 @@
     initialization          makes the trees that training starts from
     objective, training     run gradient descent
 
-`prediction.py` then computes the fitted layer's output for new rows.
+`prediction.py` then computes the fitted layer's output for new rows, and `storage.py` saves it.
 """
 
 # Importing `table` sets the name under which pickles store a column.

@@ -11,6 +11,7 @@ from numpy import ndarray
 from sklearn.utils import check_array
 
 from .preprocessing.frames import as_complete_array, default_names
+from .preprocessing.weights import rescale
 
 # Validation rows were probably transformed differently if more of their values than this lie
 # outside the range of the training rows.
@@ -29,7 +30,7 @@ def check_sample_weight(sample_weight: Any, num_rows: int) -> ndarray:
         raise ValueError(f"sample_weight must have shape ({num_rows},), got {weight.shape}")
     if weight.min() < 0 or not weight.any():
         raise ValueError("sample_weight must have no negative entry, and at least one above zero")
-    return weight
+    return rescale(weight)
 
 
 def check_groups(groups: Any, weight: ndarray) -> ndarray | None:

@@ -1,6 +1,6 @@
 """The base class of the classifier and the regressor: fitting, and the methods that they share.
 
-Pickles hold the private attributes too, so their names are a stored format:
+Saved models hold the private attributes too, so their names are a stored format:
 
     _columns        how each of the table's columns is read
     _terms          the encoded features, which are the layer's inputs
@@ -11,7 +11,7 @@ Pickles hold the private attributes too, so their names are a stored format:
 
 from abc import ABC, abstractmethod
 from copy import copy
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, SupportsIndex
 
 import numpy as np
 import torch
@@ -27,15 +27,15 @@ from ..interpret.census import rows_per_chunk, take_census
 from ..interpret.importance import column_importances
 from ..interpret.inputs import Row
 from ..interpret.view import ModelView, unit_weights
-from . import arguments
-from .holdout import hold_out
+from . import arguments, storage
+from .holdout import hold_out, hold_out_groups
 from .initialization import greedy_trees, random_trees
 from .objective import Objective, count_members
 from .parameters import Parameters
 from .prediction import Predictor
 from .preprocessing.column_types import infer_columns
 from .preprocessing.columns import UNKNOWN, to_matrix
-from .preprocessing.dataset import Dataset, canonical_dataset
+from .preprocessing.dataset import Dataset, canonical_dataset, with_limited_weights
 from .preprocessing.encoding import encode
 from .preprocessing.features import Encoding, choose_features
 from .preprocessing.frames import (
@@ -78,8 +78,8 @@ class TELEstimator(Parameters, BaseEstimator, ABC):
                 Polars or Arrow table. It may hold text, dates and missing values.
             y: [rows] labels or numbers. A regressor also takes [rows, targets].
             sample_weight: [rows], how much each row matters. Only the ratios count.
-            groups: [rows], each row's subject, site or the like. A group is never divided between
-                fitting and validation.
+            groups: [rows], each row's subject, site or the like. A group is not divided between
+                fitting and validation, unless it has over three quarters of the weight.
             X_val, y_val: the rows that stop the training, in place of a share of X.
 
         Returns:
@@ -102,11 +102,14 @@ class TELEstimator(Parameters, BaseEstimator, ABC):
         self._columns = infer_columns(table, weight > 0)
         matrix = to_matrix(table, self._columns)
         dataset = canonical_dataset(matrix, y, weight, arguments.check_groups(groups, weight))
+        given_weight = dataset.weight
+        if np.ptp(weight[weight > 0]):
+            dataset = with_limited_weights(dataset)
         validation = None if X_val is None else self._read_validation(X_val, y_val, dataset)
 
         # Training must not depend on the modes that the caller's own PyTorch code has left on.
         with torch.inference_mode(False), torch.enable_grad():
-            self._fit_dataset(dataset, validation)
+            self._fit_dataset(dataset, validation, given_weight, has_groups=groups is not None)
         return self
 
     def encode(self, X: Any) -> Tensor:
@@ -169,8 +172,18 @@ class TELEstimator(Parameters, BaseEstimator, ABC):
         """
         return interpret.explain(self, row, **options)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return storage.to_plain(super().__getstate__())
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        # Pickle and `copy` come here, and skops does not. They can take the layer itself, and so
+        # keep whatever the user has attached to it.
+        constructor, constructor_arguments, state, *rest = super().__reduce_ex__(protocol)
+        objects = {name: vars(self)[name] for name in storage.NAMES if name in vars(self)}
+        return constructor, constructor_arguments, state | objects, *rest
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Pickles of version 0.1.0 hold no predictor.
+        state = storage.from_plain(state)
         if "_terms" in state:
             state = state | {"_predictor": Predictor(state["_terms"])}
         super().__setstate__(state)
@@ -223,7 +236,9 @@ class TELEstimator(Parameters, BaseEstimator, ABC):
         weight = np.full(len(y), training.weight.mean())
         return Dataset(matrix, y, weight, group=np.arange(len(y)))
 
-    def _fit_dataset(self, dataset: Dataset, validation: Dataset | None) -> None:
+    def _fit_dataset(
+        self, dataset: Dataset, validation: Dataset | None, given_weight: ndarray, has_groups: bool
+    ) -> None:
         rng = self._make_generator()
         targets, _ = self._training_targets(dataset, dataset)
         guiding_targets = self._guiding_targets(dataset)
@@ -234,7 +249,8 @@ class TELEstimator(Parameters, BaseEstimator, ABC):
         num_weights = self._count_weights(len(encoding.features), targets.shape[1])
         self._predictor = Predictor(encoding.features)
 
-        objective = self._make_objective(dataset, validation, encoding, rng)
+        is_held_out = self._hold_out(dataset, validation, has_groups, rng)
+        objective = self._make_objective(dataset, validation, encoding, is_held_out)
         settings = self._training_settings(len(dataset.y), bool(objective.is_held_out.any()))
         device = self._choose_device(num_weights * settings.batch_size)
         initialize = greedy_trees if self._starts_greedy() else random_trees
@@ -246,28 +262,46 @@ class TELEstimator(Parameters, BaseEstimator, ABC):
         self.validation_loss_ = history.validation_loss
 
         self._restore_units(layer.double(), dataset)
-        self._store_layer(layer, dataset, encoding, objective.inputs[: len(dataset.y)])
+        inputs = objective.inputs[: len(dataset.y)]
+        self._store_layer(layer, dataset, given_weight, encoding, inputs)
+
+    def _hold_out(
+        self,
+        dataset: Dataset,
+        validation: Dataset | None,
+        has_groups: bool,
+        rng: np.random.Generator,
+    ) -> ndarray:
+        """[rows, members], true where a member validates on a row."""
+        num_members = count_members(self.num_trees)
+        num_rows = len(dataset.y)
+        if validation is not None:
+            # The user's validation rows follow the training rows, and all members hold them out.
+            is_held_out = np.zeros((num_rows + len(validation.y), num_members), bool)
+            is_held_out[num_rows:] = True
+            return is_held_out
+
+        has_classes = hasattr(self, "classes_")
+        stratum = dataset.y[:, 0].astype(int) if has_classes else np.zeros(num_rows, int)
+        fraction = self.validation_fraction
+        if has_groups:
+            return hold_out_groups(
+                dataset.group, stratum, dataset.weight, num_members, fraction, rng
+            )
+        return hold_out(dataset.group, stratum, num_members, fraction, rng)
 
     def _make_objective(
         self,
         dataset: Dataset,
         validation: Dataset | None,
         encoding: Encoding,
-        rng: np.random.Generator,
+        is_held_out: ndarray,
     ) -> Objective:
-        num_members = count_members(self.num_trees)
         num_rows = len(dataset.y)
-        has_classes = hasattr(self, "classes_")
-        if validation is None:
-            rows = dataset
-            stratum = dataset.y[:, 0].astype(int) if has_classes else np.zeros(num_rows, int)
-            is_held_out = hold_out(rows.group, stratum, num_members, self.validation_fraction, rng)
-        else:
-            # The user's validation rows follow the training rows, and all members hold them out.
+        rows = dataset
+        if validation is not None:
             fields = zip(dataset, validation, strict=True)
             rows = Dataset(*(np.concatenate(pair) for pair in fields))
-            is_held_out = np.zeros((len(rows.y), num_members), bool)
-            is_held_out[num_rows:] = True
 
         targets, weight = self._training_targets(rows, dataset)
         inputs = encode(rows.matrix, encoding.features, torch.float32)
@@ -279,13 +313,18 @@ class TELEstimator(Parameters, BaseEstimator, ABC):
             targets=torch.from_numpy(targets).float(),
             weight=torch.from_numpy(weight),
             is_held_out=torch.from_numpy(is_held_out),
-            has_classes=has_classes,
+            has_classes=hasattr(self, "classes_"),
             feature_column=torch.tensor(feature_column, device="cpu"),
             step_scale=torch.from_numpy(encoding.step_scale).float(),
         )
 
     def _store_layer(
-        self, layer: TreeEnsemble, dataset: Dataset, encoding: Encoding, inputs: Tensor
+        self,
+        layer: TreeEnsemble,
+        dataset: Dataset,
+        given_weight: ndarray,
+        encoding: Encoding,
+        inputs: Tensor,
     ) -> None:
         """Keeps the trained layer, with its census and importances. It overwrites `inputs`."""
         # These describe the model as it predicts, which is not with out-of-fold target encodings.
@@ -294,9 +333,10 @@ class TELEstimator(Parameters, BaseEstimator, ABC):
             target_encodings = [encoding.features[index] for index in indices]
             inputs[:, indices] = encode(dataset.matrix, target_encodings, inputs.dtype)
         targets = torch.from_numpy(self._observed_targets(dataset.y))
-        weight = torch.from_numpy(dataset.weight)
-        self._census = take_census(layer, inputs, targets, weight)
+        # The counts beside the rules add up the user's own weights, however large.
+        self._census = take_census(layer, inputs, targets, torch.from_numpy(given_weight))
         self.layer_ = layer
+        weight = torch.from_numpy(dataset.weight)
         self.feature_importances_ = column_importances(self._view(), inputs, weight)
 
     # Reading the user's data as `fit` read it, and predicting.

@@ -20,6 +20,7 @@ from .preprocessing.dataset import Dataset
 from .preprocessing.features import MAX_GUIDING_TARGETS
 from .preprocessing.frames import MAX_CELLS
 from .preprocessing.spelling import merge_spellings
+from .preprocessing.weights import rescale
 
 MAX_CLASSES = 2048
 # Labels that mark a missing value. "none", "unknown" and "-" are left out, as they are often
@@ -194,7 +195,7 @@ class TELClassifier(ClassifierMixin, TELEstimator):
             raise ValueError(
                 f"class_weight must be finite and not negative, got {self.class_weight}"
             )
-        return factors
+        return rescale(factors)
 
 
 def _check_object_labels(y: ndarray) -> ndarray:

@@ -2,11 +2,17 @@
 
 import numpy as np
 from numpy import ndarray
+from scipy.sparse import csr_array
 
 # A smaller table gets no validation rows, since their loss would be noise.
 MIN_ROWS = 20
 # More validation rows would stop the training no better, and are of more use in it.
 MAX_VALIDATION_ROWS = 4096
+# A member fits at least half of the table's weight.
+MAX_HELD_OUT_SHARE = 0.5
+# The most of one class that a member holds out. The second applies if the first leaves too few
+# validation rows, and only keeps some of each class.
+MAX_HELD_OUT_CLASS_SHARES = (0.75, 1 - 1e-9)
 
 
 def hold_out(
@@ -45,6 +51,101 @@ def hold_out(
     # A class's only group is always fitted. In validation, it could only cut the training short.
     is_held_out[stratum_sizes[group_stratum] == 1] = False
     return is_held_out[group_ids.searchsorted(group)]
+
+
+def hold_out_groups(
+    group: ndarray,
+    stratum: ndarray,
+    weight: ndarray,
+    num_members: int,
+    fraction: float,
+    rng: np.random.Generator,
+) -> ndarray:
+    """As `hold_out`, for the user's groups, which may be of any sizes.
+
+    `hold_out` counts groups, so a fold may have nearly all of the table or of a class, or next to
+    none of it. This corrects such folds.
+
+    Args:
+        group, stratum, num_members, fraction, rng: as in `hold_out`.
+        weight: [rows].
+
+    Returns:
+        [rows, members], as in `hold_out`.
+    """
+    drawn = hold_out(group, stratum, num_members, fraction, rng)
+    num_rows = len(group)
+    if num_rows < MIN_ROWS or not fraction:
+        return drawn
+
+    # Beside one large group, the others are so few that several members would draw each.
+    if np.bincount(group, weight).max() > MAX_HELD_OUT_SHARE * weight.sum():
+        drawn &= drawn.cumsum(1) == 1
+
+    # Half of an even fold is enough to stop the training.
+    enough_weight = weight.sum() * min(fraction, MAX_VALIDATION_ROWS / num_rows) / 2
+    for max_class_share in MAX_HELD_OUT_CLASS_SHARES:
+        folds = _Folds(drawn, group, stratum, weight, max_class_share)
+        for member in range(num_members):
+            folds.shrink(member)
+        folds.grow_first(enough_weight, rng)
+        if folds.held_out_weight() >= enough_weight:
+            break
+    return folds.is_held_out[group]
+
+
+class _Folds:
+    """Folds that give up and take on whole groups, to stay within the limits on their shares.
+
+    Attributes:
+        is_held_out: [groups, members].
+        weight: [groups, strata].
+    """
+
+    def __init__(
+        self,
+        drawn: ndarray,
+        group: ndarray,
+        stratum: ndarray,
+        weight: ndarray,
+        max_class_share: float,
+    ) -> None:
+        self.is_held_out = np.zeros((group.max() + 1, drawn.shape[1]), bool)
+        self.is_held_out[group] = drawn
+        self.weight = csr_array((weight, (group, stratum)))
+        self.group_weight = self.weight.sum(1)
+        self.max_weight = MAX_HELD_OUT_SHARE * self.group_weight.sum()
+        self.max_class_weight = max_class_share * self.weight.sum(0)
+
+    def shrink(self, member: int) -> None:
+        """Removes the groups that add most to a fold's excess, until it has none."""
+        fold = self.is_held_out[:, member]
+        while (strata := self._over_limit(fold @ self.weight)).any():
+            fold[np.where(fold, self.weight @ strata, 0).argmax()] = False
+
+    def held_out_weight(self) -> float:
+        """Returns the weight of the groups that are in any fold."""
+        return self.group_weight[self.is_held_out.any(1)].sum()
+
+    def grow_first(self, goal: float, rng: np.random.Generator) -> None:
+        """Adds groups to the first fold, where it has room, until the folds hold this weight."""
+        missing = goal - self.held_out_weight()
+        if missing <= 0:
+            return
+        class_weight = self.is_held_out[:, 0] @ self.weight
+        for group in rng.permutation(np.flatnonzero(~self.is_held_out.any(1))):
+            with_group = class_weight + self.weight[[group]].toarray()[0]
+            if self._over_limit(with_group).any():
+                continue
+            self.is_held_out[group, 0] = True
+            class_weight = with_group
+            missing -= self.group_weight[group]
+            if missing <= 0:
+                return
+
+    def _over_limit(self, class_weight: ndarray) -> ndarray:
+        """[strata]: those that a fold has too much of. That is all, if it is too heavy in sum."""
+        return (class_weight > self.max_class_weight) | (class_weight.sum() > self.max_weight)
 
 
 def _spread_evenly(stratum: ndarray, sizes: ndarray, rng: np.random.Generator) -> ndarray:

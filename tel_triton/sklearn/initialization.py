@@ -9,6 +9,7 @@ from .. import TreeEnsemble
 from ..greedy import soften
 from ..interpret.structure import blank_layer, detached_weights, pack, unpack
 from .objective import Objective
+from .preprocessing.weights import counts_for_cart
 
 # The standard deviations of a random split's logit over the rows, of its bias, and of a leaf.
 LOGIT_STD = 0.3
@@ -81,8 +82,9 @@ def _softened_forest(
         bootstrap=num_trees > 1,
         random_state=rng.integers(2**31),
     )
-    weight = objective.weight.masked_fill(objective.is_held_out[:, member], 0)
-    forest.fit(objective.inputs.numpy(), objective.targets.squeeze(1).numpy(), weight.numpy())
+    weight = objective.weight.masked_fill(objective.is_held_out[:, member], 0).numpy()
+    weight = np.where(counts_for_cart(weight), weight, 0)
+    forest.fit(objective.inputs.numpy(), objective.targets.squeeze(1).numpy(), weight)
     layer = TreeEnsemble.from_sklearn(forest)
     soften(layer, logits=objective.has_classes)
     return _as_log_odds(layer) if objective.is_binary else layer

@@ -1,8 +1,10 @@
 """The validation rows, whether drawn or given, stop the training as new rows would."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import sklearn
+from sklearn.datasets import make_friedman1
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, GroupKFold
 from sklearn.pipeline import Pipeline
@@ -10,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 from table_cases import visits
 
 from tel_triton.sklearn import TELClassifier, TELRegressor
-from tel_triton.sklearn.holdout import hold_out
+from tel_triton.sklearn.holdout import hold_out, hold_out_groups
 from tel_triton.sklearn.preprocessing.dataset import canonical_dataset
 
 # Just under the log loss of a guess of one half.
@@ -48,6 +50,68 @@ def test_a_group_is_held_out_whole(num_groups):
     if num_groups is None:
         assert is_held_out.sum(1).tolist() == [1] * 100
         assert (classes @ is_held_out).tolist() == [10] * 5
+
+
+def sites(shares, num_rows):
+    """Each row's site, in a random order, with these shares of the rows."""
+    site = np.searchsorted(np.cumsum(shares) / np.sum(shares), np.arange(0.5, num_rows) / num_rows)
+    return np.random.default_rng(0).permutation(site)
+
+
+@pytest.mark.parametrize("difference", ["none", "offset", "calibration", "towns", "only towns"])
+def test_a_large_site_beside_a_small_one_costs_no_accuracy(difference):
+    x, y = make_friedman1(2000, noise=1, random_state=0)
+    site = sites([97, 3], len(y))
+    X = pd.DataFrame(x)
+    town = np.arange(len(y)) % 100
+    town_effect = 5 * np.sin(town)
+    if difference == "offset":
+        X[10] = site
+        y = y + 15 * site
+    elif difference == "calibration":
+        X = X.add(0.7 * site, axis=0)
+    elif difference == "towns":
+        X[10] = [f"town {i}" for i in town]
+        y = y + town_effect
+    elif difference == "only towns":
+        X = pd.DataFrame({0: [f"town {i}" for i in town]})
+        y = town_effect
+
+    def score(groups):
+        model = TELRegressor(40, 2, max_steps=100, learning_rate=0.03)
+        return model.fit(X[:1000], y[:1000], groups=groups).score(X[1000:], y[1000:])
+
+    assert score(site[:1000]) > score(None) - 0.03
+
+
+@pytest.mark.parametrize("num_members", [1, 2, 5])
+@pytest.mark.parametrize(
+    "shares", [[70, 30], [51, 49], [45, 45, 4, 3, 3], [60] + [1] * 40, [40, 35] + [1] * 25]
+)
+def test_uneven_groups_leave_enough_rows_to_fit_and_to_validate(shares, num_members):
+    group = sites(shares, 1000)
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        is_held_out = hold_out_groups(group, 0 * group, np.ones(1000), num_members, 0.2, rng)
+        assert is_held_out.mean(0).max() <= 0.5
+        assert is_held_out.any(1).mean() >= 0.1
+        assert num_members == 1 or not is_held_out.all(1).any()
+        # No group is divided.
+        assert len(np.unique(np.column_stack([group, is_held_out]), axis=0)) == len(shares)
+
+
+def test_a_group_that_has_most_of_a_class_is_always_fitted():
+    group = np.arange(1000) // 100
+    classes = ((np.arange(1000) < 90) | (np.arange(1000) % 100 == 0)).astype(int)
+    is_held_out = hold_out_groups(group, classes, np.ones(1000), 5, 0.2, np.random.default_rng(0))
+    assert (is_held_out.any(1) == (group > 0)).all()
+
+
+def test_two_sites_are_validated_even_if_each_has_most_of_a_class():
+    group = np.arange(1000) // 500
+    classes = np.where(np.arange(1000) % 10 == 0, 1 - group, group)
+    is_held_out = hold_out_groups(group, classes, np.ones(1000), 5, 0.2, np.random.default_rng(0))
+    assert is_held_out.any()
 
 
 @pytest.mark.parametrize("num_trees", [1, 16])

@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 from numpy import ndarray
 
+from .weights import limit_weights
+
 # Equal rows are taken to be copies if the columns' values allow this many times more distinct rows
 # than the table has, since chance would then rarely repeat one.
 MAX_POSSIBLE_ROWS_RATIO = 100
@@ -17,6 +19,9 @@ MAX_POSSIBLE_ROWS_RATIO = 100
 # value of a column, or if more than this share of the repeated inputs have several targets.
 COARSE_ROWS_PER_VALUE = 5
 MIN_DISAGREEING_SHARE = 1 / 3
+# The rows of a group with more than this share of the weight count as having no group. It cannot be
+# held out, and the few other rows must not alone decide when the training stops.
+MAX_GROUP_SHARE = 0.75
 
 
 class Dataset(NamedTuple):
@@ -56,25 +61,33 @@ def canonical_dataset(
     matrix = matrix[has_weight]
     y = y[has_weight]
     weight = weight[has_weight]
-    if groups is not None:
-        groups = groups[has_weight]
+    groups = np.zeros(len(y), int) if groups is None else groups[has_weight]
+    has_group = np.bincount(groups, weight)[groups] <= MAX_GROUP_SHARE * weight.sum()
+    first_free_group = groups[has_group].max(initial=-1) + 1
 
-    # Rows share an `input_id` if their inputs are equal, and a `row_id` if all else is too.
+    # Rows share an `input_id` if their inputs are equal, a `pair_id` if their targets are too, and
+    # a `row_id` if their groups are too.
     target_id = _rank_rows(y)
     _unify_serial_numbers(matrix, target_id)
     input_id = _rank_rows(matrix)
-    keys = [input_id, target_id] if groups is None else [input_id, target_id, groups]
-    row_id = _rank_rows(np.column_stack(keys))
+    pair_id = _rank_rows(np.column_stack([input_id, target_id]))
+    row_id = _rank_rows(np.column_stack([pair_id, groups])) if has_group.any() else pair_id
     order = np.lexsort([weight, row_id])
 
-    if groups is None and _repeats_are_observations(matrix, input_id, row_id):
-        return Dataset(np.asfortranarray(matrix[order]), y[order], weight[order], np.arange(len(y)))
+    if not has_group.all() and _repeats_are_observations(matrix, input_id, pair_id):
+        group = np.where(has_group[order], groups[order], first_free_group + np.arange(len(y)))
+        return Dataset(np.asfortranarray(matrix[order]), y[order], weight[order], group)
 
     run_starts = np.flatnonzero(np.diff(row_id[order], prepend=-1))
     kept = order[run_starts]
     merged_weight = np.add.reduceat(weight[order], run_starts)
-    group = input_id if groups is None else groups
+    group = np.where(has_group, groups, first_free_group + input_id)
     return Dataset(np.asfortranarray(matrix[kept]), y[kept], merged_weight, group[kept])
+
+
+def with_limited_weights(dataset: Dataset) -> Dataset:
+    """Returns the dataset with the weights that training uses. See `weights.limit_weights`."""
+    return dataset._replace(weight=limit_weights(dataset.weight, _rank_rows(dataset.matrix)))
 
 
 def _rank_rows(rows: ndarray) -> ndarray:
