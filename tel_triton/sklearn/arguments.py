@@ -57,6 +57,17 @@ def target_names(y: Any) -> list[Any] | None:
     return None
 
 
+def for_name_check(X: Any) -> Any:
+    """Returns X in a form in which any supported scikit-learn finds its columns' names.
+
+    Version 1.6 reads them from pandas, or else through a protocol that Polars 2 no longer has.
+    """
+    frame = nw.from_native(X, pass_through=True)
+    if isinstance(frame, nw.DataFrame) and not frame.implementation.is_pandas_like():
+        return pd.DataFrame(columns=frame.columns)
+    return X
+
+
 def check_column_names(names: list[str] | None, fitted: list[str], has_text_names: bool) -> None:
     """Raises for the wrong names that scikit-learn's own check would miss, or would not name.
 

@@ -93,7 +93,7 @@ class TELEstimator(Parameters, BaseEstimator, ABC):
 
         X = records_to_frame(X)
         table = read_table(X)
-        validate_data(self, X, y, skip_check_array=True)
+        validate_data(self, arguments.for_name_check(X), y, skip_check_array=True)
         self._target_names = arguments.target_names(y)
         y = self._fit_y(as_complete_array("y", y))
         check_consistent_length(table.columns[0], y)
@@ -354,7 +354,7 @@ class TELEstimator(Parameters, BaseEstimator, ABC):
         # Scikit-learn's check is slow beside one row's prediction, so an exact match skips it.
         if table.names != expected_names or len(table.columns) != len(fitted_names):
             arguments.check_column_names(table.names, fitted_names, has_text_names)
-            validate_data(self, X, reset=False, skip_check_array=True)
+            validate_data(self, arguments.for_name_check(X), reset=False, skip_check_array=True)
         return table
 
     def _read_matrix(self, X: Any) -> ndarray:
