@@ -11,6 +11,7 @@ from numpy import ndarray
 from sklearn.utils import check_array
 
 from .preprocessing.frames import as_complete_array, default_names
+from .preprocessing.weights import rescale
 
 # Validation rows were probably transformed differently if more of their values than this lie
 # outside the range of the training rows.
@@ -29,7 +30,7 @@ def check_sample_weight(sample_weight: Any, num_rows: int) -> ndarray:
         raise ValueError(f"sample_weight must have shape ({num_rows},), got {weight.shape}")
     if weight.min() < 0 or not weight.any():
         raise ValueError("sample_weight must have no negative entry, and at least one above zero")
-    return weight
+    return rescale(weight)
 
 
 def check_groups(groups: Any, weight: ndarray) -> ndarray | None:
@@ -54,6 +55,17 @@ def target_names(y: Any) -> list[Any] | None:
     if isinstance(frame, nw.DataFrame) and len(frame.columns) > 1:
         return frame.columns
     return None
+
+
+def for_name_check(X: Any) -> Any:
+    """Returns X in a form in which any supported scikit-learn finds its columns' names.
+
+    Version 1.6 reads them from pandas, or else through a protocol that Polars 2 no longer has.
+    """
+    frame = nw.from_native(X, pass_through=True)
+    if isinstance(frame, nw.DataFrame) and not frame.implementation.is_pandas_like():
+        return pd.DataFrame(columns=frame.columns)
+    return X
 
 
 def check_column_names(names: list[str] | None, fitted: list[str], has_text_names: bool) -> None:
