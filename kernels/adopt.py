@@ -88,7 +88,9 @@ def best_threshold(suite: pd.DataFrame) -> dict[str, float]:
     # All the thresholds between two of the map's shares tie, so take the middle one.
     totals = np.array([total_log_time(threshold) for threshold in THRESHOLDS])
     best = THRESHOLDS[totals == totals.min()]
-    return {"dense_share": round(float(np.median(best)), 4)}
+    # The setting is for bfloat16, and the plan doubles it for any other dtype.
+    cost = 1 if (cells.dtype == "bfloat16").all() else 2
+    return {"dense_share": round(float(np.median(best)) / cost, 4)}
 
 
 @reporting("adopt.py")

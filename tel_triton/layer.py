@@ -324,7 +324,10 @@ class TreeEnsemble(LayerState):
             return
         if self._has_plain_splits():
             splits[standardised_step.STATISTICS_KEY] = statistics
+            standardised_step.announce(splits["params"][0], statistics)
         else:
+            # Pruning keeps the parameter, which would otherwise still announce its statistics.
+            standardised_step.announce(splits["params"][0], None)
             # The parameters behind a wrapped weight cannot be written in other units. They get the
             # rate that suits the largest feature.
             power = splits[split_rates.POWER_KEY]

@@ -96,7 +96,8 @@ class GammaScheduler(LRScheduler):
     def get_last_gamma(self) -> list[float]:
         """Each layer's scheduled gamma, or its own if the last step skipped it.
 
-        Unlike `layer.gamma`, this does not wait for the GPU.
+        Unlike `layer.gamma`, this does not wait for the GPU, unless a skipped layer's gamma was set
+        from a tensor there.
         """
         gammas = []
         for index, layer in enumerate(self.layers):

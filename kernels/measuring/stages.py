@@ -238,7 +238,9 @@ class Planner:
 
     def sparsity_map(self) -> Job:
         """Time the sparse algorithm against the dense one, over depth and gamma."""
-        options = ["--part=map", "--dtype=tf32", f"--workload={self.workloads[0]}"]
+        options = ["--part=map", "--dtype=tf32"]
+        if self.is_rehearsal:
+            options.append(f"--workload={self.workloads[0]}")
         return _with_warm_up("map", self._script_command("suite", *options))
 
     def backends(self) -> list[Job]:

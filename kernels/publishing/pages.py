@@ -42,8 +42,8 @@ MODE_PHRASES = {"graph": "in a CUDA graph", "eager": "in eager calls"}
 # its results are replaced.
 NOTES = {
     ("6f762ff", "float32"): (
-        "These float32 figures are for 18-bit sums. The default is full float32 precision, "
-        "which is slower\n"
+        "These float32 figures are for sums that keep 18 of float32's 24 bits. "
+        "The default is full float32 precision, which is slower\n"
         "and has not been timed."
     )
 }

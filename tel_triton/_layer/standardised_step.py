@@ -18,6 +18,7 @@ They leave every other group alone.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -110,11 +111,14 @@ class StandIns:
         """Put the stand-ins in the group, and hand them the optimiser's state."""
         self._swap(self.parameters, self.tensors)
         setattr(self.tensors[0], OWNER_ATTRIBUTE, self)
+        # No hook runs if the step raises, and zero_grad would then clear only the stand-ins.
+        vars(self.optimizer)["zero_grad"] = partial(_zero_grad_after_failure, self.optimizer)
 
     def take_out(self) -> None:
         """Undo `bring_in`."""
         self._swap(self.tensors, self.parameters)
         delattr(self.tensors[0], OWNER_ATTRIBUTE)
+        vars(self.optimizer).pop("zero_grad", None)
 
     def _swap(self, old: list[Tensor], new: list[Tensor]) -> None:
         replacements = dict(zip(old, new, strict=True))
@@ -197,6 +201,11 @@ def _take_out_stand_ins(optimizer: Optimizer, *, keep_moves: bool) -> None:
                 stand_ins.move_parameters()
 
 
+def _zero_grad_after_failure(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    _take_out_stand_ins(optimizer, keep_moves=False)
+    optimizer.zero_grad(*args, **kwargs)
+
+
 def _before_step(
     optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
@@ -208,8 +217,8 @@ def _before_step(
     _follow_announcements(optimizer)
     if not _groups_with_statistics(optimizer):
         return None
-    # If the last step raised, its stand-ins are still there.
-    _take_out_stand_ins(optimizer, keep_moves=False)
+    # Stand-ins are still there if the last step raised, or if this one is inside a subclass's.
+    _take_out_stand_ins(optimizer, keep_moves=True)
 
     # The first argument is the optimiser.
     is_positional = len(args) > 1

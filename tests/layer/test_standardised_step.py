@@ -8,6 +8,7 @@ import torch
 from cases import assert_close
 from sklearn.datasets import load_sample_image
 from torch import nn
+from torch.nn.utils import prune
 
 import tel_triton as tel
 from tests.layer.helpers import through_a_file
@@ -172,6 +173,49 @@ def test_a_step_that_raises_leaves_the_layer_whole():
     with pytest.raises(RuntimeError, match="does not support sparse"):
         train(layer, adam(layer), RAW)
     assert torch.equal(layer(RAW), before)
+
+
+def test_training_goes_on_after_a_step_that_was_interrupted():
+    class Interrupted(torch.optim.Adam):
+        is_first_step = True
+
+        def step(self, closure=None):
+            if self.is_first_step:
+                self.is_first_step = False
+                closure()
+                raise KeyboardInterrupt
+            return super().step(closure)
+
+    layer = new_layer().init_from_data(RAW)
+    optimizer = Interrupted(adam(layer).param_groups)
+    with pytest.raises(KeyboardInterrupt):
+        train(layer, optimizer, RAW)
+    assert_same(train(layer, optimizer, RAW), trained_on(STANDARDISED))
+
+
+def test_a_subclass_may_change_the_splits_before_it_calls_the_step_of_its_base():
+    class Decaying(torch.optim.Adam):
+        def step(self, closure=None):
+            if closure is not None:
+                closure()
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    parameter.detach().mul_(0.9)
+            return super().step()
+
+    def decaying(layer):
+        return Decaying(adam(layer).param_groups)
+
+    assert_same(trained_on(RAW, decaying), trained_on(STANDARDISED, decaying))
+
+
+def test_pruning_after_the_splits_are_placed_is_as_pruning_before():
+    def pruned(layer):
+        return prune.identity(layer, "split_weight")
+
+    before = pruned(new_layer()).init_from_data(RAW)
+    after = pruned(new_layer().init_from_data(RAW))
+    assert_same(train(after, adam(after), RAW), train(before, adam(before), RAW))
 
 
 @pytest.mark.parametrize("wrap", [None, nn.utils.parametrizations.weight_norm])

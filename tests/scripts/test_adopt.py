@@ -31,6 +31,7 @@ def map_table():
     rows = []
     for share in (0.1, 0.2, 0.4, 0.8):
         case = TIMED | {"part": "map", "depth": 7, "gamma": share, "splits": 127 * share}
+        case["dtype"] = "tf32"
         rows.append(case | {"method": "triton_sparse", "median_ms": share})
         rows.append(case | {"method": "triton_dense", "median_ms": 0.3})
     return pd.DataFrame(rows)
@@ -45,5 +46,6 @@ def test_results_become_the_table_of_settings(tmp_path):
     python("kernels/adopt.py", tmp_path, "--table", table, env=environment)
 
     settings = json.loads(table.read_text())[KEY]
-    assert 0.2 < settings.pop("dense_share") < 0.4
+    # Under TF32, the threshold is twice the setting.
+    assert 0.2 < 2 * settings.pop("dense_share") < 0.4
     assert settings == {"block_programs": 4096}

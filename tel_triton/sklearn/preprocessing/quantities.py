@@ -80,7 +80,7 @@ def read_number(value: Any, notation: str) -> tuple[float, str] | None:
 
 def is_missing_mark(value: Any) -> bool:
     """Returns whether a value is text such as "?" or "n/a"."""
-    return isinstance(value, str) and bool(MISSING_MARK.fullmatch(value))
+    return isinstance(value, str) and bool(MISSING_MARK.fullmatch(value.strip()))
 
 
 def text_unit(word: str) -> str:
