@@ -18,6 +18,7 @@ from .diagnostics.paths import DecisionPath, decision_path, leaf_probabilities
 from .diagnostics.sparsity import SparsityReport, reached_leaves, routing_entropy
 from .functional import tree_ensemble
 from .groups import param_groups
+from .hierarchy import hierarchical_leaves
 from .layer import TreeEnsemble
 from .optimizer import LazyAdam
 from .routing import Routing
@@ -33,6 +34,7 @@ __all__ = [
     "SparsityReport",
     "TreeEnsemble",
     "decision_path",
+    "hierarchical_leaves",
     "leaf_probabilities",
     "param_groups",
     "reached_leaves",

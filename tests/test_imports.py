@@ -27,7 +27,7 @@ LAYERS = [
     ["interpret", "greedy", "datasets"],
     ["__init__"],
     ["schedule"],
-    ["groups", "optimizer"],
+    ["groups", "hierarchy", "optimizer"],
     ["layer"],
     ["_layer", "diagnostics"],
     ["functional"],
