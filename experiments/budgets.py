@@ -21,7 +21,7 @@ class Budget:
         min_gamma: The lower end of the gammas that a search tries.
         datasets: The classification tables.
 
-        max_rows: The most rows of a table, where models are tuned.
+        max_rows: The most rows of a table, where models are tuned and in `hierarchical_leaves`.
         validation_rows: A search uses enough folds to hold out this many rows. None uses all five.
         max_epochs: The most epochs that a search gives the layer.
         compactness_datasets: The tables of `compactness`.
@@ -42,7 +42,7 @@ class Budget:
 
         variant_seeds: Replaces `seeds` in `depth_scaling`, `greedy_refinement`, `missing_values`
             and `single_tree`.
-        regression_datasets: The regression tables, for the estimators.
+        regression_datasets: The regression tables, for the estimators and `hierarchical_leaves`.
         synthetic_tables: The generated tables of `estimator_catboost`.
         catboost_rows: The most rows of a PMLB table in `estimator_catboost` and `estimator_speed`.
         timed_fit_stride: `estimator_speed` fits `datasets[::timed_fit_stride]`.

@@ -45,6 +45,24 @@ def greedy_refinement(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.groupby("model", sort=False).agg(statistics)
 
 
+def hierarchical_leaves(frame: pd.DataFrame) -> pd.DataFrame:
+    """Each deep model's loss over that of depth 4, as a mean over the seeds on each data set."""
+    columns = {"stopped_loss": "stopped early", "final_loss": "last step"}
+    rows = {}
+    for column, ending in columns.items():
+        losses = frame.pivot_table(values=column, index="dataset", columns="model", sort=False)
+        shallow = losses.pop("depth 4")
+        for model in losses:
+            ratios = losses[model] / shallow
+            rows[model, ending] = {
+                "Median loss over depth 4's": f"{ratios.median():.3f}",
+                "Least": f"{ratios.min():.2f}",
+                "Most": f"{ratios.max():.2f}",
+                "Tables where it is lower": f"{(ratios < 1).sum()} of {len(ratios)}",
+            }
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis(["Model", "Weights"])
+
+
 def missing_values(frame: pd.DataFrame) -> pd.DataFrame:
     """Each model's mean AUC under each mechanism of erasing."""
     return frame.pivot_table(values="auc", index="mechanism", columns="model", sort=False)
@@ -73,6 +91,7 @@ SUMMARIES: dict[str, Callable[[pd.DataFrame], pd.DataFrame]] = {
     "estimator_catboost": estimator_catboost,
     "estimator_time": estimator_time,
     "greedy_refinement": greedy_refinement,
+    "hierarchical_leaves": hierarchical_leaves,
     "missing_values": missing_values,
     "single_tree": single_tree,
     "training_advice": training_advice,
