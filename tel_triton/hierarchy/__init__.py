@@ -8,6 +8,7 @@ their values. For a tree of depth 2, with the scales s0, s1 and s2:
     level 2      d   e   f   g        leaf 1 = s0·a + s1·b + s2·e
 
 The sums are a parametrization of `leaf_weight`, so the backends see an ordinary layer.
+`sums.py` computes them.
 """
 
 from collections.abc import Callable
@@ -18,8 +19,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .checks import is_sharded
-from .layer import TreeEnsemble
+from ..checks import is_sharded
+from ..layer import TreeEnsemble
+from .sums import path_sums
 
 LayerT = TypeVar("LayerT", bound=TreeEnsemble)
 
@@ -50,9 +52,9 @@ def hierarchical_leaves(layer: LayerT, decay: float = 0.7) -> LayerT:
     """
     _check_layer(layer)
     _check_decay(decay)
-    path_sums = PathSums(layer.depth, float(decay), layer.leaf_weight.device)
-    _check_range(layer.leaf_weight, path_sums)
-    parametrize.register_parametrization(layer, "leaf_weight", path_sums)
+    parametrization = PathSums(layer.depth, float(decay), layer.leaf_weight.device)
+    _check_range(layer.leaf_weight, parametrization.initial_scales[-1])
+    parametrize.register_parametrization(layer, "leaf_weight", parametrization)
     return layer
 
 
@@ -93,15 +95,7 @@ class PathSums(nn.Module):
             `leaf_weight`, with the shape and the dtype of `leaf_values`.
         """
         scales = self._scales_for(leaf_values)
-        level_sizes = [2**level for level in range(len(self.initial_scales) - 1)]
-        levels = [*split_values.to(scales.dtype).split(level_sizes, dim=1), leaf_values]
-        root_scale, *lower_scales = scales.unbind()
-
-        sums = levels[0] * root_scale
-        for values, scale in zip(levels[1:], lower_scales, strict=True):
-            # Each node gets its parent's sum. Broadcasting that is twice as slow on a CPU.
-            inherited = torch.cat([sums, sums], dim=2).view_as(values)
-            sums = torch.addcmul(inherited, values, scale)
+        sums = path_sums(split_values.to(scales.dtype), leaf_values.to(scales.dtype), scales)
         return sums.to(leaf_values.dtype)
 
     def right_inverse(self, leaf_weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -167,14 +161,13 @@ def _check_decay(decay: float) -> None:
         raise ValueError(f"decay must be above 0 and at most 1, got {decay}")
 
 
-def _check_range(leaf_weight: Tensor, path_sums: PathSums) -> None:
+def _check_range(leaf_weight: Tensor, scale: float) -> None:
     """Check that the leaves stay finite when they are divided by the last level's scale."""
     # Leaves of size 1 must fit too, since the present ones may yet be replaced.
     largest = 1.0
     if not leaf_weight.is_meta:
         finite_leaves = leaf_weight.detach().nan_to_num(nan=0, posinf=0, neginf=0)
         largest = max(largest, finite_leaves.abs().max().item())
-    scale = path_sums.initial_scales[-1]
     if largest > scale * torch.finfo(leaf_weight.dtype).max:
         raise ValueError(
             f"the last level's scale is {scale:.2g}, so the leaves' values would overflow "

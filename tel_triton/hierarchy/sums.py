@@ -1,0 +1,97 @@
+"""The sums along the paths, and their gradient.
+
+Plain PyTorch takes an operator for each level, each way. In eager code on a CPU, those would add
+half to a small layer's step, so there one kernel does all the levels.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._ops import torch_internals
+
+
+def path_sums(split_values: Tensor, leaf_values: Tensor, scales: Tensor) -> Tensor:
+    """Add up the scaled values on the path to each leaf.
+
+    Args:
+        split_values: [trees, leaves - 1, outputs], in the order of `split_weight`.
+        leaf_values: [trees, leaves, outputs].
+        scales: [depth + 1]. All three are float32, or all are float64.
+
+    Returns:
+        [trees, leaves, outputs].
+    """
+    depth = len(scales) - 1
+    trees, _, outputs = leaf_values.shape
+    # The kernels check no bounds.
+    leaves = 2**depth
+    if split_values.shape != (trees, leaves - 1, outputs) or leaf_values.shape[1] != leaves:
+        raise ValueError(
+            f"trees of depth {depth} need values for {leaves - 1} splits and {leaves} leaves, "
+            f"got the shapes {list(split_values.shape)} and {list(leaf_values.shape)}"
+        )
+    if _kernel_can_read(split_values, leaf_values, scales) and not scales.requires_grad:
+        return _apply_kernel_sums(split_values, leaf_values, scales)
+
+    levels = split_values.split([2**level for level in range(depth)], dim=1)
+    root_scale, *lower_scales = scales.unbind()
+    sums = levels[0] * root_scale
+    for values, scale in zip([*levels[1:], leaf_values], lower_scales, strict=True):
+        parents = sums.reshape(trees, -1, 1, outputs)
+        siblings = values.reshape(trees, -1, 2, outputs)
+        sums = torch.addcmul(parents, siblings, scale)
+    return sums.flatten(1, 2)
+
+
+def _gradients(grad_sums: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """A node's gradient is its scale times the sum of those of the leaves below it."""
+    levels = []
+    totals = grad_sums
+    for scale in scales[:-1].flip(0):
+        totals = totals[:, 0::2] + totals[:, 1::2]
+        levels.insert(0, totals * scale)
+    return torch.cat(levels, dim=1), grad_sums * scales[-1]
+
+
+def _kernel_can_read(*tensors: Tensor) -> bool:
+    """Whether these are ordinary CPU tensors, and nothing is tracing or transforming them."""
+    if (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch_internals.is_transformed()
+        or torch_internals.is_in_dispatch_mode()
+    ):
+        return False
+    for tensor in tensors:
+        if not tensor.is_cpu or tensor.is_sparse or torch_internals.is_wrapper(tensor):
+            return False
+        # A lazy zero has no address, and nor has a parameter that FSDP has freed.
+        if torch_internals.is_batched_gradient(tensor) or tensor.data_ptr() == 0:
+            return False
+    return True
+
+
+class _KernelSums(torch.autograd.Function):
+    """`path_sums` by the CPU kernels. They are imported on first use, since Numba loads slowly."""
+
+    @staticmethod
+    def forward(ctx: Any, split_values: Tensor, leaf_values: Tensor, scales: Tensor) -> Tensor:
+        from . import cpu_kernels
+
+        ctx.save_for_backward(scales)
+        return cpu_kernels.path_sums(split_values, leaf_values, scales)
+
+    @staticmethod
+    def backward(ctx: Any, grad_sums: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+        from . import cpu_kernels
+
+        (scales,) = ctx.saved_tensors
+        # Grad mode is on under `create_graph=True`, where the result must be differentiable.
+        if torch.is_grad_enabled() or not _kernel_can_read(grad_sums, scales):
+            return *_gradients(grad_sums, scales), None
+        return *cpu_kernels.gradients(grad_sums, scales), None
+
+
+_apply_kernel_sums = torch_internals.fast_apply(_KernelSums)
