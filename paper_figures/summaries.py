@@ -46,7 +46,7 @@ def greedy_refinement(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def hierarchical_leaves(frame: pd.DataFrame) -> pd.DataFrame:
-    """Each deep model's loss over that of depth 4, as a mean over the seeds on each data set."""
+    """Each deep model's loss over that of depth 4. A data set's loss is its mean over the seeds."""
     columns = {"stopped_loss": "stopped early", "final_loss": "last step"}
     rows = {}
     for column, ending in columns.items():

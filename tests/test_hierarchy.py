@@ -343,8 +343,10 @@ def test_it_compiles_to_one_graph_that_sees_loaded_scales(x):
         assert_close(compiled(x), layer(x))
 
 
-def test_it_is_exported(x):
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore:`torch.jit")
+def test_it_is_exported_and_traced(x):
     layer = random_layer()
+    assert_close(torch.jit.trace(layer, x)(x), layer(x))
     assert_close(torch.export.export(layer, (x,)).module()(x), layer(x))
 
 

@@ -8,7 +8,7 @@ their values. For a tree of depth 2, with the scales s0, s1 and s2:
     level 2      d   e   f   g        leaf 1 = s0·a + s1·b + s2·e
 
 The sums are a parametrization of `leaf_weight`, so the backends see an ordinary layer.
-`sums.py` computes them.
+`sums.py` computes them, with the help of `cpu_kernels.py`.
 """
 
 from collections.abc import Callable

@@ -19,6 +19,14 @@ NANOSECONDS_PER_NUMBER = 1
 
 def path_sums(split_values: Tensor, leaf_values: Tensor, scales: Tensor) -> Tensor:
     """The sum of the scaled values on the path to each leaf."""
+    # The kernels check no bounds.
+    trees, leaves, outputs = leaf_values.shape
+    depth = len(scales) - 1
+    if leaves != 2**depth or split_values.shape != (trees, leaves - 1, outputs):
+        raise ValueError(
+            f"trees of depth {depth} need values for {2**depth - 1} splits and {2**depth} leaves, "
+            f"got the shapes {list(split_values.shape)} and {list(leaf_values.shape)}"
+        )
     sums = leaf_values.new_empty(leaf_values.shape)
     _launch(_sum_downwards, split_values, leaf_values, sums, scales)
     return sums

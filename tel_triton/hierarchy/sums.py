@@ -23,20 +23,13 @@ def path_sums(split_values: Tensor, leaf_values: Tensor, scales: Tensor) -> Tens
     Returns:
         [trees, leaves, outputs].
     """
-    depth = len(scales) - 1
-    trees, _, outputs = leaf_values.shape
-    # The kernels check no bounds.
-    leaves = 2**depth
-    if split_values.shape != (trees, leaves - 1, outputs) or leaf_values.shape[1] != leaves:
-        raise ValueError(
-            f"trees of depth {depth} need values for {leaves - 1} splits and {leaves} leaves, "
-            f"got the shapes {list(split_values.shape)} and {list(leaf_values.shape)}"
-        )
     if _kernel_can_read(split_values, leaf_values, scales) and not scales.requires_grad:
         return _apply_kernel_sums(split_values, leaf_values, scales)
 
-    levels = split_values.split([2**level for level in range(depth)], dim=1)
+    trees, _, outputs = leaf_values.shape
     root_scale, *lower_scales = scales.unbind()
+    level_sizes = [2**level for level in range(len(lower_scales))]
+    levels = split_values.split(level_sizes, dim=1)
     sums = levels[0] * root_scale
     for values, scale in zip([*levels[1:], leaf_values], lower_scales, strict=True):
         parents = sums.reshape(trees, -1, 1, outputs)
@@ -47,7 +40,7 @@ def path_sums(split_values: Tensor, leaf_values: Tensor, scales: Tensor) -> Tens
 
 def _gradients(grad_sums: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     """A node's gradient is its scale times the sum of those of the leaves below it."""
-    levels = []
+    levels: list[Tensor] = []
     totals = grad_sums
     for scale in scales[:-1].flip(0):
         totals = totals[:, 0::2] + totals[:, 1::2]
