@@ -4,7 +4,10 @@ Functions that every eager step calls are bound to a name, not wrapped, to save 
 Dynamo recognises them by identity, so it traces them under any name.
 """
 
-from collections.abc import Callable, Iterable
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -147,3 +150,137 @@ def data_parallel_parameters() -> Iterable[Tensor]:
     """The parameters of the DistributedDataParallel whose forward is running, if there is one."""
     module = torch.nn.parallel.DistributedDataParallel._active_ddp_module
     return () if module is None else module._module_parameters
+
+
+def process_group(name: str) -> Any:
+    """The process group that has this `group_name`."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+# Operators that have a side effect.
+
+
+def keep_every_call(library: torch.library.Library, operator: str) -> None:
+    """Keep torch.compile from dropping, merging or reordering the calls of this operator."""
+    library._register_effectful_op(operator, torch._library.effects.EffectType.ORDERED)
+
+
+@contextmanager
+def never_recomputed() -> Iterator[None]:
+    """Make a compiled backward save the results of the operators that are traced in this context.
+
+    A checkpoint inside compiled code otherwise repeats even an operator with a side effect.
+    """
+    mode = torch.fx.experimental.proxy_tensor.get_proxy_mode()
+    nodes = () if mode is None else mode.tracer.graph.nodes
+    num_earlier = len(nodes)
+    yield
+    for node in islice(reversed(nodes), len(nodes) - num_earlier):
+        node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
+
+
+def is_traced_by_a_mode() -> bool:
+    """Whether `make_fx` is tracing, or tensors are fake."""
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
+
+
+# Activation checkpointing.
+
+
+class Checkpoints(NamedTuple):
+    """The activation checkpoints that the running code is inside.
+
+    A checkpoint is an object that can be weakly referenced, and lives while it may be recomputed.
+
+    Attributes:
+        recomputed: The innermost one that is being recomputed, or None.
+        run: A value that differs for each recomputation of that one.
+        started: Those inside it, or all if there is none, whose function runs for the first time.
+        hides_gradients: Whether a reentrant one has turned off gradients that its backward needs.
+        has_other_hooks: Whether there are hooks on saved tensors that are not PyTorch's
+            checkpointing's, as in another library's.
+    """
+
+    recomputed: object | None
+    run: object
+    started: list[object]
+    hides_gradients: bool
+    has_other_hooks: bool
+
+
+def enclosing_checkpoints() -> Checkpoints:
+    """Find the checkpoints around the caller. PyTorch does not tell a function about them."""
+    recomputed = None
+    run: object = None
+    started: list[object] = []
+    has_other_hooks = False
+
+    # A non-reentrant checkpoint is a `_CheckpointFrame`, which its hooks' closures refer to.
+    for pack_hook in _pack_hooks():
+        variables = _closure_of(inspect.unwrap(pack_hook))
+        if "target_frame_ref" in variables:
+            recomputed = variables["target_frame_ref"]()
+            run = pack_hook
+            break
+        if hasattr(variables.get("frame"), "recompute_fn"):
+            started.append(variables["frame"])
+        else:
+            has_other_hooks = True
+
+    # A reentrant one is the context of an autograd Function, whose method is on Python's stack.
+    hides_gradients = False
+    for method, context in _reentrant_checkpoints():
+        if method == "backward":
+            if recomputed is None:
+                recomputed = context
+                run = torch._C._current_graph_task_id()
+            break
+        started.append(context)
+        # A Function that was called under `no_grad` has no edges.
+        hides_gradients |= bool(context.next_functions)
+    return Checkpoints(recomputed, run, started, hides_gradients, has_other_hooks)
+
+
+def _pack_hooks() -> list[Callable[..., Any]]:
+    """The pack hook of each active `saved_tensors_hooks`, innermost first."""
+    autograd: Any = torch._C._autograd
+    # Only the top of their stack can be read.
+    pairs = []
+    while (pair := autograd._top_saved_tensors_default_hooks(True)) is not None:
+        pairs.append(pair)
+        autograd._pop_saved_tensors_default_hooks()
+    for pair in reversed(pairs):
+        autograd._push_saved_tensors_default_hooks(*pair)
+    return [pack_hook for pack_hook, _ in pairs]
+
+
+def _closure_of(function: Any) -> dict[str, Any]:
+    """The variables that a function of `torch.utils.checkpoint` closes over. Any other has none."""
+    if getattr(function, "__module__", None) != "torch.utils.checkpoint":
+        return {}
+    values = [cell.cell_contents for cell in function.__closure__ or ()]
+    return dict(zip(function.__code__.co_freevars, values, strict=True))
+
+
+def _reentrant_checkpoints() -> Iterator[tuple[str, Any]]:
+    """The running method's name and the context of each reentrant checkpoint, innermost first."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name in ("forward", "backward") and "Checkpoint" in code.co_qualname:
+            context = frame.f_locals.get("ctx")
+            if isinstance(context, torch.autograd.function.BackwardCFunction):
+                yield code.co_name, context
+        frame = frame.f_back
+
+
+def outside_selective_checkpointing() -> AbstractContextManager[Any]:
+    """A context for work that a recomputation skips.
+
+    Selective checkpointing pairs the operators of the two runs by their order.
+    """
+    mode = _python_dispatch._get_current_dispatch_mode()
+    if type(mode).__module__ == "torch.utils.checkpoint":
+        return _python_dispatch._pop_mode_temporarily()
+    return nullcontext()
