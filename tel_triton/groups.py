@@ -27,7 +27,7 @@ def param_groups(
         model: any module, with any number of `TreeEnsemble` layers in it.
         lr: the learning rate.
         split_lr: the splits' rate at gamma = 1, by default `lr`. Each layer's is multiplied by its
-            present gamma.
+            present gamma. It does not follow a gamma that `target_leaves` steers later.
         weight_decay: as in AdamW. A step shrinks the splits by the same factor at any gamma.
         adaptive: whether the optimiser's steps are independent of the gradient's size, as Adam's
             are. For plain SGD pass False, which multiplies by gamma² instead.

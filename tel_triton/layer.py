@@ -10,15 +10,17 @@ from torch import Tensor, nn
 from ._layer import (
     data_init,
     fsdp,
+    gamma_history,
     hugging_face,
     keras_import,
     parametrizations,
     random_init,
     split_rates,
     standardised_step,
+    steering,
 )
 from ._layer.state import STATISTICS, LayerState
-from .checks import FLOATS, MAX_DEPTH, check_choice, check_count
+from .checks import FLOATS, MAX_DEPTH, check_choice, check_count, check_splits, is_sharded
 from .diagnostics import sparsity
 from .dispatch import BACKENDS
 from .functional import tree_ensemble
@@ -43,6 +45,9 @@ class TreeEnsemble(LayerState):
         depth: the number of splits on a path, from 1 to 24. A tree has 2**depth leaves.
         gamma: the width of the band, from 1e-12 to 1e12. It is not learned: to learn it, pass it to
             `tree_ensemble` as a tensor.
+        target_leaves: the mean number of leaves that a row should reach in a tree, above 1 and
+            below 2**depth. Gamma then moves after each forward pass that trains, to hold that
+            number. None leaves gamma alone.
         bias: whether the splits have a bias.
         routing: how a logit becomes the probability of going left: "smooth_step", "logistic",
             "hard" or a `Routing`.
@@ -65,7 +70,7 @@ class TreeEnsemble(LayerState):
         leaf_weight: [num_trees, 2**depth, out_features], from left to right.
         gamma: a float that can be set at any time. Setting it never waits for the GPU, and reading
             it does. Casts such as `half()` do not round it.
-        routing, sum_trees, backend, sparse_grad: as given. These can be set too.
+        target_leaves, routing, sum_trees, backend, sparse_grad: as given. These can be set too.
 
     Example:
         >>> layer = TreeEnsemble(20, 3, num_trees=10, depth=6)
@@ -80,6 +85,12 @@ class TreeEnsemble(LayerState):
     # A layer pickled by version 0.1 has no such attribute of its own.
     sparse_grad = False
 
+    # Nor has one pickled by any version before `target_leaves`.
+    _target_leaves: float | None = None
+
+    # The process groups of the weights' mesh, once they have been sharded.
+    _mesh_groups = ""
+
     # Whether the layer was built on the meta device, and has not been moved or reset since.
     _lacks_weights = False
 
@@ -91,6 +102,7 @@ class TreeEnsemble(LayerState):
         depth: int = 4,
         *,
         gamma: float | Tensor = 1.0,
+        target_leaves: float | None = None,
         bias: bool = True,
         routing: str | Routing = "smooth_step",
         sum_trees: bool = True,
@@ -112,6 +124,7 @@ class TreeEnsemble(LayerState):
         self.out_features = int(out_features)
         self.num_trees = int(num_trees)
         self.depth = int(depth)
+        self.target_leaves = target_leaves
         self.sum_trees = sum_trees
         self.backend = backend
         self.sparse_grad = sparse_grad
@@ -129,14 +142,25 @@ class TreeEnsemble(LayerState):
         self.leaf_weight = new_parameter(self.num_trees, num_leaves, self.out_features)
         self.reset_parameters()
 
+    @property
+    def target_leaves(self) -> float | None:
+        """The mean number of leaves that gamma is steered to let a row reach in a tree, or None."""
+        return self._target_leaves
+
+    @target_leaves.setter
+    def target_leaves(self, value: float | None) -> None:
+        self._target_leaves = steering.checked_target(value, self.depth)
+
     def reset_parameters(self) -> None:
         """Draw new random weights, and restore the gamma that was last set or loaded.
 
         The splits are scaled by gamma / √in_features, so that logit / gamma has the same spread at
-        any gamma and any width. In a deep tree, a standardised row then reaches about 64 leaves.
+        any gamma and any width. A standardised row then reaches about `target_leaves` leaves or,
+        with no target, about 64 in a deep tree.
         """
         self._restore_gamma()
-        random_init.draw_weights(self, self.in_features, self.depth, float(self.given_gamma))
+        gamma = float(self.given_gamma)
+        random_init.draw_weights(self, self.in_features, self.depth, gamma, self.target_leaves)
         self._set_statistics(None)
         self._lacks_weights = self._any_weight().is_meta
 
@@ -149,12 +173,19 @@ class TreeEnsemble(LayerState):
         Returns:
             [..., out_features], or [..., num_trees, out_features] without `sum_trees`.
         """
+        # A parametrized weight is computed each time that it is read.
+        split_weight = self.split_weight
+        split_bias = self.split_bias
+        if self._target_leaves is None:
+            gamma = self._gamma_in_force()
+        else:
+            gamma = self._steered_gamma(self._steering_call(x, split_weight, split_bias))
         return tree_ensemble(
             x,
-            self.split_weight,
+            split_weight,
             self.leaf_weight,
-            self.split_bias,
-            gamma=self._gamma_in_force(),
+            split_bias,
+            gamma=gamma,
             routing=self.routing,
             sum_trees=self.sum_trees,
             backend=self.backend,
@@ -312,9 +343,55 @@ class TreeEnsemble(LayerState):
             f"sum_trees={self.sum_trees}",
             f"backend={self.backend!r}",
         ]
+        if self.target_leaves is not None:
+            settings.append(f"target_leaves={self.target_leaves:g}")
         if self.sparse_grad:
             settings.append("sparse_grad=True")
         return ", ".join(settings)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """As in `nn.Module`. Note a sharded weight's mesh, since `forward` sees only whole ones."""
+        super().register_parameter(name, param)
+        if not self._mesh_groups and is_sharded(param):
+            self._mesh_groups = fsdp.group_names(param)
+
+    def _steering_call(
+        self, x: Tensor, split_weight: Tensor, split_bias: Tensor | None
+    ) -> steering.Call | None:
+        """What steering needs of a forward pass, or None if the layer's settings rule out a move."""
+        routing = Routing.named(self.routing)
+        if not self.training or not steering.has_band(routing) or self._has_frozen_splits():
+            return None
+        check_splits(x, split_weight, split_bias, self.gamma_value)
+        assert self._target_leaves is not None
+        return steering.Call(
+            x.detach(),
+            split_weight.detach(),
+            None if split_bias is None else split_bias.detach(),
+            routing.name,
+            self.backend,
+            self._target_leaves,
+            self._mesh_groups if fsdp.is_managed(self) else "",
+            torch.is_grad_enabled(),
+        )
+
+    def _steered_gamma(self, call: steering.Call | None) -> Tensor:
+        """`_gamma_in_force` for a layer with a target. Given a call that trains, it moves gamma."""
+        # A library may have rounded the buffer, which would then lose small moves.
+        is_rounded = self.gamma_value.dtype != torch.float64
+        if is_rounded and call is not None and gamma_history.is_eager(self.gamma_value):
+            self._place_buffers(self.gamma_value)
+        return self._undo_rounding(steering.gamma_for_call(self.gamma_value, call))
+
+    def _has_frozen_splits(self) -> bool:
+        """Whether no parameter behind the splits needs a gradient."""
+        if self._has_plain_splits():
+            # This is many times faster than `split_parameters`.
+            splits = [self.split_weight, self.split_bias]
+        else:
+            splits = list(self.split_parameters())
+        # If there are none, a wrapper such as FSDP1 has replaced them by plain tensors.
+        return bool(splits) and not any(each is not None and each.requires_grad for each in splits)
 
     def _adapt_to_raw_rows(self, splits: dict[str, Any]) -> None:
         """If the splits were placed on raw rows, keep their group's steps from undoing that."""
@@ -362,11 +439,12 @@ class TreeEnsemble(LayerState):
 
     def _routing_entropy(self, x: Tensor) -> Tensor:
         parametrizations.refresh(self)
+        gamma = self._gamma_in_force() if self._target_leaves is None else self._steered_gamma(None)
         entropy = sparsity.routing_entropy(
             x,
             fsdp.gather(self.split_weight, x),
             fsdp.gather(self.split_bias, x),
-            gamma=self._gamma_in_force(),
+            gamma=gamma,
             routing=self.routing,
             backend=self.backend,
             sparse_grad=self._checked_sparse_grad(),

@@ -13,7 +13,6 @@ from ._layer.split_rates import copy_rate
 from ._layer.state import gamma_as_float
 from .checks import check_count, is_capturing
 from .groups import layers_of
-from .layer import TreeEnsemble
 
 
 class GammaScheduler(LRScheduler):
@@ -24,8 +23,9 @@ class GammaScheduler(LRScheduler):
     to Accelerate, Lightning, Hugging Face's `Trainer`, `ChainedScheduler` or `SequentialLR`.
     Override `get_gamma` for another curve.
 
-    A step skips the layers whose splits are frozen, that is, need no gradient. A layer that is
-    unfrozen joins the curve at the next step.
+    A step skips the layers that have a `target_leaves`, and raises if all do. It also skips those
+    whose splits are frozen, that is, need no gradient. A layer that is unfrozen, or loses its
+    target, joins the curve at the next step.
 
     Args:
         model: a module with at least one `TreeEnsemble`. Each starts from its own gamma.
@@ -39,7 +39,7 @@ class GammaScheduler(LRScheduler):
         base_gammas: each layer's gamma at step 0.
         last_step: how many steps have been taken. It is -1 while the schedule waits for its turn in
             a `SequentialLR`.
-        skipped_layers: the indices of the layers that were frozen at the last step.
+        skipped_layers: the indices of the layers that the last step skipped.
 
     Example:
         >>> optimizer = torch.optim.Adam(param_groups(model, lr=0.01))
@@ -73,6 +73,7 @@ class GammaScheduler(LRScheduler):
             raise ValueError(
                 f"model must hold a TreeEnsemble, got {type(model).__name__} with none"
             )
+        self._check_for_a_layer_without_target()
         self.base_gammas = [layer.gamma for layer in self.layers]
 
         if optimizer is not None:
@@ -96,13 +97,14 @@ class GammaScheduler(LRScheduler):
     def get_last_gamma(self) -> list[float]:
         """Each layer's scheduled gamma, or its own if the last step skipped it.
 
-        Unlike `layer.gamma`, this does not wait for the GPU.
+        Unlike `layer.gamma`, this does not wait for the GPU, unless a layer has a target.
         """
         gammas = []
         for index, layer in enumerate(self.layers):
-            if self._is_scheduled(index):
-                gamma = self.get_gamma(self.base_gammas[index], self.last_step)
-                gammas.append(float(gamma))
+            if layer.target_leaves is not None:
+                gammas.append(layer.gamma)
+            elif self._is_scheduled(index):
+                gammas.append(self._scheduled_gamma(index))
             else:
                 gammas.append(float(layer.given_gamma))
         return gammas
@@ -134,7 +136,7 @@ class GammaScheduler(LRScheduler):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Resume a schedule, and set each layer's gamma to where it had got.
 
-        Layers that are frozen, or were at the last step, keep the gamma that the model has.
+        Layers that a step would skip, or that the last one did, keep the gamma that the model has.
 
         Args:
             state: the `state_dict()` of a scheduler for as many layers.
@@ -146,7 +148,7 @@ class GammaScheduler(LRScheduler):
             )
         self.skipped_layers = ()
         vars(self).update(state)
-        self.skipped_layers = tuple(sorted({*self.skipped_layers, *self._frozen_layers()}))
+        self.skipped_layers = tuple(sorted({*self.skipped_layers, *self._layers_to_skip()}))
         self._set_gammas()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -171,8 +173,9 @@ class GammaScheduler(LRScheduler):
                 "call GammaScheduler.step() outside the CUDA graph: every replay would set one "
                 "gamma"
             )
+        self._check_for_a_layer_without_target()
         self.last_step = step
-        self.skipped_layers = self._frozen_layers()
+        self.skipped_layers = self._layers_to_skip()
         self._set_gammas()
 
     def get_lr(self) -> list[float | Tensor]:
@@ -214,7 +217,8 @@ class GammaScheduler(LRScheduler):
         # The rate follows the gamma that was last set, and a loader may have filled the buffer
         # without setting it.
         for layer, gamma in zip(self.layers, self.base_gammas, strict=True):
-            layer.gamma = gamma
+            if layer.target_leaves is None:
+                layer.gamma = gamma
 
         # SequentialLR reads "initial_lr", which nothing else sets if all its phases anneal gamma.
         # A lone schedule must not set it: that would fix the rate from which a later scheduler
@@ -225,25 +229,31 @@ class GammaScheduler(LRScheduler):
             for group in optimizer.param_groups:
                 group.setdefault("initial_lr", copy_rate(group["lr"]))
 
-    def _frozen_layers(self) -> tuple[int, ...]:
-        return tuple(index for index, layer in enumerate(self.layers) if _is_frozen(layer))
+    def _layers_to_skip(self) -> tuple[int, ...]:
+        return tuple(
+            index
+            for index, layer in enumerate(self.layers)
+            if layer.target_leaves is not None or layer._has_frozen_splits()
+        )
+
+    def _check_for_a_layer_without_target(self) -> None:
+        if all(layer.target_leaves is not None for layer in self.layers):
+            raise ValueError(
+                "every TreeEnsemble in the model has target_leaves, which steers its gamma, so "
+                "there is none to schedule. Lower target_leaves instead, or set it to None"
+            )
 
     def _is_scheduled(self, index: int) -> bool:
         """Whether the schedule has started, and its last step did not skip this layer."""
         return self.last_step >= 0 and index not in self.skipped_layers
 
+    def _scheduled_gamma(self, index: int) -> float:
+        return float(self.get_gamma(self.base_gammas[index], self.last_step))
+
     def _set_gammas(self) -> None:
-        for index, gamma in enumerate(self.get_last_gamma()):
+        for index, layer in enumerate(self.layers):
             if self._is_scheduled(index):
-                self.layers[index].gamma = gamma
-
-
-def _is_frozen(layer: TreeEnsemble) -> bool:
-    parameters = layer.split_parameters()
-    if not parameters:
-        # A wrapper, such as FSDP1, has replaced them by plain tensors.
-        return False
-    return not any(parameter.requires_grad for parameter in parameters)
+                layer.gamma = self._scheduled_gamma(index)
 
 
 def _without_numpy(value: Any) -> Any:

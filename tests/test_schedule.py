@@ -199,3 +199,32 @@ def test_a_warmup_that_hands_over_reaches_the_full_rate():
         scheduler.step()
     assert scheduler.get_last_lr() == [0.2, 0.1]
     assert model[1].gamma == 1
+
+
+def test_a_layer_with_a_target_keeps_its_gamma_and_its_rate():
+    model, (scheduled, steered) = two_layers()
+    steered.target_leaves = 2
+    optimizer = SGD(tel.param_groups(model, lr=0.01))
+    scheduler = tel.GammaScheduler(model, 0.01, total_steps=2, optimizer=optimizer)
+    rates = []
+    optimizer.register_step_pre_hook(
+        lambda *_: rates.extend(group["lr"] for group in optimizer.param_groups)
+    )
+
+    model(torch.randn(50, 3))
+    gamma = steered.gamma
+    scheduler.step()
+    # Loading sets the steered gamma, which the rate must not follow either.
+    model.load_state_dict(model.state_dict())
+    scheduler.load_state_dict(scheduler.state_dict())
+    optimizer.step()
+
+    assert steered.gamma == gamma < 100
+    assert scheduler.get_last_gamma() == pytest.approx([0.1, gamma])
+    assert rates == pytest.approx([0.001, 1, 0.01])
+
+    scheduled.target_leaves = 2
+    with pytest.raises(ValueError, match="every TreeEnsemble in the model has target_leaves"):
+        scheduler.step()
+    with pytest.raises(ValueError, match="every TreeEnsemble in the model has target_leaves"):
+        tel.GammaScheduler(model, 0.01, total_steps=2)

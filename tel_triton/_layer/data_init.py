@@ -49,6 +49,9 @@ MAX_NEARNESS = 100
 # of a row's squared distance from it.
 ORIGIN_TOLERANCE = 1e-4
 
+# With a bias, the largest logit / gamma at a split below the end of a branch. The least is 1.
+MAX_UNPLACED_BIAS = 1000.0
+
 # Without a bias, the typical size of logit / gamma at a split below the end of a branch.
 STEEP_LOGIT = 20
 
@@ -181,7 +184,8 @@ def place_splits(
 
     # A split that is never placed keeps these values, which send every row left.
     weight = x.new_zeros((num_trees, num_splits, num_features), dtype=dtype)
-    bias = x.new_full((num_trees, num_splits), min(gamma, limits.max), dtype=dtype)
+    unplaced_bias = gamma * _unplaced_biases(num_splits, x.device)
+    bias = unplaced_bias.clamp(max=limits.max).to(dtype).repeat(num_trees, 1)
 
     has_placed_any = False
     for tree in range(num_trees):
@@ -209,6 +213,17 @@ def place_splits(
             f"x has rows too close together for splits in {dtype} to tell apart: standardise them"
         )
     return weight, bias
+
+
+def _unplaced_biases(num_splits: int, device: torch.device) -> Tensor:
+    """bias / gamma for the splits below the end of a branch, [splits].
+
+    If they were equal, a steered gamma that grew would reach them all at once, and the leaves
+    reached would jump past the target. So their logarithms are spread evenly, and in no order.
+    """
+    golden_ratio = (1 + 5**0.5) / 2
+    shares = (golden_ratio * torch.arange(num_splits, dtype=torch.float64, device="cpu")).frac()
+    return (MAX_UNPLACED_BIAS**shares).to(device, torch.float32)
 
 
 def _column_scales(x: Tensor, has_bias: bool, eps: float) -> Tensor:

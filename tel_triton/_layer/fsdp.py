@@ -11,8 +11,10 @@ The imports from torch.distributed are slow, so they wait until a sharded layer 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from .._ops import torch_internals
 from ..checks import is_sharded
 
 
@@ -39,6 +41,21 @@ def from_first_rank(tensor: Tensor, weight: Any) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(tensor, weight.device_mesh).to_local()
+
+
+def group_names(weight: Any) -> str:
+    """The process groups of a sharded weight's mesh, in a form that an operator can take."""
+    return " ".join(group.group_name for group in weight.device_mesh.get_all_groups())
+
+
+def add_up(groups: str, first: Tensor, *others: float | Tensor) -> tuple[Tensor, ...]:
+    """Sum each of these scalars over the mesh whose `group_names` are given."""
+    totals = first.new_empty(1 + len(others))
+    for total, value in zip(totals, (first, *others), strict=True):
+        total.fill_(value)
+    for name in groups.split():
+        torch.distributed.all_reduce(totals, group=torch_internals.process_group(name))
+    return totals.unbind()
 
 
 def gather(weight: Any, x: Tensor) -> Any:

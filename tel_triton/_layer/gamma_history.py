@@ -36,6 +36,14 @@ Two cases raise an error, since the answer is not known. The log keeps only the 
 values. And each thread numbers its nodes separately, so the log starts again when another thread
 makes a call that may be recomputed.
 
+Steering
+--------
+With `target_leaves`, each call moves gamma. So gamma changes in the middle of a pass, whose calls
+all have different values, and no one node can date them. Such a layer instead finds the checkpoints
+that a call is inside, and lists the call's gamma under each. A recomputation makes the same calls
+in the same order, and reads its checkpoint's list from the start. The list goes with the
+checkpoint, so it needs no limit, and threads do not matter.
+
 CUDA graphs
 -----------
 A graph's replay runs no Python, so it logs no change and makes no node, and the log cannot date it.
@@ -122,6 +130,29 @@ class Recomputation(NamedTuple):
     gamma: Tensor
 
 
+class CheckpointedCalls:
+    """The gamma of each call that one checkpoint made of a layer with a target, in order."""
+
+    def __init__(self) -> None:
+        self.gammas: list[Tensor] = []
+        # The latest recomputation, and how many of the calls it has repeated.
+        self.run: object = None
+        self.num_repeated = 0
+
+    def repeat(self, run: object) -> Tensor:
+        """The gamma of the next call in this recomputation."""
+        if run != self.run:
+            self.run = run
+            self.num_repeated = 0
+        if self.num_repeated == len(self.gammas):
+            raise RuntimeError(
+                "a checkpointed function called a layer with target_leaves more often when it was "
+                "recomputed than at first. Make it take the same path both times"
+            )
+        self.num_repeated += 1
+        return self.gammas[self.num_repeated - 1]
+
+
 class GammaHistory:
     """The earlier values of one layer's gamma."""
 
@@ -149,11 +180,14 @@ class GammaHistory:
         self.snapshots: deque[Snapshot] = deque()
         self.is_changed_by_graph = False
 
+        # The calls that each live checkpoint made while the layer had a target.
+        self.checkpointed: WeakKeyDictionary[object, CheckpointedCalls] = WeakKeyDictionary()
+
         # Whether compiled code has asked for gamma. See `change_gamma`.
         self.serves_compiled_code = False
 
-    def record_change(self, gamma: Tensor) -> None:
-        """Note that the buffer `gamma` is about to be overwritten."""
+    def record_change(self, gamma: Tensor, copy: Tensor | None = None) -> None:
+        """Note that the buffer `gamma` is about to be overwritten. The caller may have a `copy`."""
         self.is_changed_by_graph |= is_capturing(gamma)
 
         if self.called_since_change:
@@ -165,7 +199,8 @@ class GammaHistory:
                 # log starts again at the next call.
                 next_node = UNNUMBERED
                 self.thread = None
-            self.changes.append(Change(next_node, _copy_for_backward(gamma)))
+            old_gamma = _copy_for_backward(gamma) if copy is None else copy
+            self.changes.append(Change(next_node, old_gamma))
             # One entry beyond the limit stays, to mark where the forgotten values end.
             if len(self.changes) > MAX_CHANGES + 1:
                 self.changes.popleft()
@@ -185,6 +220,9 @@ class GammaHistory:
         """Note a call of the layer, and return its gamma: the buffer `gamma`, or an old value."""
         backward = torch_internals.running_backward()
         if backward is not None:
+            # The layer may have had a target during the pass, and lost it since.
+            if self.checkpointed:
+                return self.gamma_for_steered_call(gamma, torch_internals.enclosing_checkpoints())
             return self._gamma_for_recomputation(backward, gamma)
 
         may_be_recomputed = torch_internals.may_be_recomputed()
@@ -197,6 +235,34 @@ class GammaHistory:
         if may_be_recomputed and self._needs_snapshots(gamma):
             self._take_snapshot(gamma)
         return gamma
+
+    def gamma_for_steered_call(
+        self, gamma: Tensor, checkpoints: torch_internals.Checkpoints
+    ) -> Tensor:
+        """As `gamma_for_call`, but the result is a copy, so the call may go on to move gamma."""
+        backward = torch_internals.running_backward()
+        if checkpoints.recomputed is not None and checkpoints.recomputed in self.checkpointed:
+            own_gamma = self.checkpointed[checkpoints.recomputed].repeat(checkpoints.run)
+            self._clear_pending()
+        elif backward is None:
+            own_gamma = _copy_for_backward(self.gamma_for_call(gamma))
+        elif checkpoints.recomputed is None and checkpoints.has_other_hooks:
+            raise RuntimeError(
+                "a layer with target_leaves is being recomputed by a kind of checkpointing that it "
+                "does not know. Use torch.utils.checkpoint, or a reentrant checkpoint"
+            )
+        else:
+            # The pass was made before the layer had a target.
+            own_gamma = _copy_for_backward(self._gamma_for_recomputation(backward, gamma))
+
+        for checkpoint in checkpoints.started:
+            self.checkpointed.setdefault(checkpoint, CheckpointedCalls()).gammas.append(own_gamma)
+        return own_gamma
+
+    def _clear_pending(self) -> None:
+        self.has_pending_call = False
+        self.has_pending_change = False
+        self.has_lost_change = False
 
     def _restart_in_this_thread(self) -> None:
         """Forget what was numbered by another thread."""
@@ -227,9 +293,7 @@ class GammaHistory:
             )
 
         has_lost_change = self.has_lost_change
-        self.has_pending_call = False
-        self.has_pending_change = False
-        self.has_lost_change = False
+        self._clear_pending()
         if has_lost_change:
             raise _unknown_gamma_error("while several threads used the layer")
         if gamma is None:
@@ -323,7 +387,8 @@ def _unknown_gamma_error(how: str) -> RuntimeError:
 _histories: WeakKeyDictionary[torch.UntypedStorage, GammaHistory] = WeakKeyDictionary()
 
 
-def _history_of(gamma: Tensor) -> GammaHistory:
+def history_of(gamma: Tensor) -> GammaHistory:
+    """The history of the layer whose buffer this is."""
     try:
         storage = gamma.untyped_storage()
     except NotImplementedError:
@@ -348,8 +413,8 @@ def gamma_in_force(gamma: Tensor) -> Tensor:
         Its present value, unless this call repeats an earlier one that had another.
     """
     if not torch.compiler.is_compiling():
-        return _history_of(gamma).gamma_for_call(gamma)
-    if _can_use_operators(gamma):
+        return history_of(gamma).gamma_for_call(gamma)
+    if can_use_operators(gamma):
         return torch.ops.tel_triton.gamma_in_force(gamma)
     return gamma
 
@@ -367,7 +432,7 @@ def change_gamma(gamma: Tensor, value: float | Tensor) -> float | Tensor:
     if torch.compiler.is_compiling():
         return _change_gamma_in_compiled_code(gamma, value)
 
-    history = _history_of(gamma)
+    history = history_of(gamma)
     history.record_change(gamma)
     if history.serves_compiled_code:
         # A compiled backward may have saved the buffer, in order to ask for gamma again. Autograd
@@ -378,9 +443,16 @@ def change_gamma(gamma: Tensor, value: float | Tensor) -> float | Tensor:
     return value
 
 
+def is_eager(gamma: Tensor) -> bool:
+    """Whether the layer is being run, and not compiled, traced or transformed."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return can_use_operators(gamma) and not torch_internals.is_traced_by_a_mode()
+
+
 def pass_on_history(old_buffer: Tensor, new_buffer: Tensor) -> None:
     """Keep gamma's history when a cast or a move replaces its buffer."""
-    _histories[new_buffer.untyped_storage()] = _history_of(old_buffer)
+    _histories[new_buffer.untyped_storage()] = history_of(old_buffer)
 
 
 # torch.compile.
@@ -388,7 +460,7 @@ def pass_on_history(old_buffer: Tensor, new_buffer: Tensor) -> None:
 
 def _change_gamma_in_compiled_code(gamma: Tensor, value: float | Tensor) -> float | Tensor:
     new_gamma = torch.ones_like(gamma) * value
-    if _can_use_operators(gamma):
+    if can_use_operators(gamma):
         new_gamma = torch.ops.tel_triton.record_change(gamma, new_gamma)
     # The write goes through a view, since PyTorch 2.13 compiles away a write to a 0-d float64
     # tensor on the CPU.
@@ -401,7 +473,7 @@ def _change_gamma_in_compiled_code(gamma: Tensor, value: float | Tensor) -> floa
     return value
 
 
-def _can_use_operators(gamma: Tensor) -> bool:
+def can_use_operators(gamma: Tensor) -> bool:
     """The operators have no derivative or batching rule, and an exported program has no history."""
     return not (
         torch_internals.is_exporting() or torch_internals.is_transformed() or gamma.requires_grad
@@ -409,7 +481,7 @@ def _can_use_operators(gamma: Tensor) -> bool:
 
 
 def _gamma_in_force_operator(gamma: Tensor) -> Tensor:
-    history = _history_of(gamma)
+    history = history_of(gamma)
     history.serves_compiled_code = True
     # An operator may not return its own input.
     return history.gamma_for_call(gamma).clone()
@@ -418,7 +490,7 @@ def _gamma_in_force_operator(gamma: Tensor) -> Tensor:
 def _record_change_operator(gamma: Tensor, value: Tensor) -> Tensor:
     if value.is_cpu:
         check_gamma(value.item(), value.device)
-    _history_of(gamma).record_change(gamma)
+    history_of(gamma).record_change(gamma)
     # The new value passes through, since a compiler drops an operator whose result is not used.
     return value.clone()
 

@@ -25,9 +25,11 @@ BIAS_SHARE = 0.8
 LEAF_STD = 0.01
 
 
-def draw_weights(layer: nn.Module, in_features: int, depth: int, gamma: float) -> None:
+def draw_weights(
+    layer: nn.Module, in_features: int, depth: int, gamma: float, target_leaves: float | None
+) -> None:
     """Draw the layer's `split_weight`, `split_bias` (if it has one) and `leaf_weight`, in place."""
-    logit_std = _logit_spread(depth) * gamma
+    logit_std = _logit_spread(depth, target_leaves) * gamma
     if layer.split_bias is None:
         _draw_normal(layer, "split_weight", logit_std / in_features**0.5)
     else:
@@ -36,15 +38,16 @@ def draw_weights(layer: nn.Module, in_features: int, depth: int, gamma: float) -
     _draw_normal(layer, "leaf_weight", LEAF_STD)
 
 
-def _logit_spread(depth: int) -> float:
-    """The standard deviation of logit / gamma at which a row reaches about INITIAL_LEAVES leaves.
+def _logit_spread(depth: int, target_leaves: float | None) -> float:
+    """The standard deviation of logit / gamma at which a row reaches the target, or INITIAL_LEAVES.
 
     A row goes both ways where |logit / gamma| < 1/2. At a spread of s, that has the probability
     f = 2Φ(1 / (2s)) - 1, and the row reaches (1 + f)^depth leaves. This solves for s.
     """
-    if 2**depth <= INITIAL_LEAVES:
+    if target_leaves is None and 2**depth <= INITIAL_LEAVES:
         return SHALLOW_SPREAD
-    branches_per_split = INITIAL_LEAVES ** (1 / depth)
+    leaves = INITIAL_LEAVES if target_leaves is None else target_leaves
+    branches_per_split = leaves ** (1 / depth)
     return 0.5 / NormalDist().inv_cdf(branches_per_split / 2)
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ..layer import TreeEnsemble
 
 # The layer that each parameter of the splits belongs to.
-Owners = dict[nn.Parameter, LayerState]
+Owners = dict[nn.Parameter, "TreeEnsemble"]
 
 
 class RateFollower:
@@ -66,6 +66,9 @@ class RateFollower:
             parameters = group["params"]
             if parameters and parameters[0] in self.owners:
                 layer = self.owners[_leading_parameter(group)]
+                # A rate that followed a steered gamma would undo the steering.
+                if layer.target_leaves is not None:
+                    continue
                 if is_capturing(layer.gamma_value):
                     _check_capturable(group, layer)
                 split_groups.append((group, layer))
@@ -185,7 +188,9 @@ def _checked_split_groups(optimizer: Optimizer, owners: Owners) -> list[Group]:
         if not splits:
             continue
         has_other_parameters = len(splits) < len(group["params"])
-        gammas = {owners[parameter].given_gamma for parameter in splits if parameter.requires_grad}
+        layers = [owners[parameter] for parameter in splits if parameter.requires_grad]
+        # None stands for any steered gamma, which no rate follows.
+        gammas = {layer.given_gamma if layer.target_leaves is None else None for layer in layers}
         if has_other_parameters or len(gammas) > 1:
             raise ValueError(
                 "optimizer has a group that mixes splits with other parameters, or with splits of "

@@ -30,7 +30,7 @@ from .._ops import torch_internals
 from ..checks import MAX_GAMMA, MIN_GAMMA, check_gamma, is_sharded
 from ..routing import Routing
 from . import hugging_face, routing_key, standardised_step
-from .gamma_history import change_gamma, gamma_in_force, pass_on_history
+from .gamma_history import change_gamma, gamma_in_force, is_eager, pass_on_history
 
 CPU = torch.device("cpu")
 
@@ -88,7 +88,8 @@ class LayerState(nn.Module):
                 "loads the old value again. Set it before offloading, or pass offload_buffers=False"
             )
         # Reading a CPU tensor waits for nothing. In compiled code, an operator checks it instead.
-        if isinstance(value, Tensor) and value.is_cpu and torch_internals.is_eager(value):
+        is_on_host = isinstance(value, Tensor) and value.is_cpu and is_eager(value)
+        if is_on_host and not torch_internals.is_in_dispatch_mode():
             value = gamma_as_float(value)
         if self.gamma_value.dtype != torch.float64:
             self._place_buffers(self.gamma_value)

@@ -66,3 +66,12 @@ def gradient_at(gamma, x):
     x = x.detach().requires_grad_()
     loss_of(layer, x).backward()
     return x.grad
+
+
+def steered_layer(device, **options):
+    """A seeded layer whose rows reach far more than its target, so that each call moves gamma."""
+    torch.manual_seed(0)
+    layer = tel.TreeEnsemble(3, 3, num_trees=2, depth=3, gamma=2.0, device=device, **options)
+    nn.init.normal_(layer.leaf_weight)
+    layer.target_leaves = 2
+    return layer

@@ -4,6 +4,7 @@ test_several_devices.py runs this under torchrun, on two ranks. In FSDP's words,
 module that `fully_shard` was called on. The root is always one.
 """
 
+import copy
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -168,6 +170,58 @@ def check_initialisation():
     assert_same_weights(sharded, plain)
 
 
+def gammas_of_ranks(layer):
+    gammas = [None] * NUM_RANKS
+    dist.all_gather_object(gammas, layer.gamma)
+    return gammas
+
+
+def check_steering_under_fsdp(unit, rows_of_rank_0=5, **options):
+    plain, sharded = plain_and_sharded(unit, **options)
+    plain.layer.target_leaves = 1.5
+    sharded.layer.target_leaves = 1.5
+    for reentrant in (None, False, True):
+        x = torch.randn(16, 3, requires_grad=True)
+        own_rows = x.tensor_split([rows_of_rank_0])[dist.get_rank()]
+        plain(x)
+        if reentrant is None:
+            _, loss = sharded(own_rows)
+        else:
+            _, loss = checkpoint(sharded, own_rows, use_reentrant=reentrant)
+        loss.backward()
+
+    first, second = gammas_of_ranks(sharded.layer)
+    assert first == second != 0.7
+    assert_close(first, plain.layer.gamma, rtol=1e-5, atol=0)
+
+
+def check_steering_under_ddp():
+    model = seeded_network(num_trees=3)
+    model.layer.target_leaves = 1.5
+    alone = copy.deepcopy(model)
+    wrapped = DistributedDataParallel(model)
+    for _ in range(3):
+        x = torch.randn(NUM_RANKS, 8, 3)
+        _, loss = wrapped(x[dist.get_rank()])
+        loss.backward()
+        # A layer that is not wrapped would hang here if it communicated.
+        if dist.get_rank() == 0:
+            alone(x[0])
+
+    wrapped.eval()(x[0])
+    assert gammas_of_ranks(model.layer) == [gammas_of_ranks(alone.layer)[0]] * NUM_RANKS
+    assert model.layer.gamma != 0.7
+
+
+def check_steering():
+    for unit in (LAYER, BLOCK, ROOT):
+        check_steering_under_fsdp(unit)
+    check_steering_under_fsdp(LAYER, rows_of_rank_0=0)
+    replicated = init_device_mesh("cpu", (NUM_RANKS, 1), mesh_dim_names=("replicate", "shard"))
+    check_steering_under_fsdp(BLOCK, mesh=replicated)
+    check_steering_under_ddp()
+
+
 def run_the_example(folder):
     """Train in one run and in two, and leave whole.pt and resumed.pt for the test to compare."""
     for name, last_step in (("whole", 40), ("resumed", 15), ("resumed", 40)):
@@ -183,5 +237,6 @@ if __name__ == "__main__":
         check_the_report(unit)
     check_other_layouts()
     check_initialisation()
+    check_steering()
     run_the_example(Path(sys.argv[1]))
     finish()

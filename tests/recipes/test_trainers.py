@@ -72,6 +72,39 @@ def test_trainer_resumes_with_accumulation(docs):
     assert_same_state(resumed, unbroken)
 
 
+def test_lightning_resumes_steering(docs):
+    class Steered(docs.LightningTrees):
+        def __init__(self):
+            super().__init__()
+            self.trees.target_leaves = 3
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(tel.param_groups(self, lr=0.01))
+
+    unbroken = docs.fit_with_lightning(Steered(), accumulate_grad_batches=2)
+    resumed = docs.fit_with_lightning(
+        Steered(), "lightning/epoch=0.ckpt", accumulate_grad_batches=2
+    )
+    assert unbroken.trees.gamma < 0.8
+    assert_same_state(resumed, unbroken)
+
+
+def test_trainer_resumes_steering(docs):
+    def train(checkpoint=None):
+        model = docs.TrainerTrees()
+        model.trees.target_leaves = 3
+        arguments = transformers.TrainingArguments(
+            "trainer", max_steps=4, save_steps=2, gradient_accumulation_steps=2, use_cpu=True
+        )
+        rows = StackDataset(x=docs.x_train, labels=docs.y_train)
+        transformers.Trainer(model, arguments, train_dataset=rows).train(checkpoint)
+        return model
+
+    unbroken = train()
+    assert unbroken.trees.gamma < 0.8
+    assert_same_state(train("trainer/checkpoint-2"), unbroken)
+
+
 class Annealing(transformers.TrainerCallback):
     def __init__(self, scheduler):
         self.scheduler = scheduler

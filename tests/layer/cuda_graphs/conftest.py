@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 MODULES_THAT_ASK_ABOUT_CAPTURE = [
     "tel_triton._layer.gamma_history",
     "tel_triton._layer.rate_follower",
+    "tel_triton._layer.steering",
     "tel_triton.optimizer",
     "tel_triton.schedule",
 ]
