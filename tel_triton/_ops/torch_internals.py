@@ -152,7 +152,7 @@ def data_parallel_parameters() -> Iterable[Tensor]:
     return () if module is None else module._module_parameters
 
 
-def process_group(name: str) -> Any:
+def process_group(name: Any) -> Any:
     """The process group that has this `group_name`."""
     return torch.distributed.distributed_c10d._resolve_process_group(name)
 
@@ -265,6 +265,9 @@ def _closure_of(function: Any) -> dict[str, Any]:
 
 def _reentrant_checkpoints() -> Iterator[tuple[str, Any]]:
     """The running method's name and the context of each reentrant checkpoint, innermost first."""
+    # A Function's forward turns forward-mode gradients off. Asking is faster than the search.
+    if torch._C._is_fwd_grad_enabled() and running_backward() is None:
+        return
     frame = inspect.currentframe()
     while frame is not None:
         code = frame.f_code
