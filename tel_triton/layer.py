@@ -358,7 +358,7 @@ class TreeEnsemble(LayerState):
     def _steering_call(
         self, x: Tensor, split_weight: Tensor, split_bias: Tensor | None
     ) -> steering.Call | None:
-        """What steering needs of a forward pass, or None if the layer's settings rule out a move."""
+        """What steering needs of a forward pass, or None if the settings rule out a move."""
         routing = Routing.named(self.routing)
         if not self.training or not steering.has_band(routing) or self._has_frozen_splits():
             return None
@@ -391,7 +391,8 @@ class TreeEnsemble(LayerState):
         else:
             splits = list(self.split_parameters())
         # If there are none, a wrapper such as FSDP1 has replaced them by plain tensors.
-        return bool(splits) and not any(each is not None and each.requires_grad for each in splits)
+        is_trained = any(each is not None and each.requires_grad for each in splits)
+        return len(splits) > 0 and not is_trained
 
     def _adapt_to_raw_rows(self, splits: dict[str, Any]) -> None:
         """If the splits were placed on raw rows, keep their group's steps from undoing that."""

@@ -184,8 +184,8 @@ def place_splits(
 
     # A split that is never placed keeps these values, which send every row left.
     weight = x.new_zeros((num_trees, num_splits, num_features), dtype=dtype)
-    unplaced_bias = gamma * _unplaced_biases(num_splits, x.device)
-    bias = unplaced_bias.clamp(max=limits.max).to(dtype).repeat(num_trees, 1)
+    unplaced_bias = gamma * _unplaced_biases(num_splits)
+    bias = unplaced_bias.clamp(max=limits.max).to(x.device, dtype).repeat(num_trees, 1)
 
     has_placed_any = False
     for tree in range(num_trees):
@@ -215,15 +215,15 @@ def place_splits(
     return weight, bias
 
 
-def _unplaced_biases(num_splits: int, device: torch.device) -> Tensor:
-    """bias / gamma for the splits below the end of a branch, [splits].
+def _unplaced_biases(num_splits: int) -> Tensor:
+    """bias / gamma for the splits below the end of a branch: [splits], in float64 on the CPU.
 
     If they were equal, a steered gamma that grew would reach them all at once, and the leaves
     reached would jump past the target. So their logarithms are spread evenly, and in no order.
     """
     golden_ratio = (1 + 5**0.5) / 2
     shares = (golden_ratio * torch.arange(num_splits, dtype=torch.float64, device="cpu")).frac()
-    return (MAX_UNPLACED_BIAS**shares).to(device, torch.float32)
+    return MAX_UNPLACED_BIAS**shares
 
 
 def _column_scales(x: Tensor, has_bias: bool, eps: float) -> Tensor:

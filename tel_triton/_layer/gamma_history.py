@@ -371,6 +371,9 @@ class GammaHistory:
 
 def _copy_for_backward(gamma: Tensor) -> Tensor:
     """A copy that autograd can save, even if gamma is being set in inference mode."""
+    # Entering the context takes longer than the copy.
+    if not (gamma.requires_grad or torch.is_inference_mode_enabled()):
+        return gamma.clone()
     with torch.inference_mode(False):
         return gamma.detach().clone()
 

@@ -15,7 +15,7 @@ would make too little of the few rows that reach very many leaves.
 Gamma stays still if the sample has a NaN logit, or if no gamma is narrow enough: a logit of exactly
 0 goes both ways at any gamma, as with rows of zeros and no bias.
 
-Nothing is read on the host, and nothing but gamma is kept from one call to the next.
+Nothing waits for a GPU, and nothing but gamma is kept from one call to the next.
 
 Checkpointing and torch.compile
 -------------------------------
@@ -25,9 +25,10 @@ does, inside the operators at the end of this file.
 """
 
 import math
+from functools import lru_cache
 from numbers import Real
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -48,9 +49,12 @@ RATE = 0.2
 MIN_MOVE = -0.3
 MAX_MOVE = 1.0
 
-# A sample has about this many rows, or one row in MAX_STRIDE if that is more.
-SAMPLE_ROWS = 128
-MAX_STRIDE = 16
+# A sample has about as many rows as make rows · trees · features equal SAMPLE_PRODUCTS, within the
+# two limits. Of a large batch it takes one row in MAX_STRIDE, if that is more.
+SAMPLE_PRODUCTS = 2**14
+MIN_SAMPLE_ROWS = 32
+MAX_SAMPLE_ROWS = 128
+MAX_STRIDE = 32
 
 # The logarithm in the rule is raised by the first of these, plus the second over the number of
 # counts. That bounds the move where n is 1, and keeps a small sample from moving gamma far.
@@ -82,6 +86,11 @@ class Call(NamedTuple):
     target: float
     groups: str
     is_grad_enabled: bool
+
+    @property
+    def depth(self) -> int:
+        """The depth of the trees."""
+        return self.split_weight.shape[1].bit_length()
 
 
 def checked_target(target: float | None, depth: int) -> float | None:
@@ -127,43 +136,64 @@ def _steer(gamma: Tensor, call: Call | None) -> Tensor:
             return own_gamma
         if call.is_grad_enabled or checkpoints.hides_gradients:
             counts, squares = _count(own_gamma, call, history)
-            move = _move(call, counts, squares).to(gamma.device)
             history.record_change(gamma, copy=own_gamma)
-            # As in `change_gamma`, autograd must not see the write.
-            gamma.data.addcmul_(own_gamma, move).clamp_(MIN_GAMMA, MAX_GAMMA)
+            # NumPy has no bfloat16, to which a library may have rounded the buffer.
+            is_on_host = counts.is_cpu and gamma.dtype == torch.float64 and not is_capturing(gamma)
+            if is_on_host and not call.groups:
+                _move_on_host(gamma, call, counts, squares)
+            else:
+                _move_on_device(gamma, call, counts, squares)
     return own_gamma
 
 
-# The rule.
+# The rule. Both functions take the results of `_count`. As in `change_gamma`, they write to gamma
+# in a way that autograd does not see.
 
 
-def _move(call: Call, counts: Tensor, squares: Tensor) -> Tensor:
-    """The share of gamma to add to it, given the results of `_count`."""
+def _move_on_host(gamma: Tensor, call: Call, counts: Tensor, squares: Tensor) -> None:
+    """Move gamma with Python's numbers, which are faster than a CPU's tensors."""
+    num_counts = counts.numel()
+    least_total = float((1 / squares.numpy()).sum())
+    # This is false too after a NaN, and with no rows.
+    is_reachable = least_total < call.target * num_counts
+    if not is_reachable:
+        return
+    leaves = float(counts.numpy().sum()) / num_counts
+    shortfall = _rate(call.target, call.depth) * (1 - leaves / call.target)
+    move = shortfall / (math.log(leaves) + _log_offset(num_counts))
+    move = min(max(move, MIN_MOVE), MAX_MOVE)
+    buffer = gamma.numpy()
+    buffer[()] = min(max(buffer.item() * (1 + move), MIN_GAMMA), MAX_GAMMA)
+
+
+def _move_on_device(gamma: Tensor, call: Call, counts: Tensor, squares: Tensor) -> None:
+    """The same with tensors, in as few launches as possible, and for all the ranks together."""
     num_counts: float | Tensor = counts.numel()
     if call.groups:
         sums = fsdp.add_up(call.groups, counts.sum(), squares.reciprocal().sum(), num_counts)
         total, least_total, num_counts = sums
-        # Every rank may have no rows.
-        num_counts = num_counts.clamp(min=1)
-        leaves = (total / num_counts).clamp(min=1)
-        is_reachable = (least_total > 0) & (least_total < call.target * num_counts)
+        is_reachable = least_total < call.target * num_counts
+        # The mean is NaN if no rank has a row.
+        leaves = (total / num_counts).nan_to_num(1)
     elif counts.numel() > 0:
-        # The same in fewer launches: this norm is 1 / Σ (1 / squares).
-        leaves = counts.mean()
+        # This norm is 1 / least_total.
         is_reachable = torch.linalg.vector_norm(squares, -1) > 1 / (call.target * num_counts)
+        leaves = counts.mean()
     else:
-        return counts.new_zeros(())
+        return
 
-    offset = LOG_OFFSET + SMALL_SAMPLE_OFFSET / num_counts
-    depth = call.split_weight.shape[1].bit_length()
-    scale = _rate(call.target, depth) / call.target
-    # This is scale · (target - leaves), in one launch.
-    shortfall = torch.rsub(leaves, scale * call.target, alpha=scale)
-    move = shortfall / (leaves.log() + offset)
-    # After a NaN, the comparisons above are false too.
-    return move.clamp(MIN_MOVE, MAX_MOVE) * is_reachable
+    rate = _rate(call.target, call.depth)
+    shortfall = torch.rsub(leaves, rate, alpha=rate / call.target)
+    move = shortfall / (leaves.log() + _log_offset(num_counts))
+    move = move.clamp(MIN_MOVE, MAX_MOVE) * is_reachable
+    gamma.data.addcmul_(gamma, move.to(gamma.device)).clamp_(MIN_GAMMA, MAX_GAMMA)
 
 
+def _log_offset(num_counts: Any) -> Any:
+    return LOG_OFFSET + SMALL_SAMPLE_OFFSET / num_counts
+
+
+@lru_cache
 def _rate(target: float, depth: int) -> float:
     """RATE, divided by the slope of log log n against log gamma at the target.
 
@@ -190,7 +220,7 @@ def _count(gamma: Tensor, call: Call, history: gamma_history.GammaHistory) -> tu
         that gamma a row is shared evenly between the branches that it still takes, so the second
         is 1 over the fewest leaves that it can reach. Unlike a count, it is NaN if a logit is.
     """
-    rows = _sample(call.x)
+    rows = _sample(call.x, num_trees=call.split_weight.shape[0])
     routing = Routing.named(call.routing)
     ones = _leaves_of_one(call.split_weight, history)
     backend = _sparse_backend(call.backend, rows)
@@ -204,13 +234,16 @@ def _count(gamma: Tensor, call: Call, history: gamma_history.GammaHistory) -> tu
     return sum_over_leaves(gamma, routing.counting), sum_over_leaves(MIN_GAMMA, routing.squared)
 
 
-def _sample(x: Tensor) -> Tensor:
+def _sample(x: Tensor, num_trees: int) -> Tensor:
     """Evenly spaced rows of x, [rows, features]."""
     rows = x.reshape(-1, x.shape[-1])
-    stride = min(max(len(rows) // SAMPLE_ROWS, 1), MAX_STRIDE)
+    num_rows, num_features = rows.shape
+    sample_rows = SAMPLE_PRODUCTS // (num_trees * num_features)
+    sample_rows = min(max(sample_rows, MIN_SAMPLE_ROWS), MAX_SAMPLE_ROWS)
+    stride = min(max(num_rows // sample_rows, 1), MAX_STRIDE)
     # In a batch of sequences, a stride that shares a factor with their length would meet only some
     # of the positions.
-    while len(rows) > 0 and math.gcd(stride, len(rows)) > 1:
+    while num_rows > 0 and math.gcd(stride, num_rows) > 1:
         stride += 1
     return rows[::stride].contiguous()
 

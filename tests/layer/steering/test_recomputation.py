@@ -1,4 +1,4 @@
-"""With a target, checkpointed and compiled passes move gamma and give gradients as plain ones do."""
+"""With a target, checkpointed and compiled passes give the gamma and gradients of plain ones."""
 
 from functools import partial
 

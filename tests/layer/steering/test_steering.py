@@ -33,6 +33,18 @@ def make_rows(rows=40):
     return torch.randn(rows, 3, device=DEVICE)
 
 
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Move gamma with tensors, even on a CPU."""
+    monkeypatch.setattr(steering, "_move_on_host", steering._move_on_device)
+
+
+@pytest.fixture(params=["host", "device"])
+def each_way_of_moving(request):
+    if request.param == "device":
+        request.getfixturevalue("as_on_a_gpu")
+
+
 # Accuracy and stability.
 
 DEPTHS_AND_TARGETS = [(4, 1.5), (4, 8), (7, 64), (10, 12), (16, 1.5), (16, 64)]
@@ -83,11 +95,11 @@ def test_the_target_holds_where_placed_branches_end_early():
 
 def test_the_sample_meets_every_position_of_a_sequence():
     positions = torch.arange(64.0).expand(16, 64)[..., None]
-    assert len(steering._sample(positions).unique()) == 64
+    assert len(steering._sample(positions, num_trees=1).unique()) == 64
 
 
 @pytest.mark.parametrize("share_of_zeros", [0.3, 1])
-def test_gamma_does_not_chase_a_target_that_it_cannot_reach(share_of_zeros):
+def test_gamma_does_not_chase_a_target_that_it_cannot_reach(share_of_zeros, each_way_of_moving):
     layer = tel.TreeEnsemble(3, 1, depth=6, bias=False, target_leaves=4)
     x = torch.randn(1000, 3)
     x[: int(1000 * share_of_zeros)] = 0
@@ -95,7 +107,7 @@ def test_gamma_does_not_chase_a_target_that_it_cannot_reach(share_of_zeros):
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_a_bad_batch_leaves_gamma_still(value):
+def test_a_bad_batch_leaves_gamma_still(value, each_way_of_moving):
     layer = steered_layer(DEVICE)
     layer.split_weight.data[:, 0] = torch.tensor([1.0, -1.0, 1.0])
     layer(make_rows().index_fill(0, torch.tensor(3, device=DEVICE), value))
@@ -107,7 +119,7 @@ def test_a_bad_batch_leaves_gamma_still(value):
     assert 1 < layer.gamma < 2
 
 
-def test_gamma_stays_in_its_range():
+def test_gamma_stays_in_its_range(each_way_of_moving):
     layer = tel.TreeEnsemble(3, 1, gamma=1e11, target_leaves=4)
     assert steer(layer, 1e10 * torch.randn(100, 3), steps=10)[-1] == 1e12
 
@@ -248,7 +260,7 @@ class Operators(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def test_steering_adds_only_small_operators_and_reads_nothing_on_the_host():
+def test_steering_adds_only_small_operators_and_reads_nothing_on_the_host(as_on_a_gpu):
     def operators_of(layer):
         layer(x)
         with Operators() as operators:
@@ -263,5 +275,5 @@ def test_steering_adds_only_small_operators_and_reads_nothing_on_the_host():
 
     assert last == main_pass
     assert len(added) <= 15
-    assert max(size for _, size in added) <= x.numel() / 16
+    assert max(size for _, size in added) <= x.numel() / 32
     assert "aten::_local_scalar_dense" not in dict(added)
