@@ -177,29 +177,12 @@ def _node_probabilities(
     logit: Tensor, gamma: float | Tensor, routing: Routing, leaves_only: bool = False
 ) -> Tensor:
     """From logits [rows, trees, splits], the probabilities of all nodes in order, or the leaves."""
+    tensors = [logit, gamma] if isinstance(gamma, Tensor) else [logit]
     has_learned_gamma = isinstance(gamma, Tensor) and gamma.requires_grad
-    if has_learned_gamma or not (logit.is_cpu and _kernel_can_read(logit, gamma)):
+    if has_learned_gamma or not torch_internals.cpu_kernel_can_read(*tensors):
         return _reference_node_probabilities(logit, gamma, routing, leaves_only)
     run = _CpuNodes.apply if logit.requires_grad else _cpu_nodes
     return run(logit.contiguous(), float(gamma), routing, leaves_only)
-
-
-def _kernel_can_read(*values: Tensor | float) -> bool:
-    """Whether these hold their own memory, and no tracer, transform or mode must see the work."""
-    if (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch_internals.is_transformed()
-        or torch_internals.is_in_dispatch_mode()
-    ):
-        return False
-    return not any(
-        torch_internals.is_wrapper(value)
-        or torch_internals.is_batched_gradient(value)
-        or torch_internals.is_lazy_zero(value)
-        for value in values
-        if isinstance(value, Tensor)
-    )
 
 
 def _reference_node_probabilities(
@@ -242,7 +225,7 @@ class _CpuNodes(torch.autograd.Function):
 
         (logit,) = ctx.saved_tensors
         # Grad mode is on under `create_graph=True`, and the kernel has no second derivative.
-        if torch.is_grad_enabled() or not _kernel_can_read(gradient):
+        if torch.is_grad_enabled() or not torch_internals.cpu_kernel_can_read(gradient):
             reference_vjp = torch.func.vjp(by_reference, logit)[1]
             (grad_logit,) = reference_vjp(gradient)
         else:

@@ -23,7 +23,10 @@ def path_sums(split_values: Tensor, leaf_values: Tensor, scales: Tensor) -> Tens
     Returns:
         [trees, leaves, outputs].
     """
-    if _kernel_can_read(split_values, leaf_values, scales) and not scales.requires_grad:
+    if (
+        torch_internals.cpu_kernel_can_read(split_values, leaf_values, scales)
+        and not scales.requires_grad
+    ):
         return _apply_kernel_sums(split_values, leaf_values, scales)
 
     trees, _, outputs = leaf_values.shape
@@ -48,24 +51,6 @@ def _gradients(grad_sums: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat(levels, dim=1), grad_sums * scales[-1]
 
 
-def _kernel_can_read(*tensors: Tensor) -> bool:
-    """Whether these are ordinary CPU tensors, and nothing is tracing or transforming them."""
-    if (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch_internals.is_transformed()
-        or torch_internals.is_in_dispatch_mode()
-    ):
-        return False
-    for tensor in tensors:
-        if not tensor.is_cpu or tensor.is_sparse or torch_internals.is_wrapper(tensor):
-            return False
-        # A lazy zero has no address, and nor has a parameter that FSDP has freed.
-        if torch_internals.is_batched_gradient(tensor) or tensor.data_ptr() == 0:
-            return False
-    return True
-
-
 class _KernelSums(torch.autograd.Function):
     """`path_sums` by the CPU kernels. They are imported on first use, since Numba loads slowly."""
 
@@ -82,7 +67,7 @@ class _KernelSums(torch.autograd.Function):
 
         (scales,) = ctx.saved_tensors
         # Grad mode is on under `create_graph=True`, where the result must be differentiable.
-        if torch.is_grad_enabled() or not _kernel_can_read(grad_sums, scales):
+        if torch.is_grad_enabled() or not torch_internals.cpu_kernel_can_read(grad_sums, scales):
             return *_gradients(grad_sums, scales), None
         return *cpu_kernels.gradients(grad_sums, scales), None
 
