@@ -8,6 +8,7 @@ The modules here are the code that experiments share:
     run, journal, fingerprint   run trials, store the finished ones, and tell which are still valid
     budgets                     how much work a run does
     data, synthetic             public data sets, and generated tables
+    own_table                   running on a user's file in their place
     training                    the training loop, and the scores
     original                    the layer as its authors set it up
     tuning, learners, tabular   the search, the models that it tunes, and the protocol for tables

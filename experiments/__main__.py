@@ -5,15 +5,22 @@ import shlex
 import sys
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 import torch
 from joblib.parallel import LokyBackend, get_active_backend
 
-from tel_triton.bench.cli.errors import reporting
-from tel_triton.bench.cli.options import check_memory, read_count
+from tel_triton.bench.cli.errors import CommandError, reporting
+from tel_triton.bench.cli.options import (
+    add_file_options,
+    check_file_options,
+    check_memory,
+    read_count,
+)
 from tel_triton.bench.environment import default_device
+from tel_triton.bench.user_data.table import UserTable, load_table
 
-from . import DEFAULT_BUDGET, FOLDER, NAMES, TIMINGS, default_out, module_name
+from . import DEFAULT_BUDGET, FOLDER, NAMES, TIMINGS, default_out, module_name, own_table
 from .budgets import BUDGETS
 from .run import Run
 
@@ -36,8 +43,10 @@ def main(argv: list[str] | None = None) -> None:
 
     # Import everything before any work, so that a missing package does not stop the run midway.
     try:
-        runs = _make_runs(args, out)
-        scripts = [import_module(module_name(FOLDER, run.name)) for run in runs]
+        scripts = {name: import_module(module_name(FOLDER, name)) for name in args.names or NAMES}
+        table = _load_table(args)
+        names = _names_that_take(table, scripts, args) if table else list(scripts)
+        runs = _make_runs(names, args, out, table)
     except ModuleNotFoundError as error:
         sys.exit(f"{error}. Install the experiments' packages: pip install -e '.[experiments]'")
 
@@ -48,8 +57,8 @@ def main(argv: list[str] | None = None) -> None:
             run.forget()
         run.check_trials()
 
-    for run, script in zip(runs, scripts, strict=True):
-        rows = script.measure(run)
+    for run in runs:
+        rows = scripts[run.name].measure(run)
         file = run.save({"budget": args.budget} | row for row in rows)
         print(f"{run.name}: wrote {file}, reusing {run.reused_trials} finished trials")
     drawing = shlex.join(["python", "-m", "paper_figures", *args.names, "--results", str(out)])
@@ -77,7 +86,14 @@ def _parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--jobs", type=read_count, default=1, help="processes of one thread each; timings run alone"
     )
+    parser.add_argument(
+        "--dataset", type=Path, metavar="FILE", help="your own table, in place of the public ones"
+    )
+    add_file_options(parser)
     args = parser.parse_args(argv)
+    check_file_options(parser, args)
+    if args.dataset and args.target is None:
+        parser.error("--dataset FILE needs --target COLUMN")
 
     for name in args.names:
         if name not in NAMES:
@@ -94,14 +110,43 @@ def _check_jobs(jobs: int) -> None:
         check_memory(jobs * PROCESS_BYTES, torch.device("cpu"), f"--jobs {jobs}")
 
 
-def _make_runs(args: argparse.Namespace, out: Path) -> list[Run]:
-    """A run for each experiment named, once even if it is named twice."""
+def _load_table(args: argparse.Namespace) -> UserTable | None:
+    if not args.dataset:
+        return None
+    table = load_table(args.dataset, args.target, args.task, args.decimal)
+    print(table.describe())
+    return table
+
+
+def _names_that_take(
+    table: UserTable, scripts: dict[str, ModuleType], args: argparse.Namespace
+) -> list[str]:
+    """An experiment that cannot take the table is refused if it was named, and else skipped."""
+    names = []
+    for name, script in scripts.items():
+        refusal = own_table.refusal(name, script, table)
+        if refusal is None:
+            names.append(name)
+        elif args.names:
+            raise CommandError(refusal)
+        else:
+            print(f"skipped: {refusal}")
+    own_table.check_classes(table)
+    return names
+
+
+def _make_runs(
+    names: list[str], args: argparse.Namespace, out: Path, table: UserTable | None
+) -> list[Run]:
+    budget = BUDGETS[args.budget]
+    if table:
+        budget = own_table.budget_for(table, budget)
     device = torch.device(args.device or default_device())
 
     runs = []
-    for name in dict.fromkeys(args.names or NAMES):
+    for name in names:
         jobs = 1 if name in TIMINGS else args.jobs
-        runs.append(Run(name, BUDGETS[args.budget], device, out, jobs))
+        runs.append(Run(name, budget, device, out, jobs, table))
     return runs
 
 

@@ -20,6 +20,7 @@ class Budget:
         min_learning_rate: The lower end of the learning rates that a search tries.
         min_gamma: The lower end of the gammas that a search tries.
         datasets: The classification tables.
+        own_table: The key of a user's table, if that has replaced every list of tables.
 
         max_rows: The most rows of a table, where models are tuned.
         validation_rows: A search uses enough folds to hold out this many rows. None uses all five.
@@ -63,6 +64,7 @@ class Budget:
     min_learning_rate: float = 1e-5
     min_gamma: float = 1e-4
     datasets: tuple[str, ...] = PMLB_CLASSIFICATION
+    own_table: str | None = None
 
     # Tuned models on tables
     max_rows: int | None = None

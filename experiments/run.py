@@ -28,9 +28,10 @@ from tel_triton.bench.cli import files
 from tel_triton.bench.cli.errors import CommandError
 from tel_triton.bench.environment import describe
 from tel_triton.bench.results import Row
+from tel_triton.bench.user_data.table import UserTable
 from tel_triton.datasets import FILES
 
-from . import FOLDER, script_path
+from . import FOLDER, data, script_path
 from .budgets import Budget
 from .fingerprint import fingerprint
 from .journal import FILE_NAME as JOURNAL_NAME
@@ -53,6 +54,7 @@ class Run:
         device: Where PyTorch models run.
         out: The folder of the results file and the journal.
         jobs: The number of processes. If there are several, each has one thread.
+        user_table: The table of `--dataset`, whose key the budget holds.
 
     Attributes:
         reused_trials: How many results have come from the journal so far.
@@ -65,14 +67,22 @@ class Run:
     """
 
     def __init__(
-        self, name: str, budget: Budget, device: torch.device, out: Path, jobs: int = 1
+        self,
+        name: str,
+        budget: Budget,
+        device: torch.device,
+        out: Path,
+        jobs: int = 1,
+        user_table: UserTable | None = None,
     ) -> None:
         self.name = name
         self.budget = budget
         self.device = device
         self.out = out
         self.jobs = jobs
+        self.user_table = user_table
         self.reused_trials = 0
+        self._register_table()
         self._threads = torch.get_num_threads() if jobs == 1 else 1
 
         # Read the code at the start, when it is imported. A later edit is not the code that runs.
@@ -188,6 +198,9 @@ class Run:
                 lines.extend(pd.DataFrame(row).to_dict("records"))
             else:
                 lines.append(row)
+        if self.user_table:
+            # The journal holds only the table's key, since the file may since have been renamed.
+            lines = [line | self.user_table.result_columns for line in lines]
         results.write(self._results_file, lines, self.device)
         return self._results_file
 
@@ -198,6 +211,10 @@ class Run:
     @property
     def _journal(self) -> Journal:
         return Journal(self.out, self.name)
+
+    def _register_table(self) -> None:
+        if self.user_table:
+            data.register(self.user_table)
 
     def _check_names(self, row: Row, kind: str) -> None:
         """Two columns of one name would leave only one of them in the results."""
@@ -237,6 +254,8 @@ def _run_task(task: Task, run: Run, values: tuple[Any, ...]) -> tuple[list[Row],
     # Another process cannot add to the run's count, so every task counts on a copy.
     run = copy(run)
     run.reused_trials = 0
+    # This may be a new process, which has not read the file.
+    run._register_table()
     rows = list(task(run, *values))
     return rows, run.reused_trials
 

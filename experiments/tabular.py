@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from sklearn.metrics import log_loss
 
-from tel_triton.datasets import Examples, standardise
+from tel_triton.datasets import Examples
 
 from . import data
 from .budgets import Budget
@@ -23,7 +23,7 @@ def tune_and_test(run: Run, model: str, dataset: str, seed: int, **fixed: Any) -
     Args:
         run: Stores each round of the search, and the final fit, as a trial.
         model: A key of `learners.LEARNERS`.
-        dataset: A PMLB table.
+        dataset: As for `data.table`.
         seed: Picks the test rows, the proposals and the initial weights.
         **fixed: Settings that are held at these values, and not tuned.
 
@@ -37,7 +37,7 @@ def tune_and_test(run: Run, model: str, dataset: str, seed: int, **fixed: Any) -
     """
     budget = run.budget
     training, test = data.table(dataset, seed, budget.max_rows)
-    folds = [standardise(*fold) for fold in data.folds(training, budget.validation_rows)]
+    folds = [data.as_inputs(*fold) for fold in data.folds(training, budget.validation_rows)]
 
     labels: Row = {
         "dataset": dataset,
@@ -52,7 +52,7 @@ def tune_and_test(run: Run, model: str, dataset: str, seed: int, **fixed: Any) -
     best = tune(run, space, validate, **labels)
 
     def refit_and_test() -> Row:
-        scaled_training, scaled_test = standardise(training, test)
+        scaled_training, scaled_test = data.as_inputs(training, test)
         fold = Fold(scaled_training, None, seed, run.device)
         fitted = LEARNERS[model](fold, **best["chosen"])
         test_auc = auc(scaled_test.y, fitted.predict(scaled_test.x))

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from experiments import NAMES, RESULTS, default_out, module_name, script_path
 from tel_triton.bench.cli import files
 from tel_triton.bench.cli.errors import CommandError, blaming, reporting
-from tel_triton.bench.results import read
+from tel_triton.bench.results import for_matplotlib, read
 from tel_triton.plot_style import STYLE
 
 from .summaries import SUMMARIES
@@ -90,8 +90,9 @@ def redraw(name: str, results: Path, out: Path) -> None:
             tables = {name: SUMMARIES[name](frame).reset_index()}
         else:
             tables = module.tables(frame) if hasattr(module, "tables") else {}
+        file_names = frame.dataset.unique() if "dataset_sha256" in frame else ()
         for title, table in tables.items():
-            write_table(table, drafts / "tables" / f"{title}.md")
+            write_table(table, drafts / "tables" / f"{title}.md", file_names)
         for function, suffix in FIGURE_SUFFIXES.items():
             if hasattr(module, function):
                 picture = drafts / "figures" / f"{name}{suffix}.png"
@@ -124,7 +125,7 @@ def _write_figure(
     draw: Callable[[pd.DataFrame], Figure], frame: pd.DataFrame, picture: Path
 ) -> None:
     with matplotlib.rc_context(STYLE):
-        figure = draw(frame)
+        figure = draw(for_matplotlib(frame))
         figure.savefig(picture)
         # Without a date, the same results give the same file.
         figure.savefig(picture.with_suffix(".pdf"), metadata={"CreationDate": None})

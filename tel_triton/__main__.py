@@ -4,7 +4,14 @@ import argparse
 from pathlib import Path
 
 from .bench.cli.errors import reporting
-from .bench.cli.options import list_of, read_count, read_depth, read_gamma
+from .bench.cli.options import (
+    add_file_options,
+    check_file_options,
+    list_of,
+    read_count,
+    read_depth,
+    read_gamma,
+)
 from .bench.methods import PRECISIONS
 from .dispatch import BACKENDS
 
@@ -17,10 +24,21 @@ def main(argv: list[str] | None = None) -> None:
         argv: The arguments after the program's name. The default is the process's own.
     """
     parser = _build_parser()
-    options = vars(parser.parse_args(argv))
+    args = parser.parse_args(argv)
+    check_file_options(parser, args)
+    options = vars(args)
 
-    # This is imported after parsing, so that --help does not wait for scikit-learn and Matplotlib.
+    # These come after parsing, so that --help does not wait for scikit-learn and Matplotlib.
     from .bench import speed
+    from .bench.user_data.table import load_table
+
+    target = options.pop("target")
+    task = options.pop("task")
+    decimal = options.pop("decimal")
+    if target is not None:
+        table = load_table(Path(options["dataset"]), target, task, decimal)
+        print(table.describe())
+        options["dataset"] = table
 
     out = options.pop("out")
     is_quick = options.pop("quick")
@@ -67,9 +85,10 @@ def _add_speed_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--dataset",
-        metavar="NAME",
-        help="digits (the default), random, or a PMLB classification set",
+        metavar="NAME|FILE",
+        help="digits (the default), random, a PMLB classification set, or with --target your file",
     )
+    add_file_options(parser)
     parser.add_argument(
         "--rows",
         type=read_count,

@@ -18,7 +18,7 @@ import tarfile
 import zlib
 from http.client import HTTPException
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -59,11 +59,11 @@ class Examples(NamedTuple):
     """Rows and their targets.
 
     Attributes:
-        x: [rows, ...], the inputs.
+        x: [rows, ...], the inputs: an array, or for a table with labels a DataFrame.
         y: [rows, ...]. Integers are class labels from 0, and floats are targets for regression.
     """
 
-    x: np.ndarray
+    x: Any
     y: np.ndarray
 
     @property
@@ -78,7 +78,8 @@ class Examples(NamedTuple):
 
     def take(self, rows: np.ndarray) -> Self:
         """The examples at these indices."""
-        return type(self)(self.x[rows], self.y[rows])
+        x = self.x.iloc[rows] if isinstance(self.x, pd.DataFrame) else self.x[rows]
+        return type(self)(x, self.y[rows])
 
     def divide(self, seed: int, held_out: float = 0.3, stratify: bool = True) -> tuple[Self, Self]:
         """Hold out some of the rows at random.

@@ -23,7 +23,8 @@ MAX_FILES_IN_A_FOLDER = 16
 # the rows below its own.
 LAYERS = [
     ["__main__"],
-    ["bench", "sklearn"],
+    ["bench"],
+    ["sklearn"],
     ["interpret", "greedy", "datasets"],
     ["__init__"],
     ["schedule"],

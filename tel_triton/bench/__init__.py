@@ -12,6 +12,7 @@ experiments all measure with this package.
     environment    the device and the versions that a results file records
     provenance     the hash that ties results to a commit
     cli/           what every command does about bad paths, sizes and files
+    user_data/     a user's own table, from --dataset FILE --target COLUMN
     training       a plain training loop
     offline        compiling the Triton kernels with no GPU
     speed          `tel-triton speed`, with speed_models, speed_summary and speed_figure

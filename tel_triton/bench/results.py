@@ -23,6 +23,8 @@ Row = dict[str, Any]
 
 # Read as numbers, the version 3.10 would become 3.1, and a commit such as 1234e56 a float.
 TEXT_COLUMNS = ("python", "torch", "triton", "numba", "commit", "source_hash")
+# These hold a user's text, and a hash.
+TABLE_COLUMNS = ("dataset", "target", "dataset_sha256")
 # The significant digits that a file keeps of each float.
 STORED_DIGITS = 7
 
@@ -80,13 +82,20 @@ def read(file: Path | zipfile.Path | IO[str]) -> pd.DataFrame:
     Raises:
         CommandError: The file is not a whole table.
     """
-    text_types = dict.fromkeys(TEXT_COLUMNS, str)
+    text_types = dict.fromkeys(TEXT_COLUMNS + TABLE_COLUMNS, str)
     return _read_table(file, dtype=text_types, keep_default_na=False, na_values="")
 
 
 def read_as_text(file: Path | zipfile.Path) -> pd.DataFrame:
     """Read a results file with every cell as text, so that copying it changes no digit."""
     return _read_table(file, dtype=str, na_filter=False)
+
+
+def for_matplotlib(frame: pd.DataFrame) -> pd.DataFrame:
+    """Escape the data sets' names, in which Matplotlib would read "$a$" as a formula."""
+    if "dataset" not in frame:
+        return frame
+    return frame.assign(dataset=frame.dataset.str.replace("$", r"\$", regex=False))
 
 
 def markdown(table: pd.DataFrame, digits: int = 3) -> str:

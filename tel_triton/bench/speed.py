@@ -20,6 +20,7 @@ from .cli.errors import CommandError
 from .methods import BASELINES, STEPS, VARIANTS, Case, precision
 from .results import Row
 from .speed_models import Data
+from .user_data.table import UserTable
 
 # By type of device. With fewer rows and trees, a GPU would be left waiting for Python.
 DEFAULT_ROWS = {"cpu": 256, "cuda": 8192}
@@ -40,7 +41,7 @@ class Settings(NamedTuple):
         seconds_each: About how long to run each cell for.
         most_seconds: A rival whose forward and backward pass takes longer is not timed.
         steps: The steps to time.
-        dataset: "digits", "random", or a PMLB classification set.
+        dataset: "digits", "random", a PMLB classification set, or a user's table.
         rows: The size of the batch that is timed; 0 gives the device's default.
         trees: 0 gives the device's default.
         features: For the data set "random"; 0 gives the data set's own.
@@ -62,7 +63,7 @@ class Settings(NamedTuple):
     seconds_each: float
     most_seconds: float
     steps: tuple[str, ...] = STEPS
-    dataset: str = "digits"
+    dataset: str | UserTable = "digits"
     rows: int = 0
     trees: int = 0
     features: int = 0
@@ -169,9 +170,14 @@ def run(out: Path, settings: Settings) -> pd.DataFrame:
     _check_out(path, settings)
 
     device_name = settings.rehearsal_label or environment.device_name(device)
-    print(f"{settings.dataset}, {settings.dtype}, backend {settings.backend}, on {device_name}")
+    if isinstance(settings.dataset, UserTable):
+        data_columns = settings.dataset.result_columns
+    else:
+        data_columns = {"dataset": settings.dataset}
+    name = data_columns["dataset"]
+    print(f"{name}, {settings.dtype}, backend {settings.backend}, on {device_name}")
     run_columns = {
-        "dataset": settings.dataset,
+        **data_columns,
         "dtype": settings.dtype,
         "rows": settings.rows,
         "trees": settings.trees,
@@ -272,7 +278,7 @@ def _measure_point(data: Data, settings: Settings, point: Point) -> Iterator[Row
     """Train the point's layer, and yield the rows of every method on its weights."""
     with precision(settings.dtype) as dtype:
         with measure.recording_failure({"method": settings.backend}) as failure:
-            layer, accuracy = _train(data, settings, point, "smooth_step")
+            layer, score = _train(data, settings, point, "smooth_step")
             case, leaves = _case_of(layer, data, settings, point, dtype)
         if "status" in failure:
             yield failure
@@ -280,15 +286,15 @@ def _measure_point(data: Data, settings: Settings, point: Point) -> Iterator[Row
 
         # By method. One that has no "leaves" here visits every leaf.
         model_columns = {
-            settings.backend: {"leaves": leaves, "test_accuracy": accuracy},
+            settings.backend: {"leaves": leaves, data.score_column: score},
             "sparse_grad": {"leaves": leaves},
         }
         # Logistic routing costs the same on any weights, so it is timed on the smooth-step layer's.
-        # It is trained only for its accuracy, which the sweep over gamma shows.
+        # It is trained only for its score, which the sweep over gamma shows.
         if point.sweep == "gamma" and "logistic" in settings.rivals:
             with measure.recording_failure({"method": "logistic"}) as failure:
-                logistic_accuracy = _train(data, settings, point, "logistic")[1]
-                model_columns["logistic"] = {"test_accuracy": logistic_accuracy}
+                logistic_score = _train(data, settings, point, "logistic")[1]
+                model_columns["logistic"] = {data.score_column: logistic_score}
             if "status" in failure:
                 yield failure
 

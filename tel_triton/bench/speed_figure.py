@@ -55,6 +55,7 @@ DETAILS = [
     Quantity("forward_backward", "peak_mb", "Peak memory (MB)"),
     Quantity("forward_backward", "leaves", "Leaves per row and tree"),
     Quantity("forward_backward", "test_accuracy", "Test accuracy"),
+    Quantity("forward_backward", "test_r2", "Test R²"),
 ]
 
 
@@ -124,7 +125,7 @@ def draw_details(frame: pd.DataFrame) -> Figure:
     quantities = [
         each._replace(label=each.label.replace(", ", ",\n"))
         for each in DETAILS
-        if each.step in cells.step.array
+        if each.step in cells.step.array and each.column in cells
     ]
 
     with matplotlib.rc_context(STYLE):
@@ -133,8 +134,8 @@ def draw_details(frame: pd.DataFrame) -> Figure:
             # In reverse, so that the layer's own line is on top.
             for name in reversed(LINES):
                 _plot_method(panel, cells[line_names == name], solid_mode, LINES[name])
-            if panel.quantity.column == "test_accuracy":
-                lowest = min(0.5, cells.test_accuracy.min() - 0.05)
+            if panel.quantity.column in ("test_accuracy", "test_r2"):
+                lowest = min(0.5, cells[panel.quantity.column].min() - 0.05)
                 panel.axes.set(yscale="linear", ylim=(lowest, 1))
             else:
                 _set_log_ticks(panel.axes)

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from . import speed_figure
+from . import results, speed_figure
 from .cli import files
 from .speed_figure import POINT_COLUMNS
 
-STATUS_COLUMNS = [*POINT_COLUMNS, "method", "status", "error", "leaves", "test_accuracy", "reason"]
+MODEL_COLUMNS = ["leaves", "test_accuracy", "test_r2"]
+STATUS_COLUMNS = [*POINT_COLUMNS, "method", "status", "error", *MODEL_COLUMNS, "reason"]
 DPI = 200
 MAIN_FIGURE = "speed.png"
 DETAILS_FIGURE = "speed_details.png"
@@ -26,7 +27,7 @@ def present(frame: pd.DataFrame, path: Path) -> None:
     if "median_ms" in frame:
         print(_times_table(frame))
         written += save_figures(frame, path.parent)
-        untimed = frame[frame.status != "ok"].drop(columns=["leaves", "test_accuracy"])
+        untimed = frame[frame.status != "ok"].drop(columns=MODEL_COLUMNS, errors="ignore")
     if len(untimed):
         statuses = untimed.filter(STATUS_COLUMNS).dropna(axis=1, how="all")
         print(statuses.to_string(index=False, na_rep="", float_format="{:.3g}".format))
@@ -35,6 +36,7 @@ def present(frame: pd.DataFrame, path: Path) -> None:
 
 def save_figures(frame: pd.DataFrame, folder: Path) -> list[Path]:
     """Draw speed.png and speed_details.png from the results, and return their paths in `folder`."""
+    frame = results.for_matplotlib(frame)
     with files.drafting(folder) as drafts:
         speed_figure.draw(frame).savefig(drafts / MAIN_FIGURE, dpi=DPI)
         speed_figure.draw_details(frame).savefig(drafts / DETAILS_FIGURE, dpi=DPI)
@@ -42,7 +44,7 @@ def save_figures(frame: pd.DataFrame, folder: Path) -> list[Path]:
 
 
 def _times_table(frame: pd.DataFrame) -> str:
-    """A table for each mode, with a line for each point and a group of columns for each step."""
+    """A table for each mode, with a line for each point: its leaves, and the times of each step."""
     cells = speed_figure.compared(frame)
     cells = cells.rename(columns={"median_ms": "ms", "baseline_ms": "dense_ms"})
     sparse_grad = speed_figure.sparse_grad_cells(frame).set_index(POINT_COLUMNS)
@@ -55,6 +57,7 @@ def _times_table(frame: pd.DataFrame) -> str:
         if mode == "eager" and len(sparse_grad):
             table["sparse_ms", "training_step"] = sparse_grad.median_ms
         by_step = table.swaplevel(axis=1).sort_index(axis=1, level=0, sort_remaining=False)
+        by_step.insert(0, ("leaves", "reached"), rows.groupby(POINT_COLUMNS).leaves.first())
         lines.append(f"{speed_figure.MODES[str(mode)]}:")
         lines.append(by_step.to_string(na_rep="-", float_format="{:,.2f}".format))
         lines.append("")

@@ -11,6 +11,11 @@ def cross_entropy(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     return nn.functional.cross_entropy(model(x), y)
 
 
+def squared_error(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    """The loss for numeric targets, which have the shape of the model's outputs."""
+    return nn.functional.mse_loss(model(x), y)
+
+
 def train(
     model: nn.Module,
     x: Tensor,

@@ -10,6 +10,9 @@ are `test_auc` and `parameters`.
 from experiments.learners import LEARNERS
 from experiments.run import Results, Run
 from experiments.tabular import tune_and_test
+from tel_triton.bench.user_data.table import CLASSES
+
+TARGETS = CLASSES
 
 
 def measure(run: Run) -> Results:

@@ -9,6 +9,9 @@ is `test_auc`.
 
 from experiments.run import Results, Run
 from experiments.tabular import tune_and_test
+from tel_triton.bench.user_data.table import CLASSES
+
+TARGETS = CLASSES
 
 TREES = 10
 DEPTH = 4

@@ -29,8 +29,11 @@ import tel_triton as tel
 from experiments import data
 from experiments.run import Results, Row, Run
 from experiments.training import accuracy, outputs, probabilities
-from tel_triton.bench.training import cross_entropy, train
+from tel_triton.bench.training import cross_entropy, squared_error, train
+from tel_triton.bench.user_data.table import CLASSES
 from tel_triton.datasets import Examples, standardise
+
+TARGETS = CLASSES
 
 TREES = 4
 STEPS = 400
@@ -65,7 +68,8 @@ def measure(run: Run) -> Results:
     budget = run.budget
     steps = budget.max_steps or STEPS
     seeds = range(budget.variant_seeds)
-    for seed, dataset, depth in run.grid(seeds, RECIPES, budget.scaling_depths):
+    datasets = [budget.own_table] if budget.own_table else list(RECIPES)
+    for seed, dataset, depth in run.grid(seeds, datasets, budget.scaling_depths):
         point: Row = {"dataset": dataset, "seed": seed, "depth": depth}
 
         tree_seconds = {}
@@ -87,7 +91,7 @@ def tree_trial(
     training, test = _load(dataset, seed)
     x, y = training.to(device)
     features = x.shape[1]
-    batch_size = RECIPES[dataset].batch_size
+    batch_size = _recipe(dataset).batch_size
 
     def train_layer(steps: int) -> tel.TreeEnsemble:
         layer = tel.TreeEnsemble(
@@ -119,7 +123,7 @@ def mlp_trial(device: torch.device, dataset: str, seed: int, seconds: float) -> 
     """Train the MLP for this many seconds, and score it."""
     training, test = _load(dataset, seed)
     x, y = training.to(device)
-    recipe = RECIPES[dataset]
+    recipe = _recipe(dataset)
     model = _build_mlp(x.shape[1], _output_width(training), recipe.frequency).to(device)
     start = _clock(device)
 
@@ -187,13 +191,14 @@ def _fit(
             yield torch.randint(len(x), (batch_size,)).to(x.device)
             steps += 1
 
-    loss = _squared_error if y.is_floating_point() else cross_entropy
+    loss = squared_error if y.is_floating_point() else cross_entropy
     train(model, x, y, optimizer, batches(), loss=loss)
     return steps
 
 
-def _squared_error(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    return nn.functional.mse_loss(model(x), y)
+def _recipe(dataset: str) -> Recipe:
+    """A user's table takes the settings of the PMLB table."""
+    return RECIPES.get(dataset, RECIPES["sleep"])
 
 
 @cache

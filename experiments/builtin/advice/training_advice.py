@@ -20,6 +20,9 @@ from experiments import data
 from experiments.run import Results, Row, Run
 from experiments.training import accuracy, outputs, probabilities
 from tel_triton.bench.training import random_batches, train
+from tel_triton.bench.user_data.table import CLASSES
+
+TARGETS = CLASSES
 
 STEPS = 600
 BATCH_SIZE = 128

@@ -4,7 +4,7 @@ Protocol: fit the three models on one division of each PMLB table and each gener
 seed 0, and the estimators' defaults were chosen on seed 100.
 
 Columns, with a line for each table and model:
-    source: "pmlb" or "synthetic".
+    source: "pmlb", "synthetic", or "file" for a user's table.
     rows: The budget's limit on a PMLB table.
     model: "tel", "catboost" or "xgboost".
     loss: On the test rows. It is log loss for classes, and RMSE otherwise.
@@ -12,7 +12,6 @@ Columns, with a line for each table and model:
 
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from catboost import CatBoostClassifier, CatBoostRegressor
@@ -21,15 +20,19 @@ from xgboost import XGBClassifier, XGBRegressor
 from experiments import data, synthetic
 from experiments.estimators import score, tel_estimator
 from experiments.run import Results, Run
+from tel_triton.bench.user_data.table import ANY_TARGET
 from tel_triton.datasets import Examples
+
+TARGETS = ANY_TARGET
 
 
 def measure(run: Run) -> Results:
     """Run a trial for each table."""
     budget = run.budget
     shared = {"seed": 0, "rows": budget.catboost_rows, "max_steps": budget.max_steps}
-    pmlb_tables = budget.datasets + budget.regression_datasets
-    yield from run.sweep(trial, source="pmlb", dataset=pmlb_tables, **shared)
+    source = "file" if budget.own_table else "pmlb"
+    tables = budget.datasets + budget.regression_datasets
+    yield from run.sweep(trial, source=source, dataset=tables, **shared)
     yield from run.sweep(trial, source="synthetic", dataset=budget.synthetic_tables, **shared)
 
 
@@ -42,10 +45,10 @@ def trial(
     max_steps: int | None,
 ) -> Results:
     """Fit and score the three models on one table."""
-    if source == "pmlb":
-        training, test = data.table(dataset, seed, rows)
+    if source == "synthetic":
+        training, test = Examples(*synthetic.make(dataset, seed)).divide(seed)
     else:
-        training, test = _synthetic_table(dataset, seed)
+        training, test = data.table(dataset, seed, rows)
 
     categorical_columns = list(pd.DataFrame(training.x).select_dtypes("category"))
     xgboost_class = XGBClassifier if training.has_classes else XGBRegressor
@@ -56,8 +59,11 @@ def trial(
     }
     loss_name = "log_loss" if training.has_classes else "rmse"
     for name, model in models.items():
-        model.fit(*training)
-        yield {"model": name, "loss": score(model, test)[loss_name]}
+        parts = [training, test]
+        if name == "catboost" and categorical_columns:
+            parts = [_with_blank_labels(part, categorical_columns) for part in parts]
+        model.fit(*parts[0])
+        yield {"model": name, "loss": score(model, parts[1])[loss_name]}
 
 
 def catboost_estimator(examples: Examples, max_steps: int | None, **settings: Any) -> Any:
@@ -78,9 +84,10 @@ def catboost_estimator(examples: Examples, max_steps: int | None, **settings: An
     )
 
 
-def _synthetic_table(dataset: str, seed: int) -> tuple[Examples, Examples]:
-    """A generated table's training and test rows, with x as a DataFrame."""
-    X, y = synthetic.make(dataset, seed)
-    # `divide` cannot index a DataFrame, so it divides the row numbers.
-    training, test = Examples(np.arange(len(y)), y).divide(seed)
-    return Examples(X.iloc[training.x], training.y), Examples(X.iloc[test.x], test.y)
+def _with_blank_labels(examples: Examples, columns: list[str]) -> Examples:
+    """CatBoost refuses NaN among labels."""
+    x = examples.x.copy()
+    for column in columns:
+        if x[column].hasnans:
+            x[column] = x[column].cat.add_categories("").fillna("")
+    return Examples(x, examples.y)

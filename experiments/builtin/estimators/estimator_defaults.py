@@ -15,6 +15,9 @@ from xgboost import XGBClassifier, XGBRegressor
 from experiments import data
 from experiments.estimators import score, tel_estimator
 from experiments.run import Results, Run
+from tel_triton.bench.user_data.table import ANY_TARGET
+
+TARGETS = ANY_TARGET
 
 
 def measure(run: Run) -> Results:
@@ -27,9 +30,10 @@ def measure(run: Run) -> Results:
 def trial(device: torch.device, dataset: str, seed: int, max_steps: int | None) -> Results:
     """Fit and score both models on one division of a table."""
     training, test = data.table(dataset, seed)
+    xgboost_class = XGBClassifier if training.has_classes else XGBRegressor
     models = {
         "tel": tel_estimator(training, device, max_steps),
-        "xgboost": XGBClassifier() if training.has_classes else XGBRegressor(),
+        "xgboost": xgboost_class(enable_categorical=True),
     }
     for name, model in models.items():
         model.fit(*training)

@@ -23,8 +23,11 @@ from experiments.run import Results, Run
 from experiments.training import accuracy, auc, outputs, probabilities
 from tel_triton import TreeEnsemble
 from tel_triton.bench.training import random_batches, train
+from tel_triton.bench.user_data.table import CLASSES
 from tel_triton.datasets import Examples
 from tel_triton.greedy import soften
+
+TARGETS = CLASSES
 
 STEPS = 300
 BATCH_SIZE = 256

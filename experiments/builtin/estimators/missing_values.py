@@ -13,6 +13,7 @@ Columns, with a line for each table, mechanism, seed and model:
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
@@ -21,7 +22,10 @@ from xgboost import XGBClassifier
 from experiments import data
 from experiments.estimators import score, tel_estimator
 from experiments.run import Results, Run
+from tel_triton.bench.user_data.table import TWO_CLASSES
 from tel_triton.datasets import Examples
+
+TARGETS = (TWO_CLASSES,)
 
 TWO_CLASS_DATASETS = ("breast_cancer_wisconsin", "churn", "crx", "flare", "heart_c", "spambase")
 MECHANISMS = ("random", "value", "outcome")
@@ -30,9 +34,10 @@ MECHANISMS = ("random", "value", "outcome")
 def measure(run: Run) -> Results:
     """Run a trial for each table, mechanism and seed."""
     budget = run.budget
+    datasets = [name for name in (*TWO_CLASS_DATASETS, budget.own_table) if name in budget.datasets]
     return run.sweep(
         trial,
-        dataset=[dataset for dataset in TWO_CLASS_DATASETS if dataset in budget.datasets],
+        dataset=datasets,
         mechanism=MECHANISMS,
         seed=range(budget.variant_seeds),
         max_steps=budget.max_steps,
@@ -43,8 +48,8 @@ def trial(
     device: torch.device, dataset: str, mechanism: str, seed: int, max_steps: int | None
 ) -> Results:
     """Fit and score every model on one table with cells erased."""
-    training, test = data.table(dataset, seed)
-    median = np.median(training.x, axis=0)
+    training, test = map(_with_codes, data.table(dataset, seed))
+    median = np.nanmedian(training.x, axis=0)
     training = erase_cells(training, median, mechanism, seed)
     test = erase_cells(test, median, mechanism, seed)
 
@@ -61,6 +66,16 @@ def trial(
     for name, model in models.items():
         model.fit(*training)
         yield {"model": name} | score(model, test)
+
+
+def _with_codes(examples: Examples) -> Examples:
+    """Replace a user's labels by their places in the alphabet, as PMLB's have been."""
+    if not isinstance(examples.x, pd.DataFrame):
+        return examples
+    x = examples.x.copy()
+    for name, labels in examples.x.select_dtypes("category").items():
+        x[name] = labels.cat.codes.where(labels.notna())
+    return Examples(x.to_numpy(float), examples.y)
 
 
 def erase_cells(examples: Examples, median: np.ndarray, mechanism: str, seed: int) -> Examples:

@@ -11,6 +11,7 @@ Columns, with a line for each table, seed and model:
     terms_per_split: The mean number of encoded features that a split uses.
 """
 
+import pandas as pd
 import torch
 from sklearn.base import clone
 from sklearn.tree import DecisionTreeClassifier
@@ -18,9 +19,12 @@ from sklearn.tree import DecisionTreeClassifier
 from experiments import data
 from experiments.estimators import score, tel_estimator
 from experiments.run import Results, Row, Run
+from tel_triton.bench.user_data.table import CLASSES
 from tel_triton.datasets import Examples
 from tel_triton.interpret import count_leaves
 from tel_triton.sklearn import TELClassifier
+
+TARGETS = CLASSES
 
 DEPTH = 4
 PRUNING_SHARE = 0.25
@@ -37,6 +41,9 @@ def measure(run: Run) -> Results:
 def trial(device: torch.device, dataset: str, seed: int, max_steps: int | None) -> Results:
     """Fit, prune and score every tree on one division of a table."""
     training, test = data.table(dataset, seed)
+    if isinstance(training.x, pd.DataFrame):
+        # CART reads no labels, and both models should have the same inputs.
+        training, test = data.as_inputs(training, test)
     fitting, pruning = training.divide(seed, held_out=PRUNING_SHARE)
 
     cart = DecisionTreeClassifier(max_depth=DEPTH, min_samples_leaf=5, random_state=seed)

@@ -16,6 +16,9 @@ from experiments import data
 from experiments.original import OriginalModel
 from experiments.run import Results, Row, Run
 from experiments.training import train_epochs
+from tel_triton.bench.user_data.table import CLASSES
+
+TARGETS = CLASSES
 
 SETTINGS: Row = {
     "gamma": (0.01, 0.1, 1.0, 10.0),

@@ -10,6 +10,9 @@ Columns, with a line for each search: those of `tabular.tune_and_test`, and:
 
 from experiments.run import Results, Row, Run
 from experiments.tabular import model_sizes, tune_and_test
+from tel_triton.bench.user_data.table import CLASSES
+
+TARGETS = CLASSES
 
 # The settings that each value of the column `depths` holds fixed.
 DEPTHS: dict[str, Row] = {"depth 2": {"depth": 2}, "tuned depth": {}}

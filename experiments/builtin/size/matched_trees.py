@@ -13,6 +13,9 @@ from math import log2
 from experiments import data
 from experiments.run import Results, Run
 from experiments.tabular import model_sizes, tune_and_test
+from tel_triton.bench.user_data.table import CLASSES
+
+TARGETS = CLASSES
 
 
 def measure(run: Run) -> Results:
@@ -23,7 +26,7 @@ def measure(run: Run) -> Results:
 
 def task(run: Run, dataset: str, seed: int) -> Results:
     """Choose the two depths, and then tune and test both models at each number of trees."""
-    training, _ = data.table(dataset, seed, run.budget.max_rows)
+    training, _ = data.as_inputs(*data.table(dataset, seed, run.budget.max_rows))
     tel_depth = tune_and_test(run, "tel", dataset, seed)["depth"]
     xgboost_depth = matching_depth(tel_depth, training.x.shape[1], training.classes)
     fixed = {

@@ -10,6 +10,9 @@ Columns, with a line for each search: those of `tabular.tune_and_test`, in which
 
 from experiments.run import Results, Run
 from experiments.tabular import tune_and_test
+from tel_triton.bench.user_data.table import CLASSES
+
+TARGETS = CLASSES
 
 DEPTH = 2
 TREES = (1, 3)

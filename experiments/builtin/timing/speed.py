@@ -20,6 +20,9 @@ from experiments.run import Results, Row, Run
 from tel_triton.bench import speed
 from tel_triton.bench.environment import default_device, describe, device_name
 from tel_triton.bench.methods import BASELINES
+from tel_triton.bench.user_data.table import ANY_TARGET
+
+TARGETS = ANY_TARGET
 
 # The part of the settings that the main figure needs.
 REPEATED = {
@@ -33,12 +36,15 @@ def measure(run: Run) -> Results:
     # The command takes the GPU if there is one, whatever the run's device is.
     device = device_name(default_device())
     preset = run.budget.speed
+    table_key: Row = {"dataset": run.budget.own_table} if run.user_table else {}
     for process in range(run.budget.speed_processes):
         settings = getattr(speed, preset)
+        if run.user_table:
+            settings = settings._replace(dataset=run.user_table)
         if process > 0:
             settings = settings._replace(**REPEATED)
         trial = partial(_run_in_new_process, settings)
-        yield run.once(trial, device=device, preset=preset, process=process)
+        yield run.once(trial, device=device, preset=preset, process=process, **table_key)
 
 
 def _run_in_new_process(settings: speed.Settings) -> list[Row]:

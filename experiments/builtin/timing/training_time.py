@@ -31,7 +31,10 @@ from experiments.run import Results, Row, Run
 from experiments.training import ADAM, auc, probabilities, train_epochs
 from tel_triton.bench import baseline
 from tel_triton.bench.timing import seconds
+from tel_triton.bench.user_data.table import CLASSES
 from tel_triton.datasets import Examples
+
+TARGETS = CLASSES
 
 METHODS = ("smooth_step", "logistic", "dense_compiled", "sparse_grad")
 DENSE_METHODS = ("logistic", "dense_compiled")

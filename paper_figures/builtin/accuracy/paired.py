@@ -83,6 +83,9 @@ def summary_table(frame: pd.DataFrame, by: str, ours: str) -> pd.DataFrame:
 
 
 def _describe_leads(leads: pd.Series, leader: str) -> dict[str, str]:
+    if len(leads) == 1:
+        # An error and a test need several data sets.
+        return {f"{leader}'s lead": signed(leads.mean(), ".4f")}
     wins = (leads > TIE).sum()
     losses = (leads < -TIE).sum()
     ties = len(leads) - wins - losses

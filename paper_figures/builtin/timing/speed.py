@@ -45,10 +45,11 @@ def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 def _describe(point: pd.DataFrame) -> Row:
     """The table's cells for the measurements at one depth and gamma."""
-    cells: Row = {
-        "Leaves reached": f"{point.leaves.mean():.1f}",
-        "Test accuracy": f"{point.test_accuracy.mean():.3f}",
-    }
+    cells: Row = {"Leaves reached": f"{point.leaves.mean():.1f}"}
+    if "test_r2" in point:
+        cells["Test R²"] = f"{point.test_r2.mean():.3f}"
+    else:
+        cells["Test accuracy"] = f"{point.test_accuracy.mean():.3f}"
     for step, (time_title, speed_up_title) in STEP_TITLES.items():
         timed = point[point.step == step]
         if not timed.empty:

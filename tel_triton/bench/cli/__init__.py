@@ -2,5 +2,5 @@
 
 errors    the one line with which a command ends
 files     checking a folder before the work, and replacing its files only when all are written
-options   reading sizes, and refusing those that cannot fit in memory
+options   reading sizes, refusing those that cannot fit in memory, and the options for a user's file
 """

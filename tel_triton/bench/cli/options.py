@@ -1,4 +1,4 @@
-"""Reading sizes from the command line, and refusing those that cannot fit in memory."""
+"""The options that commands share, and refusing sizes that cannot fit in memory."""
 
 import argparse
 from collections.abc import Callable, Iterator
@@ -46,6 +46,34 @@ def list_of(read: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]]:
         return tuple(sorted(values))
 
     return read_list
+
+
+def add_file_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options that say how to read `--dataset FILE`. Each is None unless it is given."""
+    parser.add_argument(
+        "--target", default=None, metavar="COLUMN", help="the column of FILE to predict"
+    )
+    parser.add_argument(
+        "--task",
+        default=None,
+        choices=("classification", "regression"),
+        help="default: classification, if the target holds labels or a few whole numbers",
+    )
+    parser.add_argument(
+        "--decimal",
+        default=None,
+        choices=(".", ","),
+        metavar="MARK",
+        help="'.' or ',': the decimal mark of numbers that FILE leaves in doubt, such as 58.550",
+    )
+
+
+def check_file_options(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """Exit if one of `add_file_options` is given without the others that it needs."""
+    if args.target is not None and not getattr(args, "dataset", None):
+        parser.error("--target needs --dataset FILE")
+    if args.target is None and (args.task or args.decimal):
+        parser.error("--task and --decimal need --dataset FILE and --target COLUMN")
 
 
 def available_bytes(device: torch.device) -> int:

@@ -1,0 +1,67 @@
+"""Reading the column to predict, as classes or as numbers."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from ...sklearn.preprocessing.column_types import MOSTLY_SINGLETONS
+from ...sklearn.preprocessing.columns import FEW_LABELS
+from .values import read_values
+
+# Among labels, these are how programs write a missing value. "None" and "-" are often classes.
+MISSING_LABEL = re.compile(r"\?|#?n/?a|<na>|nan|null|\\n|#\S+[!?]", re.IGNORECASE)
+
+
+def read_target(
+    cells: pd.Series, task: str | None, decimal: str | None
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Read the target.
+
+    Args:
+        cells: Its text, under its name, and indexed by the rows' numbers.
+        task: "classification" or "regression". With None, labels are classes, and so are two
+            numbers, or a few whole numbers that repeat.
+        decimal: As for `read_values`.
+
+    Returns:
+        y [rows], as int64 class indices or as float64 numbers. Then the classes' names, if any.
+
+    Raises:
+        ValueError: A row has no target, or the column cannot be predicted as that task.
+    """
+    name = f"the target {cells.name!r}"
+    values, _ = read_values(cells, decimal)
+    has_labels = isinstance(values.dtype, pd.CategoricalDtype)
+    _check_complete(name, values.isna(), "delete such rows, or fill them in")
+    if has_labels and task != "classification":
+        is_marked = values.astype(str).str.fullmatch(MISSING_LABEL)
+        advice = "delete such rows, or add --task classification if that text names a class"
+        _check_complete(name, is_marked, advice)
+
+    distinct, first_rows, y, counts = np.unique(
+        values.to_numpy(), return_index=True, return_inverse=True, return_counts=True
+    )
+    if len(distinct) < 2:
+        raise ValueError(f"{name} is {cells.iloc[0]!r} in every row, so there is nothing to learn")
+    values_repeat = np.sum(counts == 1) <= MOSTLY_SINGLETONS * len(y)
+
+    if task is None and not has_labels:
+        are_codes = len(distinct) <= FEW_LABELS and (distinct % 1 == 0).all() and values_repeat
+        task = "classification" if are_codes or len(distinct) == 2 else "regression"
+    if task == "regression":
+        if has_labels:
+            raise ValueError(f"--task regression needs numbers, and {name} holds labels")
+        return values.to_numpy(float), ()
+    if not values_repeat:
+        raise ValueError(f"most values of {name} occur only once, so they cannot be classes")
+    names = distinct if has_labels else cells.iloc[first_rows]
+    return y.astype(np.int64), tuple(map(str, names))
+
+
+def _check_complete(name: str, is_missing: pd.Series, advice: str) -> None:
+    if is_missing.any():
+        raise ValueError(
+            f"{name} is missing in {is_missing.sum()} of {len(is_missing)} rows, "
+            f"first in row {is_missing.idxmax()}; {advice}"
+        )

@@ -1,0 +1,88 @@
+"""Reading one column's cells as numbers or as labels, by the estimators' rules.
+
+This looks at all the rows, but only to learn how the values are written. Whatever is counted or
+averaged for a model is left to `encoding`.
+"""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+
+from ...sklearn.preprocessing.column_types import ADVICE as ESTIMATOR_ADVICE
+from ...sklearn.preprocessing.column_types import infer_columns
+from ...sklearn.preprocessing.columns import RARE, Column, to_matrix
+from ...sklearn.preprocessing.frames import read_table
+from ...sklearn.preprocessing.quantities import read_number
+
+# The estimators advise on a call to pandas, which a command's user does not make.
+ADVICE = (
+    "if these are numbers, give their decimal mark with --decimal. Otherwise correct the file: "
+    "write dates as 2024-12-31, and start labels with a letter"
+)
+
+
+def read_values(cells: pd.Series, decimal: str | None) -> tuple[pd.Series, list[str]]:
+    """Read a column.
+
+    Args:
+        cells: Its text, under its name.
+        decimal: The decimal mark, which settles numbers that the text alone leaves in doubt.
+
+    Returns:
+        The values, as float64 or as a categorical of text, with NaN for those that are missing.
+        Then the estimators' warnings about the column.
+
+    Raises:
+        ValueError: It seems to hold quantities, but cannot be read with certainty.
+    """
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            values = _as_the_estimators_do(cells)
+        except (ValueError, TypeError) as error:
+            numbers = _plain_numbers(cells, decimal) if decimal else None
+            if numbers is None:
+                raise ValueError(_reworded(error)) from error
+            values = _as_the_estimators_do(numbers)
+    return values, [_reworded(warning.message) for warning in caught]
+
+
+def _as_the_estimators_do(cells: pd.Series) -> pd.Series:
+    table = read_table(cells.to_frame())
+    (column,) = infer_columns(table, np.ones(len(cells), bool))
+    numbers = to_matrix(table, [column])[:, 0]
+    if column.categories is None:
+        return pd.Series(numbers, cells.index, name=cells.name)
+    return _labels(cells, column, codes=numbers)
+
+
+def _labels(cells: pd.Series, column: Column, codes: np.ndarray) -> pd.Series:
+    """Each label in its usual spelling. A rare one stays, for the training rows to judge."""
+    spellings = {
+        float(code): str(category)
+        for code, category in enumerate(column.categories or ())
+        if category != RARE
+    }
+    labels = pd.Series(codes, cells.index).map(spellings).astype(object)
+    labels = labels.where(labels.notna(), cells.astype(str))
+    return labels.mask(np.isnan(codes)).astype("category").rename(cells.name)
+
+
+def _plain_numbers(cells: pd.Series, decimal: str) -> pd.Series | None:
+    """The cells as numbers, or None if some cell is no number, or they have several units."""
+    numbers = []
+    units = set()
+    for cell in cells:
+        quantity = read_number(cell, decimal)
+        if quantity is None:
+            return None
+        number, unit = quantity
+        numbers.append(number)
+        if not np.isnan(number):
+            units.add(unit)
+    return pd.Series(numbers, cells.index, name=cells.name) if len(units) == 1 else None
+
+
+def _reworded(message: object) -> str:
+    return str(message).replace(ESTIMATOR_ADVICE, ADVICE)
