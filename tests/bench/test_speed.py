@@ -243,3 +243,23 @@ def test_a_run_with_graphs_succeeds_where_the_baseline_does_not_fit(
     printed = capsys.readouterr().out
     assert all(heading in printed for heading in speed_figure.MODES.values())
     assert (tmp_path / "speed_details.png").exists()
+
+
+@pytest.mark.parametrize(("target", "score"), [("sign", "test_accuracy"), ("double", "test_r2")])
+def test_it_learns_a_users_file_and_prints_the_leaves(
+    command, tmp_path, capsys, monkeypatch, target, score
+):
+    monkeypatch.setattr(speed, "QUICK", speed.QUICK._replace(batches=100, rivals=()))
+    values = torch.linspace(-50, 50, 200).tolist()
+    lines = [f"{value:.2f};{2 * value:.2f};{'up' if value > 0 else 'down'}" for value in values]
+    # As a formula, this name would stop Matplotlib.
+    file = tmp_path / "$^$.csv"
+    file.write_text("\n".join(["value;double;sign", *lines]))
+    command("--dataset", str(file), "--target", target, "--depths=2", "--gammas=")
+
+    first = results.read(tmp_path / "speed.csv").iloc[0]
+    assert (first.dataset, first.target) == (file.name, target)
+    assert first[score] > 0.9
+    printed = capsys.readouterr().out
+    assert "leaves" in printed
+    assert f" {first.leaves:.2f} " in printed

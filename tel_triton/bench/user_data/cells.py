@@ -43,7 +43,8 @@ def read_cells(path: Path, target: str) -> tuple[pd.DataFrame, pd.Series]:
             cells = _read_delimited(path, target)
 
     names = list(cells)
-    if target not in names:
+    target_name = _find_name(target, names)
+    if target_name is None:
         raise _no_such_column(path, target, names)
     if cells.empty:
         raise CommandError(f"{path} has a header, but no rows")
@@ -51,7 +52,7 @@ def read_cells(path: Path, target: str) -> tuple[pd.DataFrame, pd.Series]:
         repeated = cells.columns[cells.columns.duplicated()][0]
         raise CommandError(f"{path} has several columns named {repeated!r}; rename all but one")
 
-    target_cells = cells.pop(target)
+    target_cells = cells.pop(target_name)
     # In a file that is sorted by its target, the rows' numbers would give that away.
     if names[0] in INDEX_NAMES and names[0] in cells:
         del cells[names[0]]
@@ -71,7 +72,7 @@ def _read_delimited(path: Path, target: str) -> pd.DataFrame:
 
     # A cell that is empty is "", and one that a short line lacks is NaN.
     is_absent = lines.isna()
-    lines = lines.fillna("").apply(lambda column: column.str.strip())
+    lines = lines.fillna("").apply(lambda column: column.str.strip().str.normalize("NFC"))
     is_filled = lines != ""
     header = lines.iloc[0]
     # Files that were joined repeat their header.
@@ -86,7 +87,7 @@ def _read_delimited(path: Path, target: str) -> pd.DataFrame:
         )
     cells = lines.loc[is_row, is_column]
     cells.columns = [_tidy(name) for name in header[is_column]]
-    _check_last_row(path, cells)
+    _refuse_totals(path, cells)
     return cells
 
 
@@ -116,7 +117,7 @@ def _find_header(path: Path, target: str) -> tuple[str, int]:
         splits = {mark: _names_in_line(path, mark, skipped) for mark in SEPARATORS}
         for separator, names in splits.items():
             # Below a line that is as wide, this is a row that happens to hold the same text.
-            if target in names and len(names) > max(1, len(widest)):
+            if len(names) > max(1, len(widest)) and _find_name(target, names):
                 return separator, skipped
         widest = max(widest, *splits.values(), key=len)
     if len(widest) < 2:
@@ -136,12 +137,20 @@ def _names_in_line(path: Path, separator: str, skipped: int) -> list[str]:
     return [name for name in names if name]
 
 
-def _check_last_row(path: Path, cells: pd.DataFrame) -> None:
+def _refuse_totals(path: Path, cells: pd.DataFrame) -> None:
     if cells.empty:
         return
     is_total = cells.iloc[:, 0].str.fullmatch(TOTAL_LABEL)
     if is_total.iloc[-1] and is_total.sum() == 1:
         raise CommandError(f"row {cells.index[-1]} of {path} holds totals; delete it")
+
+
+def _find_name(target: str, names: list[str]) -> str | None:
+    """The target's name, or else the only one that differs from it just in case."""
+    if target in names:
+        return target
+    matches = [name for name in names if name.casefold() == target.casefold()]
+    return matches[0] if len(matches) == 1 else None
 
 
 def _tidy(name: object) -> str:

@@ -99,7 +99,8 @@ def load_table(
 
 def _read_inputs(cells: pd.DataFrame, decimal: str | None) -> pd.DataFrame:
     columns: dict[str, pd.Series] = {}
-    for name in cells:
+    # In the order of their names, so that the results do not depend on the file's order.
+    for name in sorted(cells, key=lambda name: (name.casefold(), name)):
         values, notes = read_values(cells[name], decimal)
         for note in notes:
             print(f"warning: {note}", file=sys.stderr)

@@ -7,7 +7,7 @@ import pandas as pd
 
 from ...sklearn.preprocessing.column_types import MOSTLY_SINGLETONS
 from ...sklearn.preprocessing.columns import FEW_LABELS
-from .values import read_values
+from .values import plain_numbers, read_values
 
 # Among labels, these are how programs write a missing value. "None" and "-" are often classes.
 MISSING_LABEL = re.compile(r"\?|#?n/?a|<na>|nan|null|\\n|#\S+[!?]", re.IGNORECASE)
@@ -33,6 +33,12 @@ def read_target(
     name = f"the target {cells.name!r}"
     values, _ = read_values(cells, decimal)
     has_labels = isinstance(values.dtype, pd.CategoricalDtype)
+    if has_labels and task == "regression":
+        # Text such as "07", or "3.10" beside "3.1", is labels until the user says otherwise.
+        values = plain_numbers(cells, decimal or "")
+        if values is None:
+            raise ValueError(f"--task regression needs numbers, and {name} holds labels")
+        has_labels = False
     _check_complete(name, values.isna(), "delete such rows, or fill them in")
     if has_labels and task != "classification":
         is_marked = values.astype(str).str.fullmatch(MISSING_LABEL)
@@ -50,13 +56,26 @@ def read_target(
         are_codes = len(distinct) <= FEW_LABELS and (distinct % 1 == 0).all() and values_repeat
         task = "classification" if are_codes or len(distinct) == 2 else "regression"
     if task == "regression":
-        if has_labels:
-            raise ValueError(f"--task regression needs numbers, and {name} holds labels")
         return values.to_numpy(float), ()
     if not values_repeat:
         raise ValueError(f"most values of {name} occur only once, so they cannot be classes")
+    if has_labels and task is None:
+        _refuse_near_spellings(name, distinct)
     names = distinct if has_labels else cells.iloc[first_rows]
     return y.astype(np.int64), tuple(map(str, names))
+
+
+def _refuse_near_spellings(name: str, labels: np.ndarray) -> None:
+    """A slip such as "ill." for "ill", or "1.0" for "1", would silently add a class."""
+    first_spelling: dict[str, str] = {}
+    for label in labels:
+        key = re.sub(r"(\.0|[.,;]*)$", "", label.casefold())
+        first = first_spelling.setdefault(key, label)
+        if first != label:
+            raise ValueError(
+                f"{name} holds both {first!r} and {label!r}; write them alike, "
+                "or add --task classification if they are two classes"
+            )
 
 
 def _check_complete(name: str, is_missing: pd.Series, advice: str) -> None:

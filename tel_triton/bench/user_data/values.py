@@ -5,6 +5,7 @@ averaged for a model is left to `encoding`.
 """
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from ...sklearn.preprocessing.column_types import infer_columns
 from ...sklearn.preprocessing.columns import RARE, Column, to_matrix
 from ...sklearn.preprocessing.frames import read_table
 from ...sklearn.preprocessing.quantities import read_number
+from ...sklearn.preprocessing.thousands import POINT_IN_DOUBT
 
 # The estimators advise on a call to pandas, which a command's user does not make.
 ADVICE = (
@@ -39,18 +41,20 @@ def read_values(cells: pd.Series, decimal: str | None) -> tuple[pd.Series, list[
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            values = _as_the_estimators_do(cells)
+            values = _as_the_estimators_do(cells, decimal)
         except (ValueError, TypeError) as error:
-            numbers = _plain_numbers(cells, decimal) if decimal else None
+            numbers = plain_numbers(cells, decimal) if decimal else None
             if numbers is None:
                 raise ValueError(_reworded(error)) from error
-            values = _as_the_estimators_do(numbers)
+            values = _as_the_estimators_do(numbers, decimal)
     return values, [_reworded(warning.message) for warning in caught]
 
 
-def _as_the_estimators_do(cells: pd.Series) -> pd.Series:
+def _as_the_estimators_do(cells: pd.Series, decimal: str | None) -> pd.Series:
     table = read_table(cells.to_frame())
     (column,) = infer_columns(table, np.ones(len(cells), bool))
+    if column.points == POINT_IN_DOUBT and decimal == ",":
+        column = replace(column, notation=decimal, points="")
     numbers = to_matrix(table, [column])[:, 0]
     if column.categories is None:
         return pd.Series(numbers, cells.index, name=cells.name)
@@ -69,7 +73,7 @@ def _labels(cells: pd.Series, column: Column, codes: np.ndarray) -> pd.Series:
     return labels.mask(np.isnan(codes)).astype("category").rename(cells.name)
 
 
-def _plain_numbers(cells: pd.Series, decimal: str) -> pd.Series | None:
+def plain_numbers(cells: pd.Series, decimal: str) -> pd.Series | None:
     """The cells as numbers, or None if some cell is no number, or they have several units."""
     numbers = []
     units = set()
