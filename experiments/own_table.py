@@ -11,7 +11,7 @@ from types import ModuleType
 import numpy as np
 
 from tel_triton.bench.cli.errors import CommandError
-from tel_triton.bench.user_data.table import UserTable
+from tel_triton.bench.user_data.table import CLASSES, UserTable
 
 from . import data
 from .budgets import Budget
@@ -26,10 +26,8 @@ def refusal(name: str, script: ModuleType, table: UserTable) -> str | None:
     if not targets:
         return f"{name} has its own data, and takes no --dataset"
     if table.kind not in targets:
-        return (
-            f"{name} needs a target of {' or '.join(targets)}, "
-            f"and {table.target!r} holds {table.kind}"
-        )
+        wanted = "classes" if targets == CLASSES else " or ".join(targets)
+        return f"{name} needs a target of {wanted}, and {table.target!r} holds {table.kind}"
     return None
 
 

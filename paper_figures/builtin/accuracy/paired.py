@@ -17,6 +17,8 @@ from paper_figures.common import LOOKS, finish, look, mean_and_error, panels, si
 TIE = 0.001
 STRIPE_COLOR = "#F3F3F3"
 TITLE_LENGTH = 13
+# A longer name, such as that of a user's file, would leave the panels no room.
+NAME_LENGTH = 25
 
 
 def dataset_panels(datasets: pd.Index, columns: int) -> tuple[Figure, np.ndarray]:
@@ -33,7 +35,7 @@ def dataset_panels(datasets: pd.Index, columns: int) -> tuple[Figure, np.ndarray
         for place in range(0, len(datasets), 2):
             axes.axhspan(place - 0.5, place + 0.5, color=STRIPE_COLOR, linewidth=0, zorder=0)
         axes.grid(False, axis="y")
-    row[0].set_yticks(range(len(datasets)), datasets)
+    row[0].set_yticks(range(len(datasets)), [fill(name, NAME_LENGTH) for name in datasets])
     row[0].set_ylim(len(datasets) - 0.5, -0.5)
     return figure, row
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from ...datasets import Examples
+from ...sklearn.preprocessing.column_types import MIN_IDENTIFIER_ROWS, MOSTLY_SINGLETONS
 from ..cli.errors import CommandError
 from .cells import read_cells
 from .target import read_target
@@ -112,6 +113,11 @@ def _read_inputs(cells: pd.DataFrame, decimal: str | None) -> pd.DataFrame:
 
 
 def _is_informative(values: pd.Series) -> bool:
-    distinct = values.nunique(dropna=False)
-    is_identifier = isinstance(values.dtype, pd.CategoricalDtype) and distinct == len(values)
-    return distinct > 1 and not is_identifier
+    """False for a constant, and for identifiers that the estimators would leave out."""
+    if values.nunique(dropna=False) < 2:
+        return False
+    if not isinstance(values.dtype, pd.CategoricalDtype):
+        return True
+    counts = values.value_counts()
+    are_identifiers = (counts == 1).sum() > MOSTLY_SINGLETONS * counts.sum()
+    return not are_identifiers or counts.max() >= MIN_IDENTIFIER_ROWS
