@@ -12,11 +12,11 @@ from .common import mean_and_error
 
 def estimator_defaults(frame: pd.DataFrame) -> pd.DataFrame:
     """Each model's mean scores on each data set, and over all of them."""
-    means = frame.pivot_table(
-        values=["auc", "log_loss", "rmse"], index="dataset", columns="model", sort=False
-    )
+    scores = [score for score in ("auc", "log_loss", "rmse") if score in frame]
+    means = frame.pivot_table(values=scores, index="dataset", columns="model", sort=False)
     # Each data set's RMSE has its own unit, so they have no mean.
-    means.loc["mean"] = means.drop(columns="rmse").mean()
+    if len(means) > 1:
+        means.loc["mean"] = means.drop(columns="rmse", errors="ignore").mean()
     titles = [f"{score}, {model}" for score, model in means.columns]
     return means.set_axis(titles, axis="columns")
 

@@ -22,7 +22,10 @@ from experiments import data
 from experiments.run import Results, Row, Run
 from experiments.training import ADAM, outputs
 from tel_triton.bench.training import random_batches, train
-from tel_triton.datasets import Examples, standardise
+from tel_triton.bench.user_data.table import ANY_TARGET
+from tel_triton.datasets import Examples
+
+TARGETS = ANY_TARGET
 
 TREES = 10
 STEPS = 500
@@ -89,11 +92,14 @@ def trial(
 
 def _load(dataset: str, seed: int, max_rows: int | None) -> list[Examples]:
     """The rows to fit, to validate on and to test on, all scaled as the training rows are."""
-    training, test = standardise(*data.table(dataset, seed, max_rows))
+    training, test = data.as_inputs(*data.table(dataset, seed, max_rows))
     parts = [*training.divide(seed, VALIDATION_SHARE), test]
     if training.has_classes:
         return parts
-    return [Examples(x, (y - training.y.mean()) / training.y.std()) for x, y in parts]
+    mean = training.y.mean()
+    std = training.y.std()
+    # A user's targets are float64.
+    return [Examples(x, ((y - mean) / std).astype(x.dtype)) for x, y in parts]
 
 
 def _loss(output: Tensor, y: Tensor) -> Tensor:
