@@ -8,7 +8,7 @@ they find, and would scale it twice. Others overwrite it, and would lose the sca
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
@@ -16,27 +16,39 @@ from torch.optim import Optimizer
 
 from ..checks import is_capturing
 from .split_rates import GAMMA_KEY, POWER_KEY, Group
-from .state import LayerState
 
-if TYPE_CHECKING:
-    from ..layer import TreeEnsemble
+
+class Layer(Protocol):
+    """What this file needs of a `TreeEnsemble`, which stands above it in the order of imports."""
+
+    gamma_value: Tensor
+    given_gamma: float | Tensor
+
+    @property
+    def gamma(self) -> float: ...
+
+    @property
+    def target_leaves(self) -> float | None: ...
+
+    def split_parameters(self) -> list[nn.Parameter]: ...
+
 
 # The layer that each parameter of the splits belongs to.
-Owners = dict[nn.Parameter, "TreeEnsemble"]
+Owners = dict[nn.Parameter, Layer]
 
 
 class RateFollower:
     """The hooks of one optimiser."""
 
     def __init__(self) -> None:
-        self.layers: list[TreeEnsemble] = []
+        self.layers: list[Layer] = []
         self.owners: Owners = {}
         # The optimiser's parameters when `owners` was made: the first of each group.
         self.known_parameters: set[nn.Parameter] = set()
         # Each group that is scaled at present, with the options to put back.
         self.scaled_groups: list[tuple[Group, dict[str, Any]]] = []
 
-    def follow(self, optimizer: Optimizer, layers: Sequence["TreeEnsemble"]) -> None:
+    def follow(self, optimizer: Optimizer, layers: Sequence[Layer]) -> None:
         """Add these layers, and find the splits of all the layers in the optimiser's groups."""
         all_layers = list(dict.fromkeys([*self.layers, *layers]))
         owners = _owners_of_splits(all_layers)
@@ -93,7 +105,7 @@ class RateFollower:
                 if group is scaled_group:
                     stored.update(unscaled)
 
-    def _scale_group(self, group: Group, layer: LayerState) -> None:
+    def _scale_group(self, group: Group, layer: Layer) -> None:
         # Loading an optimiser's state replaces its groups, perhaps by ones without this key.
         if GAMMA_KEY not in group:
             group[GAMMA_KEY] = float(layer.given_gamma)
@@ -120,7 +132,7 @@ class RateFollower:
 _followers: WeakKeyDictionary[Optimizer, RateFollower] = WeakKeyDictionary()
 
 
-def follow_gamma(optimizer: Optimizer, layers: Sequence["TreeEnsemble"]) -> None:
+def follow_gamma(optimizer: Optimizer, layers: Sequence[Layer]) -> None:
     """From this call on, scale the splits' learning rate in each of the optimiser's steps.
 
     Args:
@@ -159,7 +171,7 @@ def _unwrap(optimizer: Any) -> Optimizer:
     return optimizer
 
 
-def _owners_of_splits(layers: Sequence["TreeEnsemble"]) -> Owners:
+def _owners_of_splits(layers: Sequence[Layer]) -> Owners:
     # As in `param_groups`, a parameter that several layers share goes to the first of them.
     owners: Owners = {}
     for layer in layers:
@@ -206,11 +218,11 @@ def _rate_factor(group: Group, gamma: float | Tensor) -> float | Tensor:
     return (gamma / group[GAMMA_KEY]) ** group.get(POWER_KEY, 1)
 
 
-def _has_rate_on_device(group: Group, layer: LayerState) -> bool:
+def _has_rate_on_device(group: Group, layer: Layer) -> bool:
     return isinstance(group["lr"], Tensor) and group["lr"].device == layer.gamma_value.device
 
 
-def _check_capturable(group: Group, layer: LayerState) -> None:
+def _check_capturable(group: Group, layer: Layer) -> None:
     """A replay keeps each Python number as it was in the capture, and weight_decay must be one."""
     if not _has_rate_on_device(group, layer) or group.get("weight_decay"):
         raise RuntimeError(

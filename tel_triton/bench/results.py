@@ -24,7 +24,7 @@ Row = dict[str, Any]
 # Read as numbers, the version 3.10 would become 3.1, and a commit such as 1234e56 a float.
 TEXT_COLUMNS = ("python", "torch", "triton", "numba", "commit", "source_hash")
 # These hold a user's text, and a hash.
-TABLE_COLUMNS = ("dataset", "target", "dataset_sha256")
+TABLE_COLUMNS = ("dataset", "target_column", "dataset_sha256")
 # The significant digits that a file keeps of each float.
 STORED_DIGITS = 7
 

@@ -258,7 +258,7 @@ def test_it_learns_a_users_file_and_prints_the_leaves(
     command("--dataset", str(file), "--target", target, "--depths=2", "--gammas=")
 
     first = results.read(tmp_path / "speed.csv").iloc[0]
-    assert (first.dataset, first.target) == (file.name, target)
+    assert (first.dataset, first.target_column) == (file.name, target)
     assert first[score] > 0.9
     printed = capsys.readouterr().out
     assert "leaves" in printed

@@ -52,6 +52,7 @@ class Case(NamedTuple):
 CASES = {
     "narrow": Case(Shape(8192, 64, 8, 32, 6)),
     "widest held": Case(Shape(8192, 128, 64, 32, 6)),
+    "widest held, bfloat16": Case(Shape(8192, 128, 64, 32, 6), torch.bfloat16),
     "widest held, with lists": Case(Shape(8192, 128, 64, 32, 8)),
     "widest held, with lists, TF32": Case(Shape(8192, 128, 64, 32, 8), precision="high"),
     "two pieces of grad_y in a product": Case(Shape(8192, 50, 8, 32, 8), precision="high"),
@@ -87,9 +88,9 @@ CASES = {
 WIDEST = {
     "sm_80": ["widest held, with lists"],
     "sm_86": ["widest streamed"],
-    "sm_90": ["widest held, with lists", "widest held, with lists, TF32"],
+    "sm_90": ["widest held", "widest held, with lists, TF32"],
     "sm_100": ["narrow", "widest held", "wide"],
-    "sm_120": ["two pieces of grad_y in a product"],
+    "sm_120": ["widest held, bfloat16"],
 }
 # The cases that take the code's other branches.
 UNUSUAL = {

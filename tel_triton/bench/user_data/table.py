@@ -54,7 +54,7 @@ class UserTable(NamedTuple):
     @property
     def result_columns(self) -> dict[str, str]:
         """What each line of a results file records about the table."""
-        return {"dataset": self.name, "target": self.target, "dataset_sha256": self.sha256}
+        return {"dataset": self.name, "target_column": self.target, "dataset_sha256": self.sha256}
 
     def describe(self) -> str:
         """One line that says how the file was read."""
