@@ -80,6 +80,9 @@ class LayerState(nn.Module):
 
     @gamma.setter
     def gamma(self, value: float | Tensor) -> None:
+        self._set_gamma(value)
+
+    def _set_gamma(self, value: float | Tensor) -> None:
         _check_not_learned(value, self.gamma_value.device)
         is_offloaded = hugging_face.offloaded_buffer(self, "gamma_value") is not None
         if is_offloaded or self.gamma_value.is_meta:
@@ -99,9 +102,10 @@ class LayerState(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "gamma":
-            # Go straight to the property. Given a Parameter, nn.Module would register it under
-            # this name, and `forward` would never see it.
-            object.__setattr__(self, name, value)
+            # Given a Parameter, nn.Module would register it under this name, and `forward` would
+            # never see it. Nor will `object.__setattr__` do: in PyTorch 2.11, torch.compile puts
+            # that off until the graph has run, so the calls in between would get the old gamma.
+            self._set_gamma(value)
             return
         if name == "gamma_value" and isinstance(value, Tensor):
             value = self._accept_assigned_buffer(value)

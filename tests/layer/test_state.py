@@ -246,3 +246,19 @@ def test_loading_with_assign_neither_rounds_gamma_nor_shares_it(device, dtype):
     layer.gamma = 0.3
     assert_computes_with(layer, 0.3)
     assert state["1.gamma_value"] == 0.25
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("gamma", [0.25, torch.tensor(0.25)], ids=["float", "tensor"])
+def test_a_compiled_function_computes_with_the_gamma_that_it_has_just_set(gamma):
+    layer = tel.TreeEnsemble(3, 2)
+    x = torch.randn(9, 3)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def set_and_call(gamma):
+        layer.gamma = gamma
+        return layer(x)
+
+    y = set_and_call(gamma)
+    assert layer.gamma == 0.25
+    assert torch.equal(y, layer(x))
