@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 from unittest.mock import patch
@@ -28,7 +29,7 @@ class Case(NamedTuple):
     shape: Shape
     dtype: torch.dtype = torch.float32
     backend: str = "triton"
-    changes: dict = {}  # to the problem
+    changes: Mapping = {}  # to the problem
     wanted: str = "xslb"  # the gradients of x, splits, leaves and biases
     is_deterministic: bool = False
     precision: str = "highest"
