@@ -87,9 +87,9 @@ def _wide(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def _fresh_plans():
     """Forget the Triton backend's plans, since tests change the limits that they are made from."""
-    backend = sys.modules.get("tel_triton.kernels.backend")
-    if backend is not None:
-        backend._choose.cache_clear()
+    choice = sys.modules.get("tel_triton.kernels.choice")
+    if choice is not None:
+        choice.choose.cache_clear()
 
 
 # Watching Triton kernels.

@@ -3,7 +3,8 @@
 The dense algorithm takes tiles of rows through 64-node subtrees (blocks) on tensor cores. In the
 sparse algorithm, each row walks only the paths that it reaches.
 
-    backend.py    What `dispatch` calls. It chooses which algorithms a call may take. Start here.
+    backend.py    What `dispatch` calls. Start here.
+    choice.py     Which algorithms a call may take.
     passes.py     A forward or backward pass, by one algorithm or by whichever the probe picks.
     probe.py      The choice between the algorithms on the device, where shapes cannot decide it.
     guard.py      Checks that the dense kernels compile, fit the GPU and give the right results.
@@ -15,7 +16,7 @@ sparse algorithm, each row walks only the paths that it reaches.
     common/       What the two algorithms share.
     runtime/      Compiling and launching kernels on the present GPU.
 
-The rules of the choice are in backend.py. Its tuned thresholds are the `Settings` in
+The rules of the choice are in choice.py. Its tuned thresholds are the `Settings` in
 runtime/job.py, and `Plan.break_even` in dense/plan.py turns those into the probe's threshold.
 
 Both algorithms use these words:

@@ -13,7 +13,7 @@ from tel_triton.routing import SMOOTH_STEP
 
 pytest.importorskip("triton")
 
-from tel_triton.kernels import backend, probe
+from tel_triton.kernels import backend, choice, probe
 from tel_triton.kernels.dense.launcher import DenseLauncher
 from tel_triton.kernels.runtime.job import Job
 from tel_triton.kernels.sparse import sparse_grad
@@ -53,7 +53,7 @@ def test_it_chooses_by_sparsity(gamma, not_chosen, sum_trees, monkeypatch):
     assert_accurate(tensors, "triton", gamma=gamma, sum_trees=sum_trees)
 
     # The results must still be right without the algorithm that should not be chosen.
-    backend._choose.cache_clear()
+    choice.choose.cache_clear()
     monkeypatch.setattr(not_chosen, "forward", lambda *_: None)
     monkeypatch.setattr(not_chosen, "backward", lambda *_: None)
     assert_accurate(tensors, "triton", gamma=gamma, sum_trees=sum_trees)
@@ -78,6 +78,7 @@ def test_backward_follows_the_choice_that_wrote_its_tape():
 @pytest.mark.parametrize(("gamma", "lists_terms"), [(HARD, True), (SOFT, False)])
 def test_row_sparse_gradients_follow_its_choice(gamma, lists_terms, monkeypatch):
     monkeypatch.setattr(backend, "TWO_TIER_DEPTH", 8)
+    monkeypatch.setattr(choice, "TWO_TIER_DEPTH", 8)
     weight_gradients = Mock(wraps=sparse_grad.weight_gradients)
     monkeypatch.setattr(sparse_grad, "weight_gradients", weight_gradients)
     tensors = make(5, 4, 2, 1, 8)

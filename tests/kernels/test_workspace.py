@@ -12,7 +12,7 @@ from tel_triton.problem import WORKSPACE_BYTES, Shape
 pytest.importorskip("triton")
 
 from tel_triton.bench import offline
-from tel_triton.kernels.backend import _choose
+from tel_triton.kernels.choice import choose
 from tel_triton.kernels.runtime.job import Job
 
 
@@ -111,7 +111,7 @@ def test_a_chunk_that_is_mostly_row_lists_leaves_room_for_long_rounds(
 )
 def test_a_replay_has_room_for_all_its_scratch_at_once(shape, dry_launches):
     problem = offline.meta_problem(Shape(*shape), torch.float32)
-    algorithms, tape_bytes = _choose(Job.of(problem), "triton")
+    algorithms, tape_bytes = choose(Job.of(problem), "triton")
     assert algorithms.sparse and algorithms.dense
     assert algorithms.is_replayable
 

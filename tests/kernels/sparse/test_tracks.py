@@ -6,7 +6,7 @@ from cases import assert_close, exact, make, run, use_settings
 
 pytest.importorskip("triton")
 
-from tel_triton.kernels import backend
+from tel_triton.kernels import choice
 from tel_triton.kernels.sparse import launcher
 
 pytestmark = [
@@ -35,7 +35,7 @@ def test_a_forks_gradient_is_the_same_however_many_legs_it_takes(gamma, monkeypa
     in_one = run(tensors, "triton_sparse", gamma=gamma, grad_y=grad_y)
 
     monkeypatch.setattr(launcher, "TAPE_BYTES", 1)
-    backend._choose.cache_clear()
+    choice.choose.cache_clear()
     in_many = run(tensors, "triton_sparse", gamma=gamma, grad_y=grad_y)
 
     for first, second in zip(in_one[2:], in_many[2:], strict=True):

@@ -1,0 +1,154 @@
+"""The choice between the two algorithms.
+
+The dense algorithm takes many rows through many nodes on tensor cores. The sparse algorithm follows
+each row's own paths, and wins once the trees are deep and nearly hard. The choice has four steps:
+
+1. `_rule_for` looks at the layer, and settles all that does not depend on the rows.
+2. `_fitting_rule_for` narrows the dense kernels until they fit the GPU, or else gives them up.
+3. `_apply_rule` looks at the number of rows.
+4. If both algorithms are left, both are launched, and `probe` chooses on the GPU.
+"""
+
+import sys
+from enum import Enum, auto
+from functools import lru_cache
+
+import torch
+
+from . import guard, tape_size
+from .dense.launcher import DenseLauncher
+from .dense.plan import FULL_HEIGHT, HELD_FRACTIONS
+from .passes import Algorithms
+from .runtime.jit import smaller
+from .runtime.job import Job, if_within
+from .sparse.launcher import SparseLauncher
+
+# The depth of two whole tiers of the dense algorithm's blocks. It follows from their size, and is
+# not tuned. The thresholds that are tuned, such as `probe_depth`, are in `Settings`.
+TWO_TIER_DEPTH = 2 * FULL_HEIGHT
+# Past that depth, the most that one tree's gradients may take in float64. The sparse algorithm must
+# find room for them beside the dense algorithm's tape.
+MAX_TREE_BYTES = 16 * 10**6
+# So few rows do not fill a tile, and packing the trees is then most of the dense algorithm's work.
+FEW_ROWS = 63
+# A limit for accuracy, not for speed. Each tile of streamed rows adds to the splits' gradients, and
+# longer sums would be inexact.
+MAX_STREAMED_ROWS = 2**18
+
+
+class Rule(Enum):
+    """Which algorithms a layer launches, for each number of rows.
+
+    Under any rule, rows that are too many to stream accurately take the sparse algorithm alone.
+    """
+
+    SPARSE = auto()
+    DENSE = auto()
+    # Both for up to FEW_ROWS rows, and the dense algorithm alone for more. It never streams.
+    PROBE_FEW_ROWS = auto()
+    # Both for rows that `_suits_probe`, and the sparse algorithm alone for more.
+    PROBE = auto()
+
+
+@lru_cache(maxsize=1024)
+def choose(job: Job, name: str) -> tuple[Algorithms, int]:
+    """Return the algorithms to launch, and the size of their tape."""
+    rule, dense = _fitting_rule_for(job, name)
+    uses_sparse, uses_dense = _apply_rule(rule, dense)
+    tape_bytes = tape_size.tape_bytes(job, dense, uses_sparse, uses_dense)
+    if dense is None or not uses_dense:
+        return Algorithms(SparseLauncher(job), None), tape_bytes
+    if not uses_sparse:
+        return Algorithms(None, dense), tape_bytes
+    return Algorithms(dense.sparse_beside, dense), tape_bytes
+
+
+def symbolic_tape_bytes(job: Job, name: str) -> int:
+    """Return the size of the tape that `choose` gives, for rows that may be symbolic."""
+    rule, dense = _fitting_rule_for(job, name)
+    uses_sparse, uses_dense = _apply_rule(rule, dense)
+    return tape_size.tape_bytes(job, dense, uses_sparse, uses_dense)
+
+
+def _rule_for(job: Job, name: str) -> tuple[Rule, DenseLauncher | None]:
+    """Return a layer's rule, whatever its rows, and the dense algorithm unless it is ruled out."""
+    # A routing with no gradient is a step. That is too sharp for tensor cores, which round a logit
+    # in their own way.
+    suits_tensor_cores = (
+        job.routing.has_gradient and job.dtypes.x != torch.float64 and job.gpu.suits_dense
+    )
+    if name == "triton_sparse" or not suits_tensor_cores:
+        return Rule.SPARSE, None
+
+    if name == "triton_dense" or job.routing.reaches_everything:
+        # Wide rows are streamed only to follow row lists. Where those spare nothing, a plain matrix
+        # product is faster.
+        never_stream = job.settings._replace(stream_depth=sys.maxsize)
+        return Rule.DENSE, DenseLauncher(job._replace(settings=never_stream))
+
+    dense = DenseLauncher(job)
+    depth = job.shape.depth
+    if depth >= TWO_TIER_DEPTH and not dense.has_lists:
+        return Rule.SPARSE, None
+    if depth > TWO_TIER_DEPTH and dense.sparse_beside.tree_bytes > MAX_TREE_BYTES:
+        return Rule.SPARSE, None
+
+    # Tensor cores may do every node sooner than the sparse algorithm does a single path.
+    if dense.break_even(rows=1) <= depth:
+        return Rule.DENSE, dense
+
+    # Narrow rows on row lists cost little more than their paths, up to a tuned depth. That is two
+    # levels less if a tile costs twice as much as it does in bfloat16.
+    probe_depth = job.settings.probe_depth - 2 * (dense.cost - 1)
+    if dense.has_lists and not dense.streams and depth < probe_depth:
+        return Rule.PROBE_FEW_ROWS, dense
+    return Rule.PROBE, dense
+
+
+def _fitting_rule_for(job: Job, name: str) -> tuple[Rule, DenseLauncher | None]:
+    """As `_rule_for`, with the widest dense kernels that fit the GPU. If none do, it warns."""
+    narrowest = len(HELD_FRACTIONS) - 1
+    for narrowing in range(narrowest + 1):
+        rule, dense = _rule_for(job._replace(narrowing=narrowing), name)
+        if dense is None:
+            break
+        # Narrower kernels would not suit these rows either, so nothing need be compiled.
+        are_rows_known = type(job.shape.rows) is int
+        is_deep_probe = rule is Rule.PROBE and job.shape.depth > TWO_TIER_DEPTH
+        if is_deep_probe and are_rows_known:
+            _, uses_dense = _apply_rule(rule, dense)
+            if not uses_dense:
+                break
+        fault = guard.fit_fault(dense, is_gated=rule is Rule.PROBE)
+        if fault is None:
+            return rule, dense
+        if narrowing == narrowest:
+            guard.warn_of_fallback(dense, fault)
+    return Rule.SPARSE, None
+
+
+def _apply_rule(rule: Rule, dense: DenseLauncher | None) -> tuple[int, int]:
+    """Return whether the sparse algorithm is launched, and whether the dense one is.
+
+    Each is 1 or 0, and is found with no branch on the rows, which may be symbolic. `tape_size.py`
+    says why.
+    """
+    if dense is None:
+        return 1, 0
+    rows = dense.job.shape.rows
+    is_accurate = if_within(rows, MAX_STREAMED_ROWS) if dense.streams else 1
+    if rule is Rule.DENSE:
+        return 1 - is_accurate, is_accurate
+    if rule is Rule.PROBE_FEW_ROWS:
+        return if_within(rows, FEW_ROWS), 1
+    # The product of two such numbers is their "and".
+    return 1, is_accurate * _suits_probe(dense)
+
+
+def _suits_probe(dense: DenseLauncher) -> int:
+    """Return 1 if the job has few enough rows for the probe to be worth its launches, or else 0."""
+    if dense.job.shape.depth <= TWO_TIER_DEPTH:
+        return 1
+    # The idle launches of several chunks would take longer than a walk through hard trees. Only a
+    # job of one chunk has a tape.
+    return smaller(1, dense.tape_bytes)
