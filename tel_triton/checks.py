@@ -51,7 +51,8 @@ def check_not_negative(**values: float | Tensor) -> None:
 def check_gamma(gamma: float | Tensor, device: torch.device) -> None:
     """Check that gamma is a number in range, or a 0-d float tensor on `device` or on the CPU."""
     if isinstance(gamma, Tensor):
-        _refuse_dtensor("gamma", gamma)
+        if type(gamma) is not Tensor:
+            _refuse_dtensor("gamma", gamma)
         if gamma.dim() != 0:
             raise ValueError(
                 f"gamma must be a float or a 0-d tensor, got shape {list(gamma.shape)}"
@@ -70,10 +71,10 @@ def check_splits(
     x: Tensor, split_weight: Tensor, split_bias: Tensor | None, gamma: float | Tensor
 ) -> None:
     """Check the types, dtypes, devices and shapes of the arguments that route a row."""
-    _check_tensor("x", x, x)
-    _check_tensor("split_weight", split_weight, x)
+    _check_tensor("x", x)
+    _check_weight("split_weight", split_weight, x)
     if split_bias is not None:
-        _check_tensor("split_bias", split_bias, x)
+        _check_weight("split_bias", split_bias, x)
     check_gamma(gamma, x.device)
     # torch.jit.trace turns sizes into tensors. The operator checks them when the trace is run.
     if not torch.jit.is_tracing():
@@ -82,7 +83,7 @@ def check_splits(
 
 def check_leaves(x: Tensor, split_weight: Tensor, leaf_weight: Tensor) -> None:
     """Check `leaf_weight` against arguments that have passed `check_splits`."""
-    _check_tensor("leaf_weight", leaf_weight, x)
+    _check_weight("leaf_weight", leaf_weight, x)
     if not torch.jit.is_tracing():
         check_leaf_shape(split_weight, leaf_weight)
 
@@ -124,15 +125,25 @@ def check_leaf_shape(split_weight: Tensor, leaf_weight: Tensor) -> None:
         )
 
 
-def check_device(name: str, tensor: Tensor, x: Tensor) -> None:
-    """Check that the tensor called `name` is on the device of x."""
-    # `is_cpu` is faster to read than `device`, which builds an object.
-    if not (tensor.is_cpu and x.is_cpu) and tensor.device != x.device:
-        raise ValueError(f"{name} must be on the device of x, {x.device}, got {tensor.device}")
-
-
-def _check_tensor(name: str, tensor: Tensor, x: Tensor) -> None:
+def _check_weight(name: str, weight: Tensor, x: Tensor) -> None:
     """Check for a dense float tensor on x's device, and in x's dtype unless autocast applies."""
+    # x has been checked, so a plain tensor that is like it needs no more.
+    if (
+        type(weight) in PLAIN_TENSOR_TYPES
+        and weight.dtype == x.dtype
+        and weight.layout == torch.strided
+        and weight.device == x.device
+    ):
+        return
+    _check_tensor(name, weight)
+    if weight.device != x.device:
+        raise wrong_device(name, weight, x)
+    if weight.dtype != x.dtype and not (is_autocast(x) and weight.dtype != torch.float64):
+        raise TypeError(f"{name} must have the dtype of x, {x.dtype}, got {weight.dtype}")
+
+
+def _check_tensor(name: str, tensor: Tensor) -> None:
+    """Check for a dense float tensor."""
     if type(tensor) not in PLAIN_TENSOR_TYPES:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
@@ -141,9 +152,6 @@ def _check_tensor(name: str, tensor: Tensor, x: Tensor) -> None:
         raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}")
     if tensor.dtype not in FLOATS:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
-    check_device(name, tensor, x)
-    if tensor.dtype != x.dtype and not (is_autocast(x) and is_autocast(tensor)):
-        raise TypeError(f"{name} must have the dtype of x, {x.dtype}, got {tensor.dtype}")
 
 
 def _refuse_dtensor(name: str, tensor: Tensor) -> None:
@@ -156,13 +164,14 @@ def _refuse_dtensor(name: str, tensor: Tensor) -> None:
 
 def is_autocast(x: Tensor) -> bool:
     """Whether autocast applies to x. As in PyTorch's own operators, it leaves float64 alone."""
-    # Reading `device.type` takes several microseconds.
-    device_type = "cpu" if x.is_cpu else x.device.type
-    return (
-        device_type != "meta"
-        and torch.is_autocast_enabled(device_type)
-        and x.dtype != torch.float64
-    )
+    return not x.is_meta and torch.is_autocast_enabled(device_type(x)) and x.dtype != torch.float64
+
+
+def device_type(x: Tensor) -> str:
+    """`x.device.type`, which is slow to read, so the usual answers are found by other means."""
+    if x.is_cpu:
+        return "cpu"
+    return "cuda" if x.is_cuda else x.device.type
 
 
 def is_capturing(tensor: Tensor) -> bool:
@@ -186,6 +195,11 @@ def is_sharded(tensor: Tensor | None) -> bool:
 
 
 # Messages.
+
+
+def wrong_device(name: str, tensor: Tensor, x: Tensor) -> ValueError:
+    """The error for a tensor called `name` that is not on the device of x."""
+    return ValueError(f"{name} must be on the device of x, {x.device}, got {tensor.device}")
 
 
 def cause_of(error: Exception) -> str:

@@ -81,11 +81,11 @@ def resolve(name: str, x: Tensor) -> str:
         A key of `BACKENDS`. "auto" becomes "triton" on a GPU where Triton runs, stays "auto" on the
         CPU, and becomes "reference" anywhere else. Other names are returned as they are.
     """
-    if name == "auto" and x.is_cpu:
-        return name
-    check_choice("backend", name, BACKENDS)
     if name == "auto":
+        if x.is_cpu:
+            return name
         return "triton" if x.is_cuda and triton_runs_on(x.device) else "reference"
+    check_choice("backend", name, BACKENDS)
     if name.startswith("cpu") and not (x.is_cpu or x.is_meta):
         raise ValueError(f"backend {name!r} needs tensors on the CPU, got x on {x.device}")
     if name.startswith("triton") and not HAS_TRITON:
@@ -115,14 +115,14 @@ def triton_runs_on(gpu: torch.device) -> bool:
     """Whether Triton can run on this GPU. If it is installed but cannot, the first call warns."""
     if not HAS_TRITON:
         return False
-    if not torch.cuda.is_available():
-        # The tensors are fake, as when a program is exported for another machine.
-        return True
     return _try_triton(gpu)
 
 
 @cache
 def _try_triton(gpu: torch.device) -> bool:
+    if not torch.cuda.is_available():
+        # The tensors are fake, as when a program is exported for another machine.
+        return True
     try:
         from .kernels.runtime import device
 
@@ -191,7 +191,7 @@ def backward(
     Returns:
         The wanted gradients, each of its input's shape, and None for the others.
     """
-    needs_grad = NeedsGrad._make(needs_grad)
+    needs_grad = NeedsGrad(*needs_grad)
     to_compute = gradients_to_compute(problem, needs_grad)
     if grad_y is None or not any(to_compute):
         return _fill_with_zeros(NO_GRADIENTS, problem, needs_grad)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ._ops import entry, fx_tracing
-from .checks import check_leaves, check_splits, is_autocast
+from .checks import check_leaves, check_splits, device_type, is_autocast
 from .problem import Problem
 from .routing import Routing
 
@@ -72,7 +72,7 @@ def tree_ensemble(
             sparse_grad=sparse_grad,
         )
 
-    output_dtype = torch.get_autocast_dtype(x.device.type) if is_autocast(x) else x.dtype
+    output_dtype = torch.get_autocast_dtype(device_type(x)) if is_autocast(x) else x.dtype
     problem = Problem(
         x,
         split_weight,

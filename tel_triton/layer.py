@@ -378,22 +378,25 @@ class TreeEnsemble(LayerState):
 
     def _steered_gamma(self, call: steering.Call | None) -> Tensor:
         """`_gamma_in_force` for a layer with a target. Given a call that trains, it moves gamma."""
+        gamma = self.gamma_value
         # A library may have rounded the buffer, which would then lose small moves.
-        is_rounded = self.gamma_value.dtype != torch.float64
-        if is_rounded and call is not None and gamma_history.is_eager(self.gamma_value):
-            self._place_buffers(self.gamma_value)
-        return self._undo_rounding(steering.gamma_for_call(self.gamma_value, call))
+        if gamma.dtype != torch.float64 and call is not None and gamma_history.is_eager(gamma):
+            self._place_buffers(gamma)
+            gamma = self.gamma_value
+        return self._undo_rounding(steering.gamma_for_call(gamma, call))
 
     def _has_frozen_splits(self) -> bool:
         """Whether no parameter behind the splits needs a gradient."""
         if self._has_plain_splits():
             # This is many times faster than `split_parameters`.
-            splits = [self.split_weight, self.split_bias]
+            splits = [self._parameters["split_weight"], self._parameters["split_bias"]]
         else:
             splits = list(self.split_parameters())
+        for parameter in splits:
+            if parameter is not None and parameter.requires_grad:
+                return False
         # If there are none, a wrapper such as FSDP1 has replaced them by plain tensors.
-        is_trained = any(each is not None and each.requires_grad for each in splits)
-        return len(splits) > 0 and not is_trained
+        return len(splits) > 0
 
     def _adapt_to_raw_rows(self, splits: dict[str, Any]) -> None:
         """If the splits were placed on raw rows, keep their group's steps from undoing that."""

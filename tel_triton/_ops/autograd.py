@@ -22,6 +22,9 @@ from .torch_internals import is_batched_gradient, is_in_dispatch_mode, is_in_fun
 _INPUT_NAMES = NeedsGrad._fields
 _INPUT_COUNT = len(_INPUT_NAMES)
 
+# A `Problem` has those four, then gamma, and then its options, which are not tensors.
+_TENSOR_COUNT = _INPUT_COUNT + 1
+
 # An operator's arguments start with the fields of a `Problem`.
 _PROBLEM_COUNT = len(Problem._fields)
 
@@ -74,7 +77,7 @@ class EagerTreeEnsemble(torch.autograd.Function):
             return _first_derivative(ctx, grad_y, operator)
 
         problem, saved = _restore(ctx)
-        needs_grad = NeedsGrad(*ctx.needs_input_grad[:_INPUT_COUNT])
+        needs_grad = ctx.needs_input_grad[:_INPUT_COUNT]
         gradients = operators.checked_backward(
             problem, ctx.backend, saved, grad_y, needs_grad, ctx.is_sparse
         )
@@ -107,29 +110,15 @@ class SparseGradInMode(EagerTreeEnsemble):
 def _save(ctx: Any, problem: Problem, saved: SavedTensors) -> None:
     """Save a problem and some more tensors. The first of those takes the place of its gamma."""
     ctx.save_for_backward(*problem.inputs, *saved)
-    ctx.routing = problem.routing
-    ctx.sum_trees = problem.sum_trees
-    ctx.output_dtype = problem.output_dtype
+    ctx.options = problem[_TENSOR_COUNT:]
 
 
 def _restore(ctx: Any) -> tuple[Problem, SavedTensors]:
     """The problem and the tensors that were given to `_save`."""
     # This is read only once, since activation checkpointing refuses a second reading.
     tensors = ctx.saved_tensors
-    x, split_weight, leaf_weight, split_bias = tensors[:_INPUT_COUNT]
-    saved = tensors[_INPUT_COUNT:]
-    gamma = saved[0]
-    problem = Problem(
-        x,
-        split_weight,
-        leaf_weight,
-        split_bias,
-        gamma,
-        ctx.routing,
-        ctx.sum_trees,
-        ctx.output_dtype,
-    )
-    return problem, saved
+    problem = Problem(*tensors[:_TENSOR_COUNT], *ctx.options)
+    return problem, tensors[_INPUT_COUNT:]
 
 
 def _problem_in(arguments: Sequence[Any]) -> Problem:

@@ -82,24 +82,31 @@ def tree_ensemble(problem: Problem, backend: str, sparse_grad: bool = False) -> 
         y, _gamma, _tape = TransformableForward.apply(*arguments, resolved, operators.NO_TAPE)
         return y
 
-    # This is `problem.inputs`, without the cost of a Python call in every eager step.
-    inputs = (problem.x, problem.split_weight, problem.leaf_weight, problem.split_bias)
-    requires_grad = False
-    needs_operator = is_traced or is_in_dispatch_mode()
-    for tensor in inputs:
-        if tensor is not None:
-            requires_grad = requires_grad or tensor.requires_grad
-            # A Parameter is never a wrapper, so testing its type saves a call.
-            if type(tensor) is not Parameter and not needs_operator:
-                needs_operator = is_wrapper(tensor)
+    requires_grad = problem.x.requires_grad or _trains_a_weight(problem)
     has_backward = requires_grad and torch.is_grad_enabled()
-
-    if needs_operator:
+    if is_traced or is_in_dispatch_mode() or _has_a_wrapper(problem):
         return _through_operator(problem, resolved, has_backward)
     if has_backward:
-        return _apply_eager_forward(*inputs, problem, resolved, False)
+        return _apply_eager_forward(*problem.inputs, problem, resolved, False)
     y, _saved = dispatch.forward(problem, resolved, False)
     return y
+
+
+def _trains_a_weight(problem: Problem) -> bool:
+    return (
+        problem.split_weight.requires_grad
+        or problem.leaf_weight.requires_grad
+        or (problem.split_bias is not None and problem.split_bias.requires_grad)
+    )
+
+
+def _has_a_wrapper(problem: Problem) -> bool:
+    """Whether only an operator can get at the data of one of the inputs."""
+    for weight in (problem.split_weight, problem.leaf_weight, problem.split_bias):
+        # A Parameter is never a wrapper, so testing its type saves a call.
+        if type(weight) is not Parameter and weight is not None and is_wrapper(weight):
+            return True
+    return is_wrapper(problem.x)
 
 
 def _through_operator(problem: Problem, backend: str, has_backward: bool) -> Tensor:
@@ -117,12 +124,7 @@ def _can_give_sparse_gradients(problem: Problem) -> bool:
     """
     if not torch.is_grad_enabled() or is_exporting() or torch.jit.is_tracing() or is_transformed():
         return False
-    trains_a_weight = (
-        problem.split_weight.requires_grad
-        or problem.leaf_weight.requires_grad
-        or (problem.split_bias is not None and problem.split_bias.requires_grad)
-    )
-    return trains_a_weight and not problem.x.is_meta
+    return _trains_a_weight(problem) and not problem.x.is_meta
 
 
 def _with_sparse_gradients(problem: Problem, backend: str) -> Tensor:

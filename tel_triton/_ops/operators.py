@@ -9,6 +9,7 @@ Exported programs hold the operators' names and schemas, so those of the forward
 stored format and must never change.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor
 
 from .. import dispatch, kernels
-from ..checks import check_device, check_gamma, check_leaf_shape, check_split_shapes
+from ..checks import check_gamma, check_leaf_shape, check_split_shapes, wrong_device
 from ..problem import Gradients, NeedsGrad, Problem, SavedTensors, sum_dtype
 from ..routing import ROUTINGS_BY_CODE, Routing
 from ..source_hash import hash_folder
@@ -238,7 +239,7 @@ def sparse_backward_body(*arguments: Any) -> Gradients:
         x, split_weight, leaf_weight, split_bias, gamma, Routing.named(routing), sum_trees, dtype
     )
     saved = () if tape is None else (gamma, tape)
-    return checked_backward(problem, backend, saved, grad_y, NeedsGrad(*needs_grad), is_sparse=True)
+    return checked_backward(problem, backend, saved, grad_y, needs_grad, is_sparse=True)
 
 
 def checked_backward(
@@ -246,7 +247,7 @@ def checked_backward(
     backend: str,
     saved: SavedTensors,
     grad_y: Tensor,
-    needs_grad: NeedsGrad,
+    needs_grad: Sequence[bool],
     is_sparse: bool = False,
 ) -> Gradients:
     """Run a backend's backward pass, after the checks that all three ways in need.
@@ -261,9 +262,11 @@ def checked_backward(
     dispatch.check_resolved(backend, problem.x)
     _check_devices(problem, grad_y, tape)
 
-    run = sparse_grad.backward if is_sparse else dispatch.backward
     # A lazy zero has no memory for a kernel to read.
-    return run(problem, backend, saved, None if is_lazy_zero(grad_y) else grad_y, needs_grad)
+    readable = None if is_lazy_zero(grad_y) else grad_y
+    if is_sparse:
+        return sparse_grad.backward(problem, backend, saved, readable, NeedsGrad(*needs_grad))
+    return dispatch.backward(problem, backend, saved, readable, needs_grad)
 
 
 def _check_devices(
@@ -271,15 +274,18 @@ def _check_devices(
 ) -> None:
     """A kernel may be given only a tensor's address, which it would read as if on x's device."""
     x = problem.x
-    check_gamma(problem.gamma, x.device)
-    check_device("split_weight", problem.split_weight, x)
-    check_device("leaf_weight", problem.leaf_weight, x)
-    if problem.split_bias is not None:
-        check_device("split_bias", problem.split_bias, x)
-    if grad_y is not None:
-        check_device("grad_y", grad_y, x)
-    if tape is not None:
-        check_device("tape", tape, x)
+    device = x.device
+    check_gamma(problem.gamma, device)
+    if problem.split_weight.device != device:
+        raise wrong_device("split_weight", problem.split_weight, x)
+    if problem.leaf_weight.device != device:
+        raise wrong_device("leaf_weight", problem.leaf_weight, x)
+    if problem.split_bias is not None and problem.split_bias.device != device:
+        raise wrong_device("split_bias", problem.split_bias, x)
+    if grad_y is not None and grad_y.device != device:
+        raise wrong_device("grad_y", grad_y, x)
+    if tape is not None and tape.device != device:
+        raise wrong_device("tape", tape, x)
 
 
 # Registration.

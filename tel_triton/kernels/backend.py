@@ -4,7 +4,7 @@
 first serve a kind of layer, `guard` checks their results.
 """
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from .choice import TWO_TIER_DEPTH, choose, symbolic_tape_bytes
 from .guard import Verdict
 from .passes import Algorithms
 from .runtime import replay
-from .runtime.device import launch_context, on_device_of
+from .runtime.device import on_device_of
 from .runtime.jit import settle_hashes
 from .runtime.job import Job
 from .sparse import sparse_grad
@@ -68,7 +68,7 @@ def backward(
     tape = saved[1] if saved else None
     with on_device_of(problem.x, name):
         algorithms, _ = choose(_backward_job(problem, tape), name)
-        return Gradients._make(_run(algorithms, problem, tape, grad_y, needs_grad))
+        return Gradients(*_run(algorithms, problem, tape, grad_y, needs_grad))
 
 
 def sparse_backward(
@@ -123,11 +123,9 @@ def _prefers_dense_gradients(problem: Problem, tape: Tensor | None, tape_bytes: 
 
 def _backward_job(problem: Problem, tape: Tensor | None) -> Job:
     """Return backward's job. It keeps the tape's precision, even if PyTorch's setting has moved."""
-    job = Job.of(problem, is_backward=True)
     tape_bytes = 0 if tape is None else tape.numel()
-    if tape_bytes == 0:
-        return job
-    return job._replace(allows_tf32=tape_size.was_written_under_tf32(tape_bytes))
+    allows_tf32 = tape_size.was_written_under_tf32(tape_bytes) if tape_bytes else None
+    return Job.of(problem, is_backward=True, allows_tf32=allows_tf32)
 
 
 def _run(
@@ -152,7 +150,13 @@ def _run(
         fallback = Algorithms(algorithms.dense.sparse_beside, None)
         return passes.run(fallback, problem, None, grad_y, needs_grad)
 
-    if problem.x.is_meta or not algorithms.is_replayable:
+    x, split_weight, leaf_weight, split_bias, gamma, _, _, _ = problem
+    if x.is_meta or not _is_replayable(algorithms):
         return run_pass()
-    key = (algorithms, needs_grad, launch_context())
-    return replay.run(key, (*problem.inputs, problem.gamma, grad_y, tape), run_pass)
+    given = (x, split_weight, leaf_weight, split_bias, gamma, grad_y, tape)
+    return replay.run((algorithms, needs_grad), given, run_pass)
+
+
+@lru_cache(maxsize=1024)
+def _is_replayable(algorithms: Algorithms) -> bool:
+    return algorithms.is_replayable

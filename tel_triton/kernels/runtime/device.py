@@ -4,14 +4,16 @@ The driver is asked, and not PyTorch, so that the same code serves a real GPU, a
 compiling for a GPU that is not there. In Triton's interpreter there is no driver at all.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton import knobs
 
 
 @triton.jit
@@ -96,13 +98,24 @@ def current_gpu() -> Gpu:
     return STAND_IN if context is None else _describe(*context)
 
 
-def current_stream() -> int | None:
-    """Return the handle of the stream that a launch would run on, or None with no driver."""
+def stream_getter() -> Callable[[], int | None]:
+    """Return a function that gives the handle of this device's stream at the time of its call.
+
+    With no driver, the function gives None.
+    """
     context = launch_context()
     if context is None:
-        return None
+        return lambda: None
     driver, device_index = context
-    return driver.get_current_stream(device_index)
+    return partial(driver.get_current_stream, device_index)
+
+
+def has_launch_hooks() -> bool:
+    """Return whether a profiler, such as Proton, has asked to be told of each launch."""
+    # Each is a chain that lists its hooks, unless a function or None has been put in its place.
+    on_enter = knobs.runtime.launch_enter_hook
+    on_exit = knobs.runtime.launch_exit_hook
+    return bool(getattr(on_enter, "calls", on_enter) or getattr(on_exit, "calls", on_exit))
 
 
 def load_a_kernel() -> None:

@@ -98,8 +98,14 @@ class Job(NamedTuple):
     narrowing: int = 0
 
     @staticmethod
-    def of(problem: Problem, is_backward: bool = False) -> "Job":
-        """Return the job of one pass, on the current GPU and with PyTorch's current switches."""
+    def of(problem: Problem, is_backward: bool = False, allows_tf32: bool | None = None) -> "Job":
+        """Return the job of one pass, on the current GPU and with PyTorch's current switches.
+
+        Args:
+            problem: The inputs.
+            is_backward: Whether it is a backward pass.
+            allows_tf32: If it is not None, this takes the place of PyTorch's switch.
+        """
         gpu = current_gpu()
         bias = problem.split_bias
         # Every eager call comes here, and positional arguments are the fastest.
@@ -110,7 +116,8 @@ class Job(NamedTuple):
             None if bias is None else bias.dtype,
             problem.output_dtype,
         )
-        allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        if allows_tf32 is None:
+            allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         is_deterministic = is_backward and torch.are_deterministic_algorithms_enabled()
         return Job(
             problem.shape,

@@ -10,13 +10,21 @@ Every kernel is launched through `launch`, which is how a pass can be recorded.
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import repeat
+from math import gcd
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
 
 from .compiler import NO_CHOICES, Call, Choices, choose, gpu_options
-from .script import Launch, Results, Script
+from .script import Launch, Picker, Results, Script, picker
+
+# Triton compiles a kernel for whether each pointer is a multiple of this many bytes.
+POINTER_ALIGNMENT = 16
+
+_dtype_of = attrgetter("dtype")
 
 # While `run` records a pass, its launches so far.
 _recorded: ContextVar[list[Launch] | None] = ContextVar("recorded", default=None)
@@ -69,19 +77,21 @@ def run(key: Hashable, given: Sequence[Any], work: Callable[[], Results]) -> Res
 
     Args:
         key: All that the work depends on, besides what is given.
-        given: The work's tensors and numbers, any of which may be None. The first is a tensor, on
-            the device of the results. The last is the tape, and the work may take views of no
-            other.
+        given: The work's tensors and numbers, any of which may be None. The tensors are
+            contiguous, and on the current device. The first value is a tensor. The last is the
+            tape, and the work may take views of no other.
         work: A pass that only allocates tensors and calls `launch`.
     """
-    # Triton compiles a kernel for each pointer's dtype and alignment, and for which are None.
-    signature = [
-        (value.dtype, value.data_ptr() % 16) if isinstance(value, Tensor) else value is None
-        for value in given
-    ]
-    history = _history(key, *signature)
+    pick_tensors = _tensor_picker(*map(type, given))
+    tensors = pick_tensors(given)
+    addresses = list(map(Tensor.data_ptr, tensors))
+    # Triton compiles a kernel for each device, for which values are tensors or None, and for each
+    # tensor's dtype and alignment.
+    dtypes = map(_dtype_of, tensors)
+    alignments = map(gcd, addresses, repeat(POINTER_ALIGNMENT))
+    history = _history(key, given[0].device, pick_tensors, *dtypes, *alignments)
     if history.script is not None:
-        return history.script(given)
+        return history.script(given, tensors, addresses)
 
     if not history.has_run or _has_duplicates(given):
         history.has_run = True
@@ -108,6 +118,12 @@ class _History:
 @lru_cache(maxsize=1024)
 def _history(*key: Hashable) -> _History:
     return _History()
+
+
+@cache
+def _tensor_picker(*types: type) -> Picker:
+    """Return what picks the tensors from values of these types. No other types get this object."""
+    return picker([index for index, each in enumerate(types) if issubclass(each, Tensor)])
 
 
 def _has_duplicates(given: Sequence[Any]) -> bool:

@@ -2,7 +2,8 @@
 
 import gc
 import weakref
-from unittest.mock import MagicMock
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,8 +16,10 @@ from tel_triton.routing import LOGISTIC
 
 pytest.importorskip("triton")
 
+import triton
+
 from tel_triton.kernels import passes
-from tel_triton.kernels.runtime import script
+from tel_triton.kernels.runtime import device, replay, script
 
 
 @pytest.mark.kernels
@@ -74,30 +77,137 @@ def test_recording_a_pass_keeps_no_tensor():
         gc.enable()
 
 
-def test_on_a_gpu_a_script_passes_addresses(monkeypatch):
-    def new_given():
-        """Return x, gamma, no grad_y and a tape. Neither tensor is at the start of its storage."""
-        x = torch.empty(9)[1:]
-        gamma = 0.5 + torch.rand(()).item()
-        tape = torch.empty(80, dtype=torch.uint8)[16:]
-        return x, gamma, None, tape
+# As on a GPU. Triton's own class of compiled kernel is used, with a mock for its launcher.
 
-    given = new_given()
-    x, gamma, _, tape = given
-    y = torch.empty(4, 2)
-    scratch = torch.empty(6)
-    kernel = MagicMock()
-    # Each view here starts 8 bytes into its tensor.
-    arguments = [x, gamma, tape.view(torch.int16)[4:], (y[1:], None), scratch, scratch[2:], 7]
-    recorded = script.Script([script.Launch(kernel, (1, 1, 1), arguments)], given, [y])
+GRID = (3, 1, 1)
+# A launcher takes the grid, the stream, the function and its metadata, then three arguments for
+# the hooks, and then the kernel's.
+STREAM = 3
+HOOKS = slice(6, 9)
+OWN_ARGUMENTS = slice(9, None)
 
+
+class LoadedKernel(triton.compiler.CompiledKernel):
+    def __init__(self):
+        self.name = "loaded"
+        self.src = None
+        self.module = object()
+        self.function = 0xF00
+        self.packed_metadata = (4, 1, 0)
+        self._run = Mock()
+
+    def __del__(self):
+        """There is no module to unload."""
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A driver whose launches take addresses, and whose current stream is `gpu.stream`."""
+    driver = SimpleNamespace(stream=11, get_current_device=lambda: 0)
+    driver.get_current_stream = lambda _device: driver.stream
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(device, "INTERPRETED", False)
     monkeypatch.setattr(script, "takes_addresses", lambda _: True)
-    given = new_given()
-    x, gamma, _, tape = given
-    (y,) = recorded(given)
+    return driver
 
-    launched = kernel[1, 1, 1].call_args.args
-    assert launched[:4] == (x.data_ptr(), gamma, tape.data_ptr() + 8, (y.data_ptr() + 8, None))
-    scratch_address, view_address, constant = launched[4:]
+
+class Pass:
+    """A pass of one launch, on x, gamma and a tape. `runs` counts the calls that are no replay."""
+
+    def __init__(self):
+        self.kernel = LoadedKernel()
+        self.runs = 0
+
+    def __call__(self, x, gamma=0.5, tape=None):
+        def work():
+            self.runs += 1
+            y = torch.empty(4, 2)
+            scratch = torch.empty(6)
+            # Each view here starts 8 bytes into its tensor.
+            on_tape = None if tape is None else tape.view(torch.int16)[4:]
+            arguments = [x, gamma, on_tape, (y[1:], None), (y,), scratch, scratch[2:], 7]
+            if (recorded := replay._recorded.get()) is not None:
+                recorded.append(script.Launch(self.kernel, GRID, arguments))
+            return None, y
+
+        return replay.run(self, (x, gamma, None, tape), work)
+
+    @property
+    def launched(self):
+        return self.kernel.run.call_args.args
+
+
+@pytest.fixture
+def recorded_pass(gpu):
+    run_pass = Pass()
+    for _ in range(2):
+        run_pass(torch.empty(8))
+    return run_pass
+
+
+def test_on_a_gpu_a_script_passes_addresses(gpu):
+    run_pass = Pass()
+    for gamma in (0.5, 1.5, 2.5):
+        # Neither tensor is at the start of its storage.
+        x = torch.empty(9)[1:]
+        tape = torch.empty(80, dtype=torch.uint8)[16:]
+        nothing, y = run_pass(x, gamma, tape)
+    assert run_pass.runs == 2
+    assert nothing is None
+
+    *first, scratch_address, view_address, constant = run_pass.launched[OWN_ARGUMENTS]
+    in_y = [(y.data_ptr() + 8, None), (y.data_ptr(),)]
+    assert first == [x.data_ptr(), 2.5, tape.data_ptr() + 8, *in_y]
     assert view_address - scratch_address == 8
     assert constant == 7
+
+
+def test_a_script_calls_the_launcher_as_triton_does_but_for_the_hooks(recorded_pass):
+    recorded_pass(torch.empty(8))
+    ours = list(recorded_pass.launched)
+    assert ours[HOOKS] == [None] * 3
+
+    recorded_pass.kernel[GRID](*ours[OWN_ARGUMENTS])
+    tritons = list(recorded_pass.launched)
+    del ours[HOOKS], tritons[HOOKS]
+    assert ours == tritons
+
+
+def test_a_script_launches_on_the_stream_that_is_current(gpu, recorded_pass):
+    gpu.stream = 12
+    recorded_pass(torch.empty(8))
+    assert recorded_pass.launched[STREAM] == 12
+
+
+@pytest.mark.parametrize("name", ["launch_enter_hook", "launch_exit_hook"])
+@pytest.mark.parametrize("is_chained", [True, False])
+def test_a_hook_that_is_added_after_the_recording_reaches_the_launcher(
+    recorded_pass, name, is_chained, monkeypatch
+):
+    hook = print
+    if is_chained:
+        hook = triton.knobs.HookChain()
+        hook.add(print)
+    monkeypatch.setattr(triton.knobs.runtime, name, hook)
+    recorded_pass(torch.empty(8))
+    metadata, *hooks = recorded_pass.launched[HOOKS]
+    assert metadata.get()["name"] == "loaded"
+    assert hook in hooks
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"x": torch.empty(9)[1:]},
+        {"x": torch.empty(8, dtype=torch.float16)},
+        {"x": torch.empty(8, device="meta")},
+        {"gamma": torch.ones(())},
+        {"tape": torch.empty(64, dtype=torch.uint8)},
+    ],
+    ids=["alignment", "dtype", "device", "tensor for a number", "tensor for None"],
+)
+def test_what_triton_compiles_anew_for_is_not_replayed(recorded_pass, change):
+    recorded_pass(torch.empty(8))
+    assert recorded_pass.runs == 2
+    recorded_pass(**{"x": torch.empty(8), **change})
+    assert recorded_pass.runs == 3
