@@ -1,8 +1,8 @@
-"""Time the backends against the dense baseline on random weights, and add to OUT/suite.csv.
+"""Time the backends against the baselines on random weights, and add to OUT/suite.csv.
 
 The suite has four parts:
-    targets    the automatic backend beside the compiled baseline, forward and backward
-    backends   every step, on every backend and both baselines
+    targets    the automatic backend beside compiled dense PyTorch and the MLP, forward and backward
+    backends   every step, on every backend and baseline
     map        the sparse algorithm against the dense one, over depth and gamma
     scaling    time and memory at ten times the rows, the trees and the features
 """
@@ -20,7 +20,15 @@ from tqdm import tqdm
 from tel_triton.bench import measure
 from tel_triton.bench.cli.errors import reporting
 from tel_triton.bench.cli.options import available_bytes, check_memory
-from tel_triton.bench.methods import BASELINES, PRECISIONS, STEPS, Case, precision
+from tel_triton.bench.methods import (
+    BASELINES,
+    DENSE_BASELINES,
+    MLP,
+    PRECISIONS,
+    STEPS,
+    Case,
+    precision,
+)
 from tel_triton.bench.results import Row
 from tel_triton.dispatch import BACKENDS
 
@@ -81,7 +89,7 @@ def plan_part(part: str, chosen: list[Workload], platform: Platform) -> Plan:
     """Plan one of `PARTS`. Any `chosen` workloads replace those that it would start from."""
     backends = [platform.automatic, *platform.algorithms]
     if part == "targets":
-        methods = [platform.automatic, "dense_compiled"]
+        methods = [platform.automatic, "dense_compiled", MLP]
         return Plan(chosen or platform.workloads, methods, ["forward_backward"])
     if part == "backends":
         return Plan(chosen or platform.workloads, [*backends, *BASELINES], list(STEPS))
@@ -99,7 +107,7 @@ def for_rehearsal(plan: Plan) -> Plan:
 
     Compiling the baseline for a CPU would show nothing about a GPU.
     """
-    methods = ["dense_eager" if name in BASELINES else name for name in plan.methods]
+    methods = ["dense_eager" if name in DENSE_BASELINES else name for name in plan.methods]
     without_repeats = list(dict.fromkeys(methods))
     return Plan(plan.workloads[:WORKLOADS_IN_A_REHEARSAL], without_repeats, plan.steps)
 
@@ -191,7 +199,7 @@ def time_case(case: Case, methods: list[str], steps: list[str], seconds_each: fl
     # The floors come after all the timings, since the first one measures the device.
     rows = [case_columns | row for row in measure.measure(case, methods, steps, seconds_each)]
     for row in rows:
-        if row["status"] == "ok":
+        if row["status"] == "ok" and row["method"] != MLP:
             row |= floor.floor(case, reached, row["step"])
             row["share_of_floor"] = row["floor_ms"] / row["median_ms"]
     return rows

@@ -50,13 +50,13 @@ BASELINE_COMPILE_SECONDS = 30
 DEEPEST_BASELINE = 12
 # To trace a compiled baseline again, read it from the cache and choose its tiles.
 BASELINE_LOAD_SECONDS = 3
-# Four methods in three steps and two modes, and the training step with row-sparse gradients.
-CELLS_PER_POINT = 25
+# Five methods in three steps and two modes, and the training step with row-sparse gradients.
+CELLS_PER_POINT = 31
 # To train a layer, check it against float64 and capture the graphs.
 POINT_SECONDS = 0.8
 # The baselines from depth 10, and logistic routing from depth 14, take 5 to 160 ms a call. Each
 # gets some 50 calls.
-SLOW_CALLS_SECONDS = {"bfloat16": 15, "tf32": 29}
+SLOW_CALLS_SECONDS = {"bfloat16": 17, "tf32": 30}
 
 
 class Stage(NamedTuple):
@@ -244,7 +244,7 @@ class Planner:
         return _with_warm_up("map", self._script_command("suite", *options))
 
     def backends(self) -> list[Job]:
-        """Time every step of every backend and both baselines, on each workload."""
+        """Time every step of every backend and baseline, on each workload."""
         jobs = []
         for dtype in MAIN_DTYPES:
             for workload in self.workloads:

@@ -31,6 +31,8 @@ class Workload(NamedTuple):
             branches, as they do in trained trees.
         targets: By precision, the target for the speed-up over compiled dense PyTorch, forward
             and backward.
+        mlp_target: The target for the speed-up over an MLP with as many parameters, in any
+            precision.
         most_mb: A target for memory: the inputs and the peak together.
     """
 
@@ -43,6 +45,7 @@ class Workload(NamedTuple):
     gamma: float
     bias: float = 0.0
     targets: Mapping[str, float] = {}
+    mlp_target: float | None = None
     most_mb: float | None = None
 
     @property
@@ -82,7 +85,12 @@ class Workload(NamedTuple):
             "most_mb": self.most_mb,
             "dtype": precision,
             "target": self.targets.get(precision),
+            "mlp_target": self.mlp_target,
         }
+
+    def without_targets(self) -> "Workload":
+        """Return the same shape, for uses in which it is not judged."""
+        return self._replace(targets={}, mlp_target=None, most_mb=None)
 
     def shortened(self) -> "Workload":
         """Cut the rows and trees, so that many checks can share a GPU. The kernels are the same."""
@@ -113,14 +121,18 @@ def _cpu_workload(depth: int, gamma: float, target: float) -> Workload:
 # The targets are for an H100. "small" is judged by eager calls, and the others by CUDA graphs.
 GPU = [
     # name, rows, features, outputs, trees, depth, gamma
-    Workload("deep", 8192, 64, 8, 32, 10, 0.1, targets=_targets(tf32=50, bfloat16=30)),
-    Workload("middle", 8192, 64, 8, 32, 10, 0.91, targets=_targets(tf32=30, bfloat16=18)),
-    Workload("many-trees", 8192, 64, 8, 256, 6, 1, targets=_targets(tf32=7, bfloat16=5)),
-    Workload("all-soft", 8192, 64, 8, 32, 8, 100, targets=_targets(tf32=7, bfloat16=5)),
-    Workload("head", 4096, 1024, 100, 32, 6, 1, targets=_targets(tf32=2.5, bfloat16=1.1)),
-    Workload("uneven", 8192, 100, 10, 32, 9, 1.2, bias=1, targets=_targets(tf32=10, bfloat16=6)),
+    Workload("deep", 8192, 64, 8, 32, 10, 0.1, targets=_targets(tf32=70, bfloat16=40)),
+    Workload("middle", 8192, 64, 8, 32, 10, 0.91, targets=_targets(tf32=25, bfloat16=20)),
+    Workload("many-trees", 8192, 64, 8, 256, 6, 1, targets=_targets(tf32=7, bfloat16=7)),
+    Workload("all-soft", 8192, 64, 8, 32, 8, 100, targets=_targets(tf32=7, bfloat16=6)),
+    Workload("head", 4096, 1024, 100, 32, 6, 1, targets=_targets(tf32=1.2, bfloat16=1.7)),
+    Workload("uneven", 8192, 100, 10, 32, 9, 1.2, bias=1, targets=_targets(tf32=12, bfloat16=8)),
     Workload("very-deep", 4096, 64, 8, 16, 14, 0.1, targets=_targets(tf32=300, bfloat16=110)),
-    Workload("transformer", 16384, 1024, 1024, 1, 12, 0.1, targets=_targets(tf32=30, bfloat16=7)),
+    Workload("transformer", 16384, 1024, 1024, 1, 12, 0.1, targets=_targets(tf32=15, bfloat16=10)),
+    Workload("soft-14", 4096, 64, 8, 16, 14, 0.6, targets=_targets(tf32=50, bfloat16=25)),
+    Workload("soft-16", 4096, 32, 8, 4, 16, 0.52),
+    Workload("ffn", 8192, 256, 256, 8, 8, 0.95, mlp_target=0.5),
+    Workload("ffn-deep", 8192, 768, 768, 2, 12, 0.585, mlp_target=1.5),
     Workload("small", 256, 32, 4, 10, 4, 1, targets=_targets(tf32=2, bfloat16=2)),
     Workload("depth-20", 4096, 32, 8, 4, 20, 0.1, most_mb=2000),
 ]
@@ -156,13 +168,13 @@ def find(text: str, table: list[Workload]) -> Workload:
 
 def sparsity_map(base: Workload) -> list[Workload]:
     """Return the *map*: the base's sizes at each depth and gamma of a grid, with no targets."""
-    base = base._replace(name="map", targets={}, most_mb=None)
+    base = base.without_targets()._replace(name="map")
     return [base._replace(depth=depth, gamma=gamma) for depth in MAP_DEPTHS for gamma in MAP_GAMMAS]
 
 
 def tenfold(base: Workload) -> list[Workload]:
     """Return the base, and the base with ten times its rows, trees or features, with no targets."""
-    base = base._replace(targets={}, most_mb=None)
+    base = base.without_targets()
     return [
         base._replace(name=f"{base.name}: 1"),
         base._replace(name=f"{base.name}: 10 B", rows=10 * base.rows),

@@ -9,6 +9,7 @@ ones. Its columns are:
     leaves                                        how many a row reaches in a tree, on average
     graph_ms, graph_dense_ms, graph_speed_up      replays of a CUDA graph
     eager_ms, eager_dense_ms, eager_speed_up      calls from Python
+    graph_mlp_speed_up, eager_mlp_speed_up        over an MLP with as many parameters
     peak_mb, dense_peak_mb                        the peak memory of an eager call
     status, dense_status                          why a time is missing, where one is
     commit                                        the code that was timed
@@ -21,7 +22,7 @@ import numpy as np
 import pandas as pd
 
 from tel_triton.bench import results
-from tel_triton.bench.methods import BASELINES, VARIANTS
+from tel_triton.bench.methods import BASELINES, DENSE_BASELINES, MLP, VARIANTS
 from tel_triton.bench.results import Row
 
 # In the order in which they are shown.
@@ -150,13 +151,15 @@ def _compare_case(cells: pd.DataFrame) -> Row:
     # A method that could not be timed at all has one line, with no step.
     cells = cells[(cells.step == "forward_backward") | cells.step.isna()]
     layer = cells[~cells.method.isin((*BASELINES, *VARIANTS))]
-    dense = cells[cells.method.isin(BASELINES)]
+    dense = cells[cells.method.isin(DENSE_BASELINES)]
+    mlp = cells[cells.method == MLP]
     case = cells.iloc[0][SHAPE].to_dict()
     case["leaves"] = layer.leaves.max()
     for mode in MODES:
         case[f"{mode}_ms"] = _fastest(layer, mode).median_ms
         case[f"{mode}_dense_ms"] = _fastest(dense, mode).median_ms
         case[f"{mode}_speed_up"] = case[f"{mode}_dense_ms"] / case[f"{mode}_ms"]
+        case[f"{mode}_mlp_speed_up"] = _fastest(mlp, mode).median_ms / case[f"{mode}_ms"]
     # A graph's figure is its whole pool, which PyTorch rounds up to blocks of 2 MB or more.
     case["peak_mb"] = _fastest(layer, "eager").peak_mb
     case["dense_peak_mb"] = _fastest(dense, "eager").peak_mb

@@ -186,12 +186,17 @@ def _benchmarks_section(folder: Path) -> str:
 
 
 def _table(shown: Comparison, cases: pd.DataFrame, has_names: bool) -> str:
+    mlp_columns = [f"{mode}_mlp_speed_up" for mode in shown.modes]
+    has_mlp = cases[mlp_columns].notna().any(axis=None)
     lines = []
     for _, case in cases.iterrows():
         line: Row = {"Shape": f"{trees_in_words(case)}<br>{sizes_in_words(case)}"}
         line["Leaves reached"] = _number(case.leaves, missing="")
         for mode in shown.modes:
             line[MODE_HEADINGS[mode]] = _times(case, mode)
+        if has_mlp:
+            heading = f"Speed-up over an MLP:<br>{', '.join(shown.modes)}"
+            line[heading] = ", ".join(map(speed_up_in_words, case[mlp_columns].dropna()))
         line["Peak memory, MB"] = _pair(case, "peak_mb", "dense_peak_mb")
         if has_names:
             line["Workload"] = f"`{case.workload}`"

@@ -13,8 +13,10 @@ DENSE_BACKENDS = ["triton_dense", "cpu_dense"]
 
 # The columns that tell one case from another.
 CASE = ["workload", "dtype", "depth", "gamma"]
+# For each column that may hold a case's target, how the target is shown.
+TARGET_FORMS = {"target": "{:g}×", "mlp_target": "{:g}× the MLP", "most_mb": "{:g} MB"}
 # A file may lack these, as it does if nothing was timed.
-OPTIONAL_COLUMNS = ("target", "most_mb", "leaves", "inputs_mb", "peak_mb", "share_of_floor")
+OPTIONAL_COLUMNS = (*TARGET_FORMS, "leaves", "inputs_mb", "peak_mb", "share_of_floor")
 TARGETS_HEADINGS = {
     "workload": "workload",
     "dtype": "dtype",
@@ -22,6 +24,8 @@ TARGETS_HEADINGS = {
     "median_ms": "ms",
     "baseline_ms": "baseline, ms",
     "speed_up": "speed-up",
+    "mlp_ms": "MLP, ms",
+    "mlp_speed_up": "speed-up over it",
     "target": "target",
     "verdict": "verdict",
     "over_best": "over the best backend",
@@ -77,19 +81,19 @@ def targets_table(rows: pd.DataFrame) -> pd.DataFrame:
     # The targets come from the rows themselves, since the table is empty where nothing was timed.
     cases = rows.drop_duplicates(CASE).reset_index()
 
-    # A case has a target for speed, or one for memory, or none. A margin of 1 just meets it.
+    # A case has at most one of the three kinds of target. A margin of 1 just meets it.
     speed_margin = table.speed_up / cases.target
+    mlp_margin = table.mlp_speed_up / cases.mlp_target
     memory_margin = cases.most_mb / (table.inputs_mb + table.peak_mb)
-    margin = speed_margin.fillna(memory_margin)
+    margin = speed_margin.fillna(mlp_margin).fillna(memory_margin)
     verdict = pd.Series(np.select([margin >= 1, margin < 1], ["met", "missed"], "not measured"))
 
-    speed_target = cases.target.map("{:g}×".format)
-    memory_target = cases.most_mb.map("{:g} MB".format)
-    target = speed_target.where(cases.target.notna(), memory_target)
+    target = pd.Series(None, cases.index, dtype=object)
+    for column, form in TARGET_FORMS.items():
+        target = target.where(cases[column].isna(), cases[column].map(form.format))
 
-    has_target = cases.target.notna() | cases.most_mb.notna()
-    table["target"] = target.where(has_target)
-    table["verdict"] = verdict.where(has_target & (cases.device != rehearsal.LABEL))
+    table["target"] = target
+    table["verdict"] = verdict.where(target.notna() & (cases.device != rehearsal.LABEL))
     shown = table[list(TARGETS_HEADINGS)].rename(columns=TARGETS_HEADINGS)
     return shown.dropna(axis=1, how="all")
 

@@ -1,9 +1,9 @@
-"""Benchmarks of the layer against dense PyTorch.
+"""Benchmarks of the layer against dense PyTorch and an MLP.
 
 The command `tel-triton speed`, the scripts in the repository's top-level kernels/ folder and the
 experiments all measure with this package.
 
-    baseline       the dense PyTorch implementation that the layer is compared with
+    baseline       the dense PyTorch and the MLP that the layer is compared with
     methods        what can be timed, and on which tensors
     accuracy       the comparison with float64 that comes before any timing
     timing         the time and peak memory of a call, eager or in a CUDA graph

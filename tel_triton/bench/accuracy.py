@@ -74,7 +74,7 @@ def _run_reference(method: Method, rows: slice, tensors: Sequence[Tensor]) -> li
     ]
     y = tree_ensemble(*inputs, gamma=method.case.gamma, routing=method.routing, backend="reference")
     gradients = list(torch.autograd.grad(y, inputs, method.grad_y[rows].to(y)))
-    if method.is_baseline:
+    if method.is_dense_baseline:
         gradients = baseline.arrange(*gradients)
     return [y.detach(), *gradients]
 

@@ -1,15 +1,18 @@
-"""The baseline: the fastest dense PyTorch that we could write.
+"""The baselines: the same trees in dense PyTorch, and an MLP with as many parameters.
 
-One matrix product gives every logit, each level takes one multiplication and one concatenation,
-and one matrix product adds up the leaves. The weights are stored level by level, so that a level
-of all the trees is contiguous. They are put in that order before the timing starts.
+`dense` is the fastest dense PyTorch that we could write. One matrix product gives every logit, each
+level takes one multiplication and one concatenation, and one matrix product adds up the leaves. The
+weights are stored level by level, so that a level of all the trees is contiguous. They are put in
+that order before the timing starts. Under torch.compile, this took 8% to 22% less time on a CPU
+than the same steps in the layer's own layout.
 
-Under torch.compile, this took 8% to 22% less time on a CPU than the same steps in the layer's own
-layout.
+`mlp` is another function of the rows. It is what a network would otherwise have in the layer's
+place.
 """
 
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu, linear
 
 
 def arrange(
@@ -80,6 +83,30 @@ def dense(
         left = probability * left_share
         probability = torch.cat([left, probability - left])
     return probability.T @ leaf_weight
+
+
+def draw_mlp_weights(x: Tensor, leaf_weight: Tensor) -> list[Tensor]:
+    """Draw the weights that `mlp` takes, with a hidden unit for each leaf of each tree.
+
+    A unit has as many weights as a split and a leaf together. A unit for each split would match the
+    trees' parameters more closely, but such an odd width would slow the matrix products.
+
+    Args:
+        x: [rows, features]. The weights get its device and dtype.
+        leaf_weight: [trees, leaves, outputs].
+    """
+    features = x.shape[1]
+    trees, leaves, outputs = leaf_weight.shape
+    units = trees * leaves
+    generator = torch.Generator(x.device).manual_seed(0)
+    hidden_weight = x.new_empty(units, features).normal_(std=features**-0.5, generator=generator)
+    output_weight = x.new_empty(outputs, units).normal_(std=units**-0.5, generator=generator)
+    return [hidden_weight, output_weight, x.new_zeros(units)]
+
+
+def mlp(x: Tensor, hidden_weight: Tensor, output_weight: Tensor, hidden_bias: Tensor) -> Tensor:
+    """Apply one hidden layer of GELUs. Like the trees, it adds no bias to the outputs."""
+    return linear(gelu(linear(x, hidden_weight, hidden_bias)), output_weight)
 
 
 def _reorder_nodes(tensor: Tensor, order: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ cell gets one row of results:
     status                    "ok", or why there is no time: "inaccurate", "too slow",
                               "too large", or "failed", with the exception in `reason`
     first_call_s              the first forward and backward pass, which includes compiling
-    error                     the worst relative error against float64
+    error                     the worst relative error against float64, for all but the MLP
     peak_mb                   an eager call's peak memory, or the size of a graph's pool
     q1_ms, median_ms, q3_ms   the quartiles of the time
 """
@@ -23,7 +23,7 @@ import torch
 from . import timing
 from .accuracy import compare_with_float64
 from .cli.errors import is_out_of_memory
-from .methods import BASELINES, Case, Method
+from .methods import BASELINES, DENSE_BASELINES, MLP, Case, Method
 from .results import Row
 
 MOST_REASON_CHARACTERS = 300
@@ -58,6 +58,9 @@ def measure(
             row["first_call_s"] = timing.seconds(method.forward_backward, device)
             if name != names[0] and timing.seconds(method.forward_backward, device) > most_seconds:
                 row["status"] = "too slow"
+            elif name == MLP:
+                # It is another function, and PyTorch's own.
+                row["status"] = "ok"
             else:
                 row |= compare_with_float64(method)
         if row["status"] == "ok":
@@ -82,8 +85,8 @@ def check(case: Case, name: str) -> Row:
 def compile_steps(case: Case, name: str, steps: Sequence[str]) -> Row:
     """Run each step of the method `name` once to fill the compilers' caches. Return its status."""
     with recording_failure({"method": name, "status": "ok"}) as row:
-        # The eager baseline has nothing to compile, and takes the most memory.
-        if name != "dense_eager":
+        # The eager baselines have nothing to compile, and take the most memory.
+        if name not in ("dense_eager", MLP):
             method = Method(case, name)
             for step in steps:
                 method.call(step)()
@@ -121,25 +124,33 @@ def main_mode(frame: pd.DataFrame) -> str:
 
 
 def with_speed_up(frame: pd.DataFrame, case_columns: list[str]) -> pd.DataFrame:
-    """Compare each cell with the faster baseline on the same case, step and mode.
+    """Compare each cell with the baselines on the same case, step and mode.
 
     Args:
         frame: Rows from `measure`, for any number of cases.
         case_columns: The columns that tell those cases apart.
 
     Returns:
-        The rows that have a time, with the columns "baseline_ms" and "speed_up". Both are NaN
-        where no baseline was timed.
+        The rows that have a time. They gain "baseline_ms" and "speed_up", for the faster dense
+        PyTorch, and "mlp_ms" and "mlp_speed_up". These are NaN where that baseline has no time.
     """
     # If nothing was timed, these columns are missing.
     columns = frame.columns.union(["step", "mode", "median_ms"], sort=False)
     cells = frame.reindex(columns=columns)
     cells = cells[cells.median_ms.notna()]
 
-    is_baseline = cells.method.isin(BASELINES)
-    baseline_times = cells.assign(median_ms=cells.median_ms.where(is_baseline))
-    fastest = baseline_times.groupby([*case_columns, "step", "mode"]).median_ms.transform("min")
-    return cells.assign(baseline_ms=fastest, speed_up=fastest / cells.median_ms)
+    def fastest_ms(methods: Sequence[str]) -> pd.Series:
+        times = cells.assign(median_ms=cells.median_ms.where(cells.method.isin(methods)))
+        return times.groupby([*case_columns, "step", "mode"]).median_ms.transform("min")
+
+    dense_ms = fastest_ms(DENSE_BASELINES)
+    mlp_ms = fastest_ms([MLP])
+    return cells.assign(
+        baseline_ms=dense_ms,
+        speed_up=dense_ms / cells.median_ms,
+        mlp_ms=mlp_ms,
+        mlp_speed_up=mlp_ms / cells.median_ms,
+    )
 
 
 def _measure_cells(

@@ -2,11 +2,12 @@
 
 A *case* is one set of inputs and weights.
 
-A *method* is one way to compute the layer's output. Its name is one of:
+A *method* is one way to compute the layer's output, or one of its size. Its name is one of:
     a backend ("auto", "triton_dense", ...)   the layer, with smooth-step routing, on that backend
     "logistic"                                the layer, with logistic routing
     "sparse_grad"                             the layer, with row-sparse gradients and LazyAdam
     "dense_compiled", "dense_eager"           `baseline.dense`, with and without torch.compile
+    "mlp"                                     `baseline.mlp`, with as many parameters as the layer
 
 A *step* is the work that is timed: one of `STEPS`.
 """
@@ -24,16 +25,21 @@ from ..optimizer import LazyAdam
 from . import baseline
 from .timing import Call
 
-# The faster baseline comes first, so that it is the one that runs if memory holds only one.
-BASELINES = ("dense_compiled", "dense_eager")
+# The faster comes first, so that it is the one that runs if memory holds only one.
+DENSE_BASELINES = ("dense_compiled", "dense_eager")
+# It is not compiled, since its matrix products leave a compiler next to nothing to fuse.
+MLP = "mlp"
+BASELINES = (*DENSE_BASELINES, MLP)
 # Methods that are the layer with other options. They run on the case's backend.
 VARIANTS = ("logistic", "sparse_grad")
 STEPS = ("forward", "forward_backward", "training_step")
 PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
 
-# The baseline's memory for each row and leaf. The eager baseline was measured at 8 to 9 numbers.
-BASELINE_NUMBERS_PER_LEAF = 12
-# The most memory that the baseline may take on a CPU. On a GPU it may take two thirds.
+# A baseline's memory for each row and leaf. Eager dense PyTorch was measured at 8 to 9 numbers, and
+# the MLP at 3.
+DENSE_NUMBERS_PER_LEAF = 12
+MLP_NUMBERS_PER_LEAF = 4
+# The most memory that a baseline may take on a CPU. On a GPU it may take two thirds.
 BASELINE_CPU_BYTES = 4 * 10**9
 
 
@@ -91,7 +97,7 @@ class Method:
 
     Attributes:
         function: It maps `tensors` to the output, [rows, outputs].
-        tensors: The case's tensors in this method's layout. Each requires a gradient.
+        tensors: x, and the weights in this method's layout. Each requires a gradient.
         grad_y: The output's gradient, [rows, outputs], which is the same for every method.
 
     Raises:
@@ -101,16 +107,21 @@ class Method:
     def __init__(self, case: Case, name: str) -> None:
         self.case = case
         self.name = name
-        self.is_baseline = name in BASELINES
+        self.is_dense_baseline = name in DENSE_BASELINES
         self.has_sparse_grad = name == "sparse_grad"
         self.routing = "logistic" if name == "logistic" else "smooth_step"
 
         tensors = [tensor.detach() for tensor in case.tensors]
         x, _, leaf_weight, _ = tensors
         gamma = torch.tensor(float(case.gamma), device=x.device)
-        if self.is_baseline:
-            self.function = self._baseline_function(gamma)
+        if self.is_dense_baseline:
+            _check_baseline_fits(case, DENSE_NUMBERS_PER_LEAF)
+            self.function = self._dense_function(gamma)
             tensors = baseline.arrange(*tensors)
+        elif name == MLP:
+            _check_baseline_fits(case, MLP_NUMBERS_PER_LEAF)
+            self.function = baseline.mlp
+            tensors = [x, *baseline.draw_mlp_weights(x, leaf_weight)]
         else:
             self.function = self._layer_function(gamma)
         self.tensors = [tensor.requires_grad_() for tensor in tensors]
@@ -166,23 +177,21 @@ class Method:
             sparse_grad=self.has_sparse_grad,
         )
 
-    def _baseline_function(self, gamma: Tensor) -> Callable[..., Tensor]:
-        if _is_too_large_for_baseline(self.case):
-            raise MemoryError
+    def _dense_function(self, gamma: Tensor) -> Callable[..., Tensor]:
         if self.name == "dense_eager":
             return partial(baseline.dense, gamma=gamma)
         x, _, leaf_weight, _ = self.case.tensors
         return partial(_compiled_baseline(x.shape, leaf_weight.shape, x.dtype), gamma=gamma)
 
 
-def _is_too_large_for_baseline(case: Case) -> bool:
+def _check_baseline_fits(case: Case, numbers_per_leaf: int) -> None:
     if case.x.is_cuda:
         _, total_bytes = torch.cuda.mem_get_info(case.x.device)
         allowed_bytes = total_bytes // 3 * 2
     else:
         allowed_bytes = BASELINE_CPU_BYTES
-    needed_bytes = BASELINE_NUMBERS_PER_LEAF * case.x.itemsize * case.row_leaf_pairs
-    return needed_bytes > allowed_bytes
+    if numbers_per_leaf * case.x.itemsize * case.row_leaf_pairs > allowed_bytes:
+        raise MemoryError
 
 
 @lru_cache(maxsize=1)

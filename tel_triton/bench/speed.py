@@ -4,6 +4,7 @@ There are two *sweeps*: over depth at gamma 1, and over gamma at one depth. At e
 sweep, a new layer is trained, and every method is checked and timed on its weights.
 """
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from ..layer import TreeEnsemble
 from . import environment, measure, results, speed_models, speed_summary
 from .cli import files
 from .cli.errors import CommandError
-from .methods import BASELINES, STEPS, VARIANTS, Case, precision
+from .methods import BASELINES, MLP, STEPS, VARIANTS, Case, precision
 from .results import Row
 from .speed_models import Data
 from .user_data.table import UserTable
@@ -26,7 +27,7 @@ from .user_data.table import UserTable
 DEFAULT_ROWS = {"cpu": 256, "cuda": 8192}
 DEFAULT_TREES = {"cpu": 10, "cuda": 32}
 # A GPU's times vary little, so it needs fewer runs of each cell than a CPU does.
-MOST_GPU_SECONDS_EACH = 0.05
+MOST_GPU_SECONDS_EACH = 0.03
 
 
 class Settings(NamedTuple):
@@ -94,7 +95,7 @@ QUICK = Settings(
     gammas=(0.01, 0.1, 1, 10),
     gamma_depth=7,
     batches=50,
-    rivals=(*VARIANTS, "dense_eager"),
+    rivals=(*VARIANTS, "dense_eager", MLP),
     seconds_each=0.05,
     most_seconds=1,
 )
@@ -104,7 +105,7 @@ SMOKE = Settings(
     gammas=(0.1, 1),
     gamma_depth=2,
     batches=3,
-    rivals=(*VARIANTS, "dense_eager"),
+    rivals=(*VARIANTS, "dense_eager", MLP),
     seconds_each=0.01,
     most_seconds=5,
 )
@@ -288,6 +289,7 @@ def _measure_point(data: Data, settings: Settings, point: Point) -> Iterator[Row
         model_columns = {
             settings.backend: {"leaves": leaves, data.score_column: score},
             "sparse_grad": {"leaves": leaves},
+            MLP: {"leaves": math.nan},
         }
         # Logistic routing costs the same on any weights, so it is timed on the smooth-step layer's.
         # It is trained only for its score, which the sweep over gamma shows.

@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from ..plot_style import BLUE, GREEN, GREY, PURPLE, STYLE, VERMILION
+from ..plot_style import BLUE, GREEN, GREY, ORANGE, PURPLE, STYLE, VERMILION
 from .measure import main_mode, with_speed_up
-from .methods import BASELINES, VARIANTS
+from .methods import BASELINES, MLP, VARIANTS
 
 # Keyword arguments for Matplotlib.
 Look = dict[str, Any]
@@ -29,6 +29,7 @@ LINES: dict[str, Look] = {
     "logistic": {"label": "Logistic (this library)", "color": GREEN, "marker": "^"},
     "dense_compiled": {"label": "Dense PyTorch, compiled", "color": VERMILION, "marker": "s"},
     "dense_eager": {"label": "Dense PyTorch, not compiled", "color": GREY, "marker": "D"},
+    MLP: {"label": "MLP with as many parameters", "color": ORANGE, "marker": "P"},
 }
 FAINT: Look = {"linestyle": ":", "markerfacecolor": "white"}
 LARGE_TYPE: dict[Any, Any] = {"font.size": 11, "figure.titlesize": 11, "lines.markersize": 5}
@@ -72,7 +73,7 @@ class Panel(NamedTuple):
 
 
 def compared(frame: pd.DataFrame) -> pd.DataFrame:
-    """Return the smooth-step layer's timed cells, each with "baseline_ms" and "speed_up"."""
+    """Return the smooth-step layer's timed cells, with the columns that `with_speed_up` adds."""
     cells = with_speed_up(frame, POINT_COLUMNS)
     return cells[~cells.method.isin((*VARIANTS, *BASELINES))]
 
@@ -83,13 +84,16 @@ def sparse_grad_cells(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def draw(frame: pd.DataFrame) -> Figure:
-    """Draw time against depth and gamma, beside the faster baseline's, and mark the speed-ups.
+    """Draw time against depth and gamma, beside the baselines'.
+
+    The marks are the speed-ups over the faster dense PyTorch.
 
     Args:
         frame: The table in speed.csv.
     """
     cells = compared(frame)
     sparse_grad = sparse_grad_cells(frame)
+    mlp = frame[(frame.method == MLP) & (frame.status == "ok")]
     solid_mode = main_mode(frame)
     baseline_look = _baseline_look(frame)
     times = [each for each in (FORWARD_BACKWARD, TRAINING_STEP) if each.step in frame.step.array]
@@ -98,6 +102,7 @@ def draw(frame: pd.DataFrame) -> Figure:
     with matplotlib.rc_context(STYLE | LARGE_TYPE):
         figure = Figure(figsize=(9, 1.2 + 2.8 * len(times)))
         for panel in _add_panels(figure, frame, times):
+            _plot_method(panel, mlp, solid_mode, LINES[MLP])
             _plot_beside_baseline(panel, cells, solid_mode, baseline_look)
             _plot_method(panel, sparse_grad, solid_mode, LINES["sparse_grad"])
             # With graphs, each point has two speed-ups above it.
@@ -105,10 +110,12 @@ def draw(frame: pd.DataFrame) -> Figure:
             _set_log_ticks(panel.axes)
 
         looks = [LINES["smooth_step"], baseline_look]
+        if len(mlp):
+            looks.append(LINES[MLP])
         if len(sparse_grad):
             looks.append(LINES["sparse_grad"])
         _add_legend(figure, looks, solid_mode, eager_label=f"{MODES['eager']} (in brackets)")
-        _add_title(figure, frame, "Marked: the speed-up")
+        _add_title(figure, frame, "Marked: the speed-up over dense PyTorch")
     return figure
 
 
@@ -200,7 +207,8 @@ def _plot_beside_baseline(
 ) -> None:
     """The layer's line and the baseline's in each mode, with the speed-ups above them all."""
     shown = panel.select(cells)
-    highest_ms = shown.groupby(panel.sweep)[["median_ms", "baseline_ms"]].max().max(axis=1)
+    times = ["median_ms", "baseline_ms", "mlp_ms"]
+    highest_ms = shown.groupby(panel.sweep)[times].max().max(axis=1)
     for mode, line in shown.groupby("mode"):
         is_faint = mode != solid_mode
         mode_look = FAINT if is_faint else {}

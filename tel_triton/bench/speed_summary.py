@@ -52,7 +52,7 @@ def _times_table(frame: pd.DataFrame) -> str:
     lines = []
     for mode, rows in cells.groupby("mode"):
         table = rows.pivot(
-            index=POINT_COLUMNS, columns="step", values=["ms", "dense_ms", "speed_up"]
+            index=POINT_COLUMNS, columns="step", values=["ms", "dense_ms", "speed_up", "mlp_ms"]
         )
         if mode == "eager" and len(sparse_grad):
             table["sparse_ms", "training_step"] = sparse_grad.median_ms

@@ -16,6 +16,7 @@ Call = Callable[[], object]
 Key = TypeVar("Key", bound=Hashable)
 
 # One sample is the mean of a *burst*: as many calls, back to back, as take about this long.
+# Bursts are shorter where the time allowed would hold too few of them.
 BURST_SECONDS = 0.01
 MIN_SAMPLES = 5
 CALLS_BEFORE_CAPTURE = 3
@@ -52,12 +53,13 @@ def quartiles(
         estimates[key] = min(seconds(call, device), seconds(call, device))
 
     samples: dict[Key, list[float]] = {key: [] for key in calls}
+    burst_seconds = min(BURST_SECONDS, seconds_each / MIN_SAMPLES)
     most_samples = max(MIN_SAMPLES, int(seconds_each / BURST_SECONDS))
     for taken in range(most_samples):
         for key, call in calls.items():
             has_enough = taken >= MIN_SAMPLES and taken * estimates[key] > seconds_each
             if not has_enough:
-                samples[key].append(_time_burst(call, device, estimates[key]))
+                samples[key].append(_time_burst(call, device, estimates[key], burst_seconds))
     return {key: np.percentile(times, [25, 50, 75]).tolist() for key, times in samples.items()}
 
 
@@ -120,11 +122,13 @@ def peak_bytes(call: Call, device: torch.device) -> int:
     return torch.cuda.max_memory_allocated(device) - before
 
 
-def _time_burst(call: Call, device: torch.device, estimated_seconds: float) -> float:
+def _time_burst(
+    call: Call, device: torch.device, estimated_seconds: float, burst_seconds: float
+) -> float:
     # A short call first runs once untimed, so that it starts with its data in the cache.
     if estimated_seconds < BURST_SECONDS:
         call()
-    repeats = max(1, int(BURST_SECONDS / estimated_seconds))
+    repeats = max(1, int(burst_seconds / estimated_seconds))
     return seconds(call, device, repeats)
 
 

@@ -123,8 +123,8 @@ def test_each_row_has_its_own_cells_figures(make_case, monkeypatch):
 
 def test_the_speed_up_is_over_the_faster_baseline_in_the_same_mode():
     times = {
-        "eager": {"auto": 4, "dense_compiled": 40, "dense_eager": 20, "logistic": 1},
-        "graph": {"auto": 1, "dense_compiled": 10, "dense_eager": 30, "logistic": 1},
+        "eager": {"auto": 4, "dense_compiled": 40, "dense_eager": 20, "logistic": 1, "mlp": 2},
+        "graph": {"auto": 1, "dense_compiled": 10, "dense_eager": 30, "logistic": 1, "mlp": 3},
     }
     rows = []
     for mode, by_method in times.items():
@@ -132,6 +132,7 @@ def test_the_speed_up_is_over_the_faster_baseline_in_the_same_mode():
         rows += [cell | {"method": method, "median_ms": ms} for method, ms in by_method.items()]
     layer = measure.with_speed_up(pd.DataFrame(rows), ["depth"]).query("method == 'auto'")
     assert layer.speed_up.tolist() == [5, 10]
+    assert layer.mlp_speed_up.tolist() == [0.5, 3]
 
 
 def test_the_speed_up_is_over_the_baseline_of_the_same_case_and_step():

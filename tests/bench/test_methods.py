@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tel_triton as tel
 from tel_triton.bench import baseline, measure, methods, timing
-from tel_triton.bench.methods import BASELINES, STEPS, Method, precision
+from tel_triton.bench.methods import DENSE_BASELINES, STEPS, Method, precision
 
 
 @pytest.fixture
@@ -79,13 +79,13 @@ def test_tf32_lasts_only_as_long_as_its_block():
     assert torch.get_float32_matmul_precision() == "highest"
 
 
-@pytest.mark.parametrize("name", ["auto", "logistic", *BASELINES])
+@pytest.mark.parametrize("name", ["auto", "logistic", *DENSE_BASELINES])
 def test_the_steps_give_the_cases_output_and_every_gradient(make_case, compiled_runs, name):
     case = make_case(gamma=0.7)
     method = Method(case, name)
     routing = "logistic" if name == "logistic" else "smooth_step"
     y, *gradients = exact(case.tensors, gamma=0.7, routing=routing, grad_y=method.grad_y)
-    if name in BASELINES:
+    if name in DENSE_BASELINES:
         gradients = baseline.arrange(*gradients)
     # A kernel may skip work whose gradient is zero, which would flatter its time.
     assert all(gradient.norm() > 0 for gradient in gradients)
@@ -226,10 +226,21 @@ def test_the_baseline_does_no_more_work_than_it_must(make_case, timed_operators)
         assert not {"index", "_to_copy", "_local_scalar_dense"} & set(counts)
 
 
+def test_the_mlp_has_the_layers_sizes_and_about_its_parameters(make_case):
+    case = make_case(trees=3, depth=6)
+    layer = Method(case, "reference")
+    mlp = Method(case, "mlp")
+    assert mlp.forward().shape == layer.forward().shape
+
+    layer_count, mlp_count = (sum(map(torch.numel, each.tensors[1:])) for each in (layer, mlp))
+    assert layer_count <= mlp_count < layer_count * (1 + 2**-6)
+    assert all(gradient.norm() > 0 for gradient in mlp.forward_backward())
+
+
 def test_the_baseline_runs_only_where_it_fits(make_case, monkeypatch):
     case = make_case(rows=8, trees=3, depth=4)
     on_cpu = case._replace(tensors=[tensor.cpu() for tensor in case.tensors])
-    needed_bytes = methods.BASELINE_NUMBERS_PER_LEAF * torch.float32.itemsize * 8 * 3 * 2**4
+    needed_bytes = methods.DENSE_NUMBERS_PER_LEAF * torch.float32.itemsize * 8 * 3 * 2**4
 
     monkeypatch.setattr(methods, "BASELINE_CPU_BYTES", needed_bytes)
     assert measure.check(on_cpu, "dense_eager")["status"] == "ok"

@@ -53,7 +53,8 @@ def test_it_writes_its_table_and_figures(command, tmp_path, capsys):
     command("--depths=2")
     frame = results.read(tmp_path / "speed.csv")
     assert set(frame.status) == {"ok"}
-    assert set(frame.method) == {"auto", "logistic", "sparse_grad", "dense_eager"}
+    assert set(frame.method) == {"auto", "logistic", "sparse_grad", "dense_eager", "mlp"}
+    assert frame[frame.method == "mlp"].leaves.isna().all()
     assert set(frame[frame.method == "sparse_grad"].step) == {"training_step"}
     assert set(frame.step) == set(methods.STEPS)
     assert (frame[["median_ms", "peak_mb"]] > 0).all(axis=None)
@@ -228,18 +229,19 @@ def test_a_run_with_graphs_succeeds_where_the_baseline_does_not_fit(
     def as_cuda_graph(call):
         return timing.Replay(SimpleNamespace(replay=call), pool_bytes=10**6, call=call)
 
-    def is_deeper_than_2(case):
+    def refuse_past_depth_2(case, numbers_per_leaf):
         _, _, leaf_weight, _ = case.tensors
-        return leaf_weight.shape[1] > 2**2
+        if leaf_weight.shape[1] > 2**2:
+            raise MemoryError
 
     monkeypatch.setattr(timing, "modes", lambda device: ("eager", "graph"))
     monkeypatch.setattr(timing, "as_cuda_graph", as_cuda_graph)
-    monkeypatch.setattr(methods, "_is_too_large_for_baseline", is_deeper_than_2)
+    monkeypatch.setattr(methods, "_check_baseline_fits", refuse_past_depth_2)
     command("--depths=2,3", "--gammas=1")
 
     frame = results.read(tmp_path / "speed.csv")
     untimed = frame[frame.status != "ok"][["depth", "method", "status"]]
-    assert untimed.to_numpy().tolist() == [[3, "dense_eager", "too large"]]
+    assert untimed.to_numpy().tolist() == [[3, "dense_eager", "too large"], [3, "mlp", "too large"]]
     printed = capsys.readouterr().out
     assert all(heading in printed for heading in speed_figure.MODES.values())
     assert (tmp_path / "speed_details.png").exists()

@@ -149,6 +149,15 @@ def test_no_gpus_folder_holds_results_from_a_rehearsal_or_a_cpu():
         assert not results.read(path).device.str.contains("rehearsal|CPU").any(), path
 
 
+def test_the_speed_up_over_the_mlp_has_a_column_of_its_own(run, repository):
+    timed = suite(dtypes=["bfloat16"])
+    mlp = timed[timed.method == "triton"].assign(method="mlp", q1_ms=0.5, median_ms=0.5, q3_ms=0.5)
+    run({"suite.csv": pd.concat([timed, mlp])})
+    table = generated(repository, pages.README)
+    assert "| Speed-up over an MLP:<br>graph, eager |" in table
+    assert "| **20×**<br>0.200 / 4.00 | **3.0×**<br>2.00 / 6.00 | 2.5×, 0.25× |" in table
+
+
 def test_a_whole_run_is_published_under_its_true_commit(run, repository):
     rates = pd.DataFrame(
         [{"rate": "reads", "value": 1.5, "unit": "GB/s"} | environment(H100, "001e10")]

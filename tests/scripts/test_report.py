@@ -49,6 +49,16 @@ def test_targets_are_judged_by_graphs_but_small_by_eager_calls():
     assert verdicts == ["met", "missed", "missed", "met", "missed", "not measured"]
 
 
+def test_a_target_against_the_mlp_is_judged_by_the_mlps_time():
+    rows = []
+    for workload, mlp_ms in (("ffn", 0.6), ("ffn-deep", 0.4)):
+        timed = gpu_rows(workload, eager_ms=9, graph_ms=1, mlp_target=0.5)
+        rows += [*timed, timed[-1] | {"method": "mlp", "median_ms": mlp_ms}]
+    table = targets_table(pd.DataFrame(rows))
+    assert table.verdict.tolist() == ["met", "missed"]
+    assert set(table.target) == {"0.5× the MLP"}
+
+
 def test_results_with_no_columns_of_times_still_give_a_table():
     rows = pd.DataFrame([failed_row()]).dropna(axis=1)
     assert targets_table(rows).verdict.tolist() == ["not measured"]

@@ -122,7 +122,8 @@ def test_each_precision_has_every_target(plan, dry_run, dtype):
     assert [run.workload for run in runs] == workloads.GPU
     for run in runs:
         assert run.dtype == dtype
-        assert dtype in run.workload.targets or run.workload.most_mb
+        assert run.methods == ["triton", "dense_compiled", "mlp"]
+        assert not run.workload.targets or dtype in run.workload.targets
 
 
 def test_the_main_job_is_the_full_command_in_a_folder_for_each_precision(plan, dry_run, tmp_path):

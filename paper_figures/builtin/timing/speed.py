@@ -55,6 +55,8 @@ def _describe(point: pd.DataFrame) -> Row:
         if not timed.empty:
             cells[time_title] = _range(timed.median_ms)
             cells[speed_up_title] = _range(timed.speed_up.dropna(), "×")
+        if step == "training_step" and timed.mlp_speed_up.notna().any():
+            cells["Over an MLP"] = _range(timed.mlp_speed_up.dropna(), "×")
 
     # A process on a busy machine may give up on the baseline, and then it has no speed-up to count.
     shown = point[point.step.isin(STEP_TITLES)]
