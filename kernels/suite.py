@@ -23,6 +23,7 @@ from tel_triton.bench.cli.options import available_bytes, check_memory
 from tel_triton.bench.methods import (
     BASELINES,
     DENSE_BASELINES,
+    EIGHT_CALLS,
     MLP,
     PRECISIONS,
     STEPS,
@@ -90,9 +91,9 @@ def plan_part(part: str, chosen: list[Workload], platform: Platform) -> Plan:
     backends = [platform.automatic, *platform.algorithms]
     if part == "targets":
         methods = [platform.automatic, "dense_compiled", MLP]
-        return Plan(chosen or platform.workloads, methods, ["forward_backward"])
+        return Plan(chosen or platform.workloads, methods, ["forward_backward", EIGHT_CALLS])
     if part == "backends":
-        return Plan(chosen or platform.workloads, [*backends, *BASELINES], list(STEPS))
+        return Plan(chosen or platform.workloads, [*backends, *BASELINES], [*STEPS, EIGHT_CALLS])
     if part == "map":
         base = chosen[0] if chosen else workloads.find(platform.map_base, platform.workloads)
         return Plan(workloads.sparsity_map(base), backends, ["forward_backward"])

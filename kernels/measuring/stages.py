@@ -57,6 +57,8 @@ POINT_SECONDS = 0.8
 # The baselines from depth 10, and logistic routing from depth 14, take 5 to 160 ms a call. Each
 # gets some 50 calls.
 SLOW_CALLS_SECONDS = {"bfloat16": 17, "tf32": 30}
+# At each depth, a method that takes up to 15 ms a call gets some 70 more, in eights.
+EIGHT_CALLS_SECONDS = 4
 
 
 class Stage(NamedTuple):
@@ -129,6 +131,7 @@ def main_job_seconds(dtype: str) -> float:
         + points * point_seconds
         + baseline_loads * BASELINE_LOAD_SECONDS
         + SLOW_CALLS_SECONDS[dtype]
+        + EIGHT_CALLS_SECONDS
     )
 
 

@@ -9,6 +9,7 @@ ones. Its columns are:
     leaves                                        how many a row reaches in a tree, on average
     graph_ms, graph_dense_ms, graph_speed_up      replays of a CUDA graph
     eager_ms, eager_dense_ms, eager_speed_up      calls from Python
+    eight_calls_ms, and so on                     each of eight such calls under one backward()
     graph_mlp_speed_up, eager_mlp_speed_up        over an MLP with as many parameters
     peak_mb, dense_peak_mb                        the peak memory of an eager call
     status, dense_status                          why a time is missing, where one is
@@ -22,7 +23,7 @@ import numpy as np
 import pandas as pd
 
 from tel_triton.bench import results
-from tel_triton.bench.methods import BASELINES, DENSE_BASELINES, MLP, VARIANTS
+from tel_triton.bench.methods import BASELINES, DENSE_BASELINES, EIGHT_CALLS, MLP, VARIANTS
 from tel_triton.bench.results import Row
 
 # In the order in which they are shown.
@@ -149,13 +150,15 @@ def _compare(measurements: pd.DataFrame, name_column: str, weights: str) -> Comp
 def _compare_case(cells: pd.DataFrame) -> Row:
     """One line of the table, from all the rows of one case."""
     # A method that could not be timed at all has one line, with no step.
-    cells = cells[(cells.step == "forward_backward") | cells.step.isna()]
+    cells = cells[cells.step.isin(["forward_backward", EIGHT_CALLS]) | cells.step.isna()]
+    # The eight calls are shown as one more mode of forward and backward.
+    cells = cells.assign(mode=cells["mode"].mask(cells.step == EIGHT_CALLS, EIGHT_CALLS))
     layer = cells[~cells.method.isin((*BASELINES, *VARIANTS))]
     dense = cells[cells.method.isin(DENSE_BASELINES)]
     mlp = cells[cells.method == MLP]
     case = cells.iloc[0][SHAPE].to_dict()
     case["leaves"] = layer.leaves.max()
-    for mode in MODES:
+    for mode in (*MODES, EIGHT_CALLS):
         case[f"{mode}_ms"] = _fastest(layer, mode).median_ms
         case[f"{mode}_dense_ms"] = _fastest(dense, mode).median_ms
         case[f"{mode}_speed_up"] = case[f"{mode}_dense_ms"] / case[f"{mode}_ms"]

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from tel_triton.bench.cli.errors import CommandError, blaming
+from tel_triton.bench.methods import EIGHT_CALLS
 from tel_triton.bench.results import Row, markdown
 
 from . import comparison
@@ -36,6 +37,7 @@ README_DEPTHS = (6, 10, 12)
 MODE_HEADINGS = {
     "graph": "CUDA graph:<br>speed-up, and ms",
     "eager": "Eager call:<br>speed-up, and ms",
+    EIGHT_CALLS: "Each of 8 eager calls:<br>speed-up, and ms",
 }
 MODE_PHRASES = {"graph": "in a CUDA graph", "eager": "in eager calls"}
 # What a reader must know about an older commit's times, by commit and dtype. Remove a note when
@@ -188,11 +190,13 @@ def _benchmarks_section(folder: Path) -> str:
 def _table(shown: Comparison, cases: pd.DataFrame, has_names: bool) -> str:
     mlp_columns = [f"{mode}_mlp_speed_up" for mode in shown.modes]
     has_mlp = cases[mlp_columns].notna().any(axis=None)
+    has_eight_calls = cases[f"{EIGHT_CALLS}_ms"].notna().any()
+    modes = [*shown.modes, EIGHT_CALLS] if has_eight_calls else shown.modes
     lines = []
     for _, case in cases.iterrows():
         line: Row = {"Shape": f"{trees_in_words(case)}<br>{sizes_in_words(case)}"}
         line["Leaves reached"] = _number(case.leaves, missing="")
-        for mode in shown.modes:
+        for mode in modes:
             line[MODE_HEADINGS[mode]] = _times(case, mode)
         if has_mlp:
             heading = f"Speed-up over an MLP:<br>{', '.join(shown.modes)}"

@@ -11,9 +11,10 @@ from matplotlib.figure import Figure
 from tel_triton.bench.results import markdown, text
 from tel_triton.plot_style import STYLE
 
-from .suite_tables import cases_table, judged_cells, scaling_table, targets_table
+from .suite_tables import cases_table, eager_table, judged_cells, scaling_table, targets_table
 
 UNTIMED_COLUMNS = ["part", "workload", "dtype", "method", "status", "reason"]
+EAGER_CAPTION = "Eager calls, alone and eight under one `backward()`:"
 # One workload's bars take this share of the space from one workload to the next.
 BAR_GROUP_WIDTH = 0.8
 # The map's colours run from 1/30 to 30. Beyond 1/8 and 8, they are too dark for black text.
@@ -50,6 +51,9 @@ def write(suite: pd.DataFrame, out: Path) -> str:
                 _draw_map(rows).savefig(out / _figure_name(part, dtype))
             else:
                 sections.append(markdown(targets_table(rows)))
+                eager = eager_table(rows)
+                if len(eager):
+                    sections.append(f"{EAGER_CAPTION}\n\n{markdown(eager)}")
                 _draw_times(cells).savefig(out / _figure_name(part, dtype))
 
     untimed = suite[suite.status != "ok"]

@@ -5,6 +5,7 @@ import pandas as pd
 from measuring import rehearsal
 
 from tel_triton.bench.measure import main_mode, with_speed_up
+from tel_triton.bench.methods import EIGHT_CALLS
 
 # The backends that choose an algorithm, and those that always take one, for a GPU and a CPU.
 AUTOMATIC_BACKENDS = ["triton", "auto"]
@@ -32,6 +33,7 @@ TARGETS_HEADINGS = {
     "peak_mb": "peak MB",
     "share_of_floor": "share of floor",
 }
+EAGER_COLUMNS = ["median_ms", "baseline_ms", "speed_up", "mlp_ms"]
 
 # The automatic backend has chosen well if it is within 20% or 20 µs of the faster algorithm.
 GOOD_CHOICE_RATIO = 1.2
@@ -96,6 +98,21 @@ def targets_table(rows: pd.DataFrame) -> pd.DataFrame:
     table["verdict"] = verdict.where(target.notna() & (cases.device != rehearsal.LABEL))
     shown = table[list(TARGETS_HEADINGS)].rename(columns=TARGETS_HEADINGS)
     return shown.dropna(axis=1, how="all")
+
+
+def eager_table(rows: pd.DataFrame) -> pd.DataFrame:
+    """Return the automatic backend's eager times, for one call and for each of eight.
+
+    It has a line for each case that has both. Empty columns are left out.
+    """
+    cells = with_speed_up(rows, CASE)
+    cells = cells[cells.method.isin(AUTOMATIC_BACKENDS) & (cells["mode"] == "eager")]
+    steps = []
+    for step, label in (("forward_backward", "one call"), (EIGHT_CALLS, "each of eight")):
+        times = cells[cells.step == step].groupby(CASE, sort=False)[EAGER_COLUMNS].first()
+        steps.append(times.rename(columns=TARGETS_HEADINGS).add_prefix(f"{label}: "))
+    table = pd.concat(steps, axis=1, join="inner").reset_index()
+    return table.drop(columns=["dtype", "depth", "gamma"]).dropna(axis=1, how="all")
 
 
 def scaling_table(rows: pd.DataFrame) -> pd.DataFrame:

@@ -10,7 +10,7 @@ cell gets one row of results:
     first_call_s              the first forward and backward pass, which includes compiling
     error                     the worst relative error against float64, for all but the MLP
     peak_mb                   an eager call's peak memory, or the size of a graph's pool
-    q1_ms, median_ms, q3_ms   the quartiles of the time
+    q1_ms, median_ms, q3_ms   the quartiles of the time; under `EIGHT_CALLS`, of the time per call
 """
 
 import traceback
@@ -23,10 +23,13 @@ import torch
 from . import timing
 from .accuracy import compare_with_float64
 from .cli.errors import is_out_of_memory
-from .methods import BASELINES, DENSE_BASELINES, MLP, Case, Method
+from .methods import BASELINES, DENSE_BASELINES, EIGHT_CALLS, LAYERS, MLP, VARIANTS, Case, Method
 from .results import Row
 
 MOST_REASON_CHARACTERS = 300
+# A slower call is not timed in eights. Starting autograd is a small part of it, and eight of them
+# would take much time and memory.
+MOST_MS_FOR_EIGHT_CALLS = 15
 
 
 def measure(
@@ -41,7 +44,8 @@ def measure(
     Args:
         case: The inputs and weights.
         names: The methods. The first is the subject of the comparison, and is never too slow.
-        steps: Some of `methods.STEPS`.
+        steps: Some of `methods.STEPS`. After "forward_backward" may come `EIGHT_CALLS`, which is
+            only eager, and leaves out the variants and any method that was slow in that step.
         seconds_each: About how long to run each cell for.
         most_seconds: A method whose forward and backward pass takes longer is not timed.
 
@@ -69,9 +73,17 @@ def measure(
         else:
             yield row
 
+    for_eight_calls = set()
     for step in steps:
-        for mode in timing.modes(device):
-            for row in _measure_cells(passed, step, mode, device, seconds_each):
+        methods = passed
+        modes = timing.modes(device)
+        if step == EIGHT_CALLS:
+            methods = [method for method in passed if method.name in for_eight_calls]
+            modes = ("eager",)
+        for mode in modes:
+            for row in _measure_cells(methods, step, mode, device, seconds_each):
+                if _suits_eight_calls(row):
+                    for_eight_calls.add(row["method"])
                 yield check_rows[row["method"]] | row
 
 
@@ -89,7 +101,9 @@ def compile_steps(case: Case, name: str, steps: Sequence[str]) -> Row:
         if name not in ("dense_eager", MLP):
             method = Method(case, name)
             for step in steps:
-                method.call(step)()
+                # Eight calls need no other kernels than one does.
+                if step != EIGHT_CALLS:
+                    method.call(step)()
     return row
 
 
@@ -153,6 +167,13 @@ def with_speed_up(frame: pd.DataFrame, case_columns: list[str]) -> pd.DataFrame:
     )
 
 
+def _suits_eight_calls(row: Row) -> bool:
+    """Whether this row shows that its method should be timed under `EIGHT_CALLS` too."""
+    is_one_eager_call = row["step"] == "forward_backward" and row["mode"] == "eager"
+    is_fast = "median_ms" in row and row["median_ms"] <= MOST_MS_FOR_EIGHT_CALLS
+    return is_one_eager_call and is_fast and row["method"] not in VARIANTS
+
+
 def _measure_cells(
     methods: list[Method], step: str, mode: str, device: torch.device, seconds_each: float
 ) -> list[Row]:
@@ -179,8 +200,10 @@ def _measure_cells(
             with recording_failure(rows[name]):
                 times |= timing.quartiles({name: call}, device, seconds_each)
 
-    for name, (first, median, third) in times.items():
-        rows[name] |= {"q1_ms": 1e3 * first, "median_ms": 1e3 * median, "q3_ms": 1e3 * third}
+    layers = LAYERS if step == EIGHT_CALLS else 1
+    for name, quartiles in times.items():
+        first, median, third = (1e3 * seconds / layers for seconds in quartiles)
+        rows[name] |= {"q1_ms": first, "median_ms": median, "q3_ms": third}
     return list(rows.values())
 
 

@@ -9,7 +9,7 @@ A *method* is one way to compute the layer's output, or one of its size. Its nam
     "dense_compiled", "dense_eager"           `baseline.dense`, with and without torch.compile
     "mlp"                                     `baseline.mlp`, with as many parameters as the layer
 
-A *step* is the work that is timed: one of `STEPS`.
+A *step* is the work that is timed: one of `STEPS`, or `EIGHT_CALLS`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -33,6 +33,10 @@ BASELINES = (*DENSE_BASELINES, MLP)
 # Methods that are the layer with other options. They run on the case's backend.
 VARIANTS = ("logistic", "sparse_grad")
 STEPS = ("forward", "forward_backward", "training_step")
+# Forward and backward of eight layers under one `backward()`, as in a model. They share the cost of
+# starting autograd, which on a GPU can be most of a single eager call's time.
+EIGHT_CALLS = "eight_calls"
+LAYERS = 8
 PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
 
 # A baseline's memory for each row and leaf. Eager dense PyTorch was measured at 8 to 9 numbers, and
@@ -131,7 +135,9 @@ class Method:
         self.grad_y = torch.randn(len(x), outputs, generator=generator).to(x)
 
     def call(self, step: str) -> Call:
-        """Return a function of no arguments that runs `step`, which is one of `STEPS`."""
+        """Return a function of no arguments that runs `step`."""
+        if step == EIGHT_CALLS:
+            return self._new_eight_calls()
         if step == "training_step":
             return self._new_training_step()
         return getattr(self, step)
@@ -144,6 +150,17 @@ class Method:
     def forward_backward(self) -> Sequence[Tensor]:
         """Compute the output, and return the gradients of all four tensors."""
         return torch.autograd.grad(self.function(*self.tensors), self.tensors, self.grad_y)
+
+    def _new_eight_calls(self) -> Call:
+        # The layers share the tensors' memory but not their gradients, which would need adding up.
+        layers = [[each.detach().requires_grad_() for each in self.tensors] for _ in range(LAYERS)]
+        every_tensor = [tensor for tensors in layers for tensor in tensors]
+
+        def eight_calls() -> Sequence[Tensor]:
+            outputs = [self.function(*tensors) for tensors in layers]
+            return torch.autograd.grad(outputs, every_tensor, [self.grad_y] * LAYERS)
+
+        return eight_calls
 
     def _new_training_step(self) -> Call:
         """A squared-error loss, its backward pass and Adam's update, on a copy of the tensors."""

@@ -18,7 +18,7 @@ from ..layer import TreeEnsemble
 from . import environment, measure, results, speed_models, speed_summary
 from .cli import files
 from .cli.errors import CommandError
-from .methods import BASELINES, MLP, STEPS, VARIANTS, Case, precision
+from .methods import BASELINES, EIGHT_CALLS, MLP, STEPS, VARIANTS, Case, precision
 from .results import Row
 from .speed_models import Data
 from .user_data.table import UserTable
@@ -41,7 +41,7 @@ class Settings(NamedTuple):
         rivals: The methods that are measured beside `backend`.
         seconds_each: About how long to run each cell for.
         most_seconds: A rival whose forward and backward pass takes longer is not timed.
-        steps: The steps to time.
+        steps: The steps to time. Only the sweep over depth has `EIGHT_CALLS`.
         dataset: "digits", "random", a PMLB classification set, or a user's table.
         rows: The size of the batch that is timed; 0 gives the device's default.
         trees: 0 gives the device's default.
@@ -63,7 +63,7 @@ class Settings(NamedTuple):
     rivals: tuple[str, ...]
     seconds_each: float
     most_seconds: float
-    steps: tuple[str, ...] = STEPS
+    steps: tuple[str, ...] = (*STEPS, EIGHT_CALLS)
     dataset: str | UserTable = "digits"
     rows: int = 0
     trees: int = 0
@@ -300,7 +300,8 @@ def _measure_point(data: Data, settings: Settings, point: Point) -> Iterator[Row
             if "status" in failure:
                 yield failure
 
-        for row in _measure_case(case, settings):
+        steps = [step for step in settings.steps if step != EIGHT_CALLS or point.sweep == "depth"]
+        for row in _measure_case(case, settings._replace(steps=tuple(steps))):
             yield row | {"leaves": 2**point.depth} | model_columns.get(row["method"], {})
 
 

@@ -6,10 +6,12 @@ import pandas as pd
 
 from . import results, speed_figure
 from .cli import files
+from .methods import EIGHT_CALLS
 from .speed_figure import POINT_COLUMNS
 
 MODEL_COLUMNS = ["leaves", "test_accuracy", "test_r2"]
 STATUS_COLUMNS = [*POINT_COLUMNS, "method", "status", "error", *MODEL_COLUMNS, "reason"]
+EIGHT_CALLS_TITLE = "Each of eight eager calls under one backward(), as in a model"
 DPI = 200
 MAIN_FIGURE = "speed.png"
 DETAILS_FIGURE = "speed_details.png"
@@ -44,21 +46,28 @@ def save_figures(frame: pd.DataFrame, folder: Path) -> list[Path]:
 
 
 def _times_table(frame: pd.DataFrame) -> str:
-    """A table for each mode, with a line for each point: its leaves, and the times of each step."""
+    """A table for each mode, with a line for each point: its leaves, and the times of each step.
+
+    The eight calls have a table of their own, since the eager one is wide enough.
+    """
     cells = speed_figure.compared(frame)
     cells = cells.rename(columns={"median_ms": "ms", "baseline_ms": "dense_ms"})
     sparse_grad = speed_figure.sparse_grad_cells(frame).set_index(POINT_COLUMNS)
 
+    titles = (
+        cells["mode"].map(speed_figure.MODES).mask(cells.step == EIGHT_CALLS, EIGHT_CALLS_TITLE)
+    )
+
     lines = []
-    for mode, rows in cells.groupby("mode"):
+    for title, rows in cells.groupby(titles, sort=False):
         table = rows.pivot(
             index=POINT_COLUMNS, columns="step", values=["ms", "dense_ms", "speed_up", "mlp_ms"]
         )
-        if mode == "eager" and len(sparse_grad):
+        if title == speed_figure.MODES["eager"] and len(sparse_grad):
             table["sparse_ms", "training_step"] = sparse_grad.median_ms
         by_step = table.swaplevel(axis=1).sort_index(axis=1, level=0, sort_remaining=False)
         by_step.insert(0, ("leaves", "reached"), rows.groupby(POINT_COLUMNS).leaves.first())
-        lines.append(f"{speed_figure.MODES[str(mode)]}:")
+        lines.append(f"{title}:")
         lines.append(by_step.to_string(na_rep="-", float_format="{:,.2f}".format))
         lines.append("")
     return "\n".join(lines)

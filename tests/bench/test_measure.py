@@ -2,6 +2,7 @@
 
 from itertools import count, product
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pandas as pd
 import pytest
@@ -9,7 +10,7 @@ import torch
 from cases import DEVICE
 
 from tel_triton.bench import baseline, measure, timing
-from tel_triton.bench.methods import STEPS, Method
+from tel_triton.bench.methods import EIGHT_CALLS, STEPS, Method
 
 
 def statuses(case, names, most_seconds=60):
@@ -119,6 +120,33 @@ def test_each_row_has_its_own_cells_figures(make_case, monkeypatch):
             expected /= 10
         figures = [row["q1_ms"], row["median_ms"], row["q3_ms"], row["peak_mb"]]
         assert figures == pytest.approx([expected / 2, expected, 2 * expected, expected])
+
+
+def test_eight_calls_give_eight_sets_of_gradients_by_one_backward(make_case, monkeypatch):
+    method = Method(make_case(), "reference")
+    expected = method.forward_backward()
+    grad = Mock(wraps=torch.autograd.grad)
+    monkeypatch.setattr(torch.autograd, "grad", grad)
+    torch.testing.assert_close(method.call(EIGHT_CALLS)(), expected * 8)
+    assert grad.call_count == 1
+
+
+def test_eight_calls_are_eager_and_timed_per_call_and_leave_out_a_slow_method(
+    make_case, monkeypatch
+):
+    seconds = {"reference": 0.004, "logistic": 0.004, "mlp": 0.008, "dense_eager": 0.016}
+
+    def quartiles(calls, device, seconds_each):
+        return {name: [seconds[name]] * 3 for name in calls}
+
+    monkeypatch.setattr(timing, "modes", lambda device: ("eager", "graph"))
+    monkeypatch.setattr(timing, "as_cuda_graph", lambda call: timing.Replay(None, 0, call))
+    monkeypatch.setattr(timing, "quartiles", quartiles)
+    case = make_case()._replace(backend="reference")
+    rows = measure.measure(case, list(seconds), ["forward_backward", EIGHT_CALLS], 0, 600)
+    frame = pd.DataFrame(rows)
+    cells = frame[frame.step == EIGHT_CALLS][["method", "mode", "median_ms"]]
+    assert cells.to_numpy().tolist() == [["reference", "eager", 0.5], ["mlp", "eager", 1]]
 
 
 def test_the_speed_up_is_over_the_faster_baseline_in_the_same_mode():

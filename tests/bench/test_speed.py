@@ -1,5 +1,6 @@
 """`tel-triton speed`, run through its command line."""
 
+import math
 import os
 from types import SimpleNamespace
 
@@ -10,7 +11,16 @@ from matplotlib.figure import Figure
 
 import tel_triton as tel
 from tel_triton.__main__ import main
-from tel_triton.bench import baseline, methods, results, speed, speed_figure, speed_models, timing
+from tel_triton.bench import (
+    baseline,
+    measure,
+    methods,
+    results,
+    speed,
+    speed_figure,
+    speed_models,
+    timing,
+)
 
 without_gpu = pytest.mark.skipif(DEVICE == "cuda", reason="is about machines with no GPU")
 
@@ -49,14 +59,16 @@ def file_names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-def test_it_writes_its_table_and_figures(command, tmp_path, capsys):
+def test_it_writes_its_table_and_figures(command, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(measure, "MOST_MS_FOR_EIGHT_CALLS", math.inf)
     command("--depths=2")
     frame = results.read(tmp_path / "speed.csv")
     assert set(frame.status) == {"ok"}
     assert set(frame.method) == {"auto", "logistic", "sparse_grad", "dense_eager", "mlp"}
     assert frame[frame.method == "mlp"].leaves.isna().all()
     assert set(frame[frame.method == "sparse_grad"].step) == {"training_step"}
-    assert set(frame.step) == set(methods.STEPS)
+    assert set(frame[frame.sweep == "gamma"].step) == set(methods.STEPS)
+    assert set(frame[frame.sweep == "depth"].step) == {*methods.STEPS, methods.EIGHT_CALLS}
     assert (frame[["median_ms", "peak_mb"]] > 0).all(axis=None)
 
     gamma_sweep = frame[(frame.sweep == "gamma") & (frame.method == "auto")]

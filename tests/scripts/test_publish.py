@@ -158,6 +158,15 @@ def test_the_speed_up_over_the_mlp_has_a_column_of_its_own(run, repository):
     assert "| **20×**<br>0.200 / 4.00 | **3.0×**<br>2.00 / 6.00 | 2.5×, 0.25× |" in table
 
 
+def test_eight_calls_have_a_column_of_their_own(run, repository):
+    timed = suite(dtypes=["bfloat16"])
+    eight = timed[timed["mode"] == "eager"].assign(step="eight_calls", peak_mb=800.0)
+    eight["median_ms"] -= 1
+    run({"suite.csv": pd.concat([timed, eight])})
+    table = generated(repository, pages.README)
+    assert "| **3.0×**<br>2.00 / 6.00 | **5.0×**<br>1.00 / 5.00 | 100 / 2,500 |" in table
+
+
 def test_a_whole_run_is_published_under_its_true_commit(run, repository):
     rates = pd.DataFrame(
         [{"rate": "reads", "value": 1.5, "unit": "GB/s"} | environment(H100, "001e10")]

@@ -6,7 +6,7 @@ import pandas as pd
 import report
 from cases import ROOT
 from measuring import archive
-from publishing.suite_tables import targets_table
+from publishing.suite_tables import eager_table, targets_table
 
 BASELINE_MS = 10
 
@@ -57,6 +57,17 @@ def test_a_target_against_the_mlp_is_judged_by_the_mlps_time():
     table = targets_table(pd.DataFrame(rows))
     assert table.verdict.tolist() == ["met", "missed"]
     assert set(table.target) == {"0.5× the MLP"}
+
+
+def test_eight_calls_are_shown_beside_one_and_judge_no_target():
+    layer, dense, *graphs = gpu_rows("small", eager_ms=8, graph_ms=1, target=2)
+    eight = {"step": "eight_calls"}
+    rows = [layer, dense, *graphs, layer | eight | {"median_ms": 2}, dense | eight]
+    frame = pd.DataFrame(rows + gpu_rows("deep", eager_ms=9, graph_ms=1))
+    (line,) = eager_table(frame).to_dict("records")
+    assert line["one call: speed-up"] == BASELINE_MS / 8
+    assert line["each of eight: speed-up"] == BASELINE_MS / 2
+    assert targets_table(frame).verdict[0] == "missed"
 
 
 def test_results_with_no_columns_of_times_still_give_a_table():

@@ -73,7 +73,7 @@ def test_a_rehearsal_runs_the_kernels_and_is_labelled(exit_status, tmp_path, lau
     assert not exit_status(suite.main, tmp_path, *REHEARSE_DEEP, "--dtype=bfloat16")
     assert launches
     frame = results.read(tmp_path / "suite.csv")
-    assert distinct_rows(frame, ["device", "status", "target"]) == [[rehearsal.LABEL, "ok", 30]]
+    assert distinct_rows(frame, ["device", "status", "target"]) == [[rehearsal.LABEL, "ok", 40]]
     assert "verdict" not in suite_tables.targets_table(frame)
 
 
@@ -96,7 +96,7 @@ def test_the_baseline_and_the_floor_use_tf32_when_the_layer_does(
     spy_on(methods, "tree_ensemble", reference_layer)
     spy_on(baseline, "dense", baseline.dense)
     spy_on(floor, "peak_rates", floor.peak_rates)
-    for dtype, setting, target in [("tf32", "high", 50), ("float32", "highest", 2)]:
+    for dtype, setting, target in [("tf32", "high", 70), ("float32", "highest", 2)]:
         seen.clear()
         assert not exit_status(suite.main, tmp_path, *REHEARSE_DEEP, f"--dtype={dtype}")
         assert seen == {(name, setting) for name in ("tree_ensemble", "dense", "peak_rates")}

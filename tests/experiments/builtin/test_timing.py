@@ -19,7 +19,8 @@ def test_each_repeat_of_the_speed_command_has_a_process_of_its_own(smoke, tmp_pa
     monkeypatch.delattr(speed_command, "run")
 
     results = smoke("speed", tmp_path, speed_processes=2)
-    timed = results.query("status == 'ok' and method == 'auto'")
+    # On a busy machine, a call may be too slow to be timed in eights.
+    timed = results.query("status == 'ok' and method == 'auto' and step != 'eight_calls'")
     assert timed.groupby("process").step.nunique().to_dict() == {0: 3, 1: 2}
 
 
