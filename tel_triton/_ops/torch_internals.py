@@ -198,7 +198,7 @@ def never_recomputed() -> Iterator[None]:
     A checkpoint inside compiled code otherwise repeats even an operator with a side effect.
     """
     mode = torch.fx.experimental.proxy_tensor.get_proxy_mode()
-    nodes = () if mode is None else mode.tracer.graph.nodes
+    nodes: Any = () if mode is None else mode.tracer.graph.nodes
     num_earlier = len(nodes)
     yield
     for node in islice(reversed(nodes), len(nodes) - num_earlier):
