@@ -154,7 +154,7 @@ def test_the_quartiles_are_of_several_runs_after_the_first(gpu):
 
 def test_a_short_call_is_timed_in_bursts(gpu):
     """Timed alone, a call would be charged for Python and the GPU one after the other."""
-    times = timing.quartiles({"call": gpu.call(1e-4, python_seconds=1e-4)}, GPU, 0.03)
+    times = timing.quartiles({"call": gpu.call(1e-4, python_seconds=1e-4)}, GPU, 0.05)
     assert times == {"call": pytest.approx([1e-4] * 3, rel=0.03)}
 
 
