@@ -57,6 +57,8 @@ class Budget:
         cnn_epochs: The epochs of the final training.
         cnn_tuning_images: The most images in a search, those for validation included.
         cnn_tuning_epochs: The epochs of each round of a search.
+
+        transformer_sizes: A name in `builtin/language/sizes.py`. None takes "cpu" or "gpu".
     """
 
     seeds: int = 15
@@ -102,6 +104,9 @@ class Budget:
     cnn_epochs: int = 30
     cnn_tuning_images: int | None = None
     cnn_tuning_epochs: int = 30
+
+    # The transformer
+    transformer_sizes: str | None = None
 
 
 # The budget of the committed results.
@@ -162,6 +167,7 @@ SMOKE = replace(
     max_images=100,
     cnn_epochs=1,
     cnn_tuning_epochs=1,
+    transformer_sizes="smoke",
 )
 
 BUDGETS = {"smoke": SMOKE, "standard": STANDARD, "paper": Budget()}
