@@ -9,6 +9,7 @@ The modules here are the code that experiments share:
     budgets                     how much work a run does
     data, synthetic             public data sets, and generated tables
     own_table                   running on a user's file in their place
+    text                        a language model's text, and its held-out parts
     training                    the training loop, and the scores
     original                    the layer as its authors set it up
     tuning, learners, tabular   the search, the models that it tunes, and the protocol for tables
@@ -26,6 +27,9 @@ DEFAULT_BUDGET = "standard"
 
 # These experiments measure time, so they run alone and on every thread, whatever `--jobs` says.
 TIMINGS = ("depth_scaling", "estimator_speed", "speed", "training_time")
+# These measure the processor time of one thread, so on a CPU their trials can run side by side.
+# On a GPU they run alone.
+ONE_THREAD_TIMINGS = ("transformer",)
 
 
 def default_out(budget: str = DEFAULT_BUDGET) -> Path:

@@ -3,6 +3,7 @@
 import argparse
 import shlex
 import sys
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -20,9 +21,20 @@ from tel_triton.bench.cli.options import (
 from tel_triton.bench.environment import default_device
 from tel_triton.bench.user_data.table import UserTable, load_table
 
-from . import DEFAULT_BUDGET, FOLDER, NAMES, TIMINGS, default_out, module_name, own_table
+from . import (
+    DEFAULT_BUDGET,
+    FOLDER,
+    NAMES,
+    ONE_THREAD_TIMINGS,
+    TIMINGS,
+    default_out,
+    module_name,
+    own_table,
+)
 from .budgets import BUDGETS
+from .builtin.language.sizes import SIZES
 from .run import Run
+from .text import read_text
 
 PROGRAM = "python -m experiments"
 HOW_TO_RESUME = "interrupted. Run the command again, without --fresh, to resume."
@@ -90,10 +102,21 @@ def _parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         "--dataset", type=Path, metavar="FILE", help="your own table, in place of the public ones"
     )
     add_file_options(parser)
+    parser.add_argument(
+        "--text",
+        type=Path,
+        metavar="FILE",
+        help="for transformer: a UTF-8 text, in place of Python's standard library",
+    )
+    parser.add_argument(
+        "--sizes", choices=SIZES, help="for transformer; default: cpu or gpu, as the device is"
+    )
     args = parser.parse_args(argv)
     check_file_options(parser, args)
     if args.dataset and args.target is None:
         parser.error("--dataset FILE needs --target COLUMN")
+    if (args.text or args.sizes) and args.names != ["transformer"]:
+        parser.error("--text and --sizes need the NAME transformer, and no other")
 
     for name in args.names:
         if name not in NAMES:
@@ -141,12 +164,16 @@ def _make_runs(
     budget = BUDGETS[args.budget]
     if table:
         budget = own_table.budget_for(table, budget)
+    if args.sizes:
+        budget = replace(budget, transformer_sizes=args.sizes)
+    text = read_text(args.text) if args.text else None
     device = torch.device(args.device or default_device())
 
     runs = []
     for name in names:
-        jobs = 1 if name in TIMINGS else args.jobs
-        runs.append(Run(name, budget, device, out, jobs, table))
+        is_timed_on_gpu = name in ONE_THREAD_TIMINGS and device.type == "cuda"
+        jobs = 1 if name in TIMINGS or is_timed_on_gpu else args.jobs
+        runs.append(Run(name, budget, device, out, jobs, table, text))
     return runs
 
 

@@ -20,10 +20,11 @@ ROOT = Path(__file__).parents[1]
 # A backend is loaded by name at its first use, so every source file in or below these counts.
 BACKEND_FOLDERS = ("tel_triton/cpu", "tel_triton/kernels")
 
-# These never count. A budget reaches a trial only through the trial's settings, and the other files
-# only draw. A star also matches slashes, so the patterns hold at any depth.
+# These never count. Budgets and sizes reach a trial only through the trial's settings, and the
+# other files only draw. A star also matches slashes, so the patterns hold at any depth.
 IGNORED = (
     "experiments/budgets.py",
+    "experiments/builtin/language/sizes.py",
     "tel_triton/*_figure.py",
     "tel_triton/*/drawing.py",
     "tel_triton/plot_style.py",

@@ -31,11 +31,12 @@ from tel_triton.bench.results import Row
 from tel_triton.bench.user_data.table import UserTable
 from tel_triton.datasets import FILES
 
-from . import FOLDER, data, script_path
+from . import FOLDER, ONE_THREAD_TIMINGS, data, script_path
 from .budgets import Budget
 from .fingerprint import fingerprint
 from .journal import FILE_NAME as JOURNAL_NAME
 from .journal import Journal
+from .text import Text
 
 Results = Iterator[Row]
 Trial = Callable[..., Row | Iterable[Row]]
@@ -55,6 +56,7 @@ class Run:
         out: The folder of the results file and the journal.
         jobs: The number of processes. If there are several, each has one thread.
         user_table: The table of `--dataset`, whose key the budget holds.
+        text: The text of `--text`.
 
     Attributes:
         reused_trials: How many results have come from the journal so far.
@@ -74,6 +76,7 @@ class Run:
         out: Path,
         jobs: int = 1,
         user_table: UserTable | None = None,
+        text: Text | None = None,
     ) -> None:
         self.name = name
         self.budget = budget
@@ -81,9 +84,11 @@ class Run:
         self.out = out
         self.jobs = jobs
         self.user_table = user_table
+        self.text = text
         self.reused_trials = 0
         self._register_table()
-        self._threads = torch.get_num_threads() if jobs == 1 else 1
+        has_one_thread = jobs > 1 or name in ONE_THREAD_TIMINGS
+        self._threads = 1 if has_one_thread else torch.get_num_threads()
 
         # Read the code at the start, when it is imported. A later edit is not the code that runs.
         script = script_path(FOLDER, name)

@@ -65,10 +65,11 @@ def main(argv: list[str] | None = None) -> None:
         files.check_folder(out)
 
     for name in names:
-        redraw(name, folders[name], outs[name])
+        written = redraw(name, folders[name], outs[name])
+        print(f"from {folders[name] / name}.csv, wrote {', '.join(map(str, written))}")
 
 
-def redraw(name: str, results: Path, out: Path) -> None:
+def redraw(name: str, results: Path, out: Path) -> list[Path]:
     """Write one experiment's figures and tables: all of them, or after a failure none.
 
     Redrawing the committed results in place also updates the tables that the docs quote.
@@ -77,6 +78,9 @@ def redraw(name: str, results: Path, out: Path) -> None:
         name: One of `DRAWABLE`.
         results: The folder that holds NAME.csv.
         out: The files go to its folders `figures` and `tables`.
+
+    Returns:
+        The figures and tables.
     """
     results_file = results / f"{name}.csv"
     frame = read(results_file)
@@ -98,11 +102,11 @@ def redraw(name: str, results: Path, out: Path) -> None:
                 picture = drafts / "figures" / f"{name}{suffix}.png"
                 _write_figure(getattr(module, function), frame, picture)
         written = sorted(out / file.relative_to(drafts) for file in drafts.glob("*/*"))
-    print(f"from {results_file}, wrote {', '.join(map(str, written))}")
 
     if _is_same_folder(results, RESULTS) and _is_same_folder(out, FOLDER):
         for title in tables:
             copy_into_docs(out / "tables" / f"{title}.md", DOCS)
+    return written
 
 
 def _default_results(name: str) -> Path:

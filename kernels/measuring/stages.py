@@ -37,6 +37,8 @@ KERNEL_TEST_SHARDS = 48
 # The main job's data set.
 DIGITS_FEATURES = 64
 DIGITS_CLASSES = 10
+# The sizes at which the experiment `transformer` runs, and the folder of each one's results.
+TRANSFORMER_FOLDERS = {"gpu": "transformer", "gpu-deep": "transformer-deep"}
 
 # For a process to import PyTorch and open the GPU.
 START_SECONDS = 10
@@ -102,6 +104,7 @@ def plan(
     stages["gpu-tests"] = Stage(planner.gpu_tests(), GPU_TEST_SHARDS, least_seconds=90)
     stages["tests"] = Stage(planner.kernel_tests(), cores, least_seconds=90)
     stages["rates"] = Stage([planner.rates()])
+    stages["transformer"] = Stage(planner.transformers(), least_seconds=180)
     stages["check-all"] = Stage(planner.all_checks(), cores, least_seconds=90)
     stages["sanitizer"] = Stage(planner.sanitizers(), workers=2, least_seconds=120)
     stages["sweep"] = Stage(planner.candidates(), least_seconds=90)
@@ -210,6 +213,15 @@ class Planner:
     def rates(self) -> Job:
         """Measure the GPU's reads, atomics and launches."""
         return Job("rates", self._script_command("rates"))
+
+    def transformers(self) -> list[Job]:
+        """Train transformers with trees and with their rivals as the feed-forward block."""
+        jobs = []
+        for sizes, name in TRANSFORMER_FOLDERS.items():
+            command = self._script_command("train_transformer", f"--sizes={sizes}")
+            jobs.append(_with_warm_up(name, command))
+        # In a rehearsal, all the sizes become the same tiny one.
+        return jobs[:1] if self.is_rehearsal else jobs
 
     def sanitizers(self) -> list[Job]:
         """Run the small cases under compute-sanitizer's memcheck and racecheck."""

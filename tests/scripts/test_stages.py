@@ -8,6 +8,7 @@ import run_gpu
 import suite
 import sweep
 import torch
+import train_transformer
 from cases import ROOT
 from measuring import rehearsal, stages, workloads
 
@@ -20,6 +21,7 @@ COMMAND_SECONDS = 570
 MAINS = {
     "kernels/suite.py": suite.main,
     "kernels/sweep.py": sweep.main,
+    "kernels/train_transformer.py": train_transformer.main,
     "tel_triton": command_line.main,
 }
 
@@ -52,6 +54,8 @@ def dry_run(monkeypatch, exit_status):
     monkeypatch.setattr(rehearsal, "record", lambda *_: None)
     monkeypatch.setattr(sweep, "try_candidate", lambda *_: True)
     monkeypatch.setattr(speed, "run", note_speed)
+    for function in ("compile_kernels", "run_experiment"):
+        monkeypatch.setattr(train_transformer, function, lambda *_: None)
 
     def parse_commands(jobs):
         runs.clear()
@@ -78,6 +82,11 @@ def every_job(plan):
 def test_the_main_job_follows_the_check_and_the_targets_follow_it(plan):
     targets = ["targets-bfloat16", "targets-tf32", "targets-float32"]
     assert list(plan)[:8] == ["check", "speed", *targets, "gpu-tests", "tests", "rates"]
+
+
+def test_the_transformer_follows_the_tests_and_comes_before_tuning(plan):
+    names = list(plan)
+    assert names.index("tests") < names.index("transformer") < names.index("sweep")
 
 
 def test_nothing_runs_beside_a_job_that_is_timed(plan):
