@@ -89,7 +89,7 @@ def read_text(path: Path) -> Text:
 def standard_library() -> Text:
     """The source of this Python's standard library, in the order of the files' paths."""
     root = Path(sysconfig.get_path("stdlib"))
-    files = []
+    files: list[Path] = []
     # Going by the modules' names leaves out whatever else has been installed or generated there.
     for module in sys.stdlib_module_names:
         files += root.glob(f"{module}.py")
@@ -108,7 +108,7 @@ def _read(path: Path) -> bytearray:
             # Whole, a text with one emoji would take four bytes for every character.
             while characters := file.read(CHARACTERS_PER_READ):
                 # Latin letters in UTF-16 are valid UTF-8, with a zero beside each.
-                if "\0" in characters:
+                if not contents and characters.count("\0") > len(characters) / 4:
                     raise not_utf8
                 contents += characters.encode()
     except UnicodeDecodeError as error:

@@ -77,7 +77,7 @@ CPU = Sizes(
     other_targets=(3, 6, 24),
     steps=400,
     seconds=(10, 25),
-    middle_rate=0.01,
+    middle_rate=0.012,
 )
 
 # Enough to check the comparison at equal time on another text.

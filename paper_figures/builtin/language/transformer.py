@@ -31,14 +31,19 @@ def draw(frame: pd.DataFrame) -> Figure:
     runs = _compared_runs(frame)
     figure = Figure(figsize=(WIDTH, 6.4))
     # As subfigures, the top does not inherit the margin that the blocks' names take below.
-    top, bottom = figure.subfigures(2, 1)
+    grid = figure.add_gridspec(2, 1)
+    top = figure.add_subfigure(grid[0])
+    bottom = figure.add_subfigure(grid[1])
     _draw_curves(top.subplots(), runs)
 
     names = list(runs.name.unique())
     for axes, comparison in zip(bottom.subplots(1, 2, sharey=True), COMPARISONS, strict=True):
         compared = runs[runs.comparison == comparison]
         _draw_losses(axes, compared[compared.length == compared.length.max()], names)
-    footnote = f"Each point ends a schedule of its own. A line is one block. {_setup(frame)}"
+    footnote = (
+        "Each point ends a schedule of its own. A line is one block, and a lone point is one that "
+        f"ran only at equal steps. {_setup(frame)}"
+    )
     return finish(figure, footnote, frame.seed)
 
 
@@ -52,7 +57,7 @@ def draw_details(frame: pd.DataFrame) -> Figure:
         "solid": USUAL_PARAMETERS_PER_SQUARED_WIDTH * trees.width.iloc[0] ** 2,
         "dashed": trees.block_parameters.iloc[0],
     }
-    rivals = {}
+    rivals: dict[str, tuple[pd.DataFrame, dict]] = {}
     for kind in RIVALS:
         runs = frame[(frame.comparison == "steps") & (frame.block == kind)]
         for line, parameters in parameters_by_line.items():
@@ -122,8 +127,8 @@ def _rate_in_words(rate: float, tried: pd.Series) -> str:
 
 
 def _draw_curves(axes: Axes, runs: pd.DataFrame) -> None:
-    """Each block's loss against its time. A block that ran only at equal steps is a named point."""
-    for name, block_runs in split_by(runs, "name").items():
+    """Each block's loss against its time. A block that ran only at equal steps is a lone point."""
+    for block_runs in split_by(runs, "name").values():
         style = look(KINDS[block_runs.block.iloc[0]])
         _, labels = axes.get_legend_handles_labels()
         if style["label"] in labels:
@@ -131,16 +136,6 @@ def _draw_curves(axes: Axes, runs: pd.DataFrame) -> None:
         means = block_runs.groupby("allowed")[["seconds", "test_loss"]].mean()
         means = means.sort_values("seconds")
         axes.plot(means.seconds, means.test_loss, linewidth=0.8, **style)
-        if len(means) == 1:
-            axes.annotate(
-                name,
-                tuple(means.iloc[0]),
-                xytext=(4, 0),
-                textcoords="offset points",
-                color=style["color"],
-                size=7,
-                va="center",
-            )
     axes.set(xlabel="Training time (s)", ylabel=LOSS_LABEL, xscale="log")
     axes.xaxis.set(
         major_locator=LogLocator(subs=(1, 2, 3, 5)), major_formatter="{x:g}", minor_formatter=""
@@ -155,7 +150,7 @@ def _draw_losses(axes: Axes, runs: pd.DataFrame, names: list[str]) -> None:
         axes.errorbar(losses.mean(), names.index(name), xerr=losses.sem(), elinewidth=0.8, **style)
     axes.set_yticks(range(len(names)), names)
     axes.set(title=runs.allowed.iloc[0], xlabel="Test loss", ylim=(len(names) - 0.5, -0.5))
-    axes.locator_params("x", nbins=4)
+    axes.locator_params("x", nbins=4, steps=[1, 2, 5, 10])
 
 
 def _compared_runs(frame: pd.DataFrame) -> pd.DataFrame:
