@@ -15,16 +15,20 @@ import zipfile
 from pathlib import Path
 
 import pandas as pd
-from measuring import archive, progress, rehearsal
+from measuring import archive, progress, rehearsal, stages
 from publishing import comparison, pages, readme_figure, suite_report
 
+from paper_figures.__main__ import redraw as redraw_experiment
 from tel_triton.bench import provenance, results, speed_summary
 from tel_triton.bench.cli.errors import CommandError, blaming, reporting
 from tel_triton.bench.cli.files import check_folder, drafting
 
 ROOT = Path(__file__).resolve().parents[1]
 MAIN_JOB_FILES = [comparison.main_job_file(dtype) for dtype in comparison.DTYPES]
-FILES = ["suite.csv", "rates.csv", *MAIN_JOB_FILES]
+TRANSFORMER_FILES = [f"{name}/transformer.csv" for name in stages.TRANSFORMER_FOLDERS.values()]
+# The README and docs/benchmarks.md are written from these.
+PAGE_FILES = ["suite.csv", *MAIN_JOB_FILES]
+FILES = [*PAGE_FILES, "rates.csv", *TRANSFORMER_FILES]
 # The words of a device's name that its folder's name leaves out: the maker and the memory.
 NOT_THE_MODEL = re.compile(r"nvidia|geforce|tesla|amd|\d+gb|hbm\w*")
 
@@ -50,13 +54,16 @@ def publish(out: Path, root: Path, allows_rehearsal: bool) -> str:
             "name another folder with --into"
         )
     files = {name: table for name, table in files.items() if is_worth_publishing(name, table)}
-    if all(name == "rates.csv" for name in files):
+    folder = folder_for(device, root)
+    has_times = any(name in files for name in PAGE_FILES)
+    # The transformer's stage may run by itself, once the pages have this GPU's times.
+    has_transformer = any(name in files for name in TRANSFORMER_FILES)
+    if not (has_times or (has_transformer and comparison.read_all(folder))):
         raise CommandError(
             f"{out / archive.NAME} has no times of the main job or of the targets; "
             "carry the run on first"
         )
 
-    folder = folder_for(device, root)
     labels = commit_labels(list(files.values()))
     for name in FILES:
         path = folder / name
@@ -93,7 +100,7 @@ def read_archive(path: Path) -> tuple[str, dict[str, pd.DataFrame]]:
 
 def is_worth_publishing(name: str, table: pd.DataFrame) -> bool:
     """Return whether a file has times for the docs. One without would replace one that has them."""
-    if name == "rates.csv":
+    if name not in PAGE_FILES:
         return True
     # The table is all text, so it is parsed again to get numbers.
     measurements = results.read(io.StringIO(table.to_csv(index=False)))
@@ -158,6 +165,10 @@ def redraw(folder: Path) -> None:
         path = folder / name
         if path.exists():
             speed_summary.save_figures(results.read(path), path.parent)
+    for name in TRANSFORMER_FILES:
+        path = folder / name
+        if path.exists():
+            redraw_experiment("transformer", path.parent, path.parent)
     comparisons = comparison.read_all(folder)
     if comparisons:
         drawn = readme_figure.draw(pages.for_figure(comparisons))

@@ -4,15 +4,20 @@ import errno
 import json
 import shutil
 import zipfile
+from dataclasses import replace
 
 import pandas as pd
 import publish
 import pytest
+import torch
 from cases import ROOT
 from matplotlib.figure import Figure
 from measuring import rehearsal
 from publishing import comparison, pages, readme_figure
 
+from experiments.budgets import SMOKE
+from experiments.builtin.language import transformer
+from experiments.run import Run
 from tel_triton.bench import provenance, results
 
 H100 = "NVIDIA H100 80GB HBM3"
@@ -265,6 +270,21 @@ def test_another_gpu_gets_its_own_folder_and_the_readme(run, repository):
     readme.write_text(read(readme).replace("**20×**", "**200×**"), encoding="utf-8")
     publish.main([])
     assert contents(repository) == published
+
+
+def test_the_transformer_joins_a_gpus_earlier_results(run, repository, tmp_path):
+    experiment = Run("transformer", replace(SMOKE, seeds=1), torch.device("cpu"), tmp_path)
+    table = results.read(experiment.save(transformer.measure(experiment)))
+    files = {"transformer-deep/transformer.csv": table.assign(**environment(H100, "000002"))}
+    with pytest.raises(SystemExit):
+        run(files)
+
+    run({"suite.csv": suite(dtypes=["bfloat16"])})
+    run(files)
+    folder = repository / "kernels/results/h100/transformer-deep"
+    assert set(results.read(folder / "transformer.csv").commit) == {"bbbbbbbbbbbb"}
+    assert (folder / "figures/transformer_details.png").exists()
+    assert "SwiGLU" in read(folder / "tables/transformer.md")
 
 
 def test_a_rehearsal_goes_only_into_another_folder(run, repository, tmp_path, capsys):
