@@ -4,7 +4,7 @@ State:
     state             keeps gamma and the routing through casts, copies and state_dicts
     routing_key       how a state_dict records the routing
     gamma_history     which gamma a pass had, when activation checkpointing recomputes it
-    steering          moves gamma, so that a row reaches `target_leaves` leaves
+    steering/         moves gamma, so that a row reaches `target_leaves` leaves
     hugging_face      recognises Transformers' loader and Accelerate's offloading
 
 Weights:

@@ -48,14 +48,11 @@ def group_names(weight: Any) -> str:
     return " ".join(group.group_name for group in weight.device_mesh.get_all_groups())
 
 
-def add_up(groups: str, first: Tensor, *others: float | Tensor) -> tuple[Tensor, ...]:
-    """Sum each of these scalars over the mesh whose `group_names` are given."""
-    totals = first.new_empty(1 + len(others))
-    for total, value in zip(totals, (first, *others), strict=True):
-        total.fill_(value)
+def add_up(groups: str, tensor: Tensor) -> Tensor:
+    """Sum a tensor in place over the mesh whose `group_names` are given, and return it."""
     for name in groups.split():
-        torch.distributed.all_reduce(totals, group=torch_internals.process_group(name))
-    return totals.unbind()
+        torch.distributed.all_reduce(tensor, group=torch_internals.process_group(name))
+    return tensor
 
 
 def gather(weight: Any, x: Tensor) -> Any:

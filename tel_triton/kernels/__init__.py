@@ -11,6 +11,7 @@ sparse algorithm, each row walks only the paths that it reaches.
     tape_size.py  The size of the tape.
     tuned.json    For each GPU, the tuned settings that differ from the defaults.
     adam.py       The kernel of `LazyAdam`.
+    steering.py   The kernels of `target_leaves`.
     dense/        The dense algorithm.
     sparse/       The sparse algorithm.
     common/       What the two algorithms share.

@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tel_triton._layer import steering
+
 MODULES_THAT_ASK_ABOUT_CAPTURE = [
     "tel_triton._layer.gamma_history",
     "tel_triton._layer.rate_follower",
-    "tel_triton._layer.steering",
     "tel_triton.optimizer",
     "tel_triton.schedule",
 ]
@@ -116,6 +117,8 @@ def graphs(request, monkeypatch):
     simulated = SimulatedGraphs()
     for module in MODULES_THAT_ASK_ABOUT_CAPTURE:
         monkeypatch.setattr(f"{module}.is_capturing", lambda _tensor: simulated.is_capturing)
+    # The simulation records operators, and would miss a Numba kernel.
+    monkeypatch.setattr(steering, "_engine", lambda *_: steering.OPERATORS)
     # Let Adam take its capturable step on the CPU. PyTorch hides the module from `torch.optim`.
     adam_globals = torch.optim.Adam.__init__.__globals__
     monkeypatch.setitem(adam_globals, "_get_capturable_supported_devices", lambda **_: ["cpu"])

@@ -33,16 +33,15 @@ def make_rows(rows=40):
     return torch.randn(rows, 3, device=DEVICE)
 
 
-@pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    """Move gamma with tensors, even on a CPU."""
-    monkeypatch.setattr(steering, "_move_on_host", steering._move_on_device)
-
-
-@pytest.fixture(params=["host", "device"])
-def each_way_of_moving(request):
-    if request.param == "device":
-        request.getfixturevalue("as_on_a_gpu")
+# A backend for each way of counting and moving: by Numba, by Triton, and by PyTorch's operators.
+each_engine = pytest.mark.parametrize(
+    "backend",
+    [
+        "cpu",
+        pytest.param("triton", marks=[pytest.mark.kernels, pytest.mark.emulated]),
+        "reference",
+    ],
+)
 
 
 # Accuracy and stability.
@@ -94,34 +93,42 @@ def test_the_target_holds_where_placed_branches_end_early():
 
 
 def test_the_sample_meets_every_position_of_a_sequence():
-    positions = torch.arange(64.0).expand(16, 64)[..., None]
-    assert len(steering._sample(positions, num_trees=1).unique()) == 64
+    positions = torch.arange(64).repeat(16)
+    stride = steering._sample_stride(len(positions), products_per_row=1)
+    assert stride > 1
+    assert len(positions[::stride].unique()) == 64
 
 
-@pytest.mark.parametrize("share_of_zeros", [0.3, 1])
-def test_gamma_does_not_chase_a_target_that_it_cannot_reach(share_of_zeros, each_way_of_moving):
-    layer = tel.TreeEnsemble(3, 1, depth=6, bias=False, target_leaves=4)
-    x = torch.randn(1000, 3)
-    x[: int(1000 * share_of_zeros)] = 0
-    assert steer(layer, x, steps=20)[-1] == 1
-
-
-@pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_a_bad_batch_leaves_gamma_still(value, each_way_of_moving):
-    layer = steered_layer(DEVICE)
-    layer.split_weight.data[:, 0] = torch.tensor([1.0, -1.0, 1.0])
-    layer(make_rows().index_fill(0, torch.tensor(3, device=DEVICE), value))
-    layer(make_rows(0))
-    with pytest.raises(ValueError, match="x must have shape"):
-        layer(make_rows()[:, :2])
+@each_engine
+@pytest.mark.parametrize("rows_of_zeros", [2, 6])
+def test_gamma_does_not_chase_a_target_that_it_cannot_reach(rows_of_zeros, backend):
+    layer = steered_layer(device_of(backend), bias=False, backend=backend)
+    x = torch.randn(6, 3, device=device_of(backend))
+    x[:rows_of_zeros] = 0
+    layer(x)
     assert layer.gamma == 2
-    layer(make_rows())
+
+
+@each_engine
+def test_a_bad_batch_leaves_gamma_still(backend):
+    layer = steered_layer(device_of(backend), backend=backend)
+    layer.split_weight.data[:, 0] = torch.tensor([1.0, -1.0, 1.0])
+    x = torch.randn(4, 3, device=device_of(backend))
+    for value in (math.nan, math.inf):
+        layer(torch.cat([x, torch.full_like(x[:1], value)]))
+    layer(x[:0])
+    with pytest.raises(ValueError, match="x must have shape"):
+        layer(x[:, :2])
+    assert layer.gamma == 2
+    layer(x)
     assert 1 < layer.gamma < 2
 
 
-def test_gamma_stays_in_its_range(each_way_of_moving):
-    layer = tel.TreeEnsemble(3, 1, gamma=1e11, target_leaves=4)
-    assert steer(layer, 1e10 * torch.randn(100, 3), steps=10)[-1] == 1e12
+@each_engine
+def test_gamma_stays_in_its_range(backend):
+    layer = tel.TreeEnsemble(3, 1, 2, gamma=9e11, target_leaves=4, backend=backend)
+    layer.to(device_of(backend))(1e10 * torch.randn(4, 3, device=device_of(backend)))
+    assert layer.gamma == 1e12
 
 
 # When gamma moves.
@@ -180,6 +187,21 @@ def test_every_backend_moves_gamma_alike(backend):
     expected = gamma_after_a_pass(steered_layer("cpu", backend="reference"), x)
     layer = steered_layer("cpu", backend=backend).to(device_of(backend))
     assert gamma_after_a_pass(layer, x.to(device_of(backend))) == pytest.approx(expected)
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@each_engine
+def test_the_layout_and_the_class_of_x_do_not_change_the_move(backend, monkeypatch):
+    monkeypatch.setattr(steering, "MAX_SAMPLE_ROWS", 2)
+    x = torch.randn(2, 4, 3, device=device_of(backend))
+    expected = gamma_after_a_pass(steered_layer("cpu", backend="reference"), x.cpu())
+    for form in (x, x.mT.contiguous().mT, x.as_subclass(Subclass)):
+        layer = steered_layer("cpu", backend=backend).to(x.device)
+        layer(form)
+        assert layer.gamma == pytest.approx(expected)
 
 
 def test_autocast_and_half_precision_move_gamma_alike():
@@ -248,32 +270,34 @@ def test_a_bad_target_is_refused(target):
 
 
 class Operators(TorchDispatchMode):
-    """Lists the operators that do work, with the size of the first argument of each."""
+    """Lists the operators that are not views."""
 
     def __init__(self):
         super().__init__()
         self.calls = []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if not operator.is_view and isinstance(args[0], torch.Tensor):
-            self.calls.append((operator.name(), args[0].numel()))
+        if not operator.is_view:
+            self.calls.append(operator.name())
         return operator(*args, **(kwargs or {}))
 
 
-def test_steering_adds_only_small_operators_and_reads_nothing_on_the_host(as_on_a_gpu):
-    def operators_of(layer):
-        layer(x)
+@pytest.mark.kernels
+def test_steering_adds_two_kernels_and_a_copy_and_reads_nothing_on_the_host(monkeypatch):
+    def work_of(layer):
         with Operators() as operators:
+            # The interpreter would add operators of its own, so the kernels do not run.
+            def list_launch(kernel, _grid):
+                return lambda *_, **__: operators.calls.append(kernel.fn.__name__)
+
+            monkeypatch.setattr("triton.runtime.jit.KernelInterface.__getitem__", list_launch)
             layer(x)
         return operators.calls
 
-    x = torch.randn(4096, 8)
-    layer = tel.TreeEnsemble(8, 8, num_trees=4, depth=12)
-    (main_pass,) = operators_of(layer)
-    layer.target_leaves = 12
-    *added, last = operators_of(layer)
-
-    assert last == main_pass
-    assert len(added) <= 15
-    assert max(size for _, size in added) <= x.numel() / 32
-    assert "aten::_local_scalar_dense" not in dict(added)
+    # No other test has this shape, so nothing is replayed.
+    x = torch.randn(37, 11, device=DEVICE)
+    layer = tel.TreeEnsemble(11, 1, num_trees=1, depth=2, backend="triton_sparse", device=DEVICE)
+    plain = work_of(layer)
+    layer.target_leaves = 2
+    added = ["aten::clone", "aten::new_empty", "tally_kernel", "move_gamma_kernel"]
+    assert work_of(layer)[: len(added) + 1] == [*added, plain[0]]
