@@ -1,6 +1,7 @@
 """Reading a file's header and cells. Text stays text, so that "3.10" is not yet a number."""
 
 import csv
+import re
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,14 @@ SEPARATORS = (",", ";", "\t", "|")
 # The header is looked for in this many lines, since a title may stand above it.
 HEADER_LINES = 20
 LISTED_NAMES = 10
-# What pandas calls the index that it saved: in the file, and after reading and saving it again.
-INDEX_NAMES = ("", "Unnamed: 0")
-TOTAL_LABEL = r"(?i)(grand )?(totals?|sum):?"
+PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+# What pandas and R call a saved index once they have read it again.
+INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)*|\.\.\.1")
+# What `reset_index` calls them. These could be anyone's names.
+RESET_INDEX_NAMES = ("index", "level_0")
+TOTAL_LABEL = re.compile(r"(grand |sub)?(totals?|sum|average|mean):?", re.IGNORECASE)
+# A cell of the line under a Markdown table's header.
+RULE = re.compile(r":?-{3,}:?")
 
 
 def read_cells(path: Path, target: str) -> tuple[pd.DataFrame, pd.Series]:
@@ -36,9 +42,8 @@ def read_cells(path: Path, target: str) -> tuple[pd.DataFrame, pd.Series]:
     """
     target = _tidy(target)
     with blaming(path, "read"):
-        if path.suffix.lower() == ".parquet":
-            cells = pd.read_parquet(path).rename(columns=_tidy)
-            cells.index = pd.RangeIndex(1, len(cells) + 1)
+        if path.suffix.lower() in PARQUET_SUFFIXES:
+            cells = _read_parquet(path)
         else:
             cells = _read_delimited(path, target)
 
@@ -54,9 +59,24 @@ def read_cells(path: Path, target: str) -> tuple[pd.DataFrame, pd.Series]:
 
     target_cells = cells.pop(target_name)
     # In a file that is sorted by its target, the rows' numbers would give that away.
-    if names[0] in INDEX_NAMES and names[0] in cells:
-        del cells[names[0]]
-    return cells, target_cells
+    indices = [name for name in cells if _is_saved_index(cells[name], is_first=name == names[0])]
+    return cells.drop(columns=indices), target_cells
+
+
+def _is_saved_index(cells: pd.Series, is_first: bool) -> bool:
+    if cells.name in RESET_INDEX_NAMES:
+        return cells.is_unique and bool(cells.astype(str).str.isdecimal().all())
+    return is_first if cells.name == "" else bool(INDEX_NAME.fullmatch(str(cells.name)))
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    cells = pd.read_parquet(path)
+    # An index with a name was a column, and is one in a CSV file of the same frame.
+    named_levels = [name for name in cells.index.names if name is not None and name not in cells]
+    if named_levels:
+        cells = cells.reset_index(named_levels)
+    cells.index = pd.RangeIndex(1, len(cells) + 1)
+    return cells.rename(columns=_tidy)
 
 
 def _read_delimited(path: Path, target: str) -> pd.DataFrame:
@@ -77,6 +97,9 @@ def _read_delimited(path: Path, target: str) -> pd.DataFrame:
     header = lines.iloc[0]
     # Files that were joined repeat their header.
     is_row = is_filled.any(axis="columns") & (lines != header).any(axis="columns")
+    # Markdown draws a line under it.
+    if len(lines) > 1 and all(RULE.fullmatch(cell) for cell in lines.iloc[1] if cell):
+        is_row.iloc[1] = False
     is_column = is_filled.any(axis="index")
 
     is_short = is_row & is_absent.loc[:, is_column].any(axis="columns")
@@ -113,13 +136,22 @@ def _read_lines(path: Path, separator: str, **options: Any) -> pd.DataFrame:
 def _find_header(path: Path, target: str) -> tuple[str, int]:
     """The separator with which a line names the target, and the number of lines above that one."""
     widest: list[str] = []
+    widest_line = 0
     for skipped in range(HEADER_LINES):
         splits = {mark: _names_in_line(path, mark, skipped) for mark in SEPARATORS}
         for separator, names in splits.items():
-            # Below a line that is as wide, this is a row that happens to hold the same text.
-            if len(names) > max(1, len(widest)) and _find_name(target, names):
+            if len(names) < 2 or not _find_name(target, names):
+                continue
+            if len(names) > len(widest):
                 return separator, skipped
-        widest = max(widest, *splits.values(), key=len)
+            raise CommandError(
+                f"--target: {path} has {target!r} in row {skipped + 1}, but row {widest_line} is "
+                "as wide, so it is taken for the header. Name one of its columns, or delete it"
+            )
+        names = max(splits.values(), key=len)
+        if len(names) > len(widest):
+            widest = names
+            widest_line = skipped + 1
     if len(widest) < 2:
         raise CommandError(
             f"{path} is not a table: it needs a header with several names, separated by commas, "
@@ -140,9 +172,10 @@ def _names_in_line(path: Path, separator: str, skipped: int) -> list[str]:
 def _refuse_totals(path: Path, cells: pd.DataFrame) -> None:
     if cells.empty:
         return
-    is_total = cells.iloc[:, 0].str.fullmatch(TOTAL_LABEL)
-    if is_total.iloc[-1] and is_total.sum() == 1:
-        raise CommandError(f"row {cells.index[-1]} of {path} holds totals; delete it")
+    for index, cell in enumerate(cells.iloc[-1]):
+        # A label that other rows have too is an ordinary one.
+        if TOTAL_LABEL.fullmatch(cell) and (cells.iloc[:, index] == cell).sum() == 1:
+            raise CommandError(f"row {cells.index[-1]} of {path} holds totals; delete it")
 
 
 def _find_name(target: str, names: list[str]) -> str | None:

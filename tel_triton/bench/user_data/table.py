@@ -10,7 +10,7 @@ import pandas as pd
 from ...datasets import Examples
 from ...sklearn.preprocessing.column_types import MIN_IDENTIFIER_ROWS, MOSTLY_SINGLETONS
 from ..cli.errors import CommandError
-from .cells import read_cells
+from .cells import LISTED_NAMES, read_cells
 from .target import read_target
 from .values import read_values
 
@@ -61,6 +61,9 @@ class UserTable(NamedTuple):
         x = self.examples.x
         labelled = x.select_dtypes("category").shape[1]
         holds = f"{len(self.class_names)} classes" if self.class_names else NUMBERS
+        # A stray label shows here.
+        if 0 < len(self.class_names) <= LISTED_NAMES:
+            holds += f": {', '.join(map(repr, self.class_names))}"
         return (
             f"{self.name}: {len(x):,} rows, {x.shape[1] - labelled} columns of numbers and "
             f"{labelled} of labels; the target {self.target!r} holds {holds}"
@@ -103,6 +106,11 @@ def _read_inputs(cells: pd.DataFrame, decimal: str | None) -> pd.DataFrame:
     # In the order of their names, so that the results do not depend on the file's order.
     for name in sorted(cells, key=lambda name: (name.casefold(), name)):
         values, notes = read_values(cells[name], decimal)
+        if _counts_rows(values):
+            notes.append(
+                f"column {name!r} counts the rows. If the file is sorted by its target, it gives "
+                "that away, so delete it"
+            )
         for note in notes:
             print(f"warning: {note}", file=sys.stderr)
         if _is_informative(values):
@@ -110,6 +118,11 @@ def _read_inputs(cells: pd.DataFrame, decimal: str | None) -> pd.DataFrame:
     if not columns:
         raise ValueError("it has no column to learn from: all are constant, or identifiers")
     return pd.DataFrame(columns).reset_index(drop=True)
+
+
+def _counts_rows(values: pd.Series) -> bool:
+    """Such a column may be an identifier or a time step, so it is kept."""
+    return values.dtype == float and bool((values.diff().iloc[1:] == 1).all())
 
 
 def _is_informative(values: pd.Series) -> bool:

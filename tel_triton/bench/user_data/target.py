@@ -1,5 +1,6 @@
 """Reading the column to predict, as classes or as numbers."""
 
+import math
 import re
 
 import numpy as np
@@ -11,6 +12,8 @@ from .values import plain_numbers, read_values
 
 # Among labels, these are how programs write a missing value. "None" and "-" are often classes.
 MISSING_LABEL = re.compile(r"\?|#?n/?a|<na>|nan|null|\\n|#\S+[!?]", re.IGNORECASE)
+# A spreadsheet adds up its numbers before it rounds them for the file.
+TOTAL_TOLERANCE = 0.005
 
 
 def read_target(
@@ -44,6 +47,8 @@ def read_target(
         is_marked = values.astype(str).str.fullmatch(MISSING_LABEL)
         advice = "delete such rows, or add --task classification if that text names a class"
         _check_complete(name, is_marked, advice)
+    if not has_labels:
+        _refuse_total(name, values)
 
     distinct, first_rows, y, counts = np.unique(
         values.to_numpy(), return_index=True, return_inverse=True, return_counts=True
@@ -63,6 +68,14 @@ def read_target(
         _refuse_near_spellings(name, distinct)
     names = distinct if has_labels else cells.iloc[first_rows]
     return y.astype(np.int64), tuple(map(str, names))
+
+
+def _refuse_total(name: str, values: pd.Series) -> None:
+    """A row of totals may have any label, or none. As a target it would outweigh all the others."""
+    *others, last = values
+    stands_out = abs(last) > 2 * max(map(abs, others))
+    if stands_out and math.isclose(last, sum(others), rel_tol=TOTAL_TOLERANCE):
+        raise ValueError(f"row {values.index[-1]} holds the total of {name}; delete it")
 
 
 def _refuse_near_spellings(name: str, labels: np.ndarray) -> None:

@@ -4,11 +4,13 @@ This looks at all the rows, but only to learn how the values are written. Whatev
 averaged for a model is left to `encoding`.
 """
 
+import re
 import warnings
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import infer_dtype
 
 from ...sklearn.preprocessing.column_types import ADVICE as ESTIMATOR_ADVICE
 from ...sklearn.preprocessing.column_types import infer_columns
@@ -22,6 +24,9 @@ ADVICE = (
     "if these are numbers, give their decimal mark with --decimal. Otherwise correct the file: "
     "write dates as 2024-12-31, and start labels with a letter"
 )
+PLAIN_FLOAT = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
+# A point that cannot stand between thousands.
+DECIMAL_POINT = re.compile(r"\.(?!\d{3}(?!\d))")
 
 
 def read_values(cells: pd.Series, decimal: str | None) -> tuple[pd.Series, list[str]]:
@@ -38,6 +43,10 @@ def read_values(cells: pd.Series, decimal: str | None) -> tuple[pd.Series, list[
     Raises:
         ValueError: It seems to hold quantities, but cannot be read with certainty.
     """
+    values = _plain_floats(cells)
+    if values is not None:
+        return values, []
+
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -48,6 +57,24 @@ def read_values(cells: pd.Series, decimal: str | None) -> tuple[pd.Series, list[
                 raise ValueError(_reworded(error)) from error
             values = _as_the_estimators_do(numbers, decimal)
     return values, [_reworded(warning.message) for warning in caught]
+
+
+def _plain_floats(cells: pd.Series) -> pd.Series | None:
+    """The cells as floats, if a program wrote them and they have only one reading.
+
+    The estimators would read the same values, but take several times as long.
+    """
+    if infer_dtype(cells, skipna=False) != "string":
+        return None
+    is_filled = cells != ""
+    texts = cells[is_filled].tolist()
+    if not (all(map(PLAIN_FLOAT.fullmatch, texts)) and any(map(DECIMAL_POINT.search, texts))):
+        return None
+    numbers = pd.Series(list(map(float, texts)), cells.index[is_filled], name=cells.name)
+    # "3.1" and "3.10" may be two labels.
+    if numbers.nunique() < len(set(texts)) or np.isinf(numbers).any():
+        return None
+    return numbers.reindex(cells.index)
 
 
 def _as_the_estimators_do(cells: pd.Series, decimal: str | None) -> pd.Series:

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from tel_triton.bench.cli.errors import CommandError
+from tel_triton.bench.user_data import values
 from tel_triton.bench.user_data.encoding import encode
 from tel_triton.bench.user_data.table import load_table
 from tel_triton.datasets import Examples
@@ -49,6 +50,9 @@ SAVED_OTHERWISE = {
     "decimal comma": CLEAN.to_csv(index=False, sep=";", decimal=","),
     "tabs": CLEAN.to_csv(index=False, sep="\t"),
     "index": CLEAN.to_csv(),
+    "index saved twice": CLEAN.rename_axis("Unnamed: 0").reset_index().to_csv(),
+    "reset index": CLEAN.reset_index(),
+    "markdown": TEXT.replace("\n", "\n:---,---,---:\n", 1).replace(",", " | "),
     "title": "Patients\n\n" + TEXT + ",,\n\n",
     "spaces and empty column": TEXT.replace(",", ", ").replace("\n", ",\n"),
     "case": TEXT.replace("outcome", "OUTCOME").replace("well", "Well", 1),
@@ -69,6 +73,8 @@ def test_compressed_and_parquet_files(load):
     assert load(gzip.compress(TEXT.encode()), name="table.csv.gz").sha256 == expected
     pytest.importorskip("pyarrow")
     assert load(CLEAN.to_parquet(), name="table.parquet").sha256 == expected
+    with_named_index = CLEAN.set_index(["age", "outcome"])
+    assert load(with_named_index.to_parquet(), name="table.pq").sha256 == expected
 
 
 @pytest.mark.parametrize(
@@ -85,6 +91,9 @@ def test_compressed_and_parquet_files(load):
         (TEXT + "31,5,Kyiv,ill\n", "line 26"),
         (TEXT + '31.5,"Kyiv,ill\n', "quote"),
         (TEXT + "Total,,24\n", "row 26 .* totals"),
+        (TEXT + "34.4,Average,ill\n", "row 26 .* totals"),
+        (TEXT.replace("ill", "2.4").replace("well", "1.2") + ",,43.1\n", "row 26 .* total of"),
+        ("who,where,what\n" + TEXT, "'outcome' in row 2, but row 1 is as wide"),
         (TEXT + "31.5,Kyiv,\n", "missing .* row 26"),
         (TEXT + "31.5,Kyiv,NA\n", "missing .* row 26"),
         (TEXT + "31.5,Kyiv,ill.\n", "both 'ill' and 'ill.'"),
@@ -96,6 +105,35 @@ def test_compressed_and_parquet_files(load):
 def test_an_error_names_the_cause(load, contents, cause):
     with pytest.raises(CommandError, match=cause):
         load(contents)
+
+
+def test_other_columns_of_whole_numbers_are_kept(load, capsys):
+    table = load(CLEAN.assign(index=[3, 1] * 12, step=range(1, 25)))
+    assert table.describe().endswith(
+        "3 columns of numbers and 1 of labels; the target 'outcome' holds 2 classes: 'ill', 'well'"
+    )
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "'step' counts the rows" in warning
+
+
+@pytest.mark.parametrize(
+    ("texts", "is_plain"),
+    [
+        (["0.1", "", "-12", "1.250", "2.5e-07", "0.30000000000000004"], True),
+        (["1.250", "900"], False),
+        (["3.1", "3.10"], False),
+        (["1.5", "007"], False),
+        (["1.5", "1e400"], False),
+        (["1.5", "n/a"], False),
+    ],
+)
+def test_only_floats_with_one_reading_skip_the_estimators_rules(texts, is_plain):
+    cells = pd.Series(texts, name="size")
+    floats = values._plain_floats(cells)
+    assert (floats is not None) == is_plain
+    if is_plain:
+        expected = values._as_the_estimators_do(cells, decimal=None)
+        pd.testing.assert_series_equal(floats, expected, check_exact=True)
 
 
 def test_labels_that_look_like_one_number_stay_apart(load):
