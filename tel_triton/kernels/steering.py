@@ -1,6 +1,6 @@
 """The two launches that steer gamma: one tallies a sample, and one applies the rule.
 
-`_layer/steering` says what a tally is, and holds the rule.
+In `_layer/steering`, `engines.py` says what a tally is, and `rule.py` holds the rule.
 """
 
 from math import gcd

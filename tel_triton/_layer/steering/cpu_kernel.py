@@ -73,7 +73,7 @@ def tally(
     )
 
     depth = splits.bit_length()
-    sample = np.arange(0, rows, stride, np.uint32)
+    sample = np.arange(0, rows, stride, dtype=np.uint32)
     products = len(sample) * trees * depth * features
     parts = threads.count(NANOSECONDS_PER_PRODUCT * products, len(sample))
     # The paths in a step are the deepest that there are, so no level gets over two steps' worth.
@@ -193,4 +193,4 @@ def _step(
         stack[NODE, top] = left + 1 - leans_right
         stack[IS_ALWAYS_REACHED, top] = is_fixed_fork
         top += np.uintp(has_children & is_fork)
-    return np.intp(top), forks, np.nan if has_nan else float(fixed_forks)
+    return int(np.intp(top)), forks, np.nan if has_nan else float(fixed_forks)

@@ -37,27 +37,28 @@ SMALL_SAMPLE_OFFSET = 4.0
 LOG_ROOTS = 8
 
 
-def _where(condition: bool, then: float, otherwise: float) -> float:
+def where_for_floats(condition: bool, then: float, otherwise: float) -> float:
+    """As `torch.where`."""
     return then if condition else otherwise
 
 
 def moved_gamma(
+    where: Callable[[Any, Any, Any], Any],
     gamma: Any,
     target: Any,
     tree_leaves: Any,
     pairs: Any,
     leaves: Any,
     fewest_leaves: Any,
-    where: Callable[[Any, Any, Any], Any] = _where,
 ) -> Any:
-    """The gamma for the next call. The arguments are floats, 0-d tensors or a formula's values.
+    """The gamma for the next call. The numbers are floats, 0-d tensors or a formula's values.
 
     Args:
+        where: `where_for_floats`, `torch.where` or `formula.where`, to suit them.
         gamma: the present one.
         target: the layer's `target_leaves`.
         tree_leaves: L, the number of leaves in a tree.
-        pairs, leaves, fewest_leaves: the sample's tally, as the package's docstring defines it.
-        where: `torch.where` for tensors, and `formula.where` for a formula's values.
+        pairs, leaves, fewest_leaves: the sample's tally, as `engines.py` defines it.
     """
     mean_leaves = leaves / pairs
     log_leaves = _log(mean_leaves)
@@ -83,6 +84,4 @@ def _log(value: Any) -> Any:
 
 
 # The rule as a Triton kernel takes it.
-FORMULA = str(
-    formula.Formula.trace(lambda *inputs: (moved_gamma(*inputs, where=formula.where),), 6)
-)
+FORMULA = str(formula.Formula.trace(lambda *inputs: (moved_gamma(formula.where, *inputs),), 6))

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tel_triton._layer import steering
+from tel_triton._layer.steering import engines
 
 MODULES_THAT_ASK_ABOUT_CAPTURE = [
     "tel_triton._layer.gamma_history",
@@ -118,7 +118,7 @@ def graphs(request, monkeypatch):
     for module in MODULES_THAT_ASK_ABOUT_CAPTURE:
         monkeypatch.setattr(f"{module}.is_capturing", lambda _tensor: simulated.is_capturing)
     # The simulation records operators, and would miss a Numba kernel.
-    monkeypatch.setattr(steering, "_engine", lambda *_: steering.OPERATORS)
+    monkeypatch.setattr(engines, "_engine", lambda *_: engines.OPERATORS)
     # Let Adam take its capturable step on the CPU. PyTorch hides the module from `torch.optim`.
     adam_globals = torch.optim.Adam.__init__.__globals__
     monkeypatch.setitem(adam_globals, "_get_capturable_supported_devices", lambda **_: ["cpu"])

@@ -68,7 +68,7 @@ def test_each_launch_of_the_rule_takes_its_own_target_and_tallies():
         tallies[:, 0::2] = 1
         gamma = torch.tensor(0.3, dtype=torch.float64, device=DEVICE)
         steering.move_gamma(gamma, tallies.to(DEVICE), rule.FORMULA, target, depth=3)
-        expected = rule.moved_gamma(0.3, target, 8, *tallies.sum(0).tolist())
+        expected = rule.moved_gamma(rule.where_for_floats, 0.3, target, 8, *tallies.sum(0).tolist())
         assert gamma.item() == pytest.approx(expected, rel=1e-12)
 
 
@@ -82,5 +82,5 @@ def test_each_launch_of_the_rule_takes_its_own_target_and_tallies():
     ],
 )
 def test_the_rule(leaves, factor):
-    moved = rule.moved_gamma(3.0, 16.0, 256, 1000.0, 1000.0 * leaves, 1000.0)
+    moved = rule.moved_gamma(rule.where_for_floats, 3.0, 16.0, 256, 1000.0, 1000.0 * leaves, 1000.0)
     assert moved == pytest.approx(3 * factor, rel=1e-3)

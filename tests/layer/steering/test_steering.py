@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tel_triton as tel
-from tel_triton._layer import steering
+from tel_triton._layer.steering import engines
 from tests.layer.helpers import steered_layer, through_a_file, train_classifier
 
 
@@ -94,7 +94,7 @@ def test_the_target_holds_where_placed_branches_end_early():
 
 def test_the_sample_meets_every_position_of_a_sequence():
     positions = torch.arange(64).repeat(16)
-    stride = steering._sample_stride(len(positions), products_per_row=1)
+    stride = engines._sample_stride(len(positions), products_per_row=1)
     assert stride > 1
     assert len(positions[::stride].unique()) == 64
 
@@ -195,7 +195,7 @@ class Subclass(torch.Tensor):
 
 @each_engine
 def test_the_layout_and_the_class_of_x_do_not_change_the_move(backend, monkeypatch):
-    monkeypatch.setattr(steering, "MAX_SAMPLE_ROWS", 2)
+    monkeypatch.setattr(engines, "MAX_SAMPLE_ROWS", 2)
     x = torch.randn(2, 4, 3, device=device_of(backend))
     expected = gamma_after_a_pass(steered_layer("cpu", backend="reference"), x.cpu())
     for form in (x, x.mT.contiguous().mT, x.as_subclass(Subclass)):
@@ -284,20 +284,18 @@ class Operators(TorchDispatchMode):
 
 @pytest.mark.kernels
 def test_steering_adds_two_kernels_and_a_copy_and_reads_nothing_on_the_host(monkeypatch):
-    def work_of(layer):
-        with Operators() as operators:
-            # The interpreter would add operators of its own, so the kernels do not run.
-            def list_launch(kernel, _grid):
-                return lambda *_, **__: operators.calls.append(kernel.fn.__name__)
+    operators = Operators()
 
-            monkeypatch.setattr("triton.runtime.jit.KernelInterface.__getitem__", list_launch)
-            layer(x)
-        return operators.calls
+    # The interpreter would add operators of its own, so the kernels are listed and not run.
+    def list_launch(kernel, _grid):
+        return lambda *_, **__: operators.calls.append(kernel.fn.__name__)
 
+    monkeypatch.setattr("triton.runtime.jit.KernelInterface.__getitem__", list_launch)
     # No other test has this shape, so nothing is replayed.
+    layer = tel.TreeEnsemble(11, 1, 1, 2, target_leaves=2, backend="triton_sparse", device=DEVICE)
     x = torch.randn(37, 11, device=DEVICE)
-    layer = tel.TreeEnsemble(11, 1, num_trees=1, depth=2, backend="triton_sparse", device=DEVICE)
-    plain = work_of(layer)
-    layer.target_leaves = 2
+    with operators:
+        layer(x)
+    main_pass = operators.calls.index("tel_triton::forward_with_memo")
     added = ["aten::clone", "aten::new_empty", "tally_kernel", "move_gamma_kernel"]
-    assert work_of(layer)[: len(added) + 1] == [*added, plain[0]]
+    assert operators.calls[:main_pass] == added
