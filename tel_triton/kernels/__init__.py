@@ -10,6 +10,8 @@ sparse algorithm, each row walks only the paths that it reaches.
     guard.py      Checks that the dense kernels compile, fit the GPU and give the right results.
     tape_size.py  The size of the tape.
     tuned.json    For each GPU, the tuned settings that differ from the defaults.
+    sparse_grad.py
+                  Row-sparse gradients of the weights, for `sparse_grad=True`.
     adam.py       The kernel of `LazyAdam`.
     dense/        The dense algorithm.
     sparse/       The sparse algorithm.

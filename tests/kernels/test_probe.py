@@ -1,7 +1,5 @@
 """The probe, which chooses between the algorithms on the device."""
 
-from unittest.mock import Mock
-
 import pytest
 import torch
 from cases import DEVICE, assert_accurate, assert_close, exact, make
@@ -13,10 +11,9 @@ from tel_triton.routing import SMOOTH_STEP
 
 pytest.importorskip("triton")
 
-from tel_triton.kernels import backend, choice, probe
+from tel_triton.kernels import choice, probe
 from tel_triton.kernels.dense.launcher import DenseLauncher
 from tel_triton.kernels.runtime.job import Job
-from tel_triton.kernels.sparse import sparse_grad
 from tel_triton.kernels.sparse.launcher import SparseLauncher
 
 pytestmark = pytest.mark.kernels
@@ -73,21 +70,3 @@ def test_backward_follows_the_choice_that_wrote_its_tape():
     gradients = dispatch.backward(soft_problem, "triton", saved, y, [False, False, True, False])
     _, _, _, grad_leaf, _ = exact(tensors, gamma=HARD, grad_y=y.cpu())
     assert_close([gradients.leaf_weight], [grad_leaf])
-
-
-@pytest.mark.parametrize(("gamma", "lists_terms"), [(HARD, True), (SOFT, False)])
-def test_row_sparse_gradients_follow_its_choice(gamma, lists_terms, monkeypatch):
-    monkeypatch.setattr(backend, "TWO_TIER_DEPTH", 8)
-    monkeypatch.setattr(choice, "TWO_TIER_DEPTH", 8)
-    weight_gradients = Mock(wraps=sparse_grad.weight_gradients)
-    monkeypatch.setattr(sparse_grad, "weight_gradients", weight_gradients)
-    tensors = make(5, 4, 2, 1, 8)
-    x = tensors[0].to(DEVICE)
-    weights = [weight.to(DEVICE).detach().requires_grad_() for weight in tensors[1:]]
-
-    y = tel.tree_ensemble(x, *weights, gamma=gamma, backend="triton", sparse_grad=True)
-    gradients = torch.autograd.grad(y, weights, y.detach())
-
-    assert weight_gradients.called == lists_terms
-    expected = exact(tensors, gamma=gamma, grad_y=y.detach().cpu())
-    assert_close([gradient.to_dense() for gradient in gradients], expected[2:])

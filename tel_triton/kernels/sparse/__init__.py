@@ -74,5 +74,5 @@ program.py       What a program owns, and how it reads and writes tiles of matri
 plan.py          How rows and trees are divided among programs, and the sizes of their buffers.
 launcher.py      The launches of a forward and of a backward pass.
 touched.py       Which regions of the weights' gradients the tracks on a tape add to.
-sparse_grad.py   Row-sparse gradients, for `sparse_grad=True`.
+node_set.py      The set of nodes that rows reach, which gives each its row in a sparse gradient.
 """

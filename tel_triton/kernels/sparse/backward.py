@@ -1,6 +1,6 @@
 """The sparse algorithm's backward kernel. For each leg of the walk, it has three stages:
 
-1. `differentiate_leaves` adds to the leaves' gradient, and finds each leaf's mass.
+1. `_differentiate_leaves` adds to the leaves' gradient, and finds each leaf's mass.
 2. `fold` turns the masses into the gradient of each fork's logit.
 3. `_differentiate_forks` passes those on to the gradients of x, the splits and the biases.
 """
@@ -10,6 +10,7 @@ import triton.language as tl
 
 from ..runtime.jit import jit_kernel, nan_unless_positive, should_skip, wait_for_previous_kernel
 from .fold import fold
+from .node_set import LEAF, SPLIT, find_rank
 from .program import (
     accumulate,
     add_atomically,
@@ -19,14 +20,7 @@ from .program import (
     node_rows,
 )
 from .subwarp import WARP_SIZE
-from .tracks import (
-    RECORD_WORDS,
-    is_complete,
-    leaf_mass_at,
-    read_counts,
-    read_fork_gradient,
-    read_leaf,
-)
+from .tracks import leaf_mass_at, read_counts, read_fork_gradient, read_leaf, tracks_to_read
 from .walk import walk
 
 
@@ -60,6 +54,9 @@ def sparse_backward_kernel(
     grad_split_ptr: tl.tensor,
     grad_leaf_ptr: tl.tensor,
     grad_bias_ptr: tl.tensor,
+    # None, or a `NodeSet`. The weights' gradients then have rows for its members alone.
+    bits_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
     # The sizes, as in forward.
     rows: tl.tensor,
     trees: tl.tensor,
@@ -104,14 +101,9 @@ def sparse_backward_kernel(
     gamma = nan_unless_positive(tl.load(gamma_ptr))
     x_ptr += first_row * FEATURES
     split_ptr += first_split * FEATURES
-    first_record = tl.program_id(0) * capacity * ROWS
     row = tl.arange(0, ROWS)[:, None]
-    mass_ptr += first_record
-
-    uses_tape = has_tape != 0
-    if uses_tape:
-        uses_tape = is_complete(tape_ptr + first_record * RECORD_WORDS, ROWS)
-    tracks_ptr = tl.where(uses_tape, tape_ptr, tracks_ptr) + first_record * RECORD_WORDS
+    mass_ptr += tl.program_id(0) * capacity * ROWS
+    tracks_ptr, uses_tape = tracks_to_read(tape_ptr, tracks_ptr, has_tape, capacity, ROWS)
 
     # Each iteration is one leg, and there is usually only one.
     next_leaf = tl.zeros([WARP_SIZE], tl.int32)
@@ -138,13 +130,15 @@ def sparse_backward_kernel(
                 BRANCHES,
             )
         leaves, forks = read_counts(tracks_ptr, ROWS)
-        differentiate_leaves(
+        _differentiate_leaves(
             tracks_ptr,
             leaves,
             leaf_ptr,
             grad_y_ptr,
             None if GRADIENT is None else mass_ptr,
             grad_leaf_ptr,
+            bits_ptr,
+            ends_ptr,
             max_grad_y_ptr,
             total_rows,
             first_row,
@@ -172,6 +166,8 @@ def sparse_backward_kernel(
                 grad_bias_ptr,
                 max_grad_bias_ptr,
                 max_x_ptr,
+                bits_ptr,
+                ends_ptr,
                 grad_x_ptr,
                 part_ptr,
                 adds_grad_x,
@@ -193,7 +189,7 @@ def sparse_backward_kernel(
 
 
 @triton.jit
-def differentiate_leaves(
+def _differentiate_leaves(
     # The program's tracks, and the number of leaves in each.
     tracks_ptr: tl.tensor,
     leaves: tl.tensor,
@@ -203,6 +199,9 @@ def differentiate_leaves(
     # The outputs: the program's masses, and the whole of the leaves' gradient. Either may be None.
     mass_ptr: tl.tensor,
     grad_leaf_ptr: tl.tensor,
+    # The nodes that the gradient has rows for, or None for all.
+    bits_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
     # For deterministic mode, or else None: each output's largest |grad_y|, and the rows in the sum.
     max_grad_y_ptr: tl.tensor,
     total_rows: tl.tensor,
@@ -221,7 +220,7 @@ def differentiate_leaves(
     """For each leaf in a track, add probability · grad_y to its gradient, and store its mass."""
     ROWS: tl.constexpr = LAYOUT.rows
     row = tl.arange(0, ROWS)[:, None]
-    group_offset = (first_tree << DEPTH) * OUTPUTS
+    first_leaf = first_tree << DEPTH
     grad_y_ptr += (first_row if SUM_TREES else first_row * grad_y_trees + first_tree) * OUTPUTS
     for start in range(0, OUTPUTS, LAYOUT.tile_columns):
         column, is_column = column_tile(start, OUTPUTS, LAYOUT)
@@ -241,12 +240,16 @@ def differentiate_leaves(
                 y_row = row.to(tl.int64) * grad_y_trees + (leaf[:, None] >> DEPTH)
                 tree_ptr = grad_y_ptr + y_row * OUTPUTS + column
                 grad_y = tl.load(tree_ptr, (row < rows_left) & is_column, 0).to(SUM)
-            weight_ptr = node_rows(leaf_ptr + group_offset, leaf, OUTPUTS, DEPTH) + column
+            weight_ptr = node_rows(leaf_ptr + first_leaf * OUTPUTS, leaf, OUTPUTS, DEPTH) + column
             weights = tl.load(weight_ptr, is_reached, 0)
 
             if grad_leaf_ptr is not None:
-                target_ptr = node_rows(grad_leaf_ptr + group_offset, leaf, OUTPUTS, DEPTH)
-                add_atomically(target_ptr, column, probability[:, None] * grad_y, is_reached, bound)
+                first, target, has_target = _gradient_row(
+                    bits_ptr, ends_ptr, first_leaf, leaf, ~(probability == 0), LEAF
+                )
+                target_ptr = node_rows(grad_leaf_ptr + first * OUTPUTS, target, OUTPUTS, DEPTH)
+                adds = has_target[:, None] & is_column
+                add_atomically(target_ptr, column, probability[:, None] * grad_y, adds, bound)
             if mass_ptr is not None:
                 leaf_mass_ptr = leaf_mass_at(mass_ptr, i, DEPTH, ROWS)
                 mass = probability * tl.sum(grad_y * weights.to(SUM), 1)
@@ -273,6 +276,9 @@ def _differentiate_forks(
     grad_bias_ptr: tl.tensor,
     max_grad_bias_ptr: tl.tensor,
     max_x_ptr: tl.tensor,
+    # The nodes that those gradients have rows for, or None for all.
+    bits_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
     # The whole of grad_x and of its parts, and how to write them: see `accumulate`.
     grad_x_ptr: tl.tensor,
     part_ptr: tl.tensor,
@@ -310,15 +316,17 @@ def _differentiate_forks(
             is_fork = (split[:, None] >= 0) & is_feature
             weights = tl.load(node_rows(split_ptr, split, FEATURES, DEPTH) + feature, is_fork, 0)
             grad_x += grad_logit[:, None] * weights.to(SUM)
+            first, target, has_target = _gradient_row(
+                bits_ptr, ends_ptr, first_split, split, split >= 0, SPLIT
+            )
             if grad_split_ptr is not None:
-                group_ptr = grad_split_ptr + first_split * FEATURES
-                target_ptr = node_rows(group_ptr, split, FEATURES, DEPTH)
-                add_atomically(target_ptr, feature, grad_logit[:, None] * x, is_fork, split_bound)
+                target_ptr = node_rows(grad_split_ptr + first * FEATURES, target, FEATURES, DEPTH)
+                adds = has_target[:, None] & is_feature
+                add_atomically(target_ptr, feature, grad_logit[:, None] * x, adds, split_bound)
             if grad_bias_ptr is not None:
                 # The bias is added once, with the first tile of columns.
-                group_bias_ptr = grad_bias_ptr + first_split
-                adds_bias = (split >= 0) & (start == 0)
-                add_atomically(group_bias_ptr, split, grad_logit, adds_bias, bias_bound)
+                adds_bias = has_target & (start == 0)
+                add_atomically(grad_bias_ptr + first, target, grad_logit, adds_bias, bias_bound)
 
         if grad_x_ptr is not None:
             if adds_grad_x != 0:
@@ -328,3 +336,26 @@ def _differentiate_forks(
                 part_tile_ptr = part_ptr + tl.program_id(0) * ROWS * FEATURES + offset
                 mask = (row < rows_left) & is_feature
                 accumulate(result_tile_ptr, part_tile_ptr, grad_x, mask, legs == 0, is_final)
+
+
+@triton.jit
+def _gradient_row(
+    bits_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
+    first_node: tl.tensor,
+    node: tl.tensor,
+    mask: tl.tensor,
+    KIND: tl.constexpr,
+) -> tl.tuple:
+    """Find the rows of a weight's gradient for some nodes of the group that starts at `first_node`.
+
+    Returns:
+        A first row, each node's row counted from that one, and whether the node has a row.
+    """
+    if bits_ptr is None:
+        return first_node, node, mask
+    else:
+        # A second walk might round otherwise than the one that made the set, and fork at the very
+        # edge of the band. What it finds there is negligible, but must not go to another's row.
+        rank, is_member = find_rank(bits_ptr, ends_ptr, first_node + node, mask, KIND)
+        return tl.zeros_like(first_node), rank.to(tl.int64), is_member

@@ -22,6 +22,7 @@ from ..runtime.job import Job
 from ..runtime.replay import launch
 from .backward import sparse_backward_kernel
 from .forward import sparse_forward_kernel
+from .node_set import NodeSet, collect_nodes
 from .plan import RECORD_WORDS, Budget, SparsePlan
 from .touched import flag_touched
 
@@ -206,6 +207,41 @@ class SparseLauncher(SparsePlan):
         )
         return flags
 
+    def collect_nodes(self, problem: Problem, gate: Tensor | None, tape: Tensor | None) -> NodeSet:
+        """Return the nodes that backward will add to, not yet ranked. The arguments are its own."""
+        nodes = NodeSet.empty(problem.leaf_weight)
+        saved = self._saved_words(tape)
+        tracks = self._new_tracks(problem.x)
+        for rows in chunks.split(self.job.shape.rows, self.chunk_rows):
+            x = cut(problem.x, rows)
+            launch(
+                collect_nodes,
+                cdiv(len(x), self.warp_rows) * self.groups,
+                gate_ptr=gate,
+                gamma_ptr=problem.gamma,
+                tape_ptr=tracks if saved is None else saved,
+                tracks_ptr=tracks,
+                bits_ptr=nodes.bits,
+                ends_ptr=nodes.ends,
+                has_tape=int(saved is not None),
+                **self._walk_arguments(problem, x, self.registers),
+            )
+        return nodes
+
+    def backward_by_rank(
+        self, problem: Problem, tape: Tensor | None, grad_y: Tensor, sums: Gradients, nodes: NodeSet
+    ) -> None:
+        """As `backward`, but each weight's gradient has only a row for each member of `nodes`.
+
+        Those rows must be zero, and in float64 if `sums_in_float64`.
+        """
+        saved = self._saved_words(tape)
+        bounds = NO_BOUNDS
+        if self.job.is_deterministic:
+            bounds = self._find_bounds_and_grad_x(problem, None, saved, grad_y, sums)
+            sums = sums._replace(x=None)
+        self._launch_backward(problem, None, saved, grad_y, sums, bounds, nodes=nodes)
+
     def _find_bounds_and_grad_x(
         self,
         problem: Problem,
@@ -252,6 +288,7 @@ class SparseLauncher(SparsePlan):
         gradients: Gradients,
         bounds: Bounds = NO_BOUNDS,
         finds_peaks: bool = False,
+        nodes: NodeSet | None = None,
     ) -> list[Tensor]:
         """Launch the backward kernel for each chunk of rows.
 
@@ -301,6 +338,8 @@ class SparseLauncher(SparsePlan):
                 grad_split_ptr=gradients.split_weight,
                 grad_leaf_ptr=gradients.leaf_weight,
                 grad_bias_ptr=gradients.split_bias,
+                bits_ptr=None if nodes is None else nodes.bits,
+                ends_ptr=None if nodes is None else nodes.ends,
                 has_tape=int(saved is not None),
                 adds_grad_x=int(not self.writes.x),
                 grad_y_trees=self.job.shape.trees,
@@ -317,23 +356,28 @@ class SparseLauncher(SparsePlan):
         return chunk_peaks
 
     def _shared_arguments(self, problem: Problem, x: Tensor, registers: int) -> dict[str, Any]:
-        """Return the arguments and options of both kernels, for one chunk x of the rows."""
-        _, features, outputs, trees, depth = problem.shape
+        """Return the arguments and options of forward and backward, for one chunk x of the rows."""
+        return self._walk_arguments(problem, x, registers) | {
+            "leaf_ptr": problem.leaf_weight,
+            "OUTPUTS": self.job.shape.outputs,
+            "SUM_TREES": problem.sum_trees,
+        }
+
+    def _walk_arguments(self, problem: Problem, x: Tensor, registers: int) -> dict[str, Any]:
+        """Return the arguments and options of every kernel that walks."""
+        _, features, _, trees, depth = problem.shape
         return {
             "x_ptr": x,
             "split_ptr": problem.split_weight,
-            "leaf_ptr": problem.leaf_weight,
             "bias_ptr": problem.split_bias,
             "rows": len(x),
             "trees": trees,
             "group_trees": self.group_trees,
             "capacity": self.capacity,
             "FEATURES": features,
-            "OUTPUTS": outputs,
             "DEPTH": depth,
             "LAYOUT": self.layout,
             "BRANCHES": formula.text(problem.routing, "branches"),
-            "SUM_TREES": problem.sum_trees,
             "num_warps": 1,
             "num_stages": 1,
             **with_registers(registers),

@@ -61,8 +61,9 @@ def node_rows(
     """Return the address of each node's row in a group's weights, or their gradient, as [rows, 1].
 
     The plan keeps a group small enough for 32-bit offsets, unless one tree alone is too large.
+    Nodes that are int64 stay so.
     """
-    OFFSET: tl.constexpr = tl.int64 if WIDTH << DEPTH >= 2**31 else tl.int32
+    OFFSET: tl.constexpr = tl.int64 if WIDTH << DEPTH >= 2**31 else node.dtype
     return group_ptr + node.to(OFFSET)[:, None] * WIDTH
 
 
