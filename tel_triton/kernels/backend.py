@@ -10,18 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..problem import NO_GRADIENTS, Gradients, NeedsGrad, Problem, SavedTensors, Shape, sum_dtype
-from . import guard, passes, probe, tape_size
-from .choice import TWO_TIER_DEPTH, choose, symbolic_tape_bytes
+from ..problem import Gradients, NeedsGrad, Problem, SavedTensors, Shape, sum_dtype
+from . import guard, passes, sparse_grad, tape_size
+from .choice import choose, symbolic_tape_bytes
 from .guard import Verdict
 from .passes import Algorithms
 from .runtime import replay
 from .runtime.device import launch_context, on_device_of
 from .runtime.jit import settle_hashes
 from .runtime.job import Job
-from .sparse import sparse_grad
-
-ONLY_GRAD_X = NeedsGrad(x=True, split_weight=False, leaf_weight=False, split_bias=False)
 
 # Every kernel has been imported by here.
 settle_hashes()
@@ -73,24 +70,13 @@ def backward(
 
 def sparse_backward(
     problem: Problem, name: str, saved: SavedTensors, grad_y: Tensor, needs_grad: NeedsGrad
-) -> Gradients | None:
-    """As `backward`, but the weights' gradients are row-sparse where that is the faster way.
-
-    Returns:
-        The gradients, or None to ask for a call with fewer rows.
-    """
+) -> Gradients:
+    """As `backward`, but the weights' gradients are row-sparse if the sparse algorithm runs."""
     tape = saved[1] if saved else None
     with on_device_of(problem.x, name):
-        (sparse, dense), tape_bytes = choose(_backward_job(problem, tape), name)
-        if sparse is None or (dense and _prefers_dense_gradients(problem, tape, tape_bytes)):
-            return backward(problem, name, saved, grad_y, needs_grad)
-        gradients: Gradients | None = NO_GRADIENTS
-        if needs_grad.split_weight or needs_grad.leaf_weight or needs_grad.split_bias:
-            gradients = sparse_grad.weight_gradients(sparse, problem, grad_y, needs_grad)
-    if gradients is None or not needs_grad.x:
-        return gradients
-    grad_x = backward(problem, name, saved, grad_y, ONLY_GRAD_X).x
-    return gradients._replace(x=grad_x)
+        algorithms, _ = choose(_backward_job(problem, tape), name)
+        gradients = sparse_grad.backward(algorithms, problem, tape, grad_y, needs_grad)
+    return gradients or backward(problem, name, saved, grad_y, needs_grad)
 
 
 def memo_like(problem: Problem, name: str) -> SavedTensors:
@@ -104,18 +90,6 @@ def memo_like(problem: Problem, name: str) -> SavedTensors:
     gamma = problem.x.new_empty((), dtype=sum_dtype(problem.x))
     tape = problem.x.new_empty(tape_bytes, dtype=torch.uint8)
     return gamma, tape
-
-
-def _prefers_dense_gradients(problem: Problem, tape: Tensor | None, tape_bytes: int) -> bool:
-    """Return whether a layer that launches both algorithms should skip row-sparse gradients."""
-    # Shallow trees have few weights to pass over.
-    if problem.shape.depth < TWO_TIER_DEPTH:
-        return True
-    # A large tape leaves no room to list the gradients' terms.
-    if tape_bytes > tape_size.MAX_SPARSE_TAPE_BYTES:
-        return True
-    # Soft trees have too many terms.
-    return tape is not None and probe.chose_dense(tape)
 
 
 # Running what was chosen.
