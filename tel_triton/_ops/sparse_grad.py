@@ -12,7 +12,12 @@ from torch import Tensor
 from .. import dispatch
 from ..checks import PLAIN_TENSOR_TYPES
 from ..problem import NO_GRADIENTS, Gradients, NeedsGrad, Problem, SavedTensors, coo
-from .torch_internals import data_parallel_parameters
+from .torch_internals import (
+    after_backward,
+    data_parallel_parameters,
+    mark_as_coalesced,
+    running_backward,
+)
 
 
 def check_weights(problem: Problem) -> None:
@@ -71,7 +76,32 @@ def backward(
         grad_leaf_weight = _no_rows(problem.leaf_weight)
     if needs_grad.split_bias and grad_split_bias is None and problem.split_bias is not None:
         grad_split_bias = _no_rows(problem.split_bias)
-    return Gradients(grad_x, grad_split_weight, grad_leaf_weight, grad_split_bias)
+    gradients = Gradients(grad_x, grad_split_weight, grad_leaf_weight, grad_split_bias)
+    if running_backward() is not None:
+        _keep_coalesced(problem, gradients)
+    return gradients
+
+
+def _keep_coalesced(problem: Problem, gradients: Gradients) -> None:
+    """Have each weight's `grad` marked as coalesced when backward ends, if it is still ours.
+
+    Autograd drops the mark when it stores a gradient. An optimiser would then have to sort the
+    rows, or wait for the GPU to check their order.
+    """
+    ours = [
+        (weight, gradient._indices())
+        for weight, gradient in zip(problem.inputs[1:], gradients[1:], strict=True)
+        if weight is not None and gradient is not None
+    ]
+
+    def mark() -> None:
+        for weight, indices in ours:
+            stored = weight.grad
+            # A sum of several gradients has new indices.
+            if stored is not None and stored.is_sparse and stored._indices().is_set_to(indices):
+                mark_as_coalesced(stored)
+
+    after_backward(mark)
 
 
 def _compute(

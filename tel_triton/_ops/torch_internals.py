@@ -148,6 +148,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def mark_as_coalesced(sparse: Tensor) -> None:
+    """Tell PyTorch that a COO tensor's indices are sorted and distinct. That is not checked."""
+    sparse._coalesced_(True)
+
+
 def is_in_reentrant_checkpoint() -> bool:
     """Whether the running autograd node is a reentrant checkpoint's. Call it only in backward."""
     # PyTorch, DeepSpeed and Megatron all give their Function this name.

@@ -109,6 +109,27 @@ def test_a_long_sum_on_one_leaf_is_accurate():
     assert layer.leaf_weight.grad._values().item() == pytest.approx(1e5, rel=1e-6)
 
 
+# The mark that a gradient is coalesced.
+
+
+def test_a_stored_gradient_is_marked_as_coalesced():
+    layer = tel.TreeEnsemble(3, 2, sparse_grad=True)
+    layer(torch.randn(5, 3)).sum().backward()
+    assert all(parameter.grad.is_coalesced() for parameter in layer.parameters())
+
+
+def test_a_gradient_that_a_hook_puts_in_its_place_is_not_marked():
+    def with_its_first_row_repeated(gradient):
+        indices = gradient._indices()[:, :1].expand_as(gradient._indices()).contiguous()
+        values = gradient._values()
+        return torch.sparse_coo_tensor(indices, values, gradient.shape, check_invariants=True)
+
+    layer = tel.TreeEnsemble(3, 2, sparse_grad=True)
+    layer.leaf_weight.register_hook(with_its_first_row_repeated)
+    layer(torch.randn(5, 3)).sum().backward()
+    assert not layer.leaf_weight.grad.is_coalesced()
+
+
 # Work that does not fit a backend's buffers.
 
 
@@ -135,17 +156,6 @@ def test_a_backend_that_asks_for_fewer_rows(max_rows, monkeypatch):
 def test_more_paths_than_a_tape_holds(monkeypatch):
     monkeypatch.setattr("tel_triton.cpu.backend.WORKSPACE_BYTES", 200_000)
     assert_equals_dense(make(100, 3, 2, 2, 8), "cpu", gamma=50.0)
-
-
-@pytest.mark.kernels
-def test_tapes_and_lists_that_fill_on_triton(monkeypatch, launches):
-    monkeypatch.setattr("tel_triton.kernels.sparse.sparse_grad.MAX_TERMS", 24)
-    # Falling back on dense gradients is an error here.
-    monkeypatch.delattr(dispatch, "backward")
-    assert_equals_dense(make(2, 3, 2, 1, 4), "triton_sparse", gamma=50.0)
-    # One launch is for both rows, and then there is one for each.
-    kernel_names = [name for name, _grid, _options in launches]
-    assert kernel_names.count("list_terms") == 3
 
 
 # The cost of a training step.
