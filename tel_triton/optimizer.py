@@ -26,6 +26,8 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 # The moments have their parameter's dtype, except for these. In float16 the mean square of a
 # gradient below 0.005 would round to 0, and the step would be divided by eps alone.
 WIDER_MOMENTS = {torch.float16: torch.float32, torch.complex32: torch.complex64}
+# The real dtypes whose moments are no wider, which PyTorch's fused kernel can update in place.
+FUSED_DTYPES = frozenset([torch.bfloat16, torch.float32, torch.float64])
 
 
 class Hyperparameters(NamedTuple):
@@ -171,11 +173,11 @@ class LazyAdam(Optimizer):
         in_place = []
         for parameter in parameters:
             gradient = parameter.grad
-            state = self._prepare_state(parameter, gradient)
+            state = self._prepare_state(parameter)
             # Once rows have counts of their own, a dense gradient must update them by rows too.
             if gradient.is_sparse or state["step"].dim() > 0:
                 _step_rows(parameter, gradient, state, options)
-            elif _is_fusable(parameter, state) and _is_fusable(gradient, state):
+            elif _is_fusable(parameter, gradient):
                 in_place.append((parameter, gradient, state))
             else:
                 _step_dense_in_a_copy(parameter, gradient, state, options)
@@ -185,7 +187,7 @@ class LazyAdam(Optimizer):
         # Autograd does not see a kernel's writes, and must refuse a backward over the old values.
         torch.autograd.graph.increment_version(parameters)
 
-    def _prepare_state(self, parameter: Tensor, gradient: Tensor) -> State:
+    def _prepare_state(self, parameter: Tensor) -> State:
         """The parameter's state, created or converted as this step needs it."""
         state = self.state[parameter]
         if not state:
@@ -196,19 +198,14 @@ class LazyAdam(Optimizer):
             state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
             for name in MOMENTS:
                 state[name] = torch.zeros_like(parameter, dtype=_moment_dtype(parameter))
-        _check_shapes(state, parameter)
 
         # The model may have been cast or moved, and a loaded state may have any layout.
-        if _needs_conversion(state, parameter):
-            for name, dtype in _state_dtypes(parameter).items():
-                state[name] = state[name].to(parameter.device, dtype).contiguous()
-
-        # If the gradient has finer rows than the counts, each new row inherits the count so far.
-        steps = state["step"]
-        if gradient.is_sparse and steps.dim() < gradient.sparse_dim():
-            rows_shape = parameter.shape[: gradient.sparse_dim()]
-            new_dims = (1,) * (len(rows_shape) - steps.dim())
-            state["step"] = steps.view(steps.shape + new_dims).expand(rows_shape).contiguous()
+        if not _is_ready(state, parameter):
+            _check_shapes(state, parameter)
+            state["step"] = state["step"].to(parameter.device, torch.float32).contiguous()
+            for name in MOMENTS:
+                moment = state[name].to(parameter.device, _moment_dtype(parameter))
+                state[name] = moment.contiguous()
         return state
 
     def _check_capturable(self, group: Group, parameters: list[Tensor]) -> None:
@@ -263,19 +260,26 @@ def _moment_dtype(parameter: Tensor) -> torch.dtype:
     return WIDER_MOMENTS.get(parameter.dtype, parameter.dtype)
 
 
-def _state_dtypes(parameter: Tensor) -> dict[str, torch.dtype]:
-    moment_dtype = _moment_dtype(parameter)
-    return {"step": torch.float32, "exp_avg": moment_dtype, "exp_avg_sq": moment_dtype}
-
-
-def _needs_conversion(state: State, parameter: Tensor) -> bool:
-    """Whether any of the state's tensors is not as the kernels take it."""
+def _is_ready(state: State, parameter: Tensor) -> bool:
+    """Whether all of the state's tensors are as the kernels take them."""
     device = parameter.device
-    for name, dtype in _state_dtypes(parameter).items():
-        tensor = state[name]
-        if tensor.dtype != dtype or tensor.device != device or not tensor.is_contiguous():
-            return True
-    return False
+    shape = parameter.shape
+    dtype = _moment_dtype(parameter)
+    steps = state["step"]
+    return (
+        _matches(state["exp_avg"], shape, dtype, device)
+        and _matches(state["exp_avg_sq"], shape, dtype, device)
+        and _matches(steps, shape[: steps.dim()], torch.float32, device)
+    )
+
+
+def _matches(tensor: Tensor, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> bool:
+    return (
+        tensor.shape == shape
+        and tensor.dtype is dtype
+        and tensor.device == device
+        and tensor.is_contiguous()
+    )
 
 
 def _check_shapes(state: State, parameter: Tensor) -> None:
@@ -362,7 +366,7 @@ def _obstacle_to_capture(parameter: Any, state: State, group: Group) -> str | No
         return "sparse gradients, whose size changes from step to step"
     if not state:
         return "its first step, which every replay would repeat: take one step before the capture"
-    if _needs_conversion(state, parameter):
+    if not _is_ready(state, parameter):
         return (
             "a state that every replay would convert again: take one step after loading, moving "
             "or casting"
@@ -385,13 +389,18 @@ def _obstacle_to_capture(parameter: Any, state: State, group: Group) -> str | No
 # Dense gradients.
 
 
-def _is_fusable(tensor: Tensor, state: State) -> bool:
-    """Whether the fused kernel can take this weight or gradient as it is.
+def _is_fusable(parameter: Tensor, gradient: Tensor) -> bool:
+    """Whether the fused kernel can take a weight and its gradient as they are.
 
     It pairs numbers by their place in memory, and on a CPU does not check that the layouts agree.
     """
-    has_moments_dtype = tensor.dtype == state["exp_avg"].dtype
-    return has_moments_dtype and tensor.is_contiguous() and not tensor.is_complex()
+    dtype = parameter.dtype
+    return (
+        dtype in FUSED_DTYPES
+        and gradient.dtype is dtype
+        and parameter.is_contiguous()
+        and gradient.is_contiguous()
+    )
 
 
 def _step_dense_in_a_copy(
@@ -439,37 +448,55 @@ def _step_dense(updates: list[tuple[Tensor, Tensor, State]], options: Hyperparam
 def _step_rows(parameter: Tensor, gradient: Tensor, state: State, options: Hyperparameters) -> None:
     """Update the rows that the gradient holds. A row is whatever has one count in "step"."""
     steps = state["step"]
-    rows, values = _rows_to_update(gradient, steps.shape)
+    sparse_dim = gradient.sparse_dim() if gradient.is_sparse else 0
+    if steps.dim() < sparse_dim:
+        # The gradient has finer rows than the counts, and each new row inherits the count so far.
+        new_dims = (1,) * (sparse_dim - steps.dim())
+        steps = steps.view(steps.shape + new_dims).expand(parameter.shape[:sparse_dim]).contiguous()
+        state["step"] = steps
+
+    rows, values = _rows_to_update(gradient, sparse_dim, steps.shape)
     if values.numel() == 0:
         return
+    exp_avg = state["exp_avg"]
     # The kernels read memory directly, and would miss a negation that PyTorch has put off.
-    values = values.to(state["exp_avg"].dtype).resolve_conj().resolve_neg()
+    if values.dtype is not exp_avg.dtype or values.is_conj() or values.is_neg():
+        values = values.to(exp_avg.dtype).resolve_conj().resolve_neg()
     if options.maximize:
         values = -values
-    values = _as_real(values).reshape(len(rows), -1).contiguous()
 
     # The kernels take contiguous tables, so a strided parameter is updated in a copy.
     weight = parameter.contiguous()
-    weight_table, exp_avg_table, exp_avg_sq_table, step_table = [
-        _as_real(tensor).view(steps.numel(), -1)
-        for tensor in (weight, state["exp_avg"], state["exp_avg_sq"], steps)
-    ]
-    update = row_update_for(weight_table)
-    rates = options.for_kernels()
-    update(rows, values, weight_table, exp_avg_table, exp_avg_sq_table, step_table, rates)
+    height = steps.numel()
+    weight_table = _as_table(weight, height)
+    row_update_for(weight_table)(
+        rows,
+        _as_table(values.contiguous(), rows.shape[0]),
+        weight_table,
+        _as_table(exp_avg, height),
+        _as_table(state["exp_avg_sq"], height),
+        steps.view(height, 1),
+        options.for_kernels(),
+    )
     if weight is not parameter:
         parameter.copy_(weight)
 
 
-def _rows_to_update(gradient: Tensor, rows_shape: torch.Size) -> tuple[Tensor, Tensor]:
+def _as_table(tensor: Tensor, height: int) -> Tensor:
+    return _as_real(tensor).view(height, -1)
+
+
+def _rows_to_update(
+    gradient: Tensor, sparse_dim: int, rows_shape: torch.Size
+) -> tuple[Tensor, Tensor]:
     """The flat indices in `rows_shape` of the rows that a gradient holds, and their values."""
-    if not gradient.is_sparse or gradient.sparse_dim() == 0:
+    if sparse_dim == 0:
         return torch.arange(rows_shape.numel(), device=gradient.device), gradient.to_dense()
 
     rows, values = _distinct_rows(gradient)
-    if gradient.sparse_dim() < len(rows_shape):
+    if sparse_dim < len(rows_shape):
         # An earlier gradient had finer rows, so each of this one's is a run of those.
-        run_length = rows_shape[gradient.sparse_dim() :].numel()
+        run_length = rows_shape[sparse_dim:].numel()
         offsets = torch.arange(run_length, device=gradient.device)
         rows = (rows[:, None] * run_length + offsets).flatten()
     return rows, values
@@ -484,8 +511,8 @@ def _distinct_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:
         # rows · size + index, in one operator.
         rows = indices[dim].add(rows, alpha=gradient.shape[dim])
 
-    # Autograd forgets that a gradient was coalesced, and coalescing it again would cost more than
-    # the update. Checking the order is cheap.
+    # The layer's own gradients are marked. Autograd drops the mark of any other, and coalescing it
+    # again would cost more than the update. Checking the order is cheaper.
     if gradient.is_coalesced() or (rows[1:] > rows[:-1]).all():
         return rows.contiguous(), gradient._values()
     return _distinct_rows(gradient.coalesce())

@@ -45,7 +45,7 @@ def update_rows(
             square,
             steps,
             count,
-            len(weight),
+            weight.shape[0],
             *rates,
             WIDTH=width,
             ROWS=tile_rows,
