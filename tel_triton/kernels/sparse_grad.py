@@ -1,12 +1,12 @@
 """Row-sparse gradients of the weights, for `sparse_grad=True`, by the sparse algorithm.
 
-1. `collect_nodes` puts the forks and leaves that are on the tape in a `NodeSet`. The host reads
-   how many there are, and allocates a row of values for each.
-2. The ordinary backward kernel adds to those rows.
+1. A first launch of the backward kernel puts the forks and leaves that are on the tape in a
+   `NodeSet`. The host reads how many there are, and allocates a row of values for each.
+2. A second launch does the ordinary backward pass, and adds to those rows.
 3. `write_indices` writes each row's index, and counts the rows that are all zero. The host reads
    that count, and drops them. There are usually none.
 
-Unlike the other passes, this one therefore makes the host wait, twice.
+So this pass makes the host wait twice, where the others never do.
 """
 
 from typing import Any
@@ -59,7 +59,7 @@ def backward(
     if dense and tape is not None:
         gate, _ = probe.gates(problem, sparse, 0, tape, is_backward=True)
 
-    nodes = sparse.collect_nodes(problem, gate, tape)
+    nodes = sparse.collect_nodes(problem, gate, tape, grad_y)
     splits, leaves = nodes.rank_members()
     # Every row reaches a leaf, so a set with none means that the probe chose the dense algorithm.
     if leaves == 0:

@@ -48,7 +48,7 @@ class TestRows:
     def test_trees_whose_splits_start_within_a_word(self, launches):
         assert_lists_the_nonzero_rows(make(32, 8, 2, 3, 7), gamma=0.4)
         programs = {name: grid[0] for name, grid, _ in launches}
-        assert programs["collect_nodes"] > 1
+        assert programs["sparse_backward_kernel"] > 1
         assert programs["write_indices"] > 1
 
     def test_every_bit_of_a_word_and_rows_of_several_tiles(self):
@@ -65,7 +65,7 @@ class TestRows:
     def test_chunks_of_rows_with_no_tape(self, sum_trees, monkeypatch, launches):
         monkeypatch.setattr(launcher, "SUM_BYTES", 1)
         assert_lists_the_nonzero_rows(make(33, 3, 2, 1, 6), gamma=0.1, sum_trees=sum_trees)
-        assert names_of(launches).count("collect_nodes") == 2
+        assert names_of(launches).count("sparse_forward_kernel") == 2
 
     def test_a_row_is_zero_only_if_all_its_columns_are(self):
         tensors = make(2, 3, 20, 1, 5)
@@ -97,8 +97,9 @@ class TestRows:
     def test_a_node_that_is_not_in_the_set_adds_to_no_other(self, monkeypatch):
         collect_nodes = launcher.SparseLauncher.collect_nodes
 
-        def of_harder_trees(self, problem, gate, tape):
-            return collect_nodes(self, problem._replace(gamma=problem.gamma / 2), gate, None)
+        def of_harder_trees(self, problem, gate, _tape, grad_y):
+            harder = problem._replace(gamma=problem.gamma / 2)
+            return collect_nodes(self, harder, gate, None, grad_y)
 
         monkeypatch.setattr(launcher.SparseLauncher, "collect_nodes", of_harder_trees)
         tensors = make(3, 3, 2, 1, 4)

@@ -3,6 +3,8 @@
 1. `_differentiate_leaves` adds to the leaves' gradient, and finds each leaf's mass.
 2. `fold` turns the masses into the gradient of each fork's logit.
 3. `_differentiate_forks` passes those on to the gradients of x, the splits and the biases.
+
+For row-sparse gradients, an earlier launch only notes which nodes those stages will add to.
 """
 
 import triton
@@ -10,7 +12,7 @@ import triton.language as tl
 
 from ..runtime.jit import jit_kernel, nan_unless_positive, should_skip, wait_for_previous_kernel
 from .fold import fold
-from .node_set import LEAF, SPLIT, find_rank
+from .node_set import LEAF, SPLIT, find_rank, insert_tracks
 from .program import (
     accumulate,
     add_atomically,
@@ -20,7 +22,14 @@ from .program import (
     node_rows,
 )
 from .subwarp import WARP_SIZE
-from .tracks import leaf_mass_at, read_counts, read_fork_gradient, read_leaf, tracks_to_read
+from .tracks import (
+    RECORD_WORDS,
+    is_complete,
+    leaf_mass_at,
+    read_counts,
+    read_fork_gradient,
+    read_leaf,
+)
 from .walk import walk
 
 
@@ -54,7 +63,9 @@ def sparse_backward_kernel(
     grad_split_ptr: tl.tensor,
     grad_leaf_ptr: tl.tensor,
     grad_bias_ptr: tl.tensor,
-    # None, or a `NodeSet`. The weights' gradients then have rows for its members alone.
+    # Row-sparse gradients launch the kernel twice with a `NodeSet`, and otherwise these are None.
+    # The first launch has no gradients, and fills the set. In the second, the weights' gradients
+    # have rows for its members alone.
     bits_ptr: tl.tensor,
     ends_ptr: tl.tensor,
     # The sizes, as in forward.
@@ -73,7 +84,7 @@ def sparse_backward_kernel(
     FEATURES: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
-    # A `WarpLayout`, and the routing's formulas. GRADIENT is None if only leaves need a gradient.
+    # A `WarpLayout`, and the routing's formulas. GRADIENT is None if no fork needs a gradient.
     LAYOUT: tl.constexpr,
     BRANCHES: tl.constexpr,
     GRADIENT: tl.constexpr,
@@ -101,9 +112,14 @@ def sparse_backward_kernel(
     gamma = nan_unless_positive(tl.load(gamma_ptr))
     x_ptr += first_row * FEATURES
     split_ptr += first_split * FEATURES
+    first_record = tl.program_id(0) * capacity * ROWS
     row = tl.arange(0, ROWS)[:, None]
-    mass_ptr += tl.program_id(0) * capacity * ROWS
-    tracks_ptr, uses_tape = tracks_to_read(tape_ptr, tracks_ptr, has_tape, capacity, ROWS)
+    mass_ptr += first_record
+
+    uses_tape = has_tape != 0
+    if uses_tape:
+        uses_tape = is_complete(tape_ptr + first_record * RECORD_WORDS, ROWS)
+    tracks_ptr = tl.where(uses_tape, tape_ptr, tracks_ptr) + first_record * RECORD_WORDS
 
     # Each iteration is one leg, and there is usually only one.
     next_leaf = tl.zeros([WARP_SIZE], tl.int32)
@@ -130,27 +146,32 @@ def sparse_backward_kernel(
                 BRANCHES,
             )
         leaves, forks = read_counts(tracks_ptr, ROWS)
-        _differentiate_leaves(
-            tracks_ptr,
-            leaves,
-            leaf_ptr,
-            grad_y_ptr,
-            None if GRADIENT is None else mass_ptr,
-            grad_leaf_ptr,
-            bits_ptr,
-            ends_ptr,
-            max_grad_y_ptr,
-            total_rows,
-            first_row,
-            rows_left,
-            first_tree,
-            grad_y_trees,
-            OUTPUTS,
-            DEPTH,
-            LAYOUT,
-            SUM_TREES,
-            SUM,
-        )
+        if GRADIENT is not None or grad_leaf_ptr is not None:
+            _differentiate_leaves(
+                tracks_ptr,
+                leaves,
+                leaf_ptr,
+                grad_y_ptr,
+                None if GRADIENT is None else mass_ptr,
+                grad_leaf_ptr,
+                bits_ptr,
+                ends_ptr,
+                max_grad_y_ptr,
+                total_rows,
+                first_row,
+                rows_left,
+                first_tree,
+                grad_y_trees,
+                OUTPUTS,
+                DEPTH,
+                LAYOUT,
+                SUM_TREES,
+                SUM,
+            )
+        elif bits_ptr is not None:
+            insert_tracks(
+                bits_ptr, ends_ptr, tracks_ptr, capacity, leaves, forks, first_tree, DEPTH
+            )
         if GRADIENT is not None:
             leg_peak = fold(tracks_ptr, mass_ptr, gamma, capacity, legs, DEPTH, ROWS, GRADIENT)
             peak = tl.maximum(peak, leg_peak)
@@ -355,7 +376,7 @@ def _gradient_row(
     if bits_ptr is None:
         return first_node, node, mask
     else:
-        # A second walk might round otherwise than the one that made the set, and fork at the very
-        # edge of the band. What it finds there is negligible, but must not go to another's row.
+        # This launch's walk might round differently from the one that made the set, and fork at
+        # the band's very edge. What it finds there is negligible, but must not go to another row.
         rank, is_member = find_rank(bits_ptr, ends_ptr, first_node + node, mask, KIND)
         return tl.zeros_like(first_node), rank.to(tl.int64), is_member

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...problem import WORKSPACE_BYTES, Gradients, Problem
+from ...problem import NO_GRADIENTS, WORKSPACE_BYTES, Gradients, Problem
 from ..common import chunks, formula
 from ..common.bitmasks import flag_words
 from ..common.chunks import ALL, cut
@@ -22,7 +22,7 @@ from ..runtime.job import Job
 from ..runtime.replay import launch
 from .backward import sparse_backward_kernel
 from .forward import sparse_forward_kernel
-from .node_set import NodeSet, collect_nodes
+from .node_set import NodeSet
 from .plan import RECORD_WORDS, Budget, SparsePlan
 from .touched import flag_touched
 
@@ -207,25 +207,13 @@ class SparseLauncher(SparsePlan):
         )
         return flags
 
-    def collect_nodes(self, problem: Problem, gate: Tensor | None, tape: Tensor | None) -> NodeSet:
-        """Return the nodes that backward will add to, not yet ranked. The arguments are its own."""
+    def collect_nodes(
+        self, problem: Problem, gate: Tensor | None, tape: Tensor | None, grad_y: Tensor
+    ) -> NodeSet:
+        """Return the set of the nodes that `backward` would add to. It is not yet ranked."""
         nodes = NodeSet.empty(problem.leaf_weight)
         saved = self._saved_words(tape)
-        tracks = self._new_tracks(problem.x)
-        for rows in chunks.split(self.job.shape.rows, self.chunk_rows):
-            x = cut(problem.x, rows)
-            launch(
-                collect_nodes,
-                cdiv(len(x), self.warp_rows) * self.groups,
-                gate_ptr=gate,
-                gamma_ptr=problem.gamma,
-                tape_ptr=tracks if saved is None else saved,
-                tracks_ptr=tracks,
-                bits_ptr=nodes.bits,
-                ends_ptr=nodes.ends,
-                has_tape=int(saved is not None),
-                **self._walk_arguments(problem, x, self.registers),
-            )
+        self._launch_backward(problem, gate, saved, grad_y, NO_GRADIENTS, nodes=nodes)
         return nodes
 
     def backward_by_rank(
@@ -356,28 +344,23 @@ class SparseLauncher(SparsePlan):
         return chunk_peaks
 
     def _shared_arguments(self, problem: Problem, x: Tensor, registers: int) -> dict[str, Any]:
-        """Return the arguments and options of forward and backward, for one chunk x of the rows."""
-        return self._walk_arguments(problem, x, registers) | {
-            "leaf_ptr": problem.leaf_weight,
-            "OUTPUTS": self.job.shape.outputs,
-            "SUM_TREES": problem.sum_trees,
-        }
-
-    def _walk_arguments(self, problem: Problem, x: Tensor, registers: int) -> dict[str, Any]:
-        """Return the arguments and options of every kernel that walks."""
-        _, features, _, trees, depth = problem.shape
+        """Return the arguments and options of both kernels, for one chunk x of the rows."""
+        _, features, outputs, trees, depth = problem.shape
         return {
             "x_ptr": x,
             "split_ptr": problem.split_weight,
+            "leaf_ptr": problem.leaf_weight,
             "bias_ptr": problem.split_bias,
             "rows": len(x),
             "trees": trees,
             "group_trees": self.group_trees,
             "capacity": self.capacity,
             "FEATURES": features,
+            "OUTPUTS": outputs,
             "DEPTH": depth,
             "LAYOUT": self.layout,
             "BRANCHES": formula.text(problem.routing, "branches"),
+            "SUM_TREES": problem.sum_trees,
             "num_warps": 1,
             "num_stages": 1,
             **with_registers(registers),

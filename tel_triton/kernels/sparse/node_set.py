@@ -21,18 +21,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.jit import (
-    cdiv,
-    jit_kernel,
-    nan_unless_positive,
-    should_skip,
-    wait_for_previous_kernel,
-)
-from .program import locate_program
-from .subwarp import WARP_SIZE
+from ..runtime.jit import cdiv
 from .touched import TILE_RECORDS
-from .tracks import read_counts, read_node_numbers, tracks_to_read
-from .walk import walk
+from .tracks import read_node_numbers
 
 # The kinds of node.
 SPLIT = tl.constexpr(0)
@@ -70,77 +61,27 @@ class NodeSet(NamedTuple):
         return self.ends[-KINDS.value :].tolist()
 
 
-@jit_kernel
-def collect_nodes(
-    # As in `sparse_backward_kernel`: the gate, gamma, the inputs, the tape, and scratch tracks.
-    gate_ptr: tl.tensor,
-    gamma_ptr: tl.tensor,
-    x_ptr: tl.tensor,
-    split_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    tape_ptr: tl.tensor,
-    tracks_ptr: tl.tensor,
-    # The `NodeSet` to add to.
+@triton.jit
+def insert_tracks(
     bits_ptr: tl.tensor,
     ends_ptr: tl.tensor,
-    # The rest is as in `sparse_backward_kernel` too.
-    rows: tl.tensor,
-    trees: tl.tensor,
-    group_trees: tl.tensor,
+    # A program's tracks, the leaves and the forks in each, and the first tree of its group.
+    tracks_ptr: tl.tensor,
     capacity: tl.tensor,
-    has_tape: tl.tensor,
-    FEATURES: tl.constexpr,
+    leaves: tl.tensor,
+    forks: tl.tensor,
+    first_tree: tl.tensor,
     DEPTH: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    BRANCHES: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ) -> None:
-    """Add to the set each leaf and each fork in the tracks that backward will have.
-
-    A program owns the same rows and trees as in backward, and walks again where backward will.
-    """
-    wait_for_previous_kernel(OVERLAPS)
-    if should_skip(gate_ptr):
-        return
-    ROWS: tl.constexpr = LAYOUT.rows
-    TILE_SLOTS: tl.constexpr = TILE_RECORDS // ROWS
-    first_row, rows_left, first_tree, group_stop = locate_program(
-        rows, trees, group_trees, DEPTH, ROWS
-    )
+    """Add each leaf and each fork in the tracks to a set that is not yet ranked."""
+    TILE_SLOTS: tl.constexpr = TILE_RECORDS // leaves.shape[0]
     first_leaf = first_tree << DEPTH
     first_split = first_leaf - first_tree
-    gamma = nan_unless_positive(tl.load(gamma_ptr))
-    tracks_ptr, uses_tape = tracks_to_read(tape_ptr, tracks_ptr, has_tape, capacity, ROWS)
-
-    # Each iteration is one leg, and there is usually only one.
-    next_leaf = tl.zeros([WARP_SIZE], tl.int32)
-    while tl.min(next_leaf) < group_stop:
-        if uses_tape:
-            next_leaf += group_stop
-        else:
-            next_leaf = walk(
-                x_ptr + first_row * FEATURES,
-                split_ptr + first_split * FEATURES,
-                None if bias_ptr is None else bias_ptr + first_split,
-                gamma,
-                tracks_ptr,
-                capacity,
-                rows_left,
-                next_leaf,
-                group_stop,
-                FEATURES,
-                DEPTH,
-                LAYOUT,
-                BRANCHES,
-            )
-        leaves, forks = read_counts(tracks_ptr, ROWS)
-        for start in range(0, tl.max(tl.maximum(leaves, forks)), TILE_SLOTS):
-            index = start + tl.arange(0, TILE_SLOTS)
-            leaf, split = read_node_numbers(tracks_ptr, capacity, index, leaves, forks)
-            _insert(bits_ptr, ends_ptr, first_leaf + leaf, leaf >= 0, LEAF)
-            _insert(bits_ptr, ends_ptr, first_split + split, split >= 0, SPLIT)
-        # The next leg writes over the tracks.
-        tl.debug_barrier()
+    for start in range(0, tl.max(tl.maximum(leaves, forks)), TILE_SLOTS):
+        index = start + tl.arange(0, TILE_SLOTS)
+        leaf, split = read_node_numbers(tracks_ptr, capacity, index, leaves, forks)
+        _insert(bits_ptr, ends_ptr, first_leaf + leaf, leaf >= 0, LEAF)
+        _insert(bits_ptr, ends_ptr, first_split + split, split >= 0, SPLIT)
 
 
 @triton.jit
@@ -191,8 +132,10 @@ def _locate(node: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _count_bits(word: tl.tensor) -> tl.tensor:
     """Return how many bits of a uint32 are set. Triton's interpreter has no `libdevice.popc`."""
-    # Count them in each pair of bits, then in each four, then in each byte, and add up the bytes.
-    word -= (word >> 1) & 0x55555555
+    # Each step adds neighbouring fields, of 1 bit at first and of 16 at last.
+    word = (word & 0x55555555) + ((word >> 1) & 0x55555555)
     word = (word & 0x33333333) + ((word >> 2) & 0x33333333)
-    word = (word + (word >> 4)) & 0x0F0F0F0F
-    return ((word * 0x01010101) >> 24).to(tl.int32)
+    word = (word & 0x0F0F0F0F) + ((word >> 4) & 0x0F0F0F0F)
+    word = (word & 0x00FF00FF) + ((word >> 8) & 0x00FF00FF)
+    word = (word & 0x0000FFFF) + (word >> 16)
+    return word.to(tl.int32)

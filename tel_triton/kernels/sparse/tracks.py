@@ -99,24 +99,6 @@ def is_complete(tracks_ptr: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def tracks_to_read(
-    tape_ptr: tl.tensor,
-    scratch_ptr: tl.tensor,
-    has_tape: tl.tensor,
-    capacity: tl.tensor,
-    ROWS: tl.constexpr,
-) -> tl.tuple:
-    """Return this program's tracks for a pass after forward, and whether they are the tape's.
-
-    They are if there is a tape and it holds the whole walk. If not, the program must walk again.
-    """
-    uses_tape = has_tape != 0
-    if uses_tape:
-        uses_tape = is_complete(tracks_of_program(tape_ptr, capacity, ROWS), ROWS)
-    return tracks_of_program(tl.where(uses_tape, tape_ptr, scratch_ptr), capacity, ROWS), uses_tape
-
-
-@triton.jit
 def read_leaf(tracks_ptr: tl.tensor, i: tl.tensor, mask: tl.tensor, SUM: tl.constexpr) -> tl.tuple:
     """Return the number and the probability of each row's leaf i, with zeros where masked."""
     number, bits = read_record(tracks_ptr, leaf_slot(i), mask)
