@@ -1,8 +1,10 @@
 """The sparse algorithm's backward kernel. For each leg of the walk, it has three stages:
 
-1. `differentiate_leaves` adds to the leaves' gradient, and finds each leaf's mass.
+1. `_differentiate_leaves` adds to the leaves' gradient, and finds each leaf's mass.
 2. `fold` turns the masses into the gradient of each fork's logit.
 3. `_differentiate_forks` passes those on to the gradients of x, the splits and the biases.
+
+For row-sparse gradients, an earlier launch only notes which nodes those stages will add to.
 """
 
 import triton
@@ -10,6 +12,7 @@ import triton.language as tl
 
 from ..runtime.jit import jit_kernel, nan_unless_positive, should_skip, wait_for_previous_kernel
 from .fold import fold
+from .node_set import LEAF, SPLIT, find_rank, insert_tracks
 from .program import (
     accumulate,
     add_atomically,
@@ -60,6 +63,11 @@ def sparse_backward_kernel(
     grad_split_ptr: tl.tensor,
     grad_leaf_ptr: tl.tensor,
     grad_bias_ptr: tl.tensor,
+    # Row-sparse gradients launch the kernel twice with a `NodeSet`, and otherwise these are None.
+    # The first launch has no gradients, and fills the set. In the second, the weights' gradients
+    # have rows for its members alone.
+    bits_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
     # The sizes, as in forward.
     rows: tl.tensor,
     trees: tl.tensor,
@@ -76,7 +84,7 @@ def sparse_backward_kernel(
     FEATURES: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
-    # A `WarpLayout`, and the routing's formulas. GRADIENT is None if only leaves need a gradient.
+    # A `WarpLayout`, and the routing's formulas. GRADIENT is None if no fork needs a gradient.
     LAYOUT: tl.constexpr,
     BRANCHES: tl.constexpr,
     GRADIENT: tl.constexpr,
@@ -138,25 +146,32 @@ def sparse_backward_kernel(
                 BRANCHES,
             )
         leaves, forks = read_counts(tracks_ptr, ROWS)
-        differentiate_leaves(
-            tracks_ptr,
-            leaves,
-            leaf_ptr,
-            grad_y_ptr,
-            None if GRADIENT is None else mass_ptr,
-            grad_leaf_ptr,
-            max_grad_y_ptr,
-            total_rows,
-            first_row,
-            rows_left,
-            first_tree,
-            grad_y_trees,
-            OUTPUTS,
-            DEPTH,
-            LAYOUT,
-            SUM_TREES,
-            SUM,
-        )
+        if GRADIENT is not None or grad_leaf_ptr is not None:
+            _differentiate_leaves(
+                tracks_ptr,
+                leaves,
+                leaf_ptr,
+                grad_y_ptr,
+                None if GRADIENT is None else mass_ptr,
+                grad_leaf_ptr,
+                bits_ptr,
+                ends_ptr,
+                max_grad_y_ptr,
+                total_rows,
+                first_row,
+                rows_left,
+                first_tree,
+                grad_y_trees,
+                OUTPUTS,
+                DEPTH,
+                LAYOUT,
+                SUM_TREES,
+                SUM,
+            )
+        elif bits_ptr is not None:
+            insert_tracks(
+                bits_ptr, ends_ptr, tracks_ptr, capacity, leaves, forks, first_tree, DEPTH
+            )
         if GRADIENT is not None:
             leg_peak = fold(tracks_ptr, mass_ptr, gamma, capacity, legs, DEPTH, ROWS, GRADIENT)
             peak = tl.maximum(peak, leg_peak)
@@ -172,6 +187,8 @@ def sparse_backward_kernel(
                 grad_bias_ptr,
                 max_grad_bias_ptr,
                 max_x_ptr,
+                bits_ptr,
+                ends_ptr,
                 grad_x_ptr,
                 part_ptr,
                 adds_grad_x,
@@ -193,7 +210,7 @@ def sparse_backward_kernel(
 
 
 @triton.jit
-def differentiate_leaves(
+def _differentiate_leaves(
     # The program's tracks, and the number of leaves in each.
     tracks_ptr: tl.tensor,
     leaves: tl.tensor,
@@ -203,6 +220,9 @@ def differentiate_leaves(
     # The outputs: the program's masses, and the whole of the leaves' gradient. Either may be None.
     mass_ptr: tl.tensor,
     grad_leaf_ptr: tl.tensor,
+    # The nodes that the gradient has rows for, or None for all.
+    bits_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
     # For deterministic mode, or else None: each output's largest |grad_y|, and the rows in the sum.
     max_grad_y_ptr: tl.tensor,
     total_rows: tl.tensor,
@@ -221,7 +241,7 @@ def differentiate_leaves(
     """For each leaf in a track, add probability · grad_y to its gradient, and store its mass."""
     ROWS: tl.constexpr = LAYOUT.rows
     row = tl.arange(0, ROWS)[:, None]
-    group_offset = (first_tree << DEPTH) * OUTPUTS
+    first_leaf = first_tree << DEPTH
     grad_y_ptr += (first_row if SUM_TREES else first_row * grad_y_trees + first_tree) * OUTPUTS
     for start in range(0, OUTPUTS, LAYOUT.tile_columns):
         column, is_column = column_tile(start, OUTPUTS, LAYOUT)
@@ -241,12 +261,16 @@ def differentiate_leaves(
                 y_row = row.to(tl.int64) * grad_y_trees + (leaf[:, None] >> DEPTH)
                 tree_ptr = grad_y_ptr + y_row * OUTPUTS + column
                 grad_y = tl.load(tree_ptr, (row < rows_left) & is_column, 0).to(SUM)
-            weight_ptr = node_rows(leaf_ptr + group_offset, leaf, OUTPUTS, DEPTH) + column
+            weight_ptr = node_rows(leaf_ptr + first_leaf * OUTPUTS, leaf, OUTPUTS, DEPTH) + column
             weights = tl.load(weight_ptr, is_reached, 0)
 
             if grad_leaf_ptr is not None:
-                target_ptr = node_rows(grad_leaf_ptr + group_offset, leaf, OUTPUTS, DEPTH)
-                add_atomically(target_ptr, column, probability[:, None] * grad_y, is_reached, bound)
+                first, target, has_target = _gradient_row(
+                    bits_ptr, ends_ptr, first_leaf, leaf, ~(probability == 0), LEAF
+                )
+                target_ptr = node_rows(grad_leaf_ptr + first * OUTPUTS, target, OUTPUTS, DEPTH)
+                adds = has_target[:, None] & is_column
+                add_atomically(target_ptr, column, probability[:, None] * grad_y, adds, bound)
             if mass_ptr is not None:
                 leaf_mass_ptr = leaf_mass_at(mass_ptr, i, DEPTH, ROWS)
                 mass = probability * tl.sum(grad_y * weights.to(SUM), 1)
@@ -273,6 +297,9 @@ def _differentiate_forks(
     grad_bias_ptr: tl.tensor,
     max_grad_bias_ptr: tl.tensor,
     max_x_ptr: tl.tensor,
+    # The nodes that those gradients have rows for, or None for all.
+    bits_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
     # The whole of grad_x and of its parts, and how to write them: see `accumulate`.
     grad_x_ptr: tl.tensor,
     part_ptr: tl.tensor,
@@ -310,15 +337,17 @@ def _differentiate_forks(
             is_fork = (split[:, None] >= 0) & is_feature
             weights = tl.load(node_rows(split_ptr, split, FEATURES, DEPTH) + feature, is_fork, 0)
             grad_x += grad_logit[:, None] * weights.to(SUM)
+            first, target, has_target = _gradient_row(
+                bits_ptr, ends_ptr, first_split, split, split >= 0, SPLIT
+            )
             if grad_split_ptr is not None:
-                group_ptr = grad_split_ptr + first_split * FEATURES
-                target_ptr = node_rows(group_ptr, split, FEATURES, DEPTH)
-                add_atomically(target_ptr, feature, grad_logit[:, None] * x, is_fork, split_bound)
+                target_ptr = node_rows(grad_split_ptr + first * FEATURES, target, FEATURES, DEPTH)
+                adds = has_target[:, None] & is_feature
+                add_atomically(target_ptr, feature, grad_logit[:, None] * x, adds, split_bound)
             if grad_bias_ptr is not None:
                 # The bias is added once, with the first tile of columns.
-                group_bias_ptr = grad_bias_ptr + first_split
-                adds_bias = (split >= 0) & (start == 0)
-                add_atomically(group_bias_ptr, split, grad_logit, adds_bias, bias_bound)
+                adds_bias = has_target & (start == 0)
+                add_atomically(grad_bias_ptr + first, target, grad_logit, adds_bias, bias_bound)
 
         if grad_x_ptr is not None:
             if adds_grad_x != 0:
@@ -328,3 +357,26 @@ def _differentiate_forks(
                 part_tile_ptr = part_ptr + tl.program_id(0) * ROWS * FEATURES + offset
                 mask = (row < rows_left) & is_feature
                 accumulate(result_tile_ptr, part_tile_ptr, grad_x, mask, legs == 0, is_final)
+
+
+@triton.jit
+def _gradient_row(
+    bits_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
+    first_node: tl.tensor,
+    node: tl.tensor,
+    mask: tl.tensor,
+    KIND: tl.constexpr,
+) -> tl.tuple:
+    """Find the rows of a weight's gradient for some nodes of the group that starts at `first_node`.
+
+    Returns:
+        A first row, each node's row counted from that one, and whether the node has a row.
+    """
+    if bits_ptr is None:
+        return first_node, node, mask
+    else:
+        # This launch's walk might round differently from the one that made the set, and fork at
+        # the band's very edge. What it finds there is negligible, but must not go to another row.
+        rank, is_member = find_rank(bits_ptr, ends_ptr, first_node + node, mask, KIND)
+        return tl.zeros_like(first_node), rank.to(tl.int64), is_member

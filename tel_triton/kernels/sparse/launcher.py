@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...problem import WORKSPACE_BYTES, Gradients, Problem
+from ...problem import NO_GRADIENTS, WORKSPACE_BYTES, Gradients, Problem
 from ..common import chunks, formula
 from ..common.bitmasks import flag_words
 from ..common.chunks import ALL, cut
@@ -22,6 +22,7 @@ from ..runtime.job import Job
 from ..runtime.replay import launch
 from .backward import sparse_backward_kernel
 from .forward import sparse_forward_kernel
+from .node_set import NodeSet
 from .plan import RECORD_WORDS, Budget, SparsePlan
 from .touched import flag_touched
 
@@ -206,6 +207,29 @@ class SparseLauncher(SparsePlan):
         )
         return flags
 
+    def collect_nodes(
+        self, problem: Problem, gate: Tensor | None, tape: Tensor | None, grad_y: Tensor
+    ) -> NodeSet:
+        """Return the set of the nodes that `backward` would add to. It is not yet ranked."""
+        nodes = NodeSet.empty(problem.leaf_weight)
+        saved = self._saved_words(tape)
+        self._launch_backward(problem, gate, saved, grad_y, NO_GRADIENTS, nodes=nodes)
+        return nodes
+
+    def backward_by_rank(
+        self, problem: Problem, tape: Tensor | None, grad_y: Tensor, sums: Gradients, nodes: NodeSet
+    ) -> None:
+        """As `backward`, but each weight's gradient has only a row for each member of `nodes`.
+
+        Those rows must be zero, and in float64 if `sums_in_float64`.
+        """
+        saved = self._saved_words(tape)
+        bounds = NO_BOUNDS
+        if self.job.is_deterministic:
+            bounds = self._find_bounds_and_grad_x(problem, None, saved, grad_y, sums)
+            sums = sums._replace(x=None)
+        self._launch_backward(problem, None, saved, grad_y, sums, bounds, nodes=nodes)
+
     def _find_bounds_and_grad_x(
         self,
         problem: Problem,
@@ -252,6 +276,7 @@ class SparseLauncher(SparsePlan):
         gradients: Gradients,
         bounds: Bounds = NO_BOUNDS,
         finds_peaks: bool = False,
+        nodes: NodeSet | None = None,
     ) -> list[Tensor]:
         """Launch the backward kernel for each chunk of rows.
 
@@ -301,6 +326,8 @@ class SparseLauncher(SparsePlan):
                 grad_split_ptr=gradients.split_weight,
                 grad_leaf_ptr=gradients.leaf_weight,
                 grad_bias_ptr=gradients.split_bias,
+                bits_ptr=None if nodes is None else nodes.bits,
+                ends_ptr=None if nodes is None else nodes.ends,
                 has_tape=int(saved is not None),
                 adds_grad_x=int(not self.writes.x),
                 grad_y_trees=self.job.shape.trees,

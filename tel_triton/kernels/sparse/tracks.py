@@ -117,7 +117,7 @@ def read_fork_gradient(
     row = tl.arange(0, ROWS)
     slot = fork_slot(j, capacity)
     split = tl.load(tracks_ptr + (row + slot * ROWS) * RECORD_WORDS, mask, -1)
-    return split, tl.load(mass_at(mass_ptr, slot, ROWS), mask, 0)
+    return split.to(tl.int32), tl.load(mass_at(mass_ptr, slot, ROWS), mask, 0)
 
 
 @triton.jit
