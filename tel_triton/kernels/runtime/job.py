@@ -85,6 +85,7 @@ class Job(NamedTuple):
         settings: That GPU's tuned settings.
         narrowing: By how many steps the dense kernels hold fewer features and outputs than they
             could, so as to fit the GPU.
+        is_compact: Whether the dense algorithm has compact lists, which can overflow.
     """
 
     shape: Shape
@@ -96,6 +97,7 @@ class Job(NamedTuple):
     gpu: Gpu
     settings: Settings
     narrowing: int = 0
+    is_compact: bool = False
 
     @staticmethod
     def of(problem: Problem, is_backward: bool = False) -> "Job":
