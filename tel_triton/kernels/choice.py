@@ -19,9 +19,9 @@ from . import guard, tape_size
 from .dense.launcher import DenseLauncher
 from .dense.plan import FULL_HEIGHT, HELD_FRACTIONS
 from .passes import Algorithms
-from .runtime.jit import smaller
 from .runtime.job import Job, if_within
 from .sparse.launcher import SparseLauncher
+from .tape_size import Candidate
 
 # The depth of two whole tiers of the dense algorithm's blocks. It follows from their size, and is
 # not tuned. The thresholds that are tuned, such as `probe_depth`, are in `Settings`.
@@ -29,6 +29,8 @@ TWO_TIER_DEPTH = 2 * FULL_HEIGHT
 # Past that depth, the most that one tree's gradients may take in float64. The sparse algorithm must
 # find room for them beside the dense algorithm's tape.
 MAX_TREE_BYTES = 16 * 10**6
+# Beside compact lists it has shorter tracks, which leave more room.
+MAX_COMPACT_TREE_BYTES = 54 * 10**6
 # So few rows do not fill a tile, and packing the trees is then most of the dense algorithm's work.
 FEW_ROWS = 63
 # A limit for accuracy, not for speed. Each tile of streamed rows adds to the splits' gradients, and
@@ -53,21 +55,30 @@ class Rule(Enum):
 @lru_cache(maxsize=1024)
 def choose(job: Job, name: str) -> tuple[Algorithms, int]:
     """Return the algorithms to launch, and the size of their tape."""
-    rule, dense = _fitting_rule_for(job, name)
-    uses_sparse, uses_dense = _apply_rule(rule, dense)
-    tape_bytes = tape_size.tape_bytes(job, dense, uses_sparse, uses_dense)
-    if dense is None or not uses_dense:
-        return Algorithms(SparseLauncher(job), None), tape_bytes
-    if not uses_sparse:
-        return Algorithms(None, dense), tape_bytes
-    return Algorithms(dense.sparse_beside, dense), tape_bytes
+    candidates = _candidates(job, name)
+    tape_bytes = tape_size.tape_bytes(job, candidates)
+    for dense, uses_dense, uses_sparse in candidates:
+        if uses_dense:
+            return Algorithms(dense.sparse_beside if uses_sparse else None, dense), tape_bytes
+    return Algorithms(SparseLauncher(job), None), tape_bytes
 
 
 def symbolic_tape_bytes(job: Job, name: str) -> int:
     """Return the size of the tape that `choose` gives, for rows that may be symbolic."""
-    rule, dense = _fitting_rule_for(job, name)
-    uses_sparse, uses_dense = _apply_rule(rule, dense)
-    return tape_size.tape_bytes(job, dense, uses_sparse, uses_dense)
+    return tape_size.tape_bytes(job, _candidates(job, name))
+
+
+def _candidates(job: Job, name: str) -> list[Candidate]:
+    """Return the dense plans that may serve a job. The plain one is first, as it cannot overflow."""
+    candidates = []
+    for is_compact in (False, True):
+        rule, dense = _fitting_rule_for(job._replace(is_compact=is_compact), name)
+        if dense is None:
+            continue
+        candidates.append(_apply_rule(rule, dense))
+        if type(job.shape.rows) is int and candidates[-1].uses_dense:
+            break
+    return candidates
 
 
 def _rule_for(job: Job, name: str) -> tuple[Rule, DenseLauncher | None]:
@@ -80,7 +91,18 @@ def _rule_for(job: Job, name: str) -> tuple[Rule, DenseLauncher | None]:
     if name == "triton_sparse" or not suits_tensor_cores:
         return Rule.SPARSE, None
 
-    if name == "triton_dense" or job.routing.reaches_everything:
+    is_always_dense = name == "triton_dense" or job.routing.reaches_everything
+    if job.is_compact:
+        # Compact lists need the sparse algorithm to give way to. That would be slow in shallower
+        # trees, where every block may well be reached.
+        dense = DenseLauncher(job)
+        is_deep = job.shape.depth > TWO_TIER_DEPTH and dense.has_lists
+        if is_deep and not is_always_dense:
+            if dense.sparse_beside.tree_bytes <= MAX_COMPACT_TREE_BYTES:
+                return Rule.PROBE, dense
+        return Rule.SPARSE, None
+
+    if is_always_dense:
         # Wide rows are streamed only to follow row lists. Where those spare nothing, a plain matrix
         # product is faster.
         never_stream = job.settings._replace(stream_depth=sys.maxsize)
@@ -115,10 +137,8 @@ def _fitting_rule_for(job: Job, name: str) -> tuple[Rule, DenseLauncher | None]:
         # Narrower kernels would not suit these rows either, so nothing need be compiled.
         are_rows_known = type(job.shape.rows) is int
         is_deep_probe = rule is Rule.PROBE and job.shape.depth > TWO_TIER_DEPTH
-        if is_deep_probe and are_rows_known:
-            _, uses_dense = _apply_rule(rule, dense)
-            if not uses_dense:
-                break
+        if is_deep_probe and are_rows_known and not _apply_rule(rule, dense).uses_dense:
+            break
         fault = guard.fit_fault(dense, is_gated=rule is Rule.PROBE)
         if fault is None:
             return rule, dense
@@ -127,28 +147,23 @@ def _fitting_rule_for(job: Job, name: str) -> tuple[Rule, DenseLauncher | None]:
     return Rule.SPARSE, None
 
 
-def _apply_rule(rule: Rule, dense: DenseLauncher | None) -> tuple[int, int]:
-    """Return whether the sparse algorithm is launched, and whether the dense one is.
-
-    Each is 1 or 0, and is found with no branch on the rows, which may be symbolic. `tape_size.py`
-    says why.
-    """
-    if dense is None:
-        return 1, 0
+def _apply_rule(rule: Rule, dense: DenseLauncher) -> Candidate:
+    """Say which algorithms the job's rows launch, with no branch on them: see `tape_size.py`."""
     rows = dense.job.shape.rows
     is_accurate = if_within(rows, MAX_STREAMED_ROWS) if dense.streams else 1
     if rule is Rule.DENSE:
-        return 1 - is_accurate, is_accurate
+        return Candidate(dense, uses_dense=is_accurate, uses_sparse=0)
     if rule is Rule.PROBE_FEW_ROWS:
-        return if_within(rows, FEW_ROWS), 1
-    # The product of two such numbers is their "and".
-    return 1, is_accurate * _suits_probe(dense)
+        return Candidate(dense, uses_dense=1, uses_sparse=if_within(rows, FEW_ROWS))
+    # The product of two indicators is their "and".
+    return Candidate(dense, uses_dense=is_accurate * _suits_probe(dense), uses_sparse=1)
 
 
 def _suits_probe(dense: DenseLauncher) -> int:
     """Return 1 if the job has few enough rows for the probe to be worth its launches, or else 0."""
     if dense.job.shape.depth <= TWO_TIER_DEPTH:
         return 1
-    # The idle launches of several chunks would take longer than a walk through hard trees. Only a
-    # job of one chunk has a tape.
-    return smaller(1, dense.tape_bytes)
+    # The idle launches of several chunks would take longer than a walk through hard trees. So would
+    # a second walk, if the sparse algorithm had no room left for a tape.
+    walk_is_taped = if_within(dense.job.shape.rows, dense.sparse_beside.chunk_rows)
+    return dense.is_one_chunk * walk_is_taped

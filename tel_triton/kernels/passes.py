@@ -94,10 +94,11 @@ def _forward(
 
     sparse, dense = algorithms
     sparse_gate, dense_gate = gates
+    # The dense algorithm goes first, since it may yet give way to the sparse one.
+    if dense:
+        dense.forward(problem, dense_gate, tape, y, gamma_copy, sparse_gate)
     if sparse:
         sparse.forward(problem, sparse_gate, tape, y, gamma_copy)
-    if dense:
-        dense.forward(problem, dense_gate, tape, y, gamma_copy)
     return y, gamma_copy
 
 
@@ -111,7 +112,13 @@ def _backward(
 ) -> Gradients:
     sparse, dense = algorithms
     sparse_gate, dense_gate = gates
-    buffers, sums, half_inputs = _allocate_gradients(algorithms, problem, needs_grad)
+    # Deterministic rounds would take hundreds of launches over compact lists, all idle if the trees
+    # are hard. So the sparse algorithm takes the dense one's place, and walks the rows again.
+    stand_in = None
+    if dense and dense.job.is_compact and dense.job.is_deterministic:
+        stand_in = sparse
+        dense = None
+    buffers, sums, half_inputs = _allocate_gradients(Algorithms(sparse, dense), problem, needs_grad)
 
     # A sum that will be rounded is not itself the result, so only its touched parts need be zero.
     touched = None
@@ -124,10 +131,12 @@ def _backward(
         ]
     copy_all(None, sums, flags=flags)
 
+    if dense:
+        dense.backward(problem, dense_gate, tape, grad_y, buffers, sparse_gate)
+    if stand_in:
+        stand_in.backward(problem, dense_gate, None, grad_y, buffers)
     if sparse:
         sparse.backward(problem, sparse_gate, tape, grad_y, buffers, touched)
-    if dense:
-        dense.backward(problem, dense_gate, tape, grad_y, buffers)
 
     # These are allocated last, when the algorithms have freed their scratch.
     rounded = [None if tensor is None else torch.empty_like(tensor) for tensor in half_inputs]

@@ -9,6 +9,9 @@ backward must know that, and the host cannot read the tape without waiting for t
 therefore an odd number of TAPE_UNITs under TF32, and an even number otherwise.
 """
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from .dense.launcher import DenseLauncher
 from .probe import VOTE_BYTES
 from .runtime.jit import larger, round_up, smaller
@@ -20,17 +23,29 @@ TAPE_UNIT = 256
 MAX_SPARSE_TAPE_BYTES = TAPE_BYTES + VOTE_BYTES + 2 * TAPE_UNIT
 
 
-def tape_bytes(job: Job, dense: DenseLauncher | None, uses_sparse: int, uses_dense: int) -> int:
+class Candidate(NamedTuple):
+    """A plan of the dense algorithm that may serve a layer, for some numbers of rows.
+
+    Attributes:
+        dense: The plan.
+        uses_dense: The indicator that it suits the job's rows.
+        uses_sparse: The indicator that the sparse algorithm is then launched too.
+    """
+
+    dense: DenseLauncher
+    uses_dense: int
+    uses_sparse: int
+
+
+def tape_bytes(job: Job, candidates: Sequence[Candidate]) -> int:
     """Return the size of a job's tape, which is 0 if nothing is saved.
 
     Args:
         job: The call. Its number of rows may be symbolic.
-        dense: The dense algorithm, if it may serve this layer for some number of rows.
-        uses_sparse: The indicator that the sparse algorithm is launched.
-        uses_dense: The indicator that the dense algorithm is launched.
+        candidates: The first that suits the rows is taken, or else the sparse algorithm alone.
     """
     needed = SparseLauncher(job).tape_bytes
-    if dense is not None:
+    for dense, uses_dense, uses_sparse in reversed(candidates):
         # Only one algorithm does any work, so they share the bytes, even of a tape that is not
         # saved. The probe's votes come last.
         sparse_bytes = uses_sparse * dense.sparse_beside.tape_bytes

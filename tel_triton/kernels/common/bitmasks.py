@@ -29,6 +29,17 @@ def first_bits(count: tl.tensor) -> tl.tensor:
     return (1 << clamped) - 1
 
 
+@triton.jit
+def count_bits(word: tl.tensor) -> tl.tensor:
+    """Return how many marks are set in a word, which may have been widened with its sign."""
+    # The interpreter has no instruction for this. LLVM knows the idiom, and emits one.
+    bits = (word & ((1 << MARKS) - 1)).to(tl.uint32)
+    pairs = bits - ((bits >> 1) & 0x55555555)
+    nibbles = (pairs & 0x33333333) + ((pairs >> 2) & 0x33333333)
+    octets = (nibbles + (nibbles >> 4)) & 0x0F0F0F0F
+    return ((octets * 0x01010101) >> 24).to(tl.int32)
+
+
 def flag_words(elements: int) -> int:
     """Return how many words hold the flags of a gradient with this many elements."""
     return 1 + cdiv(elements, WORD_ELEMENTS.value)

@@ -13,8 +13,9 @@ from .bf16x3 import accumulate, in_registers, multiply, slices, store_pieces, to
 from .layout import SIZE, access_order, leaf_at, shuffled, to_columns, unshuffled
 from .logits import held_logits, streamed_logits, unfused_logits
 from .routing import ascend, descend, has_nan_split, load_scale
-from .row_lists import Block, own_tiles, rows_at
-from .tiers import load_child_values, load_root, store_root_value
+from .tiers.handover import load_child_values, load_root, store_root_value
+from .tiers.row_lists import Block, list_start, own_tiles, rows_at
+from .tiers.visits import load_visit_values
 from .tiles import (
     load_columns,
     load_result,
@@ -39,12 +40,15 @@ def dense_backward_kernel(
     logit_ptr: tl.tensor,
     # The biases, [columns].
     bias_ptr: tl.tensor,
-    # The probability with which each row enters each block. See tiers.py.
+    # The probability with which each row enters each block. See tiers/handover.py.
     root_ptr: tl.tensor,
-    # The row lists, or None if each block takes every row. See row_lists.py.
+    # The row lists, or None if each block takes every row. See tiers/row_lists.py.
     list_ptr: tl.tensor,
     # The tiles in each segment of those lists.
     count_ptr: tl.tensor,
+    # Compact lists: each one's first tile, and the visit of each entry. See tiers/visits.py.
+    start_ptr: tl.tensor,
+    visit_ptr: tl.tensor,
     # Last tier with fused leaves: the packed leaves.
     leaf_ptr: tl.tensor,
     # Last tier with unfused leaves: grad_y @ leaf.T, as [rows, leaf_stride].
@@ -57,6 +61,8 @@ def dense_backward_kernel(
     root_value_ptr: tl.tensor,
     # Upper tier: forward's marks, which say which of the children's values were stored.
     mark_ptr: tl.tensor,
+    # Above compact lists: the first visit of each word of those marks.
+    first_visit_ptr: tl.tensor,
     # For each column, the number of its split among those of all trees, or -1.
     split_map_ptr: tl.tensor,
     # The same for its leaf.
@@ -150,18 +156,19 @@ def dense_backward_kernel(
     X_PITCH: tl.constexpr = (FEATURES + 3) // 4 * 4
 
     wait_for_previous_kernel(OVERLAPS)
-    is_skipped = should_skip(gate_ptr)
+    if should_skip(gate_ptr):
+        return
     if DETERMINISTIC:
         number, first, stop = own_tiles(
             count_ptr, first_block, blocks, rows, program_tiles, first_tile, segment_tiles
         )
     else:
         number, first, stop = own_tiles(count_ptr, first_block, blocks, rows, program_tiles)
-    if is_skipped | (first >= stop):
+    if first >= stop:
         return
-    start = number * block_stride
+    start = list_start(start_ptr, number, first, rows, block_stride)
     column = number * SIZE + tl.arange(0, SIZE)
-    block = Block(number, start, column, block_stride, list_ptr, rows)
+    block = Block(number, start, column, block_stride, list_ptr, visit_ptr, rows)
 
     # Load what the program holds for all of its tiles, and start its sums.
     bias = tl.load(bias_ptr + column)
@@ -188,7 +195,8 @@ def dense_backward_kernel(
     # Addresses that were hoisted out of the loop would spill. The kernel's shared memory leaves
     # almost no L1, so a spill is a trip to L2.
     for tile in tl.range(first, stop, disable_licm=True):
-        row, is_row = rows_at(block, tl.arange(0, SIZE) + tile * SIZE)
+        entry = tl.arange(0, SIZE) + tile * SIZE
+        row, is_row = rows_at(block, entry)
 
         # 1. logits = x @ split.T + bias
         if HOLDS_SPLITS:
@@ -203,7 +211,7 @@ def dense_backward_kernel(
             logits = unfused_logits(logit_ptr, bias, block, tile, split_stride)
 
         # 2. Route down to the leaves.
-        root = load_root(root_ptr, block, row, is_row, IS_TOP)
+        root = load_root(root_ptr, block, entry, row, is_row, IS_TOP)
         positions, probabilities = descend(logits, scale, root, has_nan, HEIGHT, SPLIT_FORMULA)
 
         # 3. grad_leaf += grad_y.T @ probability
@@ -222,6 +230,8 @@ def dense_backward_kernel(
             values = multiply(grad_y, transposed(leaf), len(grad_y), ORDER) * scale
         elif leaf_value_ptr is not None:
             values = load_result(leaf_value_ptr + number * SIZE, tile, leaf_stride) * scale
+        elif first_visit_ptr is not None:
+            values = load_visit_values(child_value_ptr, first_visit_ptr, mark_ptr, block, row)
         else:
             values = load_child_values(child_value_ptr, mark_ptr, block, tile, row)
 

@@ -11,8 +11,9 @@ from .bf16x3 import FULL_ORDER, in_registers, multiply, slices, store_pieces, to
 from .layout import SIZE, access_order, leaf_at, shuffled, to_columns
 from .logits import held_logits, streamed_logits, unfused_logits
 from .routing import descend, has_nan_split, load_scale
-from .row_lists import Block, own_tiles, rows_at, store_marks
-from .tiers import load_root, store_child_roots
+from .tiers.handover import load_root, store_child_roots
+from .tiers.row_lists import Block, list_start, own_tiles, rows_at, store_marks, visits_at
+from .tiers.visits import store_visit_roots
 from .tiles import load_columns, load_rows, load_rows_direct, operand_pointers, write_result
 
 
@@ -30,12 +31,15 @@ def dense_forward_kernel(
     logit_ptr: tl.tensor,
     # The biases, [columns].
     bias_ptr: tl.tensor,
-    # The probability with which each row enters each block. See tiers.py.
+    # The probability with which each row enters each block. See tiers/handover.py.
     root_ptr: tl.tensor,
-    # The row lists, or None if each block takes every row. See row_lists.py.
+    # The row lists, or None if each block takes every row. See tiers/row_lists.py.
     list_ptr: tl.tensor,
     # The tiles in each segment of those lists.
     count_ptr: tl.tensor,
+    # Compact lists: each one's first tile, and the visit of each entry. See tiers/visits.py.
+    start_ptr: tl.tensor,
+    visit_ptr: tl.tensor,
     # Last tier with fused leaves: the packed leaves.
     leaf_ptr: tl.tensor,
     # Last tier with unfused leaves: their probabilities go to [rows, SUM_ORDER, leaf_stride].
@@ -44,13 +48,18 @@ def dense_forward_kernel(
     child_root_ptr: tl.tensor,
     # Upper tier: where the marks of the tier below go.
     mark_ptr: tl.tensor,
+    # Above compact lists: where each word's first visit goes, and the counters.
+    first_visit_ptr: tl.tensor,
+    counter_ptr: tl.tensor,
     # Last tier with fused leaves: each block's part of y goes to [blocks, block_stride, pitch].
-    # The pitch is GROUP · OUTPUTS, padded to a multiple of 4.
+    # The pitch is GROUP · OUTPUTS, padded to a multiple of 4. Compact lists have [visits, pitch].
     y_ptr: tl.tensor,
     # The rows of x.
     rows: tl.tensor,
     # Upper tier: the blocks of the tier below.
     blocks_below: tl.tensor,
+    # Above compact lists: how many visits there is room for.
+    max_visits: tl.tensor,
     # The rows padded to whole tiles, which each block has in a buffer [blocks, rows]. The suffix
     # lets Triton assume a multiple of 16: see runtime/jit.py.
     block_stride: tl.tensor,
@@ -105,13 +114,14 @@ def dense_forward_kernel(
     LOADS_DIRECT: tl.constexpr = HOLDS_SPLITS and child_root_ptr is None
 
     wait_for_previous_kernel(OVERLAPS)
-    is_skipped = should_skip(gate_ptr)
-    number, first, stop = own_tiles(count_ptr, first_block, blocks, rows, program_tiles)
-    if is_skipped | (first >= stop):
+    if should_skip(gate_ptr):
         return
-    start = number * block_stride
+    number, first, stop = own_tiles(count_ptr, first_block, blocks, rows, program_tiles)
+    if first >= stop:
+        return
+    start = list_start(start_ptr, number, first, rows, block_stride)
     column = number * SIZE + tl.arange(0, SIZE)
-    block = Block(number, start, column, block_stride, list_ptr, rows)
+    block = Block(number, start, column, block_stride, list_ptr, visit_ptr, rows)
 
     # Load what the program holds for all of its tiles.
     bias = tl.load(bias_ptr + column)
@@ -131,7 +141,8 @@ def dense_forward_kernel(
 
     # At full precision, addresses that were hoisted out of the loop would spill.
     for tile in tl.range(first, stop, disable_licm=SUM_ORDER == FULL_ORDER):
-        row, is_row = rows_at(block, tl.arange(0, SIZE) + tile * SIZE)
+        entry = tl.arange(0, SIZE) + tile * SIZE
+        row, is_row = rows_at(block, entry)
 
         # 1. logits = x @ split.T + bias
         if LOADS_DIRECT and PREFETCHES:
@@ -155,12 +166,24 @@ def dense_forward_kernel(
             logits = unfused_logits(logit_ptr, bias, block, tile, split_stride)
 
         # 2. Route down to the leaves.
-        root = load_root(root_ptr, block, row, is_row, IS_TOP)
+        root = load_root(root_ptr, block, entry, row, is_row, IS_TOP)
         _, probabilities = descend(logits, scale, root, has_nan, HEIGHT, SPLIT_FORMULA)
         probability = to_columns(probabilities[-1])
 
         # 3. Hand the leaves' probabilities to the tier below, to a matmul, or to the held leaves.
-        if child_root_ptr is not None:
+        if first_visit_ptr is not None:
+            marks = store_marks(mark_ptr, probabilities[-1], block, row, blocks_below)
+            store_visit_roots(
+                child_root_ptr,
+                first_visit_ptr,
+                counter_ptr,
+                probability,
+                marks,
+                block,
+                row,
+                max_visits,
+            )
+        elif child_root_ptr is not None:
             store_child_roots(child_root_ptr, probability, block, tile)
             store_marks(mark_ptr, probabilities[-1], block, row, blocks_below)
         elif probability_ptr is not None:
@@ -224,6 +247,10 @@ def _store_part(
 ) -> None:
     """Store a tile of the block's part of y. Another kernel adds the parts, in a fixed order."""
     PITCH: tl.constexpr = (WIDTH + 3) // 4 * 4
-    part_ptr = y_ptr + (block.start - first_block * block.stride) * PITCH
-    row, is_row = rows_at(block, access_order(tile))
-    write_result(part_ptr, y, row, is_row, PITCH, ATOMIC=False)
+    entry = access_order(tile)
+    row, is_row = rows_at(block, entry)
+    if block.visit_ptr is None:
+        part_ptr = y_ptr + (block.start - first_block * block.stride) * PITCH
+        write_result(part_ptr, y, row, is_row, PITCH, ATOMIC=False)
+    else:
+        write_result(y_ptr, y, visits_at(block, entry), is_row, PITCH, ATOMIC=False)

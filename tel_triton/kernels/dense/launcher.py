@@ -5,7 +5,7 @@
     pack_inputs                                [forward again, but for y, if there is no tape]
     [matmul: logits]                           pack_grad_y
     forward kernel, each upper tier            [matmuls: grad_leaf, and the leaves' values]
-    [list_rows]                                backward kernel, each tier from the last up
+    [list_rows, or give_way and list_visits]   backward kernel, each tier from the last up
     forward kernel, the last tier              [matmuls: grad_x and grad_split]
     sum of the parts, or matmul: y
 
@@ -26,16 +26,20 @@ from ..common.sums import Target, add_parts
 from ..runtime.jit import cdiv, gamma_arguments, round_up
 from ..runtime.replay import launch
 from .backward import dense_backward_kernel
+from .buffers import BufferSpecs, carve, total_bytes
 from .deterministic import RoundSize
 from .forward import dense_forward_kernel
 from .matmul import multiply_into
 from .options import backward_choices, forward_choices, tiles_per_program
 from .packing import PROGRAM_ROWS, pack_grad_y, pack_inputs
-from .plan import SIZE, BufferSpecs, Plan, Tier, carve, total_bytes
-from .row_lists import SEGMENT_TILES, list_rows
+from .plan import SIZE, Plan, Tier
+from .tiers.row_lists import SEGMENT_TILES, list_rows
+from .tiers.visits import add_visits, give_way, list_visits
 
 # The rows that each warp of `list_rows` scans at a time.
 SCAN_ROWS_PER_WARP = 512
+# What a compact plan's last tier has in place of its slices of these buffers.
+BY_VISIT = {"child_root": "visit_root", "child_value": "visit_value"}
 
 
 class DenseLauncher(Plan):
@@ -53,6 +57,7 @@ class DenseLauncher(Plan):
         tape: Tensor | None,
         y: Tensor,
         gamma_copy: Tensor,
+        sparse_gate: Tensor | None = None,
     ) -> None:
         """Launch the forward pass.
 
@@ -62,13 +67,15 @@ class DenseLauncher(Plan):
             tape: At least `tape_bytes` of uint8 to fill for backward, or None to keep nothing.
             y: The output. It must be zeroed, unless `writes_y`.
             gamma_copy: A 0-d tensor, which gets the value of gamma.
+            sparse_gate: The sparse algorithm's gate, which a compact plan opens if it overflows.
+                That algorithm must be launched afterwards.
         """
         if not self.tape_bytes:
             tape = None
         outputs = self.job.shape.outputs
         for rows, trees in self._chunks():
             chunk = Chunk(self, chunks.of_problem(problem, rows, trees), gate, tape)
-            chunk.route(gamma_copy)
+            chunk.route(sparse_gate, gamma_copy)
             chunk_y = chunks.of_outputs(y, rows, trees).flatten(1)
             chunk.sum_leaves(Target(chunk_y, self.group * outputs, not self.writes_y, outputs))
             # Free its buffers before the next chunk allocates its own.
@@ -81,6 +88,7 @@ class DenseLauncher(Plan):
         tape: Tensor | None,
         grad_y: Tensor,
         gradients: Gradients,
+        sparse_gate: Tensor | None = None,
     ) -> None:
         """Launch the backward pass.
 
@@ -91,13 +99,14 @@ class DenseLauncher(Plan):
             grad_y: The gradient of the output.
             gradients: The results, or None for those that are not needed. Each must be zeroed,
                 unless `writes` says that it is written once.
+            sparse_gate: As in `forward`.
         """
         if not self.tape_bytes:
             tape = None
         for rows, trees in self._chunks():
             chunk = Chunk(self, chunks.of_problem(problem, rows, trees), gate, tape)
             if tape is None:
-                chunk.route()
+                chunk.route(sparse_gate)
             chunk_grad_y = chunks.of_outputs(grad_y, rows, trees)
             chunk.differentiate(chunk_grad_y, chunks.of_gradients(gradients, rows, trees))
             # Free its buffers before the next chunk allocates its own.
@@ -132,14 +141,18 @@ class Chunk:
         self.tiers = plan.tiers(self.trees)
         self.last_tier = self.tiers[-1]
         self.groups = plan.groups(self.trees)
-        self.buffers = self._allocate(plan.forward_buffers(self.rows, self.trees), tape)
+        # The tier that numbers the visits, if there are any.
+        self.visit_tier = self.tiers[-2] if plan.job.is_compact else None
+        specs = plan.forward_buffers(self.rows, self.trees, plan.max_visits)
+        self.buffers = self._allocate(specs, tape)
 
     # Forward.
 
-    def route(self, gamma_copy: Tensor | None = None) -> None:
+    def route(self, sparse_gate: Tensor | None, gamma_copy: Tensor | None = None) -> None:
         """Fill the buffers that backward needs too: all of forward but the weighing of the leaves.
 
         Args:
+            sparse_gate: The gate to open if compact lists overflow.
             gamma_copy: A 0-d tensor, which gets the value of gamma. Without it, the problem's own
                 gamma must be a tensor.
         """
@@ -160,7 +173,9 @@ class Chunk:
         tiers = self.tiers[:-1] if plan.fuses_leaves else self.tiers
         for tier in tiers:
             self._launch_forward(tier, slice(0, tier.blocks), y_parts=None)
-        if plan.has_lists:
+        if plan.job.is_compact:
+            self._list_visits(sparse_gate)
+        elif plan.has_lists:
             self._list_rows(SEGMENT_TILES.value, warps=8)
 
     def sum_leaves(self, y: Target) -> None:
@@ -171,8 +186,14 @@ class Chunk:
             self._multiply(self._probability_operand(), leaf, y, plan.sum_order)
             return
 
-        # Each launch takes as many blocks as there is room for parts.
         tier = self.last_tier
+        if plan.job.is_compact:
+            parts = self.buffers["root"].new_empty(plan.max_visits, plan.y_pitch)
+            self._launch_forward(tier, slice(0, tier.blocks), parts)
+            add_visits(self.gate, parts, *self._visit_words(), self.groups, y)
+            return
+
+        # Each launch takes as many blocks as there is room for parts.
         launch_blocks = min(tier.blocks, plan.max_y_parts)
         group_blocks = tier.blocks // self.groups
         room = self.buffers["root"].new_empty(launch_blocks, self.padded_rows, plan.y_pitch)
@@ -186,7 +207,8 @@ class Chunk:
     def differentiate(self, grad_y: Tensor, gradients: Gradients) -> None:
         """Compute this chunk's gradients, those that are not None, from forward's buffers."""
         plan = self.plan
-        self.buffers |= self._allocate(plan.backward_buffers(self.rows, self.trees), None)
+        specs = plan.backward_buffers(self.rows, self.trees, plan.max_visits)
+        self.buffers |= self._allocate(specs, None)
         self._pack_grad_y(grad_y)
         if plan.backward_fuses_leaves:
             self._ascend_tiers(gradients)
@@ -248,7 +270,7 @@ class Chunk:
             else:
                 blocks = slice(0, tier.blocks)
                 tiles = slice(0, self.tiles)
-                program_tiles = tiles_per_program(plan, self.rows, tier)
+                program_tiles = tiles_per_program(plan, self.rows, tier, tier is self.last_tier)
                 self._launch_backward(tier, blocks, tiles, program_tiles, sums, gradients)
             # Only the last tier has the trees' leaves.
             sums = sums._replace(leaf_weight=None)
@@ -371,6 +393,7 @@ class Chunk:
             split_map_ptr=buffers["split_map"],
             packed_leaf_ptr=buffers["leaf"],
             leaf_map_ptr=buffers["leaf_map"],
+            counter_ptr=buffers.get("counter"),
             rows=self.rows,
             trees=self.trees,
             depth=self.depth,
@@ -416,10 +439,32 @@ class Chunk:
             num_warps=warps,
         )
 
+    def _list_visits(self, sparse_gate: Tensor | None) -> None:
+        buffers = self.buffers
+        counters = buffers["counter"]
+        launch(give_way, 1, self.gate, sparse_gate, counters, self.plan.max_visits, num_warps=1)
+        marks, first_visits = self._visit_words()
+        launch(
+            list_visits,
+            buffers["count"].numel(),
+            gate_ptr=self.gate,
+            mark_ptr=marks,
+            first_visit_ptr=first_visits,
+            counter_ptr=counters,
+            list_ptr=buffers["list"],
+            visit_ptr=buffers["visit"],
+            count_ptr=buffers["count"],
+            start_ptr=buffers["start"],
+            rows=self.rows,
+            block_stride=self.padded_rows,
+            SCAN_ROWS=SCAN_ROWS_PER_WARP * 2,
+            num_warps=2,
+        )
+
     def _launch_forward(self, tier: Tier, blocks: slice, y_parts: Tensor | None) -> None:
         plan = self.plan
         is_last = tier is self.last_tier
-        program_tiles = tiles_per_program(plan, self.rows, tier)
+        program_tiles = tiles_per_program(plan, self.rows, tier, is_last)
         blocks_below = 0 if is_last else self.tiers[self.tiers.index(tier) + 1].blocks
         launch(
             dense_forward_kernel,
@@ -427,8 +472,10 @@ class Chunk:
             **self._common_arguments(tier, blocks, program_tiles, is_last and plan.fuses_leaves),
             probability_ptr=self.buffers.get("probability") if is_last else None,
             child_root_ptr=self._shared_with_children("child_root", tier),
+            counter_ptr=self.buffers["counter"] if tier is self.visit_tier else None,
             y_ptr=y_parts,
             blocks_below=blocks_below,
+            max_visits=plan.max_visits,
             choices=forward_choices(plan, is_last),
         )
 
@@ -501,8 +548,11 @@ class Chunk:
             else self._shared_with_parents("child_root", tier),
             "list_ptr": buffers.get("list") if is_last else None,
             "count_ptr": buffers.get("count") if is_last else None,
+            "start_ptr": buffers.get("start") if is_last else None,
+            "visit_ptr": buffers.get("visit") if is_last else None,
             "leaf_ptr": buffers["leaf"] if holds_leaves else None,
             "mark_ptr": self._shared_with_children("mark", tier),
+            "first_visit_ptr": buffers["first_visit"] if tier is self.visit_tier else None,
             "rows": self.rows,
             "block_stride": self.padded_rows,
             "split_stride": len(buffers["split"]),
@@ -543,6 +593,8 @@ class Chunk:
         """A tier's own slice of a buffer [upper blocks, ...]. The last tier has none."""
         if tier is self.last_tier:
             return None
+        if tier is self.visit_tier and name in BY_VISIT:
+            return self.buffers[BY_VISIT[name]]
         return self.buffers[name][tier.first : tier.stop]
 
     def _shared_with_parents(self, name: str, tier: Tier) -> Tensor | None:
@@ -567,6 +619,11 @@ class Chunk:
         if self.plan.has_lists and tier is self.last_tier:
             return self._shared_with_parents("mark", tier)
         return None
+
+    def _visit_words(self) -> tuple[Tensor, Tensor]:
+        """The marks of a compact plan's last tier, and the first visit of each of their words."""
+        parents = self.tiers[-2]
+        return self.buffers["mark"][parents.first :], self.buffers["first_visit"]
 
     def _probability_operand(self) -> Tensor:
         """The leaves' probabilities, as [groups, pieces, rows, a group's leaves]."""

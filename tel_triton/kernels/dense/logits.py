@@ -9,7 +9,7 @@ import triton.language as tl
 
 from .bf16x3 import FULL_ORDER, add_by_size, compensated_product, slices, transposed
 from .layout import SIZE
-from .row_lists import Block
+from .tiers.row_lists import Block
 from .tiles import load_columns, load_result
 
 

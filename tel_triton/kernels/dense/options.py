@@ -17,17 +17,22 @@ FORWARD_REGISTERS = 128
 LARGE_TIER_TILES = 64
 
 
-def tiles_per_program(plan: Plan, rows: int, tier: Tier) -> int:
+def tiles_per_program(plan: Plan, rows: int, tier: Tier, is_last_tier: bool) -> int:
     """Return the most tiles that a program takes, in a tier of a chunk with this many rows."""
     settings = plan.job.settings
     multiprocessors = plan.job.gpu.multiprocessors
     tiles = cdiv(rows, SIZE)
     programs = settings.block_programs * multiprocessors
 
-    if not plan.has_lists or tier.first == 0:
+    is_above_compact_lists = plan.job.is_compact and not is_last_tier
+    if not plan.has_lists or tier.first == 0 or is_above_compact_lists:
         # Round the programs down, since a few more would take a whole wave of their own.
         programs_per_block = max(programs // tier.blocks, cdiv(tiles, MAX_PROGRAM_TILES))
         return cdiv(tiles, programs_per_block)
+
+    if plan.job.is_compact:
+        # Most of these lists are a tile or two long, and any further program would be idle.
+        return MAX_PROGRAM_TILES
 
     # With lists, the result must divide a segment, so it is a power of 2.
     tier_tiles = tiles * tier.blocks

@@ -41,6 +41,8 @@ def pack_inputs(
     packed_leaf_ptr: tl.tensor,
     # The number of each such leaf, or -1.
     leaf_map_ptr: tl.tensor,
+    # The two counters of compact lists, to be zeroed, or None.
+    counter_ptr: tl.tensor,
     # The chunk's size.
     rows: tl.tensor,
     trees: tl.tensor,
@@ -72,6 +74,8 @@ def pack_inputs(
     if should_skip(gate_ptr):
         return
     band = take_gamma(gamma_ptr, copy_ptr, gamma, tl.float32)
+    if counter_ptr is not None:
+        tl.store(counter_ptr + tl.arange(0, 2), 0, tl.program_id(0) == 0)
     tile = tl.program_id(0) // (SIZE // PROGRAM_ROWS)
     row = tl.program_id(0).to(tl.int64) * PROGRAM_ROWS + tl.arange(0, PROGRAM_ROWS)
     x_tiles = tl.cdiv(rows, SIZE)

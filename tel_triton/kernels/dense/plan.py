@@ -5,19 +5,19 @@ symbolic number of rows, so nothing on the way to `Plan.tape_bytes` may branch o
 """
 
 from functools import cached_property
-from math import prod
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from ...problem import WORKSPACE_BYTES, NeedsGrad
-from ..runtime.jit import cdiv, power_of_2, round_up
+from ..runtime.jit import cdiv, larger, power_of_2, round_up, smaller
 from ..runtime.job import Job, if_within
 from ..sparse.launcher import TAPE_BYTES, Budget, SparseLauncher
-from . import layout, row_lists
+from . import layout
 from .bf16x3 import FULL_ORDER, PIECES, SLICE, Packing
+from .buffers import BufferSpecs, total_bytes
 from .deterministic import RoundSize, TierWork, best_round
+from .tiers import row_lists
 
 SIZE = layout.SIZE.value
 FULL_HEIGHT = layout.FULL_HEIGHT.value
@@ -39,6 +39,9 @@ MATMUL_BYTES = 18 * 10**6
 # A chunk's rows are halved down to this many before its trees are. With fewer rows, packing the
 # trees would take much of the time.
 MIN_CHUNK_ROWS = 4096
+# Compact lists are of use only if they have room for this many visits of each row to each tree.
+# A row that makes 4 visits reaches about 10 leaves.
+MIN_VISITS = 4
 
 # What the dense algorithm costs with row lists, in units of the sparse algorithm's time for one
 # reached split. Both come from counts of instructions, and have not been timed.
@@ -46,11 +49,6 @@ MIN_CHUNK_ROWS = 4096
 LISTED_LEVEL_COST = 1.4
 # Packing one node's weights, which is done once for all the rows.
 NODE_PACKING_COST = 2.6
-
-# The alignment of a buffer within its allocation.
-ALIGNMENT_BYTES = 256
-# Buffers that are not allocated yet: the dtype and the shape of each, by name.
-BufferSpecs = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
 
 class Tier(NamedTuple):
@@ -104,10 +102,10 @@ class Plan:
         self._choose_what_to_fuse()
         self._choose_top_blocks()
         self._choose_packings()
-        # Only a plan that holds its weights and has row lists gives the sparse algorithm a whole
-        # tape. Any other may have wide rows, and so halves it to leave room for their sums.
-        holds_with_lists = self.has_lists and not self.streams
-        self.sparse_tape_bytes = TAPE_BYTES if holds_with_lists else TAPE_BYTES // 2
+        # The sparse algorithm gets half a tape if its sums need the room: those of wide rows, or
+        # of the large trees that compact lists serve.
+        has_small_sums = self.has_lists and not self.streams and not job.is_compact
+        self.sparse_tape_bytes = TAPE_BYTES if has_small_sums else TAPE_BYTES // 2
 
     def _choose_precision(self) -> None:
         dtypes = self.job.dtypes
@@ -167,8 +165,12 @@ class Plan:
             x_width = max(SLICE.value, power_of_2(features))
         else:
             x_width = round_up(features, SIZE)
-        self.x_packing = Packing(PIECES[dtypes.x], x_width, self.fuses_splits)
-        self.split_packing = Packing(PIECES[dtypes.split_weight], x_width, self.fuses_splits)
+        # No product reads more pieces than its order.
+        x_pieces = min(self.order, PIECES[dtypes.x])
+        split_pieces = min(self.order, PIECES[dtypes.split_weight])
+        leaf_pieces = min(self.order, PIECES[dtypes.leaf_weight])
+        self.x_packing = Packing(x_pieces, x_width, self.fuses_splits)
+        self.split_packing = Packing(split_pieces, x_width, self.fuses_splits)
 
         if self.fuses_leaves:
             # A product needs 16 columns, which may be two stacked pieces of 8.
@@ -176,7 +178,7 @@ class Plan:
             y_width = max(least_width, power_of_2(self.group * outputs))
         else:
             y_width = round_up(outputs, SIZE)
-        self.leaf_packing = Packing(PIECES[dtypes.leaf_weight], y_width, self.fuses_leaves)
+        self.leaf_packing = Packing(leaf_pieces, y_width, self.fuses_leaves)
         self.grad_y_packing = Packing(self._y_pieces, y_width, self.fuses_leaves)
 
         # Each thread writes vectors of four.
@@ -196,11 +198,16 @@ class Plan:
         """Return how many groups these trees form. Each has as many of the last tier's blocks."""
         return 1 if self.job.sum_trees else cdiv(trees, self.group)
 
-    def forward_buffers(self, rows: int, trees: int) -> BufferSpecs:
-        """Return the buffers that forward fills, and that backward reads again."""
+    def forward_buffers(self, rows: int, trees: int, visits: int) -> BufferSpecs:
+        """Return the buffers that forward fills, and that backward reads again.
+
+        `visits` is how many a compact plan has room for. Any other plan ignores it.
+        """
         last = self.tiers(trees)[-1]
         rows = round_up(rows, SIZE)
-        upper_blocks = last.first
+        # The words of marks that a parent has for each row.
+        words = SIZE // row_lists.MARKS.value
+        segments = cdiv(rows, row_lists.SEGMENT_TILES.value * SIZE)
         # The columns of all tiers, one tier after another.
         columns = last.stop * SIZE
         leaves = last.blocks * SIZE
@@ -217,20 +224,29 @@ class Plan:
             "leaf_map": (torch.int32, (leaves,)),
             "root": (torch.float32, (rows,)),
             # From the upper tiers.
-            "child_root": (torch.float32, (upper_blocks, rows, SIZE)),
-            "mark": (torch.int16, (upper_blocks, SIZE // row_lists.MARKS.value, rows)),
+            "child_root": (torch.float32, (self._plain_parents(trees), rows, SIZE)),
+            "mark": (torch.int16, (last.first, words, rows)),
         }
         if self.has_lists:
-            segments = cdiv(rows, row_lists.SEGMENT_TILES.value * SIZE)
-            buffers["list"] = (torch.int32, (last.blocks, rows))
             buffers["count"] = (torch.int32, (last.blocks, segments))
+        if self.job.is_compact:
+            # Each list is padded to whole tiles.
+            entries = visits + last.blocks * segments * SIZE
+            buffers["list"] = (torch.int32, (entries,))
+            buffers["visit"] = (torch.int32, (entries,))
+            buffers["start"] = (torch.int32, (last.blocks, segments))
+            buffers["first_visit"] = (torch.int32, (last.blocks // SIZE, words, rows))
+            buffers["visit_root"] = (torch.float32, (visits,))
+            buffers["counter"] = (torch.int32, (2,))
+        elif self.has_lists:
+            buffers["list"] = (torch.int32, (last.blocks, rows))
         if not self.fuses_splits:
             buffers["logit"] = (torch.float32, (rows, columns))
         if not self.fuses_leaves:
             buffers["probability"] = (torch.bfloat16, (rows, self.sum_order, leaves))
         return buffers
 
-    def backward_buffers(self, rows: int, trees: int) -> BufferSpecs:
+    def backward_buffers(self, rows: int, trees: int, visits: int) -> BufferSpecs:
         """Return the buffers that backward needs besides forward's."""
         last = self.tiers(trees)[-1]
         rows = round_up(rows, SIZE)
@@ -242,21 +258,52 @@ class Plan:
         )
         buffers: BufferSpecs = {
             "grad_y": (torch.bfloat16, grad_y_shape),
-            "child_value": (torch.float32, (last.first, rows, SIZE)),
+            "child_value": (torch.float32, (self._plain_parents(trees), rows, SIZE)),
         }
+        if self.job.is_compact:
+            buffers["visit_value"] = (torch.float32, (visits,))
         if not self.fuses_splits:
             buffers["grad_logit"] = (torch.bfloat16, (rows, self.sum_order, last.stop * SIZE))
         if not self.backward_fuses_leaves:
             buffers["leaf_value"] = (torch.float32, (rows, last.blocks * SIZE))
         return buffers
 
+    def _plain_parents(self, trees: int) -> int:
+        """How many blocks hand over a root for every row and leaf, reached or not."""
+        tiers = self.tiers(trees)
+        return tiers[-2].first if self.job.is_compact else tiers[-1].first
+
     # Fitting the workspace.
+
+    @cached_property
+    def max_visits(self) -> int:
+        """How many visits there is room for, in whole tiles. It is 0 unless the plan is compact."""
+        if not self.job.is_compact:
+            return 0
+        rows = self.job.shape.rows
+        trees = self.job.shape.trees
+        # On the tape, a visit has its root and two entries. It also has a value and a part of y.
+        tape_visit_bytes = 3 * torch.float32.itemsize
+        visit_bytes = tape_visit_bytes + (1 + self.y_pitch) * torch.float32.itemsize
+        # A replay allocates the scratch of both algorithms at once.
+        own_bytes = WORKSPACE_BYTES - MATMUL_BYTES - self.sparse_tape_bytes * 3 // 2
+        free_bytes = own_bytes - self._chunk_bytes(rows, trees, visits=0)
+        free_tape_bytes = CHUNK_BYTES - total_bytes(self.forward_buffers(rows, trees, visits=0))
+        tiles = smaller(
+            larger(0, free_bytes) // (visit_bytes * SIZE),
+            larger(0, free_tape_bytes) // (tape_visit_bytes * SIZE),
+        )
+        all_tiles = self.tiers(trees)[-1].blocks * cdiv(rows, SIZE)
+        return smaller(tiles, all_tiles) * SIZE
 
     @cached_property
     def chunk(self) -> tuple[int, int]:
         """The rows and the trees of a chunk: at least one tile and one tree, even if too large."""
         rows = self.job.shape.rows
         trees = self.job.shape.trees
+        if self.job.is_compact:
+            # Such a plan is chosen only if it fits.
+            return rows, trees
         while not self._fits(rows, trees) and (rows > SIZE or trees > 1):
             if trees == 1 or rows > MIN_CHUNK_ROWS:
                 rows = round_up(cdiv(rows, 2), SIZE)
@@ -269,15 +316,26 @@ class Plan:
         """The size of the tape. A job of several chunks keeps none, and backward routes again."""
         rows = self.job.shape.rows
         trees = self.job.shape.trees
+        size = total_bytes(self.forward_buffers(rows, trees, self.max_visits))
         # A product in place of a branch, since the rows may be symbolic.
-        return total_bytes(self.forward_buffers(rows, trees)) * self._fits(rows, trees)
+        return size * self.is_one_chunk
+
+    @cached_property
+    def is_one_chunk(self) -> int:
+        """1 if the whole job fits the workspace at once, and otherwise 0. It may be symbolic."""
+        rows = self.job.shape.rows
+        trees = self.job.shape.trees
+        if self.job.is_compact:
+            return if_within(MIN_VISITS * rows * trees, self.max_visits)
+        return self._fits(rows, trees)
 
     @cached_property
     def spare_bytes(self) -> int:
         """What a chunk leaves of the workspace."""
         # The two algorithms share one tape, and the sparse one may need the longer.
         unused_tape_bytes = max(0, self.sparse_tape_bytes - self.tape_bytes)
-        used_bytes = MATMUL_BYTES + unused_tape_bytes + self._chunk_bytes(*self.chunk)
+        chunk_bytes = self._chunk_bytes(*self.chunk, self.max_visits)
+        used_bytes = MATMUL_BYTES + unused_tape_bytes + chunk_bytes
         return max(0, WORKSPACE_BYTES - used_bytes)
 
     @cached_property
@@ -287,27 +345,28 @@ class Plan:
         part_bytes = torch.float32.itemsize * self.y_pitch * round_up(rows, SIZE)
         return 1 + self.spare_bytes // part_bytes
 
-    def _chunk_bytes(self, rows: int, trees: int) -> int:
-        """The buffers of both passes, and one part each of grad_x and y for a fused side."""
+    def _chunk_bytes(self, rows: int, trees: int, visits: int) -> int:
+        """Both passes' buffers, a part each of grad_x and y for a fused side, and the visits' y."""
         part_width = 0
         if self.fuses_splits:
             part_width += self.x_pitch
         if self.fuses_leaves:
             part_width += self.y_pitch
         return (
-            total_bytes(self.forward_buffers(rows, trees))
-            + total_bytes(self.backward_buffers(rows, trees))
-            + torch.float32.itemsize * rows * part_width
+            total_bytes(self.forward_buffers(rows, trees, visits))
+            + total_bytes(self.backward_buffers(rows, trees, visits))
+            + torch.float32.itemsize * (rows * part_width + visits * self.y_pitch)
         )
 
     def _fits(self, rows: int, trees: int) -> int:
         """1 if these rows and trees fit in one chunk, and otherwise 0. It may be symbolic."""
-        chunk_bytes = self._chunk_bytes(rows, trees)
+        chunk_bytes = self._chunk_bytes(rows, trees, visits=0)
         if self.fuses_leaves or self.fuses_splits:
             return if_within(chunk_bytes, CHUNK_BYTES)
         # With no side fused there are no parts, so backward's buffers may take their room. The
         # sparse algorithm has run before those are allocated, and only its tape remains.
-        forward_fits = if_within(total_bytes(self.forward_buffers(rows, trees)), CHUNK_BYTES)
+        forward_bytes = total_bytes(self.forward_buffers(rows, trees, visits=0))
+        forward_fits = if_within(forward_bytes, CHUNK_BYTES)
         both_fit = if_within(chunk_bytes, WORKSPACE_BYTES - MATMUL_BYTES - self.sparse_tape_bytes)
         return forward_fits * both_fit
 
@@ -351,6 +410,8 @@ class Plan:
     @cached_property
     def writes_y(self) -> bool:
         """Whether each element of y is written once."""
+        if self.job.is_compact:
+            return True
         _, trees = self.chunk
         is_one_sum = not self.fuses_leaves or self.tiers(trees)[-1].blocks <= self.max_y_parts
         return is_one_sum and (trees == self.job.shape.trees or not self.job.sum_trees)
@@ -390,33 +451,3 @@ class Plan:
         path_cost = LISTED_LEVEL_COST * depth
         packing_cost = NODE_PACKING_COST * 2**depth / max(rows, least_rows)
         return min(dense_share * 2**depth, path_cost + packing_cost)
-
-
-def total_bytes(specs: BufferSpecs) -> int:
-    """Return the size of one allocation that holds all these buffers."""
-    return sum(_aligned_bytes(dtype, shape) for dtype, shape in specs.values())
-
-
-def carve(allocation: Tensor, specs: BufferSpecs) -> dict[str, Tensor]:
-    """Cut buffers out of one allocation, so that together they can be one output of the operator.
-
-    Args:
-        allocation: At least `total_bytes(specs)` of uint8.
-        specs: The buffers.
-
-    Returns:
-        A contiguous view for each buffer, by name.
-    """
-    dtypes = {dtype for dtype, _ in specs.values()}
-    as_dtype = {dtype: allocation.view(dtype) for dtype in dtypes}
-    start = allocation.storage_offset()
-    buffers = {}
-    for name, (dtype, shape) in specs.items():
-        strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        buffers[name] = as_dtype[dtype].as_strided(shape, strides, start // dtype.itemsize)
-        start += _aligned_bytes(dtype, shape)
-    return buffers
-
-
-def _aligned_bytes(dtype: torch.dtype, shape: tuple[int, ...]) -> int:
-    return round_up(prod(shape) * dtype.itemsize, ALIGNMENT_BYTES)

@@ -17,9 +17,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.bitmasks import MARKS, first_bits
-from ..runtime.jit import jit_kernel, should_skip, wait_for_previous_kernel
-from .layout import SIZE, SLOTS, THREADS, leaf_at
+from ...common.bitmasks import MARKS, first_bits
+from ...runtime.jit import jit_kernel, should_skip, wait_for_previous_kernel
+from ..layout import SIZE, SLOTS, THREADS, leaf_at
 
 SEGMENT_TILES = tl.constexpr(128)
 
@@ -29,10 +29,12 @@ class Block(NamedTuple):
 
     Attributes:
         number: The block's index in its tier.
-        start: Where its rows start in a buffer of [blocks, rows]: number · stride.
+        start: Where its rows start in a buffer of [blocks, rows]: number · stride. With compact
+            lists, it is what `list_start` gives.
         column: [64], the indices of its columns among the tier's.
         stride: The rows of each block in such a buffer: `rows`, padded to whole tiles.
         list_ptr: The tier's row lists, [blocks, stride], or None if the block takes every row.
+        visit_ptr: With compact lists, the visit of each of their entries, or else None.
         rows: The rows of x.
     """
 
@@ -41,6 +43,7 @@ class Block(NamedTuple):
     column: tl.tensor
     stride: tl.tensor
     list_ptr: tl.tensor
+    visit_ptr: tl.tensor
     rows: tl.tensor
 
 
@@ -81,6 +84,32 @@ def own_tiles(
 
 
 @triton.jit
+def list_start(
+    start_ptr: tl.tensor,
+    number: tl.tensor,
+    first: tl.tensor,
+    rows: tl.tensor,
+    block_stride: tl.tensor,
+) -> tl.tensor:
+    """Return where entry 0 of a block's list lies, or would lie.
+
+    Args:
+        start_ptr: [blocks, segments], the first tile of each compact list, or None.
+        number: The block's index in its tier.
+        first: The program's first tile, which tells the segment.
+        rows: The rows of x.
+        block_stride: Those rows padded to whole tiles.
+    """
+    if start_ptr is None:
+        return number * block_stride
+    else:
+        segment = first // SEGMENT_TILES
+        segments = tl.cdiv(rows, SEGMENT_TILES * SIZE)
+        first_tile = tl.load(start_ptr + number * segments + segment)
+        return (first_tile - segment * SEGMENT_TILES) * SIZE
+
+
+@triton.jit
 def rows_at(block: Block, entry: tl.tensor) -> tl.tuple:
     """Look up entries of a block's row list.
 
@@ -96,10 +125,16 @@ def rows_at(block: Block, entry: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def visits_at(block: Block, entry: tl.tensor) -> tl.tensor:
+    """Look up the visits of entries of a compact list. Those of padding are undefined."""
+    return tl.load(block.visit_ptr + block.start + entry)
+
+
+@triton.jit
 def store_marks(
     mark_ptr: tl.tensor, leaves: tl.tensor, block: Block, row: tl.tensor, blocks_below: tl.tensor
-) -> None:
-    """Mark the blocks below this one that each row reaches.
+) -> tl.tensor:
+    """Mark the blocks below this one that each row reaches, and return the words, [rows, threads].
 
     Args:
         mark_ptr: The marks of the tier below.
@@ -111,18 +146,29 @@ def store_marks(
     bits = tl.where(leaves == 0, 0, 1 << tl.arange(0, MARKS)[None, None, :])
     word = tl.sum(bits, 2)
     word &= first_bits(blocks_below - _word_index(block.number) * MARKS)
-    tl.store(mark_ptr + _word_index(block.number) * block.stride + row[:, None], word)
+    tl.store(mark_ptr + word_offsets(block, row), word)
+    return word
 
 
 @triton.jit
 def load_marks(mark_ptr: tl.tensor, block: Block, row: tl.tensor) -> tl.tensor:
     """Return [rows, columns]: whether the row reaches the block below that leaf of this one."""
-    word = tl.load(mark_ptr + _word_index(block.number) * block.stride + row[:, None]).to(tl.int32)
-    # Give each column the word of the thread that holds it.
-    words = tl.broadcast_to(word[:, None, :, None], [SIZE, SLOTS // 2, THREADS, 2])
-    words = tl.reshape(words, [SIZE, SIZE])
+    words = tl.load(mark_ptr + word_offsets(block, row)).to(tl.int32)
     slot = leaf_at(tl.arange(0, SIZE))[None, :] % MARKS
-    return (words & (1 << slot)) != 0
+    return (by_column(words) & (1 << slot)) != 0
+
+
+@triton.jit
+def by_column(words: tl.tensor) -> tl.tensor:
+    """Spread [rows, threads] to [rows, columns]: each column gets the word of its thread."""
+    spread = tl.broadcast_to(words[:, None, :, None], [SIZE, SLOTS // 2, THREADS, 2])
+    return tl.reshape(spread, [SIZE, SIZE])
+
+
+@triton.jit
+def word_offsets(block: Block, row: tl.tensor) -> tl.tensor:
+    """Return [rows, threads]: where a parent's words lie among the marks of the tier below."""
+    return _word_index(block.number) * block.stride + row[:, None]
 
 
 @triton.jit
@@ -156,22 +202,50 @@ def list_rows(
     segments = tl.cdiv(rows, segment_tiles * SIZE)
     block = tl.program_id(0) // segments
     first_row = tl.program_id(0) % segments * segment_tiles * SIZE
-    mark_ptr += (block // MARKS).to(tl.int64) * block_stride
-    list_ptr += block.to(tl.int64) * block_stride
-
-    list_end = first_row
     stop_row = tl.minimum(first_row + segment_tiles * SIZE, rows)
+    mark_ptr += (block // MARKS).to(tl.int64) * block_stride
+    list_ptr += block.to(tl.int64) * block_stride + first_row
+    bit = block % MARKS
+    length = write_list(list_ptr, mark_ptr, bit, first_row, stop_row, block_stride, SCAN_ROWS)
+    tl.store(count_ptr + tl.program_id(0), tl.cdiv(length, SIZE))
+
+
+@triton.jit
+def write_list(
+    list_ptr: tl.tensor,
+    mark_ptr: tl.tensor,
+    bit: tl.tensor,
+    first_row: tl.tensor,
+    stop_row: tl.tensor,
+    block_stride: tl.tensor,
+    SCAN_ROWS: tl.constexpr,
+) -> tl.tensor:
+    """List the rows of a segment whose words have this bit, pad the list, and return its length."""
+    length = 0
     for start in range(first_row, stop_row, SCAN_ROWS):
-        # Each thread has eight consecutive rows, which it counts before the scan across threads.
-        row = start + tl.reshape(tl.arange(0, SCAN_ROWS), [SCAN_ROWS // 8, 8])
-        word = tl.load(mark_ptr + row, row < block_stride, 0).to(tl.int32)
-        marks = tl.where(row < stop_row, (word >> (block % MARKS)) & 1, 0)
+        row, marks = scan_marks(mark_ptr, bit, start, stop_row, block_stride, SCAN_ROWS)
+        # Each thread counts its own rows before the scan across threads.
         counts = tl.sum(marks, 1)
-        first_entry = list_end + tl.cumsum(counts, 0) - counts
+        first_entry = length + tl.cumsum(counts, 0) - counts
         entry = first_entry[:, None] + tl.cumsum(marks, 1) - 1
         tl.store(list_ptr + entry, row, marks != 0)
-        list_end += tl.sum(counts)
+        length += tl.sum(counts)
 
-    padding = list_end + tl.arange(0, SIZE)
-    tl.store(list_ptr + padding, -1, padding < tl.cdiv(list_end, SIZE) * SIZE)
-    tl.store(count_ptr + tl.program_id(0), tl.cdiv(list_end - first_row, SIZE))
+    padding = length + tl.arange(0, SIZE)
+    tl.store(list_ptr + padding, -1, padding < tl.cdiv(length, SIZE) * SIZE)
+    return length
+
+
+@triton.jit
+def scan_marks(
+    mark_ptr: tl.tensor,
+    bit: tl.tensor,
+    start: tl.tensor,
+    stop_row: tl.tensor,
+    block_stride: tl.tensor,
+    SCAN_ROWS: tl.constexpr,
+) -> tl.tuple:
+    """Return SCAN_ROWS rows from `start` on, eight to a thread, and their marks as 1 or 0."""
+    row = start + tl.reshape(tl.arange(0, SCAN_ROWS), [SCAN_ROWS // 8, 8])
+    word = tl.load(mark_ptr + row, row < block_stride, 0).to(tl.int32)
+    return row, tl.where(row < stop_row, (word >> bit) & 1, 0)

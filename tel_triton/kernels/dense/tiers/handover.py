@@ -4,15 +4,16 @@ Leaf i of block b is the root of block 64 b + i in the next tier. Roots and valu
 a float32 buffer of [blocks of the upper tier, rows, 64 leaves]. The upper block, or *parent*,
 writes or reads whole tiles of it, and each of its *children* reads or writes one column.
 
-The top tier has no parent. All of its blocks share one root for each row.
+The top tier has no parent. All of its blocks share one root for each row. With compact lists, the
+last tier has a root and a value for each visit instead, and visits.py has its parents' side.
 """
 
 import triton
 import triton.language as tl
 
-from .layout import SIZE, SLOTS, THREADS, access_order, to_access_order
-from .row_lists import Block, load_marks, rows_at
-from .tiles import load_result, write_result
+from ..layout import SIZE, SLOTS, THREADS, access_order, to_access_order
+from .row_lists import Block, load_marks, rows_at, visits_at
+from ..tiles import load_result, write_result
 
 
 @triton.jit
@@ -27,7 +28,12 @@ def store_child_roots(
 
 @triton.jit
 def load_root(
-    root_ptr: tl.tensor, block: Block, row: tl.tensor, is_row: tl.tensor, IS_TOP: tl.constexpr
+    root_ptr: tl.tensor,
+    block: Block,
+    entry: tl.tensor,
+    row: tl.tensor,
+    is_row: tl.tensor,
+    IS_TOP: tl.constexpr,
 ) -> tl.tensor:
     """Load the probability with which each row enters a block, as [rows, threads, 1].
 
@@ -36,7 +42,7 @@ def load_root(
     if IS_TOP:
         offset = row
     else:
-        offset = _offset_in_parent(block, row)
+        offset = _offset_in_parent(block, entry, row)
     root = tl.load(root_ptr + offset, is_row, 0)
     return tl.reshape(tl.broadcast_to(root[:, None], [SIZE, THREADS]), [SIZE, THREADS, 1])
 
@@ -46,10 +52,11 @@ def store_root_value(
     root_value_ptr: tl.tensor, value: tl.tensor, block: Block, tile: tl.tensor
 ) -> None:
     """Store a child's value for its parent. It is [rows, threads, 1], and a row's threads agree."""
-    row, is_row = rows_at(block, access_order(tile))
+    entry = access_order(tile)
+    row, is_row = rows_at(block, entry)
     # The store keeps the threads' axis, so that the values need not move. Thread 0 alone writes.
     thread = tl.arange(0, THREADS)[None, :]
-    offset = _offset_in_parent(block, row)[:, None]
+    offset = _offset_in_parent(block, entry, row)[:, None]
     value = to_access_order(value)
     tl.store(root_value_ptr + offset + thread, value, is_row[:, None] & (thread == 0))
 
@@ -65,11 +72,14 @@ def load_child_values(
 
 
 @triton.jit
-def _offset_in_parent(block: Block, row: tl.tensor) -> tl.tensor:
-    """Where a child's root or value lies in the buffer, for each row."""
-    row_start = (block.number // SIZE * block.stride + row) * SIZE
-    # The parent stores its columns `unshuffled`: each span of 16 has four slots of each thread.
-    span = block.number % SLOTS // 4
-    span_start = span * 16
-    thread = block.number % SIZE // SLOTS
-    return row_start + (span_start + thread * 4 + block.number % 4)
+def _offset_in_parent(block: Block, entry: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Where a child's root or value lies in the buffer, for some entries and their rows."""
+    if block.visit_ptr is not None:
+        return visits_at(block, entry)
+    else:
+        row_start = (block.number // SIZE * block.stride + row) * SIZE
+        # The parent stores its columns `unshuffled`: each span of 16 has four slots of each thread.
+        span = block.number % SLOTS // 4
+        span_start = span * 16
+        thread = block.number % SIZE // SLOTS
+        return row_start + (span_start + thread * 4 + block.number % 4)
