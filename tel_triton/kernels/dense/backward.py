@@ -9,7 +9,16 @@ import triton
 import triton.language as tl
 
 from ..runtime.jit import jit_kernel, should_skip, wait_for_previous_kernel
-from .bf16x3 import accumulate, in_registers, multiply, slices, store_pieces, to_pieces, transposed
+from .bf16x3 import (
+    accumulate,
+    add_by_size,
+    in_registers,
+    multiply,
+    slices,
+    store_pieces,
+    to_pieces,
+    transposed,
+)
 from .layout import SIZE, access_order, leaf_at, shuffled, to_columns, unshuffled
 from .logits import held_logits, streamed_logits, unfused_logits
 from .routing import ascend, descend, has_nan_split, load_scale
@@ -49,13 +58,13 @@ def dense_backward_kernel(
     # Compact lists: each one's first tile, and the visit of each entry. See tiers/visits.py.
     start_ptr: tl.tensor,
     visit_ptr: tl.tensor,
-    # Last tier with fused leaves: the packed leaves.
+    # Last tier with held or streamed leaves: the packed leaves.
     leaf_ptr: tl.tensor,
-    # Last tier with unfused leaves: grad_y @ leaf.T, as [rows, leaf_stride].
+    # Any other last tier: grad_y @ leaf.T, as [rows, leaf_stride].
     leaf_value_ptr: tl.tensor,
     # Upper tier: the values that the tier below has stored.
     child_value_ptr: tl.tensor,
-    # Last tier with fused leaves: packed grad_y, with `block_stride` rows for each group.
+    # With `leaf_ptr`: packed grad_y, with `block_stride` rows for each group.
     grad_y_ptr: tl.tensor,
     # Where each block's own value goes, if a tier above needs it.
     root_value_ptr: tl.tensor,
@@ -106,6 +115,8 @@ def dense_backward_kernel(
     SPLIT_PACKING: tl.constexpr,
     # Whether the splits are streamed.
     STREAMS: tl.constexpr,
+    # Whether the leaves are streamed for their values. A matmul then computes their gradient.
+    STREAMS_LEAVES: tl.constexpr,
     # Fused leaves: a tree's outputs.
     OUTPUTS: tl.constexpr,
     # The trees in a block that have outputs of their own, or 1.
@@ -152,7 +163,7 @@ def dense_backward_kernel(
     settled at compile time.
     """
     HOLDS_SPLITS: tl.constexpr = x_ptr is not None and not STREAMS
-    HOLDS_LEAVES: tl.constexpr = leaf_ptr is not None
+    HOLDS_LEAVES: tl.constexpr = leaf_ptr is not None and not STREAMS_LEAVES
     X_PITCH: tl.constexpr = (FEATURES + 3) // 4 * 4
 
     wait_for_previous_kernel(OVERLAPS)
@@ -180,6 +191,7 @@ def dense_backward_kernel(
     if HOLDS_LEAVES:
         leaf = load_rows(leaf_ptr, column, LEAF_PACKING)
         grad_leaf = tl.zeros([GRAD_LEAF_WIDTH, SIZE], tl.float32)
+    if leaf_ptr is not None:
         group = number // group_blocks
         grad_y_ptr += group * block_stride * (GRAD_Y_PACKING.pieces * GRAD_Y_PACKING.width)
     has_nan = has_nan_split(bias)
@@ -228,6 +240,10 @@ def dense_backward_kernel(
         # the gradient of the logits, and not of the positions.
         if HOLDS_LEAVES:
             values = multiply(grad_y, transposed(leaf), len(grad_y), ORDER) * scale
+        elif STREAMS_LEAVES:
+            values = scale * _streamed_values(
+                grad_y_ptr, leaf_ptr, row, column, GRAD_Y_PACKING, LEAF_PACKING, ORDER
+            )
         elif leaf_value_ptr is not None:
             values = load_result(leaf_value_ptr + number * SIZE, tile, leaf_stride) * scale
         elif first_visit_ptr is not None:
@@ -316,6 +332,26 @@ def _load_grad_y(grad_y_ptr: tl.tensor, row: tl.tensor, GRAD_Y_PACKING: tl.const
         return load_stacked(grad_y_ptr, row, GRAD_Y_PACKING)
     else:
         return load_rows(grad_y_ptr, row, GRAD_Y_PACKING)
+
+
+@triton.jit
+def _streamed_values(
+    grad_y_ptr: tl.tensor,
+    leaf_ptr: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    GRAD_Y_PACKING: tl.constexpr,
+    LEAF_PACKING: tl.constexpr,
+    ORDER: tl.constexpr,
+) -> tl.tensor:
+    """grad_y[row] @ leaf[column].T, loading both packed operands 64 outputs at a time."""
+    total = tl.zeros([SIZE, SIZE], tl.float32)
+    for start in range(0, LEAF_PACKING.width, SIZE):
+        output = start + tl.arange(0, SIZE)
+        grad_y = load_columns(grad_y_ptr, row, output, GRAD_Y_PACKING)
+        leaf = load_columns(leaf_ptr, column, output, LEAF_PACKING)
+        total = add_by_size(total, grad_y, transposed(leaf), GRAD_Y_PACKING.pieces, ORDER)
+    return total
 
 
 @triton.jit

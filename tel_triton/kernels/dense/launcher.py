@@ -220,14 +220,14 @@ class Chunk:
             self._multiply_unfused_splits(gradients)
 
     def _multiply_unfused_leaves(self, gradients: Gradients) -> None:
-        """grad_leaf = probability.T @ grad_y, and values = grad_y @ leaf.T."""
+        """grad_leaf = probability.T @ grad_y, and values = grad_y @ leaf.T, if not streamed."""
         plan = self.plan
         buffers = self.buffers
         grad_y = buffers["grad_y"].transpose(1, 2)
         if gradients.leaf_weight is not None:
             target = _as_target(gradients.leaf_weight, plan.writes.leaf_weight, buffers["leaf_map"])
             self._multiply(self._probability_operand().mT, grad_y, target, plan.sum_order)
-        if gradients.through_splits:
+        if gradients.through_splits and not plan.streams_leaves:
             leaf = _as_operand(buffers["leaf"], self.groups)
             group_leaves = len(buffers["leaf"]) // self.groups
             values = Target(buffers["leaf_value"], group_leaves, False, SIZE, has_blocks=True)
@@ -493,7 +493,8 @@ class Chunk:
         plan = self.plan
         buffers = self.buffers
         is_last = tier is self.last_tier
-        holds_leaves = is_last and plan.backward_fuses_leaves
+        streams_leaves = is_last and plan.streams_leaves
+        reads_leaves = streams_leaves or (is_last and plan.backward_fuses_leaves)
         root_values = None
         if gradients.through_splits:
             root_values = self._shared_with_parents("child_value", tier)
@@ -503,10 +504,10 @@ class Chunk:
         launch(
             dense_backward_kernel,
             (blocks.stop - blocks.start) * cdiv(tiles.stop - tiles.start, program_tiles),
-            **self._common_arguments(tier, blocks, program_tiles, holds_leaves),
+            **self._common_arguments(tier, blocks, program_tiles, reads_leaves),
             leaf_value_ptr=buffers.get("leaf_value") if is_last else None,
             child_value_ptr=self._shared_with_children("child_value", tier),
-            grad_y_ptr=buffers["grad_y"] if holds_leaves else None,
+            grad_y_ptr=buffers["grad_y"] if reads_leaves else None,
             root_value_ptr=root_values,
             split_map_ptr=self._tier_columns("split_map", tier),
             leaf_map_ptr=buffers["leaf_map"],
@@ -519,14 +520,15 @@ class Chunk:
             first_tile=tiles.start,
             segment_tiles=segment_tiles,
             FEATURES=self.features,
-            GRAD_Y_PACKING=plan.grad_y_packing if holds_leaves else None,
+            STREAMS_LEAVES=streams_leaves,
+            GRAD_Y_PACKING=plan.grad_y_packing if reads_leaves else None,
             MERGE_FORMULA=formula.text(self.problem.routing, "merge"),
             DETERMINISTIC=plan.job.is_deterministic,
             choices=backward_choices(plan, is_last),
         )
 
     def _common_arguments(
-        self, tier: Tier, blocks: slice, program_tiles: int, holds_leaves: bool
+        self, tier: Tier, blocks: slice, program_tiles: int, reads_leaves: bool
     ) -> dict[str, Any]:
         """The arguments that the forward and the backward kernel both take."""
         plan = self.plan
@@ -550,7 +552,7 @@ class Chunk:
             "count_ptr": buffers.get("count") if is_last else None,
             "start_ptr": buffers.get("start") if is_last else None,
             "visit_ptr": buffers.get("visit") if is_last else None,
-            "leaf_ptr": buffers["leaf"] if holds_leaves else None,
+            "leaf_ptr": buffers["leaf"] if reads_leaves else None,
             "mark_ptr": self._shared_with_children("mark", tier),
             "first_visit_ptr": buffers["first_visit"] if tier is self.visit_tier else None,
             "rows": self.rows,
@@ -564,9 +566,9 @@ class Chunk:
             "X_PACKING": plan.x_packing if plan.fuses_splits else None,
             "SPLIT_PACKING": plan.split_packing if plan.fuses_splits else None,
             "STREAMS": plan.streams,
-            "OUTPUTS": self.outputs if holds_leaves else None,
+            "OUTPUTS": self.outputs if reads_leaves else None,
             "GROUP": plan.group,
-            "LEAF_PACKING": plan.leaf_packing if holds_leaves else None,
+            "LEAF_PACKING": plan.leaf_packing if reads_leaves else None,
             "HEIGHT": tier.height,
             "IS_TOP": is_top,
             "SPLIT_FORMULA": formula.text(self.problem.routing, split_formula),

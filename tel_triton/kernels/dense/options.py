@@ -68,6 +68,9 @@ def backward_choices(plan: Plan, is_last_tier: bool) -> Choices:
     if plan.streams:
         return Choices([plain | {"num_stages": 2}, plain])
 
+    if is_last_tier and plan.streams_leaves:
+        return Choices([plain | {"num_stages": stages} for stages in (3, 2, 1)], resident=2)
+
     x_fills_tile = plan.x_packing.width >= SIZE
     # An x of under 64 columns would not be loaded ahead if it went to registers. An upper tier's x
     # never goes there: that may add up the features in another order, and both passes must agree on

@@ -25,6 +25,8 @@ FULL_HEIGHT = layout.FULL_HEIGHT.value
 # The most features and outputs that a program holds.
 HELD_FEATURES = 128
 HELD_OUTPUTS = 64
+# The most outputs over which backward streams the leaves.
+STREAMED_OUTPUTS = 256
 # The fraction of those that is held, by `Job.narrowing`, which grows until the kernels fit the
 # GPU. At the last step neither side is fused.
 HELD_FRACTIONS = (1, 0.5, 0.25, 0)
@@ -87,6 +89,7 @@ class Plan:
         streams: Whether the splits are streamed.
         fuses_leaves: Whether the leaves are fused in both passes.
         backward_fuses_leaves: Whether they are fused in backward, at least.
+        streams_leaves: Whether backward streams unfused leaves, to compute their values itself.
         has_lists: Whether the last tier has row lists.
         top_height: The height of the top tier's subtrees.
         top_trees: The trees in a block of the top tier.
@@ -144,6 +147,11 @@ class Plan:
         self.fuses_leaves = leaves_fit or self.streams
         # Backward has no part of y to store, so it can hold more leaves than forward.
         self.backward_fuses_leaves = self.fuses_leaves or (leaves_fit_alone and not splits_fit)
+        # Up to this width, reading the operands again for each tile costs less than a matmul that
+        # sends every value through memory.
+        self.streams_leaves = (
+            not self.backward_fuses_leaves and outputs <= STREAMED_OUTPUTS * fraction
+        )
         # A matmul cannot skip rows, so lists need both sides fused.
         self.has_lists = depth > FULL_HEIGHT and self.fuses_splits and self.fuses_leaves
 
@@ -264,7 +272,7 @@ class Plan:
             buffers["visit_value"] = (torch.float32, (visits,))
         if not self.fuses_splits:
             buffers["grad_logit"] = (torch.bfloat16, (rows, self.sum_order, last.stop * SIZE))
-        if not self.backward_fuses_leaves:
+        if not self.backward_fuses_leaves and not self.streams_leaves:
             buffers["leaf_value"] = (torch.float32, (rows, last.blocks * SIZE))
         return buffers
 
@@ -301,10 +309,9 @@ class Plan:
         """The rows and the trees of a chunk: at least one tile and one tree, even if too large."""
         rows = self.job.shape.rows
         trees = self.job.shape.trees
-        if self.job.is_compact:
-            # Such a plan is chosen only if it fits.
+        if self.is_one_chunk:
             return rows, trees
-        while not self._fits(rows, trees) and (rows > SIZE or trees > 1):
+        while not self._fits(rows, trees, is_tape=False) and (rows > SIZE or trees > 1):
             if trees == 1 or rows > MIN_CHUNK_ROWS:
                 rows = round_up(cdiv(rows, 2), SIZE)
             else:
@@ -327,7 +334,7 @@ class Plan:
         trees = self.job.shape.trees
         if self.job.is_compact:
             return if_within(MIN_VISITS * rows * trees, self.max_visits)
-        return self._fits(rows, trees)
+        return self._fits(rows, trees, is_tape=True)
 
     @cached_property
     def spare_bytes(self) -> int:
@@ -358,17 +365,22 @@ class Plan:
             + torch.float32.itemsize * (rows * part_width + visits * self.y_pitch)
         )
 
-    def _fits(self, rows: int, trees: int) -> int:
-        """1 if these rows and trees fit in one chunk, and otherwise 0. It may be symbolic."""
+    def _fits(self, rows: int, trees: int, is_tape: bool) -> int:
+        """1 if these rows and trees fit in one chunk, and otherwise 0. It may be symbolic.
+
+        If forward's buffers are the tape, they share their bytes with the sparse algorithm's.
+        """
         chunk_bytes = self._chunk_bytes(rows, trees, visits=0)
         if self.fuses_leaves or self.fuses_splits:
             return if_within(chunk_bytes, CHUNK_BYTES)
         # With no side fused there are no parts, so backward's buffers may take their room. The
-        # sparse algorithm has run before those are allocated, and only its tape remains.
+        # sparse algorithm runs after those are freed, and until then it has only its tape.
         forward_bytes = total_bytes(self.forward_buffers(rows, trees, visits=0))
-        forward_fits = if_within(forward_bytes, CHUNK_BYTES)
-        both_fit = if_within(chunk_bytes, WORKSPACE_BYTES - MATMUL_BYTES - self.sparse_tape_bytes)
-        return forward_fits * both_fit
+        other_tape_bytes = self.sparse_tape_bytes
+        if is_tape:
+            other_tape_bytes = larger(0, other_tape_bytes - forward_bytes)
+        both_fit = if_within(chunk_bytes + other_tape_bytes, WORKSPACE_BYTES - MATMUL_BYTES)
+        return if_within(forward_bytes, CHUNK_BYTES) * both_fit
 
     def round_size(self, rows: int, tier: Tier, needs_grad: NeedsGrad) -> RoundSize:
         """Choose the size of the rounds of a deterministic backward.
