@@ -31,6 +31,7 @@ CASES = [
     SmallCase(Workload("matrix products, probed and found dense", 5, 130, 65, 1, 7, 100)),
     SmallCase(Workload("wide rows on row lists", 70, 130, 33, 1, 8, 2)),
     SmallCase(Workload("three tiers, probed, with flags", 5, 5, 3, 1, 13, 0.1)),
+    SmallCase(Workload("compact lists", 2100, 29, 3, 1, 16, 0.6)),
 ]
 
 

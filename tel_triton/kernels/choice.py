@@ -7,6 +7,9 @@ each row's own paths, and wins once the trees are deep and nearly hard. The choi
 2. `_fitting_rule_for` narrows the dense kernels until they fit the GPU, or else gives them up.
 3. `_apply_rule` looks at the number of rows.
 4. If both algorithms are left, both are launched, and `probe` chooses on the GPU.
+
+If the first three steps leave only the sparse algorithm, they are taken again for a dense plan with
+compact lists, which fits the workspace at a greater depth.
 """
 
 import sys
@@ -19,6 +22,7 @@ from . import guard, tape_size
 from .dense.launcher import DenseLauncher
 from .dense.plan import FULL_HEIGHT, HELD_FRACTIONS
 from .passes import Algorithms
+from .runtime.jit import larger
 from .runtime.job import Job, if_within
 from .sparse.launcher import SparseLauncher
 from .tape_size import Candidate
@@ -46,9 +50,11 @@ class Rule(Enum):
 
     SPARSE = auto()
     DENSE = auto()
-    # Both for up to FEW_ROWS rows, and the dense algorithm alone for more. It never streams.
-    PROBE_FEW_ROWS = auto()
-    # Both for rows that `_suits_probe`, and the sparse algorithm alone for more.
+    # Both for so many rows that the plan `is_slow`, and the dense algorithm alone for fewer.
+    PROBE_MANY_ROWS = auto()
+    # The same, but both for up to FEW_ROWS rows too. It never streams.
+    PROBE_FEW_OR_MANY_ROWS = auto()
+    # Both. Past TWO_TIER_DEPTH, the sparse algorithm alone unless the job `_is_lean`.
     PROBE = auto()
 
 
@@ -69,7 +75,7 @@ def symbolic_tape_bytes(job: Job, name: str) -> int:
 
 
 def _candidates(job: Job, name: str) -> list[Candidate]:
-    """Return the dense plans that may serve a job. The plain one is first, as it cannot overflow."""
+    """Return the dense plans that may serve a job. The first is the one that cannot overflow."""
     candidates = []
     for is_compact in (False, True):
         rule, dense = _fitting_rule_for(job._replace(is_compact=is_compact), name)
@@ -92,14 +98,10 @@ def _rule_for(job: Job, name: str) -> tuple[Rule, DenseLauncher | None]:
         return Rule.SPARSE, None
 
     is_always_dense = name == "triton_dense" or job.routing.reaches_everything
-    if job.is_compact:
-        # Compact lists need the sparse algorithm to give way to. That would be slow in shallower
-        # trees, where every block may well be reached.
-        dense = DenseLauncher(job)
-        is_deep = job.shape.depth > TWO_TIER_DEPTH and dense.has_lists
-        if is_deep and not is_always_dense:
-            if dense.sparse_beside.tree_bytes <= MAX_COMPACT_TREE_BYTES:
-                return Rule.PROBE, dense
+    depth = job.shape.depth
+    # Compact lists give way to the sparse algorithm if they overflow. That would be slow where
+    # every block may well be reached, as in shallower trees.
+    if job.is_compact and (is_always_dense or depth <= TWO_TIER_DEPTH):
         return Rule.SPARSE, None
 
     if is_always_dense:
@@ -109,21 +111,23 @@ def _rule_for(job: Job, name: str) -> tuple[Rule, DenseLauncher | None]:
         return Rule.DENSE, DenseLauncher(job._replace(settings=never_stream))
 
     dense = DenseLauncher(job)
-    depth = job.shape.depth
     if depth >= TWO_TIER_DEPTH and not dense.has_lists:
         return Rule.SPARSE, None
-    if depth > TWO_TIER_DEPTH and dense.sparse_beside.tree_bytes > MAX_TREE_BYTES:
+    max_tree_bytes = MAX_COMPACT_TREE_BYTES if job.is_compact else MAX_TREE_BYTES
+    if depth > TWO_TIER_DEPTH and dense.sparse_beside.tree_bytes > max_tree_bytes:
         return Rule.SPARSE, None
+    if job.is_compact:
+        return Rule.PROBE, dense
 
     # Tensor cores may do every node sooner than the sparse algorithm does a single path.
     if dense.break_even(rows=1) <= depth:
-        return Rule.DENSE, dense
+        return Rule.PROBE_MANY_ROWS, dense
 
     # Narrow rows on row lists cost little more than their paths, up to a tuned depth. That is two
     # levels less if a tile costs twice as much as it does in bfloat16.
     probe_depth = job.settings.probe_depth - 2 * (dense.cost - 1)
     if dense.has_lists and not dense.streams and depth < probe_depth:
-        return Rule.PROBE_FEW_ROWS, dense
+        return Rule.PROBE_FEW_OR_MANY_ROWS, dense
     return Rule.PROBE, dense
 
 
@@ -153,17 +157,20 @@ def _apply_rule(rule: Rule, dense: DenseLauncher) -> Candidate:
     is_accurate = if_within(rows, MAX_STREAMED_ROWS) if dense.streams else 1
     if rule is Rule.DENSE:
         return Candidate(dense, uses_dense=is_accurate, uses_sparse=0)
-    if rule is Rule.PROBE_FEW_ROWS:
-        return Candidate(dense, uses_dense=1, uses_sparse=if_within(rows, FEW_ROWS))
-    # The product of two indicators is their "and".
-    return Candidate(dense, uses_dense=is_accurate * _suits_probe(dense), uses_sparse=1)
+
+    # The product of two indicators is their "and", and the larger is their "or".
+    if rule is Rule.PROBE:
+        suits_probe = _is_lean(dense) if dense.job.shape.depth > TWO_TIER_DEPTH else 1
+        return Candidate(dense, uses_dense=is_accurate * suits_probe, uses_sparse=1)
+    uses_sparse = dense.is_slow(rows) * _is_lean(dense)
+    if rule is Rule.PROBE_FEW_OR_MANY_ROWS:
+        uses_sparse = larger(uses_sparse, if_within(rows, FEW_ROWS))
+    return Candidate(dense, uses_dense=is_accurate, uses_sparse=uses_sparse)
 
 
-def _suits_probe(dense: DenseLauncher) -> int:
-    """Return 1 if the job has few enough rows for the probe to be worth its launches, or else 0."""
-    if dense.job.shape.depth <= TWO_TIER_DEPTH:
-        return 1
-    # The idle launches of several chunks would take longer than a walk through hard trees. So would
-    # a second walk, if the sparse algorithm had no room left for a tape.
-    walk_is_taped = if_within(dense.job.shape.rows, dense.sparse_beside.chunk_rows)
-    return dense.is_one_chunk * walk_is_taped
+def _is_lean(dense: DenseLauncher) -> int:
+    """Return 1 if the two algorithms each take the job in one chunk, with a tape, or else 0.
+
+    The idle launches of several chunks would take longer than a walk through hard trees.
+    """
+    return dense.is_one_chunk * if_within(dense.job.shape.rows, dense.sparse_beside.chunk_rows)

@@ -41,10 +41,11 @@ class Algorithms(NamedTuple):
             return False
         if not (sparse and dense) or sparse.tape_bytes + dense.tape_bytes <= SMALL_TAPE_BYTES:
             return True
-        # With row lists there is no plain matrix product, so the sparse algorithm's parts can have
-        # its room. Its backward also needs tracks of its own, and half as much for the masses.
+        # With both sides fused there is no matmul, so the sparse algorithm's parts can have its
+        # room. Its backward also needs tracks of its own, and half as much for the masses.
         return (
-            dense.has_lists
+            dense.fuses_splits
+            and dense.fuses_leaves
             and sparse.part_bytes <= MATMUL_BYTES
             and sparse.tape_bytes * 3 // 2 <= dense.spare_bytes
         )

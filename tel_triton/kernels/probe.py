@@ -3,7 +3,8 @@
 The *probe* is a small kernel that estimates how many splits a row reaches. Both algorithms are
 launched after it. Each has a *gate*, which is the probe's votes for that algorithm, and its kernels
 return at once if the votes sum to less than zero. So the host never waits for the choice, and the
-choice is made afresh each time that a CUDA graph is replayed.
+choice is made afresh each time that a CUDA graph is replayed. The dense algorithm swaps the two
+gates if its compact lists overflow, so it is launched first.
 
 The votes are the last bytes of the tape, since they tell backward which algorithm wrote it.
 """

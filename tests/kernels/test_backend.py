@@ -22,10 +22,17 @@ def launched_algorithms(launches, suffix):
     [
         # Narrow rows.
         ((256, 32, 4, 10, 4), "smooth_step", DENSE),
-        ((8192, 64, 8, 32, 9), "smooth_step", DENSE),
+        ((1024, 64, 8, 32, 6), "smooth_step", DENSE),
+        ((1024, 64, 8, 32, 9), "smooth_step", DENSE),
+        ((8192, 64, 8, 32, 5), "smooth_step", DENSE),
+        ((8192, 64, 8, 32, 6), "smooth_step", BOTH),
+        ((8192, 64, 8, 32, 9), "smooth_step", BOTH),
         ((8192, 64, 8, 32, 10), "smooth_step", BOTH),
         ((8192, 64, 8, 32, 12), "smooth_step", BOTH),
         ((8192, 64, 8, 32, 13), "smooth_step", SPARSE),
+        ((4096, 64, 8, 16, 14), "smooth_step", BOTH),
+        ((4096, 32, 8, 4, 16), "smooth_step", BOTH),
+        ((4096, 64, 8, 16, 16), "smooth_step", SPARSE),
         ((1024, 64, 8, 8, 14), "smooth_step", BOTH),
         ((1024, 64, 8, 8, 20), "smooth_step", SPARSE),
         ((8, 64, 8, 32, 9), "smooth_step", BOTH),
@@ -38,6 +45,7 @@ def launched_algorithms(launches, suffix):
         ((4096, 1024, 1000, 2, 12), "smooth_step", SPARSE),
         # Routings that reach every leaf, or only one.
         ((8, 64, 8, 2, 14), "logistic", DENSE),
+        ((8192, 64, 8, 32, 8), "logistic", DENSE),
         ((8192, 64, 8, 32, 4), "hard", SPARSE),
     ],
 )
@@ -47,6 +55,17 @@ def test_the_algorithms_for_each_shape(shape, routing, expected, dry_step, dry_l
     assert launched_algorithms(dry_launches, "_backward_kernel") == expected
     names = [launch.name for launch in dry_launches]
     assert ("probe" in names) == (expected == BOTH)
+
+
+def test_shallow_trees_are_probed_only_at_full_precision(tf32, dry_step, dry_launches):
+    dry_step((8192, 64, 8, 32, 9))
+    assert launched_algorithms(dry_launches, "_forward_kernel") == DENSE
+
+
+@pytest.mark.parametrize("shape", [(4096, 64, 8, 16, 14), (8192, 256, 256, 8, 8)])
+def test_a_soft_or_wide_layer_is_routed_once(shape, tf32, dry_step, dry_launches):
+    dry_step(shape)
+    assert [launch.name for launch in dry_launches].count("pack_inputs") == 1
 
 
 @pytest.mark.parametrize(("rows", "expected"), [(2**18, DENSE), (2**18 + 1, SPARSE)])

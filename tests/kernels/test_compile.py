@@ -57,6 +57,7 @@ CASES = {
     "widest held, with lists, TF32": Case(Shape(8192, 128, 64, 32, 8), precision="high"),
     "two pieces of grad_y in a product": Case(Shape(8192, 50, 8, 32, 8), precision="high"),
     "widest streamed": Case(Shape(8192, 1000, 128, 2, 10)),
+    "compact lists": Case(Shape(4096, 32, 8, 4, 16), torch.bfloat16),
     "wide": Case(Shape(8192, 512, 128, 32, 6)),
     "very wide, probed": Case(Shape(33, 22_000, 1000, 3, 8), torch.bfloat16),
     "deepest, hard, only leaves": Case(
@@ -98,6 +99,7 @@ UNUSUAL = {
     "sm_90": [
         "two pieces of grad_y in a product",
         "widest streamed",
+        "compact lists",
         "very wide, probed",
         "deepest, hard, only leaves",
         "all ones, per tree, logistic, deterministic",

@@ -14,7 +14,7 @@ from tel_triton.bench import offline
 
 pytestmark = [
     pytest.mark.usefixtures("dry_launches"),
-    pytest.mark.parametrize(("trees", "depth"), [(32, 10), (8, 14)]),
+    pytest.mark.parametrize(("trees", "depth"), [(32, 8), (32, 10), (8, 14)]),
 ]
 
 
@@ -44,6 +44,6 @@ def test_one_compiled_graph_knows_the_size_for_any_rows(trees, depth):
     symbolic_size = symbolic_tape.shape[0].node.expr
 
     assert not any(guard.expr.has(symbolic_rows) for guard in mode.shape_env.guards)
-    for rows in (2, 3000, 50_000):
+    for rows in (2, 3000, 20_000, 50_000):
         _, tape = dispatch.memo_like(problem._replace(x=problem.x.new_empty(rows, 64)), "triton")
         assert symbolic_size.subs(symbolic_rows, rows) == len(tape)

@@ -65,7 +65,15 @@ class PeakBytes(TorchDispatchMode):
         (256, 100, 20, 10, 14),
         (307, 8, 47, 1, 18),
         (8192, 64, 8, 16, 16),
+        # Compact lists, with narrow and wide parts of y, and with the largest trees.
         (4096, 64, 8, 16, 14),
+        (4096, 64, 64, 8, 14),
+        (30_000, 16, 1, 8, 13),
+        (4096, 200, 100, 2, 14),
+        (4096, 64, 32, 2, 16),
+        # The most that one chunk holds with no side fused.
+        (6000, 256, 256, 8, 8),
+        (4096, 300, 300, 10, 8),
     ],
 )
 def test_grids_and_workspace_are_bounded(shape, backend, either_mode, dry_step, dry_launches):
@@ -107,6 +115,9 @@ def test_a_chunk_that_is_mostly_row_lists_leaves_room_for_long_rounds(
         (4096, 32, 4, 10, 12),
         (4096, 301, 7, 17, 9),
         (4096, 64, 8, 8, 13),
+        (4096, 64, 8, 16, 14),
+        (4096, 32, 8, 4, 16),
+        (8192, 64, 8, 256, 6),
     ],
 )
 def test_a_replay_has_room_for_all_its_scratch_at_once(shape, dry_launches):

@@ -15,6 +15,7 @@ from ..runtime.jit import cdiv
 
 # Marks to a word. One thread of the dense algorithm has 16 of a block's leaves.
 MARKS = tl.constexpr(16)
+ALL_MARKS = tl.constexpr((1 << MARKS.value) - 1)
 
 FLAG_ELEMENTS = tl.constexpr(64)
 # Only half of an int32 is used, which keeps the flags clear of its sign.
@@ -33,7 +34,7 @@ def first_bits(count: tl.tensor) -> tl.tensor:
 def count_bits(word: tl.tensor) -> tl.tensor:
     """Return how many marks are set in a word, which may have been widened with its sign."""
     # The interpreter has no instruction for this. LLVM knows the idiom, and emits one.
-    bits = (word & ((1 << MARKS) - 1)).to(tl.uint32)
+    bits = (word & ALL_MARKS).to(tl.uint32)
     pairs = bits - ((bits >> 1) & 0x55555555)
     nibbles = (pairs & 0x33333333) + ((pairs >> 2) & 0x33333333)
     octets = (nibbles + (nibbles >> 4)) & 0x0F0F0F0F

@@ -32,7 +32,8 @@ Backward routes again, and comes up the tiers:
     grad_split += grad_logits.T @ x
 
 As the trees harden, a row reaches fewer blocks of the last tier. Their row lists shrink, and so
-does the work.
+does the work. Past depth 12, a row reaches so few of them that buffers of blocks × rows would be
+nearly empty, and would not fit. Such a job has *compact* lists.
 
 Glossary
 --------
@@ -42,6 +43,8 @@ tier        The blocks that start at one level of the trees.
 tile        64 rows of x, or 64 entries of a row list.
 row list    The rows that reach a block of the last tier. It is made from *marks*, one bit for
             each row and block.
+visit       A row and a block of the last tier that it reaches.
+compact     Of lists, and their plan: the last tier's buffers have an entry for each visit only.
 position    logit / gamma + 1/2, so that smooth-step's band is the interval from 0 to 1.
 value       Of a node, for one row: the mean of grad_y · leaf_weight over the leaves below it,
             weighted by their probabilities given that the node is reached.
@@ -51,6 +54,7 @@ fused       A side is fused if the forward and backward kernels multiply it them
 held        A fused side is held if a program loads its weights once, before its loop.
 streamed    Wide splits in deep trees are fused but not held: a program reads them again for each
             tile, 64 features at a time. Unlike a matmul, that can follow row lists.
+            Backward also streams unfused leaves of up to 256 outputs, for their values alone.
 group       Trees whose outputs are computed together: all of them with `sum_trees`, and otherwise
             one tree, or those that share a block.
 piece       One of up to three bfloat16 numbers that add up to a float32.
@@ -69,13 +73,13 @@ forward.py, backward.py   The two kernels.
 logits.py                 Their first stage: a tile's logits, from held, streamed or unfused splits.
 routing.py                From logits down to probabilities, and from values up to gradients.
 layout.py                 Which thread holds which node, so that routing stays in registers.
-tiers.py                  The roots and values that pass between tiers.
-row_lists.py              Marks, row lists, and which rows a program takes.
+tiers/                    What joins the tiers: roots and values, row lists, and visits.
 tiles.py                  Loads and stores in the layouts of the tensor cores.
 bf16x3.py                 Float32 products from bfloat16 pieces.
 packing.py                The kernels that pack the inputs.
 matmul.py                 The matmul of an unfused side.
 plan.py                   On the host: what is fused, the tiers, the buffers and the chunks.
+buffers.py                On the host: cutting the buffers out of one allocation.
 options.py                On the host: each launch's tiles per program and compiler options.
 deterministic.py          On the host: the size of a round.
 launcher.py               On the host: the launches, in order.

@@ -25,8 +25,6 @@ FULL_HEIGHT = layout.FULL_HEIGHT.value
 # The most features and outputs that a program holds.
 HELD_FEATURES = 128
 HELD_OUTPUTS = 64
-# The most outputs over which backward streams the leaves.
-STREAMED_OUTPUTS = 256
 # The fraction of those that is held, by `Job.narrowing`, which grows until the kernels fit the
 # GPU. At the last step neither side is fused.
 HELD_FRACTIONS = (1, 0.5, 0.25, 0)
@@ -46,11 +44,18 @@ MIN_CHUNK_ROWS = 4096
 MIN_VISITS = 4
 
 # What the dense algorithm costs with row lists, in units of the sparse algorithm's time for one
-# reached split. Both come from counts of instructions, and have not been timed.
+# reached split. These come from counts of instructions, and have not been timed.
 # Taking one row through one level of a tree.
 LISTED_LEVEL_COST = 1.4
+# Taking one row through a block of the middle tier, in trees of three tiers. It has no lists.
+MIDDLE_BLOCK_COST = 2.5
 # Packing one node's weights, which is done once for all the rows.
 NODE_PACKING_COST = 2.6
+# How much those grow at full precision, and `Settings.dense_share` too if a job `is_slow`.
+FULL_PRECISION_COST = 1.3
+SLOW_SHARE_COST = 3.5
+# The rows × trees from which a job of narrow rows at full precision `is_slow`.
+SLOW_JOB_PATHS = 2**17
 
 
 class Tier(NamedTuple):
@@ -124,8 +129,8 @@ class Plan:
         weight_pieces = max(PIECES[dtypes.split_weight], PIECES[dtypes.leaf_weight])
         self.sum_order = min(most_pieces, max(weight_pieces, self._y_pieces))
 
-        # Full precision takes longer still. But a higher cost would have more layers probed, which
-        # would slow their eager calls.
+        # Full precision takes longer still. But a higher cost would have small jobs probed, which
+        # would slow their eager calls, so that is left to `is_slow`.
         self.cost = 1 if self.sum_order == 1 else 2
         # At order 1, the factors of grad_x are rounded to bfloat16 anyway. Those of y may be exact,
         # so y's parts are always float32.
@@ -149,9 +154,8 @@ class Plan:
         self.backward_fuses_leaves = self.fuses_leaves or (leaves_fit_alone and not splits_fit)
         # Up to this width, reading the operands again for each tile costs less than a matmul that
         # sends every value through memory.
-        self.streams_leaves = (
-            not self.backward_fuses_leaves and outputs <= STREAMED_OUTPUTS * fraction
-        )
+        leaves_are_short = outputs <= 4 * HELD_OUTPUTS * fraction
+        self.streams_leaves = leaves_are_short and not self.backward_fuses_leaves
         # A matmul cannot skip rows, so lists need both sides fused.
         self.has_lists = depth > FULL_HEIGHT and self.fuses_splits and self.fuses_leaves
 
@@ -213,6 +217,7 @@ class Plan:
         """
         last = self.tiers(trees)[-1]
         rows = round_up(rows, SIZE)
+        plain_parents = self._plain_parents(trees)
         # The words of marks that a parent has for each row.
         words = SIZE // row_lists.MARKS.value
         segments = cdiv(rows, row_lists.SEGMENT_TILES.value * SIZE)
@@ -232,7 +237,7 @@ class Plan:
             "leaf_map": (torch.int32, (leaves,)),
             "root": (torch.float32, (rows,)),
             # From the upper tiers.
-            "child_root": (torch.float32, (self._plain_parents(trees), rows, SIZE)),
+            "child_root": (torch.float32, (plain_parents, rows, SIZE)),
             "mark": (torch.int16, (last.first, words, rows)),
         }
         if self.has_lists:
@@ -243,7 +248,7 @@ class Plan:
             buffers["list"] = (torch.int32, (entries,))
             buffers["visit"] = (torch.int32, (entries,))
             buffers["start"] = (torch.int32, (last.blocks, segments))
-            buffers["first_visit"] = (torch.int32, (last.blocks // SIZE, words, rows))
+            buffers["first_visit"] = (torch.int32, (last.first - plain_parents, words, rows))
             buffers["visit_root"] = (torch.float32, (visits,))
             buffers["counter"] = (torch.int32, (2,))
         elif self.has_lists:
@@ -309,7 +314,8 @@ class Plan:
         """The rows and the trees of a chunk: at least one tile and one tree, even if too large."""
         rows = self.job.shape.rows
         trees = self.job.shape.trees
-        if self.is_one_chunk:
+        # A compact plan is chosen only if it fits: it could not give way after its first chunk.
+        if self.job.is_compact or self.is_one_chunk:
             return rows, trees
         while not self._fits(rows, trees, is_tape=False) and (rows > SIZE or trees > 1):
             if trees == 1 or rows > MIN_CHUNK_ROWS:
@@ -450,16 +456,40 @@ class Plan:
         budget = Budget(self.sparse_tape_bytes, sum_bytes, other_tape_bytes=self.tape_bytes)
         return SparseLauncher(self.job, budget)
 
+    def is_slow(self, rows: int) -> int:
+        """Return 1 if hard trees repay a probe even from depth 6, or else 0. It may be symbolic.
+
+        That takes full precision, which slows the dense algorithm alone, and a job large enough to
+        hide the idle launches. Wide rows slow the sparse algorithm more.
+        """
+        _, _, _, trees, depth = self.job.shape
+        is_held = self.fuses_splits and self.fuses_leaves and not self.streams
+        if not (self.is_full_precision and is_held and depth >= FULL_HEIGHT):
+            return 0
+        return if_within(SLOW_JOB_PATHS, rows * trees)
+
     def break_even(self, rows: int) -> float:
         """Return how many splits of a tree a row must reach for the dense algorithm to win."""
         _, _, _, trees, depth = self.job.shape
-        dense_share = self.job.settings.dense_share
+        every_node = self.job.settings.dense_share * 2**depth
+        if self.is_slow(rows):
+            every_node *= SLOW_SHARE_COST
+        elif not self.has_lists:
+            every_node *= self.cost
         if not self.has_lists:
-            return self.cost * dense_share * 2**depth
+            return every_node
+
+        # With lists, a row costs little more than one path, and its share of the rest.
+        middle_blocks = 0
+        warps = 4
+        if depth > 2 * FULL_HEIGHT:
+            middle_blocks = 2 ** (depth - 2 * FULL_HEIGHT)
+            warps = 8
+        tree_cost = NODE_PACKING_COST * 2**depth + MIDDLE_BLOCK_COST * middle_blocks * rows
         # The sparse algorithm gains nothing from having too few rows to give each multiprocessor
-        # four warps.
-        least_rows = 4 * self.job.gpu.multiprocessors * self.sparse_beside.warp_rows // trees
-        # With lists, a row costs little more than one path, plus the packing's cost per row.
-        path_cost = LISTED_LEVEL_COST * depth
-        packing_cost = NODE_PACKING_COST * 2**depth / max(rows, least_rows)
-        return min(dense_share * 2**depth, path_cost + packing_cost)
+        # this many warps. Longer walks need more of them to hide their latency.
+        least_rows = warps * self.job.gpu.multiprocessors * self.sparse_beside.warp_rows // trees
+        listed = LISTED_LEVEL_COST * depth + tree_cost / max(rows, least_rows)
+        if self.is_full_precision:
+            listed *= FULL_PRECISION_COST
+        return min(every_node, listed)

@@ -21,6 +21,15 @@ def test_wide_sides(features, outputs):
     assert_accurate(make(70, features, outputs, 5, 4), "triton_dense")
 
 
+@pytest.mark.parametrize(("features", "outputs"), [(5, 70), (131, 131), (5, 257)])
+@pytest.mark.emulated
+def test_backward_streams_up_to_256_outputs(features, outputs, arguments_of):
+    assert_accurate(make(70, features, outputs, 2, 4), "triton_dense", sum_trees=False)
+
+    (backward,) = arguments_of("dense_backward_kernel")
+    assert backward["STREAMS_LEAVES"] == (outputs <= 256)
+
+
 @pytest.mark.parametrize(("features", "outputs"), [(131, 3), (5, 70)])
 @pytest.mark.emulated
 def test_deep_trees_with_a_wide_side_are_streamed(

@@ -5,7 +5,8 @@ from cases import assert_accurate, make, run, use_settings
 
 pytest.importorskip("triton")
 
-from tel_triton.kernels.dense import deterministic, plan, row_lists
+from tel_triton.kernels.dense import deterministic, plan
+from tel_triton.kernels.dense.tiers import row_lists
 from tel_triton.kernels.runtime import device
 
 pytestmark = [

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 
 from ..layout import SIZE, SLOTS, THREADS, access_order, to_access_order
-from .row_lists import Block, load_marks, rows_at, visits_at
 from ..tiles import load_result, write_result
+from .row_lists import Block, load_marks, rows_at, visits_at
 
 
 @triton.jit
