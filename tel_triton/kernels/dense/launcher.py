@@ -36,7 +36,7 @@ from .plan import SIZE, Plan, Tier
 from .tiers.row_lists import SEGMENT_TILES, list_rows
 from .tiers.visits import add_visits, give_way, list_visits
 
-# The rows that each warp of `list_rows` scans at a time.
+# The rows that each warp of `list_rows` or `list_visits` scans at a time.
 SCAN_ROWS_PER_WARP = 512
 # What a compact plan's last tier has in place of its slices of these buffers.
 BY_VISIT = {"child_root": "visit_root", "child_value": "visit_value"}

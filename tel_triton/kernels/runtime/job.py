@@ -30,7 +30,7 @@ class Settings(NamedTuple):
         stream_depth: The depth from which wide rows in bfloat16 are streamed, and follow row lists.
             In other precisions it is one level less.
         probe_depth: The depth from which narrow rows in bfloat16 are worth a probe. In other
-            precisions it is two levels less.
+            precisions it is two levels less. For large jobs at full precision, see `Plan.is_slow`.
         walk_programs: The programs that the sparse algorithm aims at, for each multiprocessor.
         walk_rows: The rows to a warp of the sparse algorithm, if they are narrow.
         dense_share: The time of a node in the dense algorithm in bfloat16, relative to that of a

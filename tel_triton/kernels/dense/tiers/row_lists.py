@@ -126,7 +126,7 @@ def rows_at(block: Block, entry: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def visits_at(block: Block, entry: tl.tensor) -> tl.tensor:
-    """Look up the visits of entries of a compact list. Those of padding are undefined."""
+    """Look up the visits of entries of a compact list. Padding has visit 0."""
     return tl.load(block.visit_ptr + block.start + entry)
 
 

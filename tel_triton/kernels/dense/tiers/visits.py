@@ -193,12 +193,12 @@ def list_visits(
 
     # The list is far shorter than the segment, so the visits are looked up from it.
     tl.debug_barrier()
-    for start in range(0, tiles * SIZE, SCAN_ROWS // 16):
-        entry = start + tl.arange(0, SCAN_ROWS // 16)
+    for tile in range(tiles):
+        entry = tile * SIZE + tl.arange(0, SIZE)
         row = tl.load(list_ptr + entry, entry < length, 0)
         word = tl.load(mark_ptr + row).to(tl.int32)
         first = tl.load(first_visit_ptr + word_start + row)
-        tl.store(visit_ptr + entry, _visit_of(word, first, bit), entry < length)
+        tl.store(visit_ptr + entry, tl.where(entry < length, _visit_of(word, first, bit), 0))
 
 
 # After the last tier.
