@@ -1,7 +1,8 @@
 """Launch every kernel on small, ragged shapes. This is the program for compute-sanitizer to run."""
 
 import argparse
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from measuring.workloads import Workload
@@ -31,25 +32,32 @@ CASES = [
     SmallCase(Workload("matrix products, probed and found dense", 5, 130, 65, 1, 7, 100)),
     SmallCase(Workload("wide rows on row lists", 70, 130, 33, 1, 8, 2)),
     SmallCase(Workload("three tiers, probed, with flags", 5, 5, 3, 1, 13, 0.1)),
-    SmallCase(Workload("compact lists", 2100, 29, 3, 1, 16, 0.6)),
 ]
+# Only large layers have compact lists, so this case runs with the limits below.
+COMPACT_CASE = SmallCase(Workload("compact lists", 70, 5, 3, 1, 8, 2))
+COMPACT_LIMITS: dict[str, Any] = {"TWO_TIER_DEPTH": 6, "MAX_TREE_BYTES": 0}
+
+
+def run(case: SmallCase) -> None:
+    """Run a case forward and backward, with atomics and then deterministically."""
+    workload, backend, sum_trees = case
+    tensors = [tensor.requires_grad_() for tensor in workload.case(default_device()).tensors]
+    for is_deterministic in (False, True):
+        torch.use_deterministic_algorithms(is_deterministic, warn_only=True)
+        y = tel.tree_ensemble(*tensors, gamma=workload.gamma, sum_trees=sum_trees, backend=backend)
+        for gradient in torch.autograd.grad(y.sum(), tensors):
+            assert gradient.isfinite().all()
+    print(workload.name, "ran", flush=True)
 
 
 @reporting("small_cases.py", also=(ValueError,))
 def main(argv: list[str] | None = None) -> None:
-    """Run each case forward and backward, with atomics and then deterministically."""
+    """Run every case."""
     argparse.ArgumentParser(description=__doc__).parse_args(argv)
-    device = default_device()
-    for workload, backend, sum_trees in CASES:
-        tensors = [tensor.requires_grad_() for tensor in workload.case(device).tensors]
-        for is_deterministic in (False, True):
-            torch.use_deterministic_algorithms(is_deterministic, warn_only=True)
-            y = tel.tree_ensemble(
-                *tensors, gamma=workload.gamma, sum_trees=sum_trees, backend=backend
-            )
-            for gradient in torch.autograd.grad(y.sum(), tensors):
-                assert gradient.isfinite().all()
-        print(workload.name, "ran", flush=True)
+    for case in CASES:
+        run(case)
+    with mock.patch.multiple("tel_triton.kernels.choice", **COMPACT_LIMITS):
+        run(COMPACT_CASE)
 
 
 if __name__ == "__main__":

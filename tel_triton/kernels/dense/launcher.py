@@ -5,7 +5,7 @@
     pack_inputs                                [forward again, but for y, if there is no tape]
     [matmul: logits]                           pack_grad_y
     forward kernel, each upper tier            [matmuls: grad_leaf, and the leaves' values]
-    [list_rows, or give_way and list_visits]   backward kernel, each tier from the last up
+    [list_rows, or list_visits]                backward kernel, each tier from the last up
     forward kernel, the last tier              [matmuls: grad_x and grad_split]
     sum of the parts, or matmul: y
 
@@ -34,7 +34,7 @@ from .options import backward_choices, forward_choices, tiles_per_program
 from .packing import PROGRAM_ROWS, pack_grad_y, pack_inputs
 from .plan import SIZE, Plan, Tier
 from .tiers.row_lists import SEGMENT_TILES, list_rows
-from .tiers.visits import add_visits, give_way, list_visits
+from .tiers.visits import add_visits, list_visits
 
 # The rows that each warp of `list_rows` or `list_visits` scans at a time.
 SCAN_ROWS_PER_WARP = 512
@@ -441,22 +441,22 @@ class Chunk:
 
     def _list_visits(self, sparse_gate: Tensor | None) -> None:
         buffers = self.buffers
-        counters = buffers["counter"]
-        launch(give_way, 1, self.gate, sparse_gate, counters, self.plan.max_visits, num_warps=1)
         marks, first_visits = self._visit_words()
         launch(
             list_visits,
             buffers["count"].numel(),
             gate_ptr=self.gate,
+            other_gate_ptr=sparse_gate,
             mark_ptr=marks,
             first_visit_ptr=first_visits,
-            counter_ptr=counters,
+            counter_ptr=buffers["counter"],
             list_ptr=buffers["list"],
             visit_ptr=buffers["visit"],
             count_ptr=buffers["count"],
             start_ptr=buffers["start"],
             rows=self.rows,
             block_stride=self.padded_rows,
+            max_visits=self.plan.max_visits,
             SCAN_ROWS=SCAN_ROWS_PER_WARP * 2,
             num_warps=2,
         )

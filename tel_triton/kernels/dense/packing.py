@@ -13,6 +13,7 @@ import triton.language as tl
 from ..runtime.jit import jit_kernel, should_skip, take_gamma, wait_for_previous_kernel
 from .bf16x3 import store_pieces, to_pieces
 from .layout import FULL_HEIGHT, SIZE, leaf_at, shuffled, split_at
+from .tiers.visits import reset_counters
 
 # The rows that one program packs.
 PROGRAM_ROWS = tl.constexpr(16)
@@ -41,7 +42,7 @@ def pack_inputs(
     packed_leaf_ptr: tl.tensor,
     # The number of each such leaf, or -1.
     leaf_map_ptr: tl.tensor,
-    # The two counters of compact lists, to be zeroed, or None.
+    # The two counters of compact lists, to be reset, or None.
     counter_ptr: tl.tensor,
     # The chunk's size.
     rows: tl.tensor,
@@ -71,11 +72,12 @@ def pack_inputs(
     their flattened weights are.
     """
     wait_for_previous_kernel(OVERLAPS)
-    if should_skip(gate_ptr):
+    is_skipped = should_skip(gate_ptr)
+    if counter_ptr is not None:
+        reset_counters(counter_ptr, is_skipped)
+    if is_skipped:
         return
     band = take_gamma(gamma_ptr, copy_ptr, gamma, tl.float32)
-    if counter_ptr is not None:
-        tl.store(counter_ptr + tl.arange(0, 2), 0, tl.program_id(0) == 0)
     tile = tl.program_id(0) // (SIZE // PROGRAM_ROWS)
     row = tl.program_id(0).to(tl.int64) * PROGRAM_ROWS + tl.arange(0, PROGRAM_ROWS)
     x_tiles = tl.cdiv(rows, SIZE)

@@ -15,8 +15,8 @@ With words of 4 marks, and a counter that stood at 20:
 
 The tiles reach the counter in any order, but no result depends on the numbers.
 
-There is room for only so many visits. If the trees are softer than that, `give_way` hands the call
-to the sparse algorithm, before anything reads a visit.
+There is room for only so many visits. If the trees are softer than that, `list_visits` swaps the
+two gates, and so gives way to the sparse algorithm before anything reads a visit.
 """
 
 import triton
@@ -44,13 +44,25 @@ from .row_lists import (
     write_list,
 )
 
-# The two counters, which `pack_inputs` zeroes: the visits so far, and the tiles of all lists.
+# The two counters: the visits so far, and the tiles of all lists.
 VISITS = tl.constexpr(0)
 LIST_TILES = tl.constexpr(1)
 
 # What a warp of `sum_visits` loads at a time, and the most columns that it takes.
 SUM_ELEMENTS = 512
 SUM_COLUMNS = 64
+
+
+# Before the top tier.
+
+
+@triton.jit
+def reset_counters(counter_ptr: tl.tensor, is_skipped: tl.tensor) -> None:
+    """Zero both counters, or make them negative if the dense algorithm's gate is shut.
+
+    That may write to the sparse algorithm's part of the tape, which is filled only afterwards.
+    """
+    tl.store(counter_ptr + tl.arange(0, 2), tl.where(is_skipped, -1, 0), tl.program_id(0) == 0)
 
 
 # In a parent.
@@ -121,31 +133,10 @@ def _visit_of(word: tl.tensor, first: tl.tensor, bit: tl.tensor) -> tl.tensor:
 
 
 @jit_kernel
-def give_way(
-    gate_ptr: tl.tensor,
-    # The sparse algorithm's gate.
-    other_gate_ptr: tl.tensor,
-    counter_ptr: tl.tensor,
-    max_visits: tl.tensor,
-    OVERLAPS: tl.constexpr,
-) -> None:
-    """Swap the two gates if the visits have overflowed.
-
-    This is a launch of one warp, since no other may read a gate while it changes.
-    """
-    wait_for_previous_kernel(OVERLAPS)
-    if should_skip(gate_ptr):
-        return
-    if tl.load(counter_ptr + VISITS) > max_visits:
-        vote = tl.arange(0, VOTES)
-        votes = tl.load(gate_ptr + vote)
-        tl.store(other_gate_ptr + vote, votes)
-        tl.store(gate_ptr + vote, -votes)
-
-
-@jit_kernel
 def list_visits(
+    # The dense algorithm's gate and the sparse one's, which are swapped on an overflow.
     gate_ptr: tl.tensor,
+    other_gate_ptr: tl.tensor,
     # The inputs, each [blocks / 16, block_stride].
     mark_ptr: tl.tensor,
     first_visit_ptr: tl.tensor,
@@ -160,14 +151,25 @@ def list_visits(
     # The rows of x, and those padded to whole tiles.
     rows: tl.tensor,
     block_stride: tl.tensor,
+    # How many visits there is room for.
+    max_visits: tl.tensor,
     # How many rows to scan at a time.
     SCAN_ROWS: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     """As `list_rows`, but a program first counts its rows, and takes just the room for those."""
     wait_for_previous_kernel(OVERLAPS)
-    if should_skip(gate_ptr):
+    # The first program may change the gate, so the counter tells whether it is shut.
+    visits = tl.load(counter_ptr + VISITS)
+    if (visits > max_visits) & (tl.program_id(0) == 0):
+        votes = tl.load(gate_ptr + tl.arange(0, VOTES))
+        # Each warp holds a copy, and must have read it before the gate changes.
+        tl.debug_barrier()
+        tl.store(other_gate_ptr + tl.arange(0, VOTES), votes)
+        tl.store(gate_ptr + tl.arange(0, VOTES), -votes)
+    if (visits < 0) | (visits > max_visits):
         return
+
     SEGMENT_ROWS: tl.constexpr = SEGMENT_TILES * SIZE
     segments = tl.cdiv(rows, SEGMENT_ROWS)
     block = tl.program_id(0) // segments
