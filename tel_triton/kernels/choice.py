@@ -33,7 +33,7 @@ TWO_TIER_DEPTH = 2 * FULL_HEIGHT
 # Past that depth, the most that one tree's gradients may take in float64. The sparse algorithm must
 # find room for them beside the dense algorithm's tape.
 MAX_TREE_BYTES = 16 * 10**6
-# Beside compact lists it has shorter tracks, which leave more room.
+# Compact lists shrink to leave that room, but larger trees would leave them next to none.
 MAX_COMPACT_TREE_BYTES = 54 * 10**6
 # So few rows do not fill a tile, and packing the trees is then most of the dense algorithm's work.
 FEW_ROWS = 63

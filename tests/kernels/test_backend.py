@@ -32,6 +32,7 @@ def launched_algorithms(launches, suffix):
         ((8192, 64, 8, 32, 13), "smooth_step", SPARSE),
         ((4096, 64, 8, 16, 14), "smooth_step", BOTH),
         ((4096, 32, 8, 4, 16), "smooth_step", BOTH),
+        ((4096, 64, 8, 4, 16), "smooth_step", BOTH),
         ((4096, 64, 8, 16, 16), "smooth_step", SPARSE),
         ((1024, 64, 8, 8, 14), "smooth_step", BOTH),
         ((1024, 64, 8, 8, 20), "smooth_step", SPARSE),

@@ -71,6 +71,7 @@ class PeakBytes(TorchDispatchMode):
         (30_000, 16, 1, 8, 13),
         (4096, 200, 100, 2, 14),
         (4096, 64, 32, 2, 16),
+        (4096, 64, 8, 4, 16),
         # The most that one chunk holds with no side fused.
         (6000, 256, 256, 8, 8),
         (4096, 300, 300, 10, 8),

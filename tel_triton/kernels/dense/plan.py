@@ -42,6 +42,8 @@ MIN_CHUNK_ROWS = 4096
 # Compact lists are of use only if they have room for this many visits of each row to each tree.
 # A row that makes 4 visits reaches about 10 leaves.
 MIN_VISITS = 4
+# If they would have less room than this, they take half of the sparse algorithm's tape.
+MIN_LIST_BYTES = WORKSPACE_BYTES // 8
 
 # What the dense algorithm costs with row lists, in units of the sparse algorithm's time for one
 # reached split. These come from counts of instructions, and have not been timed.
@@ -110,10 +112,16 @@ class Plan:
         self._choose_what_to_fuse()
         self._choose_top_blocks()
         self._choose_packings()
-        # The sparse algorithm gets half a tape if its sums need the room: those of wide rows, or
-        # of the large trees that compact lists serve.
-        has_small_sums = self.has_lists and not self.streams and not job.is_compact
-        self.sparse_tape_bytes = TAPE_BYTES if has_small_sums else TAPE_BYTES // 2
+        self.sparse_tape_bytes = TAPE_BYTES if self._spares_a_whole_tape() else TAPE_BYTES // 2
+
+    def _spares_a_whole_tape(self) -> bool:
+        """Whether the sparse algorithm gets a whole tape. With half, its tracks fill sooner."""
+        # Any other plan may have wide rows, whose sums need the room.
+        holds_with_lists = self.has_lists and not self.streams
+        if not (holds_with_lists and self.job.is_compact):
+            return holds_with_lists
+        weight_bytes = self._chunk_bytes(rows=0, trees=self.job.shape.trees, visits=0)
+        return weight_bytes + MIN_LIST_BYTES <= self._bytes_in_backward(TAPE_BYTES)
 
     def _choose_precision(self) -> None:
         dtypes = self.job.dtypes
@@ -295,19 +303,29 @@ class Plan:
             return 0
         rows = self.job.shape.rows
         trees = self.job.shape.trees
-        # On the tape, a visit has its root and two entries. It also has a value and a part of y.
-        tape_visit_bytes = 3 * torch.float32.itemsize
-        visit_bytes = tape_visit_bytes + (1 + self.y_pitch) * torch.float32.itemsize
-        # A replay allocates the scratch of both algorithms at once.
-        own_bytes = WORKSPACE_BYTES - MATMUL_BYTES - self.sparse_tape_bytes * 3 // 2
-        free_bytes = own_bytes - self._chunk_bytes(rows, trees, visits=0)
-        free_tape_bytes = CHUNK_BYTES - total_bytes(self.forward_buffers(rows, trees, visits=0))
-        tiles = smaller(
-            larger(0, free_bytes) // (visit_bytes * SIZE),
-            larger(0, free_tape_bytes) // (tape_visit_bytes * SIZE),
+        other_bytes = self._chunk_bytes(rows, trees, visits=0)
+        # A visit has a root, a value and two entries of the lists. Forward adds its part of y.
+        visit_bytes = 4 * torch.float32.itemsize
+        part_bytes = self.y_pitch * torch.float32.itemsize
+
+        # A replay allocates for both algorithms at once. In forward, the sparse one needs room for
+        # its parts, and for its tape if that is the longer.
+        forward_bytes = WORKSPACE_BYTES - MATMUL_BYTES
+        backward_bytes = self._bytes_in_backward(self.sparse_tape_bytes)
+        part_tiles = (forward_bytes - self.sparse_tape_bytes) // (part_bytes * SIZE)
+        forward_tiles = larger(0, forward_bytes - other_bytes) // (
+            (visit_bytes + part_bytes) * SIZE
         )
+        backward_tiles = larger(0, backward_bytes - other_bytes) // (visit_bytes * SIZE)
+        tiles = smaller(part_tiles, smaller(forward_tiles, backward_tiles))
         all_tiles = self.tiers(trees)[-1].blocks * cdiv(rows, SIZE)
         return smaller(tiles, all_tiles) * SIZE
+
+    def _bytes_in_backward(self, sparse_tape_bytes: int) -> int:
+        """What a compact plan's buffers may take, beside the sparse algorithm's backward."""
+        # That needs tracks and masses, and either its parts or one tree's float64 sums with flags.
+        sum_bytes = max(MATMUL_BYTES, SparseLauncher(self.job).tree_bytes + WORKSPACE_BYTES // 64)
+        return min(CHUNK_BYTES, WORKSPACE_BYTES - sparse_tape_bytes * 3 // 2 - sum_bytes)
 
     @cached_property
     def chunk(self) -> tuple[int, int]:
@@ -359,7 +377,7 @@ class Plan:
         return 1 + self.spare_bytes // part_bytes
 
     def _chunk_bytes(self, rows: int, trees: int, visits: int) -> int:
-        """Both passes' buffers, a part each of grad_x and y for a fused side, and the visits' y."""
+        """The buffers of both passes, and one part each of grad_x and y for a fused side."""
         part_width = 0
         if self.fuses_splits:
             part_width += self.x_pitch
@@ -368,7 +386,7 @@ class Plan:
         return (
             total_bytes(self.forward_buffers(rows, trees, visits))
             + total_bytes(self.backward_buffers(rows, trees, visits))
-            + torch.float32.itemsize * (rows * part_width + visits * self.y_pitch)
+            + torch.float32.itemsize * rows * part_width
         )
 
     def _fits(self, rows: int, trees: int, is_tape: bool) -> int:
