@@ -49,8 +49,9 @@ def forward_choices(plan: Plan, is_last_tier: bool) -> Choices:
     holds_little = not plan.fuses_splits or plan.x_packing.width <= SIZE
     options = {"PREFETCHES": holds_little and plan.x_packing.pieces == 1, "num_stages": 1}
     # Under the cap, two cases would spill: products other than wgmma, which hold the splits in
-    # registers too, and the compensated products of an upper tier.
-    if holds_little and plan.job.gpu.has_wgmma and (is_last_tier or not plan.is_full_precision):
+    # registers too, and the compensated products of an upper tier or beside compact lists.
+    is_tight = plan.is_full_precision and (plan.job.is_compact or not is_last_tier)
+    if holds_little and plan.job.gpu.has_wgmma and not is_tight:
         options |= with_registers(FORWARD_REGISTERS)
     return Choices([options])
 

@@ -313,9 +313,8 @@ class Plan:
         forward_bytes = WORKSPACE_BYTES - MATMUL_BYTES
         backward_bytes = self._bytes_in_backward(self.sparse_tape_bytes)
         part_tiles = (forward_bytes - self.sparse_tape_bytes) // (part_bytes * SIZE)
-        forward_tiles = larger(0, forward_bytes - other_bytes) // (
-            (visit_bytes + part_bytes) * SIZE
-        )
+        forward_tile_bytes = (visit_bytes + part_bytes) * SIZE
+        forward_tiles = larger(0, forward_bytes - other_bytes) // forward_tile_bytes
         backward_tiles = larger(0, backward_bytes - other_bytes) // (visit_bytes * SIZE)
         tiles = smaller(part_tiles, smaller(forward_tiles, backward_tiles))
         all_tiles = self.tiers(trees)[-1].blocks * cdiv(rows, SIZE)

@@ -96,8 +96,9 @@ def store_visit_roots(
     first = tl.reshape(tile_first + tl.cumsum(counts, 0) - counts, [SIZE, THREADS])
     tl.store(first_visit_ptr + word_offsets(block, row), first)
 
-    visit, is_visit = _visits_by_column(marks, first)
-    tl.store(child_root_ptr + visit, probability, is_visit & (visit < max_visits))
+    fitting_marks = tl.where(first + count_bits(marks) <= max_visits, marks, 0)
+    visit, is_visit = _visits_by_column(fitting_marks, first)
+    tl.store(child_root_ptr + visit, probability, is_visit)
 
 
 @triton.jit
