@@ -17,17 +17,22 @@ FORWARD_REGISTERS = 128
 LARGE_TIER_TILES = 64
 
 
-def tiles_per_program(plan: Plan, rows: int, tier: Tier) -> int:
+def tiles_per_program(plan: Plan, rows: int, tier: Tier, is_last_tier: bool) -> int:
     """Return the most tiles that a program takes, in a tier of a chunk with this many rows."""
     settings = plan.job.settings
     multiprocessors = plan.job.gpu.multiprocessors
     tiles = cdiv(rows, SIZE)
     programs = settings.block_programs * multiprocessors
 
-    if not plan.has_lists or tier.first == 0:
+    is_above_compact_lists = plan.job.is_compact and not is_last_tier
+    if not plan.has_lists or tier.first == 0 or is_above_compact_lists:
         # Round the programs down, since a few more would take a whole wave of their own.
         programs_per_block = max(programs // tier.blocks, cdiv(tiles, MAX_PROGRAM_TILES))
         return cdiv(tiles, programs_per_block)
+
+    if plan.job.is_compact:
+        # Most of these lists are a tile or two long, and any further program would be idle.
+        return MAX_PROGRAM_TILES
 
     # With lists, the result must divide a segment, so it is a power of 2.
     tier_tiles = tiles * tier.blocks
@@ -44,8 +49,9 @@ def forward_choices(plan: Plan, is_last_tier: bool) -> Choices:
     holds_little = not plan.fuses_splits or plan.x_packing.width <= SIZE
     options = {"PREFETCHES": holds_little and plan.x_packing.pieces == 1, "num_stages": 1}
     # Under the cap, two cases would spill: products other than wgmma, which hold the splits in
-    # registers too, and the compensated products of an upper tier.
-    if holds_little and plan.job.gpu.has_wgmma and (is_last_tier or not plan.is_full_precision):
+    # registers too, and the compensated products of an upper tier or beside compact lists.
+    is_tight = plan.is_full_precision and (plan.job.is_compact or not is_last_tier)
+    if holds_little and plan.job.gpu.has_wgmma and not is_tight:
         options |= with_registers(FORWARD_REGISTERS)
     return Choices([options])
 
@@ -62,6 +68,9 @@ def backward_choices(plan: Plan, is_last_tier: bool) -> Choices:
     }
     if plan.streams:
         return Choices([plain | {"num_stages": 2}, plain])
+
+    if is_last_tier and plan.streams_leaves:
+        return Choices([plain | {"num_stages": stages} for stages in (3, 2, 1)], resident=2)
 
     x_fills_tile = plan.x_packing.width >= SIZE
     # An x of under 64 columns would not be loaded ahead if it went to registers. An upper tier's x

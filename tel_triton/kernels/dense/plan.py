@@ -5,19 +5,19 @@ symbolic number of rows, so nothing on the way to `Plan.tape_bytes` may branch o
 """
 
 from functools import cached_property
-from math import prod
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from ...problem import WORKSPACE_BYTES, NeedsGrad
-from ..runtime.jit import cdiv, power_of_2, round_up
+from ..runtime.jit import cdiv, larger, power_of_2, round_up, smaller
 from ..runtime.job import Job, if_within
 from ..sparse.launcher import TAPE_BYTES, Budget, SparseLauncher
-from . import layout, row_lists
+from . import layout
 from .bf16x3 import FULL_ORDER, PIECES, SLICE, Packing
+from .buffers import BufferSpecs, total_bytes
 from .deterministic import RoundSize, TierWork, best_round
+from .tiers import row_lists
 
 SIZE = layout.SIZE.value
 FULL_HEIGHT = layout.FULL_HEIGHT.value
@@ -39,18 +39,25 @@ MATMUL_BYTES = 18 * 10**6
 # A chunk's rows are halved down to this many before its trees are. With fewer rows, packing the
 # trees would take much of the time.
 MIN_CHUNK_ROWS = 4096
+# Compact lists are of use only if they have room for this many visits of each row to each tree.
+# A row that makes 4 visits reaches about 10 leaves.
+MIN_VISITS = 4
+# If they would have less room than this, they take half of the sparse algorithm's tape.
+MIN_LIST_BYTES = WORKSPACE_BYTES // 8
 
 # What the dense algorithm costs with row lists, in units of the sparse algorithm's time for one
-# reached split. Both come from counts of instructions, and have not been timed.
+# reached split. These come from counts of instructions, and have not been timed.
 # Taking one row through one level of a tree.
 LISTED_LEVEL_COST = 1.4
+# Taking one row through a block of the middle tier, in trees of three tiers. It has no lists.
+MIDDLE_BLOCK_COST = 2.5
 # Packing one node's weights, which is done once for all the rows.
 NODE_PACKING_COST = 2.6
-
-# The alignment of a buffer within its allocation.
-ALIGNMENT_BYTES = 256
-# Buffers that are not allocated yet: the dtype and the shape of each, by name.
-BufferSpecs = dict[str, tuple[torch.dtype, tuple[int, ...]]]
+# How much those grow at full precision, and `Settings.dense_share` too if a job `is_slow`.
+FULL_PRECISION_COST = 1.3
+SLOW_SHARE_COST = 3.5
+# The rows × trees from which a job of narrow rows at full precision `is_slow`.
+SLOW_JOB_PATHS = 2**17
 
 
 class Tier(NamedTuple):
@@ -89,6 +96,7 @@ class Plan:
         streams: Whether the splits are streamed.
         fuses_leaves: Whether the leaves are fused in both passes.
         backward_fuses_leaves: Whether they are fused in backward, at least.
+        streams_leaves: Whether backward streams unfused leaves, to compute their values itself.
         has_lists: Whether the last tier has row lists.
         top_height: The height of the top tier's subtrees.
         top_trees: The trees in a block of the top tier.
@@ -104,10 +112,16 @@ class Plan:
         self._choose_what_to_fuse()
         self._choose_top_blocks()
         self._choose_packings()
-        # Only a plan that holds its weights and has row lists gives the sparse algorithm a whole
-        # tape. Any other may have wide rows, and so halves it to leave room for their sums.
+        self.sparse_tape_bytes = TAPE_BYTES if self._spares_a_whole_tape() else TAPE_BYTES // 2
+
+    def _spares_a_whole_tape(self) -> bool:
+        """Whether the sparse algorithm gets a whole tape. With half, its tracks fill sooner."""
+        # Any other plan may have wide rows, whose sums need the room.
         holds_with_lists = self.has_lists and not self.streams
-        self.sparse_tape_bytes = TAPE_BYTES if holds_with_lists else TAPE_BYTES // 2
+        if not (holds_with_lists and self.job.is_compact):
+            return holds_with_lists
+        weight_bytes = self._chunk_bytes(rows=0, trees=self.job.shape.trees, visits=0)
+        return weight_bytes + MIN_LIST_BYTES <= self._bytes_in_backward(TAPE_BYTES)
 
     def _choose_precision(self) -> None:
         dtypes = self.job.dtypes
@@ -123,8 +137,8 @@ class Plan:
         weight_pieces = max(PIECES[dtypes.split_weight], PIECES[dtypes.leaf_weight])
         self.sum_order = min(most_pieces, max(weight_pieces, self._y_pieces))
 
-        # Full precision takes longer still. But a higher cost would have more layers probed, which
-        # would slow their eager calls.
+        # Full precision takes longer still. But a higher cost would have small jobs probed, which
+        # would slow their eager calls, so that is left to `is_slow`.
         self.cost = 1 if self.sum_order == 1 else 2
         # At order 1, the factors of grad_x are rounded to bfloat16 anyway. Those of y may be exact,
         # so y's parts are always float32.
@@ -146,6 +160,10 @@ class Plan:
         self.fuses_leaves = leaves_fit or self.streams
         # Backward has no part of y to store, so it can hold more leaves than forward.
         self.backward_fuses_leaves = self.fuses_leaves or (leaves_fit_alone and not splits_fit)
+        # Up to this width, reading the operands again for each tile costs less than a matmul that
+        # sends every value through memory.
+        leaves_are_short = outputs <= 4 * HELD_OUTPUTS * fraction
+        self.streams_leaves = leaves_are_short and not self.backward_fuses_leaves
         # A matmul cannot skip rows, so lists need both sides fused.
         self.has_lists = depth > FULL_HEIGHT and self.fuses_splits and self.fuses_leaves
 
@@ -167,8 +185,12 @@ class Plan:
             x_width = max(SLICE.value, power_of_2(features))
         else:
             x_width = round_up(features, SIZE)
-        self.x_packing = Packing(PIECES[dtypes.x], x_width, self.fuses_splits)
-        self.split_packing = Packing(PIECES[dtypes.split_weight], x_width, self.fuses_splits)
+        # No product reads more pieces than its order.
+        x_pieces = min(self.order, PIECES[dtypes.x])
+        split_pieces = min(self.order, PIECES[dtypes.split_weight])
+        leaf_pieces = min(self.order, PIECES[dtypes.leaf_weight])
+        self.x_packing = Packing(x_pieces, x_width, self.fuses_splits)
+        self.split_packing = Packing(split_pieces, x_width, self.fuses_splits)
 
         if self.fuses_leaves:
             # A product needs 16 columns, which may be two stacked pieces of 8.
@@ -176,7 +198,7 @@ class Plan:
             y_width = max(least_width, power_of_2(self.group * outputs))
         else:
             y_width = round_up(outputs, SIZE)
-        self.leaf_packing = Packing(PIECES[dtypes.leaf_weight], y_width, self.fuses_leaves)
+        self.leaf_packing = Packing(leaf_pieces, y_width, self.fuses_leaves)
         self.grad_y_packing = Packing(self._y_pieces, y_width, self.fuses_leaves)
 
         # Each thread writes vectors of four.
@@ -196,11 +218,17 @@ class Plan:
         """Return how many groups these trees form. Each has as many of the last tier's blocks."""
         return 1 if self.job.sum_trees else cdiv(trees, self.group)
 
-    def forward_buffers(self, rows: int, trees: int) -> BufferSpecs:
-        """Return the buffers that forward fills, and that backward reads again."""
+    def forward_buffers(self, rows: int, trees: int, visits: int) -> BufferSpecs:
+        """Return the buffers that forward fills, and that backward reads again.
+
+        `visits` is how many a compact plan has room for. Any other plan ignores it.
+        """
         last = self.tiers(trees)[-1]
         rows = round_up(rows, SIZE)
-        upper_blocks = last.first
+        plain_parents = self._plain_parents(trees)
+        # The words of marks that a parent has for each row.
+        words = SIZE // row_lists.MARKS.value
+        segments = cdiv(rows, row_lists.SEGMENT_TILES.value * SIZE)
         # The columns of all tiers, one tier after another.
         columns = last.stop * SIZE
         leaves = last.blocks * SIZE
@@ -217,20 +245,29 @@ class Plan:
             "leaf_map": (torch.int32, (leaves,)),
             "root": (torch.float32, (rows,)),
             # From the upper tiers.
-            "child_root": (torch.float32, (upper_blocks, rows, SIZE)),
-            "mark": (torch.int16, (upper_blocks, SIZE // row_lists.MARKS.value, rows)),
+            "child_root": (torch.float32, (plain_parents, rows, SIZE)),
+            "mark": (torch.int16, (last.first, words, rows)),
         }
         if self.has_lists:
-            segments = cdiv(rows, row_lists.SEGMENT_TILES.value * SIZE)
-            buffers["list"] = (torch.int32, (last.blocks, rows))
             buffers["count"] = (torch.int32, (last.blocks, segments))
+        if self.job.is_compact:
+            # Each list is padded to whole tiles.
+            entries = visits + last.blocks * segments * SIZE
+            buffers["list"] = (torch.int32, (entries,))
+            buffers["visit"] = (torch.int32, (entries,))
+            buffers["start"] = (torch.int32, (last.blocks, segments))
+            buffers["first_visit"] = (torch.int32, (last.first - plain_parents, words, rows))
+            buffers["visit_root"] = (torch.float32, (visits,))
+            buffers["counter"] = (torch.int32, (2,))
+        elif self.has_lists:
+            buffers["list"] = (torch.int32, (last.blocks, rows))
         if not self.fuses_splits:
             buffers["logit"] = (torch.float32, (rows, columns))
         if not self.fuses_leaves:
             buffers["probability"] = (torch.bfloat16, (rows, self.sum_order, leaves))
         return buffers
 
-    def backward_buffers(self, rows: int, trees: int) -> BufferSpecs:
+    def backward_buffers(self, rows: int, trees: int, visits: int) -> BufferSpecs:
         """Return the buffers that backward needs besides forward's."""
         last = self.tiers(trees)[-1]
         rows = round_up(rows, SIZE)
@@ -242,22 +279,62 @@ class Plan:
         )
         buffers: BufferSpecs = {
             "grad_y": (torch.bfloat16, grad_y_shape),
-            "child_value": (torch.float32, (last.first, rows, SIZE)),
+            "child_value": (torch.float32, (self._plain_parents(trees), rows, SIZE)),
         }
+        if self.job.is_compact:
+            buffers["visit_value"] = (torch.float32, (visits,))
         if not self.fuses_splits:
             buffers["grad_logit"] = (torch.bfloat16, (rows, self.sum_order, last.stop * SIZE))
-        if not self.backward_fuses_leaves:
+        if not self.backward_fuses_leaves and not self.streams_leaves:
             buffers["leaf_value"] = (torch.float32, (rows, last.blocks * SIZE))
         return buffers
 
+    def _plain_parents(self, trees: int) -> int:
+        """How many blocks hand over a root for every row and leaf, reached or not."""
+        tiers = self.tiers(trees)
+        return tiers[-2].first if self.job.is_compact else tiers[-1].first
+
     # Fitting the workspace.
+
+    @cached_property
+    def max_visits(self) -> int:
+        """How many visits there is room for, in whole tiles. It is 0 unless the plan is compact."""
+        if not self.job.is_compact:
+            return 0
+        rows = self.job.shape.rows
+        trees = self.job.shape.trees
+        other_bytes = self._chunk_bytes(rows, trees, visits=0)
+        # A visit has a root, a value and two entries of the lists. Forward adds its part of y.
+        visit_bytes = 4 * torch.float32.itemsize
+        part_bytes = self.y_pitch * torch.float32.itemsize
+
+        # A replay allocates for both algorithms at once. In forward, the sparse one needs room for
+        # its parts, and for its tape if that is the longer.
+        forward_bytes = WORKSPACE_BYTES - MATMUL_BYTES
+        backward_bytes = self._bytes_in_backward(self.sparse_tape_bytes)
+        part_tiles = (forward_bytes - self.sparse_tape_bytes) // (part_bytes * SIZE)
+        forward_tile_bytes = (visit_bytes + part_bytes) * SIZE
+        forward_tiles = larger(0, forward_bytes - other_bytes) // forward_tile_bytes
+        backward_tiles = larger(0, backward_bytes - other_bytes) // (visit_bytes * SIZE)
+        tiles = smaller(part_tiles, smaller(forward_tiles, backward_tiles))
+        all_tiles = self.tiers(trees)[-1].blocks * cdiv(rows, SIZE)
+        return smaller(tiles, all_tiles) * SIZE
+
+    def _bytes_in_backward(self, sparse_tape_bytes: int) -> int:
+        """What a compact plan's buffers may take, beside the sparse algorithm's backward."""
+        # That needs tracks and masses, and either its parts or one tree's float64 sums with flags.
+        sum_bytes = max(MATMUL_BYTES, SparseLauncher(self.job).tree_bytes + WORKSPACE_BYTES // 64)
+        return min(CHUNK_BYTES, WORKSPACE_BYTES - sparse_tape_bytes * 3 // 2 - sum_bytes)
 
     @cached_property
     def chunk(self) -> tuple[int, int]:
         """The rows and the trees of a chunk: at least one tile and one tree, even if too large."""
         rows = self.job.shape.rows
         trees = self.job.shape.trees
-        while not self._fits(rows, trees) and (rows > SIZE or trees > 1):
+        # A compact plan is chosen only if it fits: it could not give way after its first chunk.
+        if self.job.is_compact or self.is_one_chunk:
+            return rows, trees
+        while not self._fits(rows, trees, is_tape=False) and (rows > SIZE or trees > 1):
             if trees == 1 or rows > MIN_CHUNK_ROWS:
                 rows = round_up(cdiv(rows, 2), SIZE)
             else:
@@ -269,15 +346,26 @@ class Plan:
         """The size of the tape. A job of several chunks keeps none, and backward routes again."""
         rows = self.job.shape.rows
         trees = self.job.shape.trees
+        size = total_bytes(self.forward_buffers(rows, trees, self.max_visits))
         # A product in place of a branch, since the rows may be symbolic.
-        return total_bytes(self.forward_buffers(rows, trees)) * self._fits(rows, trees)
+        return size * self.is_one_chunk
+
+    @cached_property
+    def is_one_chunk(self) -> int:
+        """1 if the whole job fits the workspace at once, and otherwise 0. It may be symbolic."""
+        rows = self.job.shape.rows
+        trees = self.job.shape.trees
+        if self.job.is_compact:
+            return if_within(MIN_VISITS * rows * trees, self.max_visits)
+        return self._fits(rows, trees, is_tape=True)
 
     @cached_property
     def spare_bytes(self) -> int:
         """What a chunk leaves of the workspace."""
         # The two algorithms share one tape, and the sparse one may need the longer.
         unused_tape_bytes = max(0, self.sparse_tape_bytes - self.tape_bytes)
-        used_bytes = MATMUL_BYTES + unused_tape_bytes + self._chunk_bytes(*self.chunk)
+        chunk_bytes = self._chunk_bytes(*self.chunk, self.max_visits)
+        used_bytes = MATMUL_BYTES + unused_tape_bytes + chunk_bytes
         return max(0, WORKSPACE_BYTES - used_bytes)
 
     @cached_property
@@ -287,7 +375,7 @@ class Plan:
         part_bytes = torch.float32.itemsize * self.y_pitch * round_up(rows, SIZE)
         return 1 + self.spare_bytes // part_bytes
 
-    def _chunk_bytes(self, rows: int, trees: int) -> int:
+    def _chunk_bytes(self, rows: int, trees: int, visits: int) -> int:
         """The buffers of both passes, and one part each of grad_x and y for a fused side."""
         part_width = 0
         if self.fuses_splits:
@@ -295,21 +383,27 @@ class Plan:
         if self.fuses_leaves:
             part_width += self.y_pitch
         return (
-            total_bytes(self.forward_buffers(rows, trees))
-            + total_bytes(self.backward_buffers(rows, trees))
+            total_bytes(self.forward_buffers(rows, trees, visits))
+            + total_bytes(self.backward_buffers(rows, trees, visits))
             + torch.float32.itemsize * rows * part_width
         )
 
-    def _fits(self, rows: int, trees: int) -> int:
-        """1 if these rows and trees fit in one chunk, and otherwise 0. It may be symbolic."""
-        chunk_bytes = self._chunk_bytes(rows, trees)
+    def _fits(self, rows: int, trees: int, is_tape: bool) -> int:
+        """1 if these rows and trees fit in one chunk, and otherwise 0. It may be symbolic.
+
+        If forward's buffers are the tape, they share their bytes with the sparse algorithm's.
+        """
+        chunk_bytes = self._chunk_bytes(rows, trees, visits=0)
         if self.fuses_leaves or self.fuses_splits:
             return if_within(chunk_bytes, CHUNK_BYTES)
         # With no side fused there are no parts, so backward's buffers may take their room. The
-        # sparse algorithm has run before those are allocated, and only its tape remains.
-        forward_fits = if_within(total_bytes(self.forward_buffers(rows, trees)), CHUNK_BYTES)
-        both_fit = if_within(chunk_bytes, WORKSPACE_BYTES - MATMUL_BYTES - self.sparse_tape_bytes)
-        return forward_fits * both_fit
+        # sparse algorithm runs after those are freed, and until then it has only its tape.
+        forward_bytes = total_bytes(self.forward_buffers(rows, trees, visits=0))
+        other_tape_bytes = self.sparse_tape_bytes
+        if is_tape:
+            other_tape_bytes = larger(0, other_tape_bytes - forward_bytes)
+        both_fit = if_within(chunk_bytes + other_tape_bytes, WORKSPACE_BYTES - MATMUL_BYTES)
+        return if_within(forward_bytes, CHUNK_BYTES) * both_fit
 
     def round_size(self, rows: int, tier: Tier, needs_grad: NeedsGrad) -> RoundSize:
         """Choose the size of the rounds of a deterministic backward.
@@ -351,6 +445,8 @@ class Plan:
     @cached_property
     def writes_y(self) -> bool:
         """Whether each element of y is written once."""
+        if self.job.is_compact:
+            return True
         _, trees = self.chunk
         is_one_sum = not self.fuses_leaves or self.tiers(trees)[-1].blocks <= self.max_y_parts
         return is_one_sum and (trees == self.job.shape.trees or not self.job.sum_trees)
@@ -377,46 +473,40 @@ class Plan:
         budget = Budget(self.sparse_tape_bytes, sum_bytes, other_tape_bytes=self.tape_bytes)
         return SparseLauncher(self.job, budget)
 
+    def is_slow(self, rows: int) -> int:
+        """Return 1 if hard trees repay a probe even from depth 6, or else 0. It may be symbolic.
+
+        That takes full precision, which slows the dense algorithm alone, and a job large enough to
+        hide the idle launches. Wide rows slow the sparse algorithm more.
+        """
+        _, _, _, trees, depth = self.job.shape
+        is_held = self.fuses_splits and self.fuses_leaves and not self.streams
+        if not (self.is_full_precision and is_held and depth >= FULL_HEIGHT):
+            return 0
+        return if_within(SLOW_JOB_PATHS, rows * trees)
+
     def break_even(self, rows: int) -> float:
         """Return how many splits of a tree a row must reach for the dense algorithm to win."""
         _, _, _, trees, depth = self.job.shape
-        dense_share = self.job.settings.dense_share
+        every_node = self.job.settings.dense_share * 2**depth
+        if self.is_slow(rows):
+            every_node *= SLOW_SHARE_COST
+        elif not self.has_lists:
+            every_node *= self.cost
         if not self.has_lists:
-            return self.cost * dense_share * 2**depth
+            return every_node
+
+        # With lists, a row costs little more than one path, and its share of the rest.
+        middle_blocks = 0
+        warps = 4
+        if depth > 2 * FULL_HEIGHT:
+            middle_blocks = 2 ** (depth - 2 * FULL_HEIGHT)
+            warps = 8
+        tree_cost = NODE_PACKING_COST * 2**depth + MIDDLE_BLOCK_COST * middle_blocks * rows
         # The sparse algorithm gains nothing from having too few rows to give each multiprocessor
-        # four warps.
-        least_rows = 4 * self.job.gpu.multiprocessors * self.sparse_beside.warp_rows // trees
-        # With lists, a row costs little more than one path, plus the packing's cost per row.
-        path_cost = LISTED_LEVEL_COST * depth
-        packing_cost = NODE_PACKING_COST * 2**depth / max(rows, least_rows)
-        return min(dense_share * 2**depth, path_cost + packing_cost)
-
-
-def total_bytes(specs: BufferSpecs) -> int:
-    """Return the size of one allocation that holds all these buffers."""
-    return sum(_aligned_bytes(dtype, shape) for dtype, shape in specs.values())
-
-
-def carve(allocation: Tensor, specs: BufferSpecs) -> dict[str, Tensor]:
-    """Cut buffers out of one allocation, so that together they can be one output of the operator.
-
-    Args:
-        allocation: At least `total_bytes(specs)` of uint8.
-        specs: The buffers.
-
-    Returns:
-        A contiguous view for each buffer, by name.
-    """
-    dtypes = {dtype for dtype, _ in specs.values()}
-    as_dtype = {dtype: allocation.view(dtype) for dtype in dtypes}
-    start = allocation.storage_offset()
-    buffers = {}
-    for name, (dtype, shape) in specs.items():
-        strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        buffers[name] = as_dtype[dtype].as_strided(shape, strides, start // dtype.itemsize)
-        start += _aligned_bytes(dtype, shape)
-    return buffers
-
-
-def _aligned_bytes(dtype: torch.dtype, shape: tuple[int, ...]) -> int:
-    return round_up(prod(shape) * dtype.itemsize, ALIGNMENT_BYTES)
+        # this many warps. Longer walks need more of them to hide their latency.
+        least_rows = warps * self.job.gpu.multiprocessors * self.sparse_beside.warp_rows // trees
+        listed = LISTED_LEVEL_COST * depth + tree_cost / max(rows, least_rows)
+        if self.is_full_precision:
+            listed *= FULL_PRECISION_COST
+        return min(every_node, listed)

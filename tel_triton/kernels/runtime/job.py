@@ -30,7 +30,7 @@ class Settings(NamedTuple):
         stream_depth: The depth from which wide rows in bfloat16 are streamed, and follow row lists.
             In other precisions it is one level less.
         probe_depth: The depth from which narrow rows in bfloat16 are worth a probe. In other
-            precisions it is two levels less.
+            precisions it is two levels less. For large jobs at full precision, see `Plan.is_slow`.
         walk_programs: The programs that the sparse algorithm aims at, for each multiprocessor.
         walk_rows: The rows to a warp of the sparse algorithm, if they are narrow.
         dense_share: The time of a node in the dense algorithm in bfloat16, relative to that of a
@@ -85,6 +85,7 @@ class Job(NamedTuple):
         settings: That GPU's tuned settings.
         narrowing: By how many steps the dense kernels hold fewer features and outputs than they
             could, so as to fit the GPU.
+        is_compact: Whether the dense algorithm has compact lists, which can overflow.
     """
 
     shape: Shape
@@ -96,6 +97,7 @@ class Job(NamedTuple):
     gpu: Gpu
     settings: Settings
     narrowing: int = 0
+    is_compact: bool = False
 
     @staticmethod
     def of(problem: Problem, is_backward: bool = False, allows_tf32: bool | None = None) -> "Job":
