@@ -80,12 +80,6 @@ def gates(
     return votes.unbind()
 
 
-def chose_dense(tape: Tensor) -> bool:
-    """Return whether the votes on a tape chose the dense algorithm. This waits for the GPU."""
-    dense_gate = tape[-GATE_BYTES:].view(torch.int32)
-    return bool(dense_gate.sum() > 0)
-
-
 @jit_kernel
 def probe(
     # The inputs: [rows, FEATURES], [trees, splits, FEATURES], and [trees, splits] or None.

@@ -16,11 +16,9 @@ from .dense.launcher import DenseLauncher
 from .probe import VOTE_BYTES
 from .runtime.jit import larger, round_up, smaller
 from .runtime.job import Job
-from .sparse.launcher import TAPE_BYTES, SparseLauncher
+from .sparse.launcher import SparseLauncher
 
 TAPE_UNIT = 256
-# No tape is larger than this, unless the dense algorithm needs it to be.
-MAX_SPARSE_TAPE_BYTES = TAPE_BYTES + VOTE_BYTES + 2 * TAPE_UNIT
 
 
 class Candidate(NamedTuple):
