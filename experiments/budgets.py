@@ -33,9 +33,9 @@ class Budget:
         sparse_seeds: Replaces `seeds` in `sparse_splits`.
 
         timing_datasets: The tables of `reached_leaves` and `training_time`.
-        timing_depths: The depths at which `training_time` times every method.
-        timing_extra_depths: Further depths, at which it times only the two routings, at one
-            learning rate.
+        timing_depths: The depths at which `training_time` makes every run.
+        timing_extra_depths: Further depths, at which it leaves out most runs with plain leaves.
+        timing_other_methods: What it times besides the two routings.
         timing_epochs: The epochs of `fractional_tree`, `reached_leaves` and `training_time`.
         timing_seeds: Replaces `seeds` in `training_time`.
         speed: The name of the preset in `tel_triton.bench.speed` that `speed` runs.
@@ -80,6 +80,7 @@ class Budget:
     timing_datasets: tuple[str, ...] = ("yeast", "spambase", "churn")
     timing_depths: tuple[int, ...] = (2, 4, 6, 8, 10, 12)
     timing_extra_depths: tuple[int, ...] = ()
+    timing_other_methods: tuple[str, ...] = ("dense_compiled", "sparse_grad")
     timing_epochs: int = 50
     timing_seeds: int = 15
     speed: str = "FULL"
@@ -119,8 +120,11 @@ STANDARD = Budget(
     sparse_datasets=("heart_c", "crx"),
     timing_depths=(2, 6, 10),
     timing_extra_depths=(12,),
+    # On a CPU, the first is slower than logistic routing, and the second than dense gradients.
+    timing_other_methods=(),
     timing_seeds=2,
     variant_seeds=2,
+    scaling_depths=(4, 8, 12, 16),
     catboost_rows=5000,
     timed_fit_stride=2,
     image_sets=("mnist", "fashion-mnist"),
@@ -148,6 +152,7 @@ SMOKE = replace(
     timing_datasets=("heart_c",),
     timing_depths=(2,),
     timing_extra_depths=(4,),
+    timing_other_methods=Budget.timing_other_methods,
     timing_seeds=1,
     timing_epochs=2,
     speed="SMOKE",
