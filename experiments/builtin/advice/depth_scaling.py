@@ -1,12 +1,14 @@
-"""When do deeper trees pay, with and without `init_from_data`, beside an MLP?
+"""When do deeper trees pay, with and without `init_from_data` and a target, beside an MLP?
 
 Protocol: for each seed, data set and depth, train trees for a fixed number of steps with row-sparse
-gradients. They start once from random splits, and once from splits placed by `init_from_data`. Then
-train an MLP for as long as the placed trees took. The data sets are a photograph, to be learned as
-a function from position to colour, and a PMLB table.
+gradients. They start from random splits, or from splits placed by `init_from_data`, and each kind
+trains with and without a target for the leaves. Then train an MLP for as long as the slower placed
+trees took. The data sets are a photograph, to be learned as a function from position to colour,
+and a PMLB table.
 
 Columns, with a line for each seed, data set, depth and model:
-    model: "random", "placed" or "mlp".
+    model: A key of `TREE_MODELS`, or "mlp".
+    target_leaves: Empty if there is none.
     steps, seconds: How long it trained. Placing the splits is included.
     test_quality, training_quality: Accuracy, or for the photograph the peak signal-to-noise ratio
         in dB.
@@ -39,8 +41,25 @@ TREES = 4
 STEPS = 400
 WARM_UP_STEPS = 2
 LEARNING_RATE = 0.015
+# Of 4, 8 and 16, the least that lost no accuracy on validation rows of the table, at depth 12.
+TARGET_LEAVES = 8
 MLP_WIDTH = 128
 MLP_BATCH_SIZE = 1024
+
+
+class TreeModel(NamedTuple):
+    """Whether `init_from_data` places the splits, and whether the leaves have a target."""
+
+    is_placed: bool
+    has_target: bool
+
+
+TREE_MODELS = {
+    "random": TreeModel(is_placed=False, has_target=False),
+    "random_target": TreeModel(is_placed=False, has_target=True),
+    "placed": TreeModel(is_placed=True, has_target=False),
+    "placed_target": TreeModel(is_placed=True, has_target=True),
+}
 
 
 class Recipe(NamedTuple):
@@ -64,7 +83,7 @@ RECIPES = {
 
 
 def measure(run: Run) -> Results:
-    """Run the three models at each seed, data set and depth, in this process."""
+    """Run every model at each seed, data set and depth, in this process."""
     budget = run.budget
     steps = budget.max_steps or STEPS
     seeds = range(budget.variant_seeds)
@@ -72,14 +91,15 @@ def measure(run: Run) -> Results:
     for seed, dataset, depth in run.grid(seeds, datasets, budget.scaling_depths):
         point: Row = {"dataset": dataset, "seed": seed, "depth": depth}
 
-        tree_seconds = {}
-        for model in ("random", "placed"):
+        placed_seconds = []
+        for model, chosen in TREE_MODELS.items():
             settings: Row = point | {"model": model, "steps": steps}
             row = run.once(partial(tree_trial, run.device, **settings), **settings)
-            tree_seconds[model] = row["seconds"]
+            if chosen.is_placed:
+                placed_seconds.append(row["seconds"])
             yield row
 
-        seconds = tree_seconds["placed"]
+        seconds = max(placed_seconds)
         trial = partial(mlp_trial, run.device, dataset, seed, seconds)
         yield run.once(trial, **point, model="mlp", seconds=seconds)
 
@@ -87,7 +107,9 @@ def measure(run: Run) -> Results:
 def tree_trial(
     device: torch.device, dataset: str, seed: int, depth: int, model: str, steps: int
 ) -> Row:
-    """Time and score the training of "random" or "placed" trees."""
+    """Time and score the training of one of `TREE_MODELS`."""
+    chosen = TREE_MODELS[model]
+    target_leaves = min(TARGET_LEAVES, 2**depth // 2) if chosen.has_target else None
     training, test = _load(dataset, seed)
     x, y = training.to(device)
     features = x.shape[1]
@@ -95,9 +117,15 @@ def tree_trial(
 
     def train_layer(steps: int) -> tel.TreeEnsemble:
         layer = tel.TreeEnsemble(
-            features, _output_width(training), TREES, depth, sparse_grad=True, device=device
+            features,
+            _output_width(training),
+            TREES,
+            depth,
+            target_leaves=target_leaves,
+            sparse_grad=True,
+            device=device,
         )
-        if model == "placed":
+        if chosen.is_placed:
             layer.init_from_data(x)
         groups = tel.param_groups(layer, LEARNING_RATE)
         _fit(layer, x, y, groups, batch_size, progress=lambda step: step / steps)
@@ -111,6 +139,7 @@ def tree_trial(
 
     report = layer.sparsity_report(x)
     return {
+        "target_leaves": target_leaves,
         "seconds": seconds,
         "test_quality": _quality(layer, test),
         "training_quality": _quality(layer, training),

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from experiments import data
+from experiments.budgets import STANDARD
 from experiments.builtin.timing import speed, training_time
 from experiments.training import outputs, train_epochs
 from tel_triton import LazyAdam
@@ -28,6 +29,25 @@ def test_the_routing_that_is_timed_is_the_one_named(called_routings):
     recipe = {"epochs": 1, "batch_size": 256, "learning_rate": 0.1}
     training_time.trial(torch.device("cpu"), "vehicle", 0, method="logistic", **shape, **recipe)
     assert called_routings == {"logistic"}
+
+
+def test_a_timed_run_reaches_its_target():
+    shape = {"trees": 4, "depth": 6, "gamma": 1.0, "is_hierarchical": True, "target_leaves": 4}
+    recipe = {"epochs": 30, "batch_size": 64, "learning_rate": 0.003}
+    row = training_time.trial(
+        torch.device("cpu"), "vehicle", 0, method="smooth_step", **shape, **recipe
+    )
+    assert row["reached_leaves"] == pytest.approx(4, rel=0.2)
+
+
+@pytest.mark.parametrize("depth", STANDARD.timing_depths + STANDARD.timing_extra_depths)
+def test_logistic_routing_tries_whatever_a_target_does(depth):
+    arms = training_time.arms(depth, STANDARD)
+    with_target = {(arm.learning_rate, arm.is_hierarchical) for arm in arms if arm.target_leaves}
+    logistic = {
+        (arm.learning_rate, arm.is_hierarchical) for arm in arms if arm.method == "logistic"
+    }
+    assert with_target == logistic != set()
 
 
 def trained_outputs(method, adam):

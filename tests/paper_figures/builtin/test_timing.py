@@ -48,13 +48,66 @@ def test_a_process_without_a_baseline_is_not_counted(three_processes):
     assert line["Processes"] == 2
 
 
-def test_speed_ups_compare_runs_at_one_rate_and_span_the_data_sets():
-    times = pd.DataFrame(
-        [(0.1, "a", 1, 10, 20), (0.1, "b", 2, 10, 20), (0.003, "a", 5, 10, 20)],
-        columns=["learning_rate", "dataset", "smooth_step", "logistic", "dense_compiled"],
-    )
-    results = times.melt(["learning_rate", "dataset"], var_name="method", value_name="seconds")
+def training_runs(*arms, seed=0):
+    """An arm is (depth, routing, rate, target, seconds, validation AUC, test AUC).
 
-    summary = training_time.summary(results.assign(depth=10, reached_leaves=1, test_auc=0.9))
-    assert list(summary["Over logistic"]) == ["2.0×", "5.0 to 10.0×"]
-    assert list(summary["Over compiled dense"]) == ["4.0×", "10.0 to 20.0×"]
+    It runs on two data sets. On the second, logistic routing takes four times as long.
+    """
+    settings = ["depth", "routing", "learning_rate", "target_leaves"]
+    first = pd.DataFrame(arms, columns=[*settings, "seconds", "validation_auc", "test_auc"])
+    second = first.assign(
+        seconds=first.seconds.mask(first.routing == "logistic", 4 * first.seconds)
+    )
+    runs = pd.concat([first.assign(dataset="a"), second.assign(dataset="b")], ignore_index=True)
+    return runs.assign(seed=seed, device="CPU", reached_leaves=1)
+
+
+def best_speed_ups(runs):
+    """Against the best logistic run of the same depth, and of any depth."""
+    headline = training_time.tables(runs)["training_time_headline"]
+    return list(headline["Best speed-up at no cost in AUC"])
+
+
+HARDENING = (10, "smooth_step", 0.1, None, 1, 0.80, 0.80)
+LOGISTIC = (10, "logistic", 0.003, None, 20, 0.90, 0.90)
+
+
+def test_the_validation_rows_choose_the_fastest_run_that_ties():
+    runs = training_runs(
+        HARDENING,
+        LOGISTIC,
+        (10, "smooth_step", 0.003, 2, 2, 0.898, 0.95),
+        (10, "smooth_step", 0.003, 4, 4, 0.8995, 0.8995),
+        (10, "smooth_step", 0.003, 8, 8, 0.95, 0.95),
+    )
+    assert best_speed_ups(runs) == ["10.0× (5.0 to 20.0)"] * 2
+    summary = training_time.tables(runs)["training_time_summary"]
+    assert list(summary["Target"]) == ["4", "none"]
+    assert list(summary["Speed-up"]) == ["10.0× (5.0 to 20.0)", "40.0× (20.0 to 80.0)"]
+
+
+def test_the_baseline_is_the_logistic_run_that_does_best_on_the_test_rows():
+    steered = (10, "smooth_step", 0.003, 4, 4, 0.90, 0.90)
+    lucky_logistic = (10, "logistic", 0.01, None, 20, 0.85, 0.902)
+    assert best_speed_ups(training_runs(HARDENING, LOGISTIC, steered, lucky_logistic))[0] == "none"
+
+
+def test_a_shallow_baseline_counts_only_against_any_depth():
+    runs = training_runs(
+        HARDENING,
+        LOGISTIC,
+        (10, "smooth_step", 0.003, 4, 4, 0.90, 0.90),
+        (2, "logistic", 0.003, None, 1, 0.92, 0.92),
+        (2, "smooth_step", 0.1, None, 1, 0.80, 0.80),
+    )
+    assert best_speed_ups(runs) == ["10.0× (5.0 to 20.0)", "none"]
+
+
+def test_each_seed_chooses_by_its_own_validation_rows():
+    seeds = []
+    for seed, validation_auc in enumerate([0.99, 0.85]):
+        fast = (10, "smooth_step", 0.003, 2, 2, validation_auc, 0.90)
+        slow = (10, "smooth_step", 0.003, 8, 6, 0.90, 0.90)
+        seeds.append(training_runs(HARDENING, LOGISTIC, fast, slow, seed=seed))
+    summary = training_time.tables(pd.concat(seeds, ignore_index=True))["training_time_summary"]
+    assert summary["Target"][0] == "2, 8"
