@@ -83,6 +83,9 @@ def training_advice(frame: pd.DataFrame) -> pd.DataFrame:
             "`hard_gap`": groups.hard_gap.mean().map("{:.2f}".format),
         }
     )
+    # Files from before `target_leaves` have no loss.
+    if "log_loss" in frame:
+        by_dataset.insert(1, "Test loss", groups.log_loss.mean().map("{:.3f}".format))
     return by_dataset.groupby("setting", sort=False).agg(" / ".join).rename_axis("Setting")
 
 

@@ -3,18 +3,29 @@
 import pytest
 import torch
 
-from experiments.builtin.advice import hierarchical_leaves, training_advice
+from experiments.builtin.advice import depth_scaling, hierarchical_leaves, training_advice
 
 
 def test_every_setting_trains_a_different_model():
     # With `param_groups`, gamma 0.01 trains the same model as gamma 1.
-    settings = set(training_advice.SETTINGS) - {"gamma 0.01"}
+    settings = set(training_advice.SETTINGS) - {"no target, gamma 0.01"}
     hard_gaps = set()
     for setting in settings:
         torch.manual_seed(0)
         row = training_advice.trial(torch.device("cpu"), setting, "vehicle", seed=0, steps=4)
         hard_gaps.add(row["hard_gap"])
     assert len(hard_gaps) == len(settings)
+
+
+def test_a_lowered_target_is_reached():
+    row = training_advice.trial(torch.device("cpu"), "target lowered to 2", "vehicle", 0, steps=120)
+    assert row["leaves"] == pytest.approx(2, rel=0.25)
+
+
+@pytest.mark.parametrize("model", ["random_target", "placed_target"])
+def test_deep_trees_reach_their_target(model):
+    row = depth_scaling.tree_trial(torch.device("cpu"), "vehicle", 0, 6, model, steps=40)
+    assert row["reached_leaves"] == pytest.approx(depth_scaling.TARGET_LEAVES, rel=0.2)
 
 
 @pytest.mark.parametrize("dataset", ["vehicle", "503_wind"])
