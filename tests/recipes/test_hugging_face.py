@@ -18,7 +18,7 @@ ROUTINGS = {
 
 
 class BertWithTrees(transformers.BertPreTrainedModel):
-    """The recipe of docs/training.md."""
+    """The recipe of docs/frameworks.md."""
 
     def __init__(self, config, routing="smooth_step"):
         super().__init__(config)

@@ -1,4 +1,4 @@
-"""The recipes of docs/training.md for Lightning and Hugging Face's `Trainer`, as they are printed.
+"""The recipes of docs/frameworks.md for Lightning and Hugging Face's `Trainer`, as printed.
 
 test_docs.py runs them with their defaults. These tests add accumulation and clipping.
 """
@@ -31,12 +31,12 @@ def docs(tmp_path, monkeypatch):
     """The page's classes and functions, with 4 of Lightning's batches of random rows."""
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": __name__}
-    page = (ROOT / "docs/training.md").read_text()
+    page = (ROOT / "docs/frameworks.md").read_text()
     for block in re.findall(r"^```python\n(.*?)^```", page, re.M | re.S):
         module = ast.parse(block)
         module.body = [node for node in module.body if isinstance(node, DEFINITIONS)]
         if "BertWithTrees" not in block:
-            exec(compile(module, "training.md", "exec"), namespace)
+            exec(compile(module, "frameworks.md", "exec"), namespace)
     namespace["x_train"] = torch.randn(512, 64)
     namespace["y_train"] = torch.randint(10, (512,))
     # On a GPU, two runs need not agree bit for bit.
