@@ -44,6 +44,8 @@ class TELClassifier(ClassifierMixin, TELEstimator):
         hardness: for a single tree, the share of the loss that each leaf bears alone. At 1, a leaf
             predicts the mean of its rows and the splits turn sharp. At 0, only the blend of the
             leaves means anything.
+        target_leaves: the mean number of leaves that a row should reach in a tree during training.
+            At 3, a single tree tends to predict better, and blends more leaves to do so.
         learning_rate: Adam's learning rate for the splits. That of the leaves follows it.
         batch_size: the rows in a step. "auto" is 1/32 of the rows, within 256 to 1,024.
         max_steps: the most steps of gradient descent.

@@ -8,6 +8,7 @@ import torch
 from sklearn.utils import check_random_state, check_scalar
 
 from .. import MAX_DEPTH
+from .._layer.steering import checked_target
 from .training import TrainingSettings
 
 # The type, the least value and the greatest value of each numeric parameter.
@@ -49,6 +50,7 @@ class Parameters:
     encoding: str = "auto"
     sparsity: float = 0.0
     hardness: float = 0.5
+    target_leaves: float | None = None
     learning_rate: float = 0.005
     batch_size: int | str = "auto"
     max_steps: int = 3000
@@ -66,6 +68,7 @@ class Parameters:
             check_scalar(value, name, kind, min_val=low, max_val=high)
             if not np.isfinite(value):
                 raise ValueError(f"{name} must be finite, got {value}")
+        checked_target(self.target_leaves, self.depth)
         for name, choices in CHOICES.items():
             value = getattr(self, name)
             if value not in choices:
@@ -140,5 +143,6 @@ class Parameters:
             sparsity=float(self.sparsity),
             steps_before_sparsity=steps_before_sparsity,
             hardness=float(self.hardness) if self.num_trees == 1 else 0.0,
+            target_leaves=self.target_leaves,
             verbose=self.verbose,
         )

@@ -70,6 +70,7 @@ class TrainingSettings:
     sparsity: float
     steps_before_sparsity: int
     hardness: float
+    target_leaves: float | None
     verbose: bool | str
 
 
@@ -165,6 +166,9 @@ class _Trainer:
 
     Until `finish`, the layer's split weights are divided by the features' step scales, and its
     inputs are multiplied by them. The logits are the same, and Adam's steps are scaled.
+
+    With a target for the leaves, the layer's gamma moves. The average and the fitted layer have
+    their splits divided by it, so theirs is always 1.
     """
 
     def __init__(
@@ -201,6 +205,8 @@ class _Trainer:
         layer.split_weight.detach().div_(self.step_scale)
         self.optimizer = _optimizer(layer, objective, settings.learning_rate)
         self.average = _Weights(*detached_weights(layer)).clone()
+        layer.target_leaves = settings.target_leaves
+        layer.sum_trees = False
 
     def step(self, rows: Tensor, step: int) -> None:
         """Takes one step on a batch. Steps count from 1."""
@@ -221,8 +227,9 @@ class _Trainer:
 
         # The average starts with a short memory, so that it soon forgets the initial weights.
         rate = max(1 / AVERAGED_STEPS, 4 / (step + 3))
-        for average, current in zip(self.average, detached_weights(self.layer), strict=True):
-            average.lerp_(current, rate)
+        with torch.no_grad():
+            for average, current in zip(self.average, self._weights_at_gamma_one(), strict=True):
+                average.lerp_(current, rate)
 
     def snapshot(self) -> _Weights:
         """Returns a copy of the averaged weights, with the zeros of the current ones.
@@ -265,13 +272,25 @@ class _Trainer:
         split_weight.copy_(weights.split_weight * self.step_scale)
         leaf_weight.copy_(weights.leaf_weight / self.objective.num_members)
         split_bias.copy_(weights.split_bias)
+        self.layer.target_leaves = None
+        self.layer.gamma = 1.0
+        self.layer.sum_trees = True
+
+    def _weights_at_gamma_one(self) -> _Weights:
+        """The weights that give the layer's present outputs with a gamma of 1."""
+        layer = self.layer
+        assert layer.split_bias is not None
+        if layer.target_leaves is None:
+            return _Weights(layer.split_weight, layer.leaf_weight, layer.split_bias)
+        # Backward needs a copy, since the layer's next call moves the buffer.
+        gamma = layer.gamma_value.clone()
+        return _Weights(layer.split_weight / gamma, layer.leaf_weight, layer.split_bias / gamma)
 
     def _member_losses(self, x: Tensor, targets: Tensor) -> Tensor:
         """[rows, members], for inputs that are already multiplied by the step scales."""
-        layer = self.layer
-        assert layer.split_bias is not None
-        weights = (layer.split_weight, layer.leaf_weight, layer.split_bias)
-        tree_outputs = tree_ensemble(x, *weights, sum_trees=False)
+        # These come first, since the call moves gamma.
+        weights = self._weights_at_gamma_one()
+        tree_outputs = self.layer(x)
         member_outputs = torch.einsum("gt,btk->bgk", self.member_trees, tree_outputs)
         loss = self.objective.loss(member_outputs, targets)
         if self.settings.hardness:
@@ -295,7 +314,9 @@ class _Trainer:
         # Adam divides the loss's gradient by its running size, so the penalty's is divided too.
         second_moment = self.optimizer.state[weight]["exp_avg_sq"] / (1 - ADAM_BETAS[1] ** step)
         gradient_size = second_moment.sqrt_() + ADAM_EPSILON
-        return SHRINKAGE + self.settings.sparsity / num_splits / gradient_size
+        # The penalty is on the weights at a gamma of 1.
+        sparsity = self.settings.sparsity
+        return SHRINKAGE + sparsity / num_splits / gradient_size / self.layer.gamma_value
 
 
 class _InputNoise:

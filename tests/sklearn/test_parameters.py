@@ -34,6 +34,7 @@ def test_the_seed_decides_the_model():
         ({"depth": 24}, "lower depth"),
         ({"sparsity": np.nan}, "sparsity"),
         ({"batch_size": 0}, "batch_size"),
+        ({"depth": 2, "target_leaves": 4}, "target_leaves"),
         ({"init": "forest"}, "init"),
         ({"class_weight": "equal"}, "class_weight"),
         ({"device": "gpu"}, "device"),

@@ -40,6 +40,39 @@ def test_hardness_keeps_a_single_trees_leaves_near_the_means_of_their_rows():
     assert largest_leaf(hardness=0) > 2
 
 
+@pytest.mark.parametrize(("num_trees", "sparsity"), [(1, 0), (1, 0.1), (8, 0)])
+def test_the_fitted_trees_keep_a_target_for_the_leaves(num_trees, sparsity):
+    options = {"sparsity": sparsity, "max_steps": 150, "validation_fraction": 0}
+    model = TELClassifier(num_trees, 3, target_leaves=3, **options).fit(WINE_X, WINE_Y)
+    x = model.encode(WINE_X)
+    assert model.layer_.sparsity_report(x).reached_leaves == pytest.approx(3, rel=0.2)
+    assert model.score(WINE_X, WINE_Y) > 0.9
+
+    # The fitted layer is an ordinary one, which a call does not steer.
+    np.testing.assert_allclose(model.layer_(x).detach(), model.decision_function(WINE_X), atol=1e-9)
+    assert model.layer_.gamma == 1
+
+
+def test_a_targets_gradient_is_that_of_the_same_trees_at_a_gamma_of_one(monkeypatch):
+    step = training._Trainer.step
+    gradients = []
+
+    def first_step(trainer, *arguments):
+        layer = trainer.layer
+        gamma = 4.0 if layer.target_leaves else 1.0
+        layer.gamma = gamma
+        layer.split_weight.detach().mul_(gamma)
+        layer.split_bias.detach().mul_(gamma)
+        step(trainer, *arguments)
+        assert (layer.gamma != gamma) == bool(layer.target_leaves)
+        gradients.append(layer.split_weight.grad * gamma)
+
+    monkeypatch.setattr(training._Trainer, "step", first_step)
+    for target in (None, 1.5):
+        TELClassifier(1, 3, target_leaves=target, max_steps=1).fit(WINE_X, WINE_Y)
+    torch.testing.assert_close(*gradients)
+
+
 @pytest.mark.parametrize(("num_trees", "seed"), [(1, 0), (8, 0), (8, 2), (8, 3)])
 def test_sparsity_drops_the_useless_columns(num_trees, seed):
     x = np.random.default_rng(0).normal(size=(600, 12))
