@@ -34,7 +34,7 @@ class Budget:
 
         timing_datasets: The tables of `reached_leaves` and `training_time`.
         timing_depths: The depths at which `training_time` makes every run.
-        timing_extra_depths: Further depths, at which it leaves out most runs with plain leaves.
+        timing_extra_depths: Further depths, at which both routings try only one recipe.
         timing_other_methods: What it times besides the two routings.
         timing_epochs: The epochs of `fractional_tree`, `reached_leaves` and `training_time`.
         timing_seeds: Replaces `seeds` in `training_time`.
