@@ -47,10 +47,10 @@ TARGET_LEAVES = (2, 4, 8)
 
 # At this learning rate, routing becomes hard almost at once.
 HARDENING_RATE = 0.1
-# On validation rows, logistic trees of depth 6 did best at 0.003, of four rates from 0.0003 to
-# 0.01. With hierarchical leaves, 0.01 came second.
-PLAIN_RATE = 0.003
-HIERARCHICAL_RATES = (0.003, 0.01)
+# On validation rows, logistic trees of depth 6 did best at this rate, of four from 0.0003 to 0.01,
+# and with hierarchical leaves. So did those of depth 10, of three from 0.001.
+LEARNING_RATE = 0.003
+HIGHER_RATE = 0.01
 
 
 class Arm(NamedTuple):
@@ -78,11 +78,11 @@ def measure(run: Run) -> Results:
 def arms(depth: int, budget: Budget) -> list[Arm]:
     """The runs at this depth. Whatever a run with a target has, a logistic one has too."""
     found = [Arm("smooth_step", HARDENING_RATE)]
-    recipes = [(rate, True) for rate in HIERARCHICAL_RATES]
-    # Logistic runs are long at the extra depths, and deep trees do worse with plain leaves.
+    recipes = [(LEARNING_RATE, True)]
+    # Logistic runs are long at the extra depths, so those have only their best recipe.
     if depth not in budget.timing_extra_depths:
-        recipes.insert(0, (PLAIN_RATE, False))
-        found.extend(Arm(method, PLAIN_RATE) for method in budget.timing_other_methods)
+        recipes += [(LEARNING_RATE, False), (HIGHER_RATE, True)]
+        found.extend(Arm(method, LEARNING_RATE) for method in budget.timing_other_methods)
 
     targets = [target for target in TARGET_LEAVES if target <= 2**depth / 2]
     for rate, is_hierarchical in recipes:

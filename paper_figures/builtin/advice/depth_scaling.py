@@ -116,7 +116,7 @@ def _mark_depths(axes: Axes, means: pd.DataFrame, model: str) -> None:
         axes.annotate(
             str(depth),
             (point.seconds, point.test_quality),
-            xytext=(0, 4),
+            xytext=(0, -11),
             textcoords="offset points",
             color=LOOKS[model].color,
             size=8,
@@ -132,6 +132,6 @@ def _metric(dataset: str) -> Metric:
 
 def _setup(frame: pd.DataFrame) -> str:
     return (
-        f"{frame.device[0]}. Trees take {frame.steps[0]:g} steps, from random splits or from those "
-        "placed by init_from_data. The MLP gets the placed trees' time."
+        f"{frame.device[0]}. Trees take {frame.steps[0]:g} steps. Placed splits are from "
+        "init_from_data, and the MLP gets their time."
     )

@@ -10,11 +10,13 @@ has a run for each data set and seed. Among the arms of one depth, or of all:
 - That choice costs no AUC if it ties with or beats the baseline on the test rows.
 """
 
+from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
@@ -71,7 +73,7 @@ def draw(frame: pd.DataFrame) -> Figure:
     """Test AUC against time: a panel for each depth, and a point for each arm."""
     frame = _with_arms(frame)
     depths = split_by(frame.sort_values("depth", kind="stable"), "depth")
-    rows = -(-len(depths) // 2)
+    rows = ceil(len(depths) / 2)
     figure, grid = panels(rows, 2, 1.5 + 1.7 * rows, sharex=True, sharey=True)
     for axes, (depth, results) in zip(grid.flat, depths.items(), strict=False):
         _draw_arms(axes, results)
@@ -79,8 +81,10 @@ def draw(frame: pd.DataFrame) -> Figure:
     if len(depths) % 2:
         grid[-1, -1].remove()
 
-    for axes in grid[-1]:
+    # The last two panels have none below them.
+    for axes in figure.axes[-2:]:
         axes.set_xlabel("Seconds for a run")
+        axes.tick_params(labelbottom=True)
     for axes in grid[:, 0]:
         axes.set_ylabel("Test AUC")
     _use_plain_ticks(grid[0, 0].xaxis)
@@ -109,12 +113,13 @@ def draw_details(frame: pd.DataFrame) -> Figure:
                 line_with_band(axes, curve, "depth", "seconds", **style)
             title = dataset if axes in grid[0] else ""
             axes.set(title=title, xticks=frame.depth.unique(), yscale="log")
-        row[0].set_ylabel(f"Seconds, at rate {rate:g}\n{_leaves(is_hierarchical)} leaves")
+        row[0].set_ylabel(f"Seconds at {rate:g},\n{_leaves(is_hierarchical)}")
 
     for axes in grid[-1]:
         axes.set_xlabel("Tree depth")
     _use_plain_ticks(grid[0, 0].yaxis)
-    return finish(figure, _setup(frame), frame.seed)
+    footnote = f"{_setup(frame)} A row of panels has one learning rate and one kind of leaves."
+    return finish(figure, footnote, frame.seed)
 
 
 def tables(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
@@ -158,6 +163,7 @@ def _choose(one_seed: pd.DataFrame) -> pd.DataFrame:
 
 
 def _headline(frame: pd.DataFrame) -> pd.DataFrame:
+    """The fastest choice that costs no AUC or, if every one does, the one that costs least."""
     if not _can_choose(frame):
         return pd.DataFrame([{"Against the best logistic run": "not measured"}])
     comparisons = {
@@ -171,11 +177,13 @@ def _headline(frame: pd.DataFrame) -> pd.DataFrame:
             best = max(free, key=lambda each: each.speed_up)
         else:
             best = max(candidates, key=lambda each: each.leads.mean())
+        depths = _distinct(best.runs.depth)
+        baseline_depth = _distinct(best.baseline.depth)
         rows.append(
             {
                 "Against the best logistic run": scope,
                 "Best speed-up at no cost in AUC": _speed_up(best) if free else "none",
-                "Depth, smooth-step / logistic": f"{_depths(best.runs)} / {_depths(best.baseline)}",
+                "Depth, smooth-step / logistic": f"{depths} / {baseline_depth}",
                 "Lead in test AUC": _lead(best),
             }
         )
@@ -199,7 +207,7 @@ def _summary(frame: pd.DataFrame) -> pd.DataFrame:
             rows.append(
                 {
                     "Depth": str(depth),
-                    "Smooth-step run": "rate" if runs is hardening else "chosen",
+                    "Smooth-step run": "high rate" if runs is hardening else "chosen",
                     "Rate": _distinct(runs.learning_rate),
                     "Target": _distinct(runs.target_leaves),
                     "Leaves reached": _range(leaves),
@@ -237,10 +245,6 @@ def _speed_up(comparison: Comparison) -> str:
 def _lead(comparison: Comparison) -> str:
     leads = comparison.leads
     return f"{signed(leads.mean(), '.4f')} ± {leads.sem():.4f}"
-
-
-def _depths(runs: pd.DataFrame) -> str:
-    return _distinct(runs.depth)
 
 
 def _distinct(values: pd.Series) -> str:
@@ -283,7 +287,7 @@ def _least_target(frame: pd.DataFrame) -> float:
     return frame.target_leaves[frame.target_leaves > NO_TARGET].min()
 
 
-def _use_plain_ticks(axis: Any) -> None:
+def _use_plain_ticks(axis: Axis) -> None:
     axis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:g}", minor_formatter="")
 
 

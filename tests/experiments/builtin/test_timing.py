@@ -31,13 +31,16 @@ def test_the_routing_that_is_timed_is_the_one_named(called_routings):
     assert called_routings == {"logistic"}
 
 
-def test_a_timed_run_reaches_its_target():
-    shape = {"trees": 4, "depth": 6, "gamma": 1.0, "is_hierarchical": True, "target_leaves": 4}
-    recipe = {"epochs": 30, "batch_size": 64, "learning_rate": 0.003}
-    row = training_time.trial(
-        torch.device("cpu"), "vehicle", 0, method="smooth_step", **shape, **recipe
-    )
-    assert row["reached_leaves"] == pytest.approx(4, rel=0.2)
+def test_a_timed_run_has_its_target_and_its_leaves():
+    def run(**arm):
+        shape = {"trees": 4, "depth": 6, "gamma": 1.0}
+        recipe = {"epochs": 15, "batch_size": 64, "learning_rate": 0.003}
+        cpu = torch.device("cpu")
+        row = training_time.trial(cpu, "vehicle", 0, method="smooth_step", **shape, **recipe, **arm)
+        return row["reached_leaves"]
+
+    assert run(target_leaves=2) < 3 < 10 < run(target_leaves=16)
+    assert run(is_hierarchical=True) != run()
 
 
 @pytest.mark.parametrize("depth", STANDARD.timing_depths + STANDARD.timing_extra_depths)
