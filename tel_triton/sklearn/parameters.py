@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from sklearn.utils import check_random_state, check_scalar
 
-from .. import MAX_DEPTH
-from .._layer.steering import checked_target
+from .. import MAX_DEPTH, TreeEnsemble
 from .training import TrainingSettings
 
 # The type, the least value and the greatest value of each numeric parameter.
@@ -68,7 +67,9 @@ class Parameters:
             check_scalar(value, name, kind, min_val=low, max_val=high)
             if not np.isfinite(value):
                 raise ValueError(f"{name} must be finite, got {value}")
-        checked_target(self.target_leaves, self.depth)
+        if self.target_leaves is not None:
+            # The layer knows the target's limits, and on the meta device it takes no memory.
+            TreeEnsemble(1, 1, 1, self.depth, target_leaves=self.target_leaves, device="meta")
         for name, choices in CHOICES.items():
             value = getattr(self, name)
             if value not in choices:
