@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from sklearn.utils import check_random_state, check_scalar
 
-from .. import MAX_DEPTH
+from .. import MAX_DEPTH, TreeEnsemble
 from .training import TrainingSettings
 
 # The type, the least value and the greatest value of each numeric parameter.
@@ -49,6 +49,7 @@ class Parameters:
     encoding: str = "auto"
     sparsity: float = 0.0
     hardness: float = 0.5
+    target_leaves: float | None = None
     learning_rate: float = 0.005
     batch_size: int | str = "auto"
     max_steps: int = 3000
@@ -66,6 +67,9 @@ class Parameters:
             check_scalar(value, name, kind, min_val=low, max_val=high)
             if not np.isfinite(value):
                 raise ValueError(f"{name} must be finite, got {value}")
+        if self.target_leaves is not None:
+            # The layer knows the target's limits, and on the meta device it takes no memory.
+            TreeEnsemble(1, 1, 1, self.depth, target_leaves=self.target_leaves, device="meta")
         for name, choices in CHOICES.items():
             value = getattr(self, name)
             if value not in choices:
@@ -140,5 +144,6 @@ class Parameters:
             sparsity=float(self.sparsity),
             steps_before_sparsity=steps_before_sparsity,
             hardness=float(self.hardness) if self.num_trees == 1 else 0.0,
+            target_leaves=self.target_leaves,
             verbose=self.verbose,
         )

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from experiments import data
+from experiments.budgets import STANDARD
 from experiments.builtin.timing import speed, training_time
 from experiments.training import outputs, train_epochs
 from tel_triton import LazyAdam
@@ -29,6 +30,28 @@ def test_the_routing_that_is_timed_is_the_one_named(called_routings):
     recipe = {"epochs": 1, "batch_size": 256, "learning_rate": 0.1}
     training_time.trial(torch.device("cpu"), "vehicle", 0, method="logistic", **shape, **recipe)
     assert called_routings == {"logistic"}
+
+
+def test_a_timed_run_has_its_target_and_its_leaves():
+    def run(**arm):
+        shape = {"trees": 4, "depth": 6, "gamma": 1.0}
+        recipe = {"epochs": 15, "batch_size": 64, "learning_rate": 0.003}
+        cpu = torch.device("cpu")
+        row = training_time.trial(cpu, "vehicle", 0, method="smooth_step", **shape, **recipe, **arm)
+        return row["reached_leaves"]
+
+    assert run(target_leaves=2) < 3 < 10 < run(target_leaves=16)
+    assert run(is_hierarchical=True) != run()
+
+
+@pytest.mark.parametrize("depth", STANDARD.timing_depths + STANDARD.timing_extra_depths)
+def test_logistic_routing_tries_whatever_a_target_does(depth):
+    arms = training_time.arms(depth, STANDARD)
+    with_target = {(arm.learning_rate, arm.is_hierarchical) for arm in arms if arm.target_leaves}
+    logistic = {
+        (arm.learning_rate, arm.is_hierarchical) for arm in arms if arm.method == "logistic"
+    }
+    assert with_target == logistic != set()
 
 
 def trained_outputs(method, adam):
