@@ -13,6 +13,7 @@ Where to find what, in the order of a call:
     arrays.py        how tensors reach a kernel, and how its work is divided
     sparse.py        the sparse algorithm
     tape.py          its lists of paths: their format, and how one is made and differentiated
+    groups.py        adds a list's rows to their targets, group by group where that pays
     blocked_sums.py  keeps its gradients accurate over millions of rows
     sparse_grad.py   row-sparse gradients, from the tape
     dense.py         the dense algorithm

@@ -61,7 +61,7 @@ class GradientArrays(NamedTuple):
     """The gradients that a kernel adds to. One that is not needed is empty.
 
     Attributes:
-        x: [parts, rows, features]. Every part of backward adds to every row, so each has a copy.
+        x: [rows, features]. Every part of backward adds to every row, so each has its own.
         split_weight: [trees, splits, features].
         leaf_weight: [trees, leaves, outputs].
         split_bias: [trees, splits].
@@ -124,19 +124,21 @@ def unpack_operands(packed: Packed) -> Operands:
 
 def pack_output(y: Tensor) -> Packed:
     """Pack forward's contiguous output for `unpack_results`."""
-    return y.data_ptr(), y.numel(), (0, 0, 0, 0)
+    return y.data_ptr(), y.numel(), (0, 0, 0, 0, 0)
 
 
-def pack_gradients(grad_y: Tensor, gradients: Gradients) -> Packed:
+def pack_gradients(grad_y: Tensor, gradients: Gradients, copies: Tensor | None = None) -> Packed:
     """Pack backward's contiguous tensors for `unpack_results`.
 
     Args:
         grad_y: The gradient of the output.
         gradients: Shaped as in `GradientArrays`, with None for those that are not needed.
+        copies: [parts - 1, rows, features], which serve as grad_x for the parts after the first.
     """
     grad_x, grad_split, grad_leaf, grad_bias = gradients
     addresses = (
         0 if grad_x is None else grad_x.data_ptr(),
+        0 if copies is None else copies.data_ptr(),
         0 if grad_split is None else grad_split.data_ptr(),
         0 if grad_leaf is None else grad_leaf.data_ptr(),
         0 if grad_bias is None else grad_bias.data_ptr(),
@@ -145,25 +147,26 @@ def pack_gradients(grad_y: Tensor, gradients: Gradients) -> Packed:
 
 
 @kernel
-def unpack_results(
-    packed: Packed, operands: Operands, parts: int
-) -> tuple[ndarray, GradientArrays]:
-    """Make arrays of what `pack_output` or `pack_gradients` returned.
+def unpack_results(packed: Packed, operands: Operands, part: int) -> tuple[ndarray, GradientArrays]:
+    """Make arrays of what `pack_output` or `pack_gradients` returned, for one part.
 
     Returns:
         y or grad_y, and the gradients, which are all empty in forward. The first is
         [rows, outputs] if the trees are summed, and otherwise [rows * trees, outputs].
     """
     y_address, y_size, gradient_addresses = packed
-    x_address, split_address, leaf_address, bias_address = gradient_addresses
+    x_address, copies_address, split_address, leaf_address, bias_address = gradient_addresses
     trees, leaves, outputs = operands.leaf_weight.shape
     rows, features = operands.x.shape
     splits = leaves - 1
     like = operands.gamma
 
+    if part > 0 and x_address != 0:
+        x_address = copies_address + (part - 1) * operands.x.nbytes
+
     y = array_at(y_address, (y_size // outputs, outputs), like)
     gradients = GradientArrays(
-        array_at(x_address, (parts, rows, features), like),
+        array_at(x_address, (rows, features), like),
         array_at(split_address, (trees, splits, features), like),
         array_at(leaf_address, (trees, leaves, outputs), like),
         array_at(bias_address, (trees, splits), like),

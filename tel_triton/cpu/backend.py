@@ -66,8 +66,11 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, SavedTenso
         problem = _in_dtype_of_sums(problem, allow_bfloat16=False)
         packed = pack_operands(problem, shape)
 
-    # This takes half the time of torch.zeros.
-    y = torch.from_numpy(np.zeros(problem.output_shape, NUMPY_DTYPES[dtype]))
+    if shape.outputs * dtype.itemsize < CACHE_LINE_BYTES:
+        # This takes half the time, and rows this short gain nothing from being aligned.
+        y = torch.from_numpy(np.zeros(problem.output_shape, NUMPY_DTYPES[dtype]))
+    else:
+        y = _zeros(problem.output_shape, dtype)
     # The estimate is for forward and backward together.
     parts = threads.count(nanoseconds / 2, shape.rows)
     if algorithm == SPARSE:
@@ -172,19 +175,17 @@ def _add_gradients(
         wide.backward(problem, packed, tape, grad_y, gradients)
         return
 
-    # The parts divide the trees, so all of them add to every row of grad_x. Each needs a copy, and
-    # the copies may take a quarter of the workspace.
+    # The parts divide the trees, so all of them add to every row of grad_x. Each after the first
+    # needs a copy, and the copies may take a quarter of the workspace.
     parts = threads.count(choice.nanoseconds, shape.trees)
     grad_x = gradients.x
     copies = None
     if parts > 1 and grad_x is not None:
         parts = max(1, min(parts, WORKSPACE_BYTES // 4 // grad_x.nbytes))
         if parts > 1:
-            copies = _zeros((parts, *grad_x.shape), grad_y.dtype)
-            _, grad_split, grad_leaf, grad_bias = gradients
-            gradients = Gradients(copies, grad_split, grad_leaf, grad_bias)
+            copies = _zeros((parts - 1, *grad_x.shape), grad_y.dtype)
 
-    results = pack_gradients(grad_y, gradients)
+    results = pack_gradients(grad_y, gradients, copies)
     if choice.algorithm == DENSE:
         dense.launch(shape, grad_y.dtype, parts, packed, results)
     else:
@@ -192,7 +193,9 @@ def _add_gradients(
 
     if copies is not None and grad_x is not None:
         # PyTorch's sum would wait for its threads.
-        grad_x.numpy()[:] += copies.numpy().sum(0)
+        total = grad_x.numpy()
+        for copy in copies.numpy():
+            total += copy
 
 
 def _add_gradients_in_chunks(

@@ -111,8 +111,12 @@ def set_aside(
         nodes = leaves if table == LEAF_TABLE else splits
         seen = slots.seen[part, table]
         capacity = len(seen)
-        for i in range(len(nodes)):
-            key = tree * gradient.shape[1] + np.intp(nodes[i])
+        # If the list is longer than the tree, it is quicker to take every node than to read it.
+        tree_nodes = gradient.shape[1]
+        takes_all = len(nodes) > tree_nodes
+        for i in range(min(len(nodes), tree_nodes)):
+            node = i if takes_all else np.intp(nodes[i])
+            key = tree * tree_nodes + node
             bucket = key & (capacity - 1)
             if seen[bucket] == key + 1:
                 continue
@@ -120,7 +124,7 @@ def set_aside(
                 _add_back_table(slots, part, table, gradient)
 
             slot = slots.used[part, table]
-            total = gradient[tree, nodes[i]]
+            total = gradient[tree, node]
             for column in range(len(total)):
                 slots.sums[part, table, slot, column] = total[column]
                 total[column] = ZERO

@@ -119,7 +119,7 @@ def visit_nodes(
     last_level = splits // 2
 
     # In backward, y and y_tile are grad_y.
-    y, gradients = unpack_results(results, operands, parts)
+    y, gradients = unpack_results(results, operands, part)
     grad_x, grad_split, grad_leaf, grad_bias = gradients
     is_forward, first_row, stop_row, first_tree, stop_tree = work_of_part(
         part, parts, operands, gradients
@@ -194,7 +194,7 @@ def visit_nodes(
                     grad_bias[tree, split] += _sum(grad_logits[split, :rows])
 
         if len(grad_x):
-            _add_tile(grad_x[part], grad_x_tile, first, 1, rows)
+            _add_tile(grad_x, grad_x_tile, first, 1, rows)
 
 
 @kernel

@@ -27,18 +27,19 @@ from .arrays import (
 )
 from .blocked_sums import add_back, set_aside
 from .codegen.memory import prefetch
-from .codegen.simd import add_scaled
+from .groups import add_entries
 from .jit import kernel
 from .tape import (
     FRACTIONAL_NODE,
     GRADIENT,
+    GROUPS,
+    MASS,
     MAX_PATHS,
     NODE,
     PROBABILITY,
     ROOT_PATHS,
     ROW,
     SIZE,
-    SPARE,
     SPAWNERS,
     SUBTREE_DEPTH,
     TREE,
@@ -47,6 +48,7 @@ from .tape import (
     add_to_rows,
     allocate_scratch,
     allocate_tape,
+    evaluate_leaves,
     fold,
     trace,
 )
@@ -149,7 +151,7 @@ def walk(
     """
     operands = unpack_operands(packed)
     # In backward, this is grad_y.
-    y, gradients = unpack_results(results, operands, parts)
+    y, gradients = unpack_results(results, operands, part)
     is_forward, first_row, stop_row, first_tree, stop_tree = work_of_part(
         part, parts, operands, gradients
     )
@@ -190,12 +192,13 @@ def walk(
                 is_subtree = subtree >= 0
                 add_to_rows(
                     y[offset::stride],
+                    (row, root_paths),
                     links[ROW][start:][:size],
                     values[PROBABILITY][start:],
                     operands.leaf_weight[tree],
                     links[NODE][start:],
                     is_subtree,
-                    scratch[SPARE],
+                    scratch,
                 )
             else:
                 _add_gradients(operands, y, gradients, part, links, values, header, scratch, sums)
@@ -246,7 +249,7 @@ def replay(
         sums: From `blocked_sums.allocate`, or None.
     """
     operands = unpack_operands(packed)
-    grad_y, gradients = unpack_results(results, operands, parts)
+    grad_y, gradients = unpack_results(results, operands, part)
     _, _, _, first_tree, stop_tree = work_of_part(part, parts, operands, gradients)
     scratch = all_scratch[part]
 
@@ -304,26 +307,39 @@ def _add_gradients(
     fractional_nodes = links[FRACTIONAL_NODE][spawned]
     set_aside(sums, part, gradients, tree, root_paths, fractional_nodes, leaves)
 
-    # A leaf's gradient is its probability times the row of grad_y.
-    stride, offset = output_rows(grad_y, x, tree)
+    # A leaf's gradient is its probability times the row of grad_y. The same pass over grad_y may do
+    # the work of `evaluate_leaves`.
+    room = scratch[GROUPS:]
+    has_leaf_values = False
     if len(grad_leaf):
-        probability = values[PROBABILITY][paths]
-        add_scaled(grad_leaf[tree], leaves, probability, grad_y[offset::stride], links[ROW][paths])
+        stride, offset = output_rows(grad_y, x, tree)
+        addends = (values[PROBABILITY][paths], grad_y[offset::stride], links[ROW][paths])
+        products = (scratch[MASS], operands.leaf_weight[tree])
+        span = (0, grad_leaf.shape[1])
+        has_leaf_values = add_entries(grad_leaf[tree], span, leaves, addends, room, products, None)
     if not needs_logit_gradients(gradients):
         return
 
     # The other three follow from the gradients of the fractional nodes' logits.
-    fold(operands, grad_y, links, values, header, scratch)
+    if not has_leaf_values:
+        evaluate_leaves(operands, grad_y, links, header, scratch)
+    fold(operands, links, values, header, scratch)
     grad_logit = scratch[GRADIENT]
-    rows = links[ROW][spawned]
     if len(grad_x):
-        weight = operands.split_weight[tree]
-        add_to_grad_x(grad_x[part], rows, weight, fractional_nodes, root_paths, scratch)
+        add_to_grad_x(grad_x, operands.split_weight[tree], links, header, scratch)
+
+    # Likewise, the pass for the splits' weights may add their biases' gradients.
+    bias = grad_bias[tree] if len(grad_bias) else grad_logit[:0]
+    has_added_bias = False
     if len(grad_split):
-        add_scaled(grad_split[tree], fractional_nodes, grad_logit, x, rows)
-    if len(grad_bias):
-        for i in range(len(rows)):
-            grad_bias[tree][fractional_nodes[i]] += grad_logit[i]
+        terms = (grad_logit, x, links[ROW][spawned])
+        span = (0, grad_split.shape[1])
+        has_added_bias = add_entries(
+            grad_split[tree], span, fractional_nodes, terms, room, None, bias
+        )
+    if len(bias) and not has_added_bias:
+        for i in range(len(fractional_nodes)):
+            bias[fractional_nodes[i]] += grad_logit[i]
 
 
 @kernel

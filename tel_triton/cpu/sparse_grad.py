@@ -34,6 +34,7 @@ from .tape import (
     TREE,
     add_to_grad_x,
     allocate_scratch,
+    evaluate_leaves,
     fold,
 )
 
@@ -150,7 +151,7 @@ def list_contributions(
         The lengths of the two lists.
     """
     operands = unpack_operands(packed)
-    grad_y, gradients = unpack_results(results, operands, 1)
+    grad_y, gradients = unpack_results(results, operands, 0)
     splits = operands.split_weight.shape[1]
     leaves = splits + 1
 
@@ -178,13 +179,14 @@ def list_contributions(
                     leaf_count += 1
 
             if needs_splits:
-                fold(operands, grad_y, links, values, header, scratch)
+                evaluate_leaves(operands, grad_y, links, header, scratch)
+                fold(operands, links, values, header, scratch)
                 grad_logit = scratch[GRADIENT]
                 row = links[ROW][start + root_paths : stop]
                 node = links[FRACTIONAL_NODE][start + root_paths : stop]
                 if len(gradients.x):
                     weight = operands.split_weight[tree]
-                    add_to_grad_x(gradients.x[0], row, weight, node, root_paths, scratch)
+                    add_to_grad_x(gradients.x, weight, links, header, scratch)
                 for i in range(len(row)):
                     split = tree * splits + node[i]
                     keys[SPLITS, split_count] = (split << POSITION_BITS) | split_count

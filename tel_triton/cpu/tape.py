@@ -36,7 +36,8 @@ from numpy import ndarray
 from ..problem import Shape
 from .arrays import NUMPY_DTYPES, ONE, ZERO, Operands, output_rows
 from .codegen.routing import branches, logit_gradients
-from .codegen.simd import add_scaled, dots
+from .codegen.simd import add_scaled, dots, list_nonzero
+from .groups import add_entries
 from .jit import kernel
 
 # The fields of `links`, in a path's entry. The last two are set only for a spawned path.
@@ -63,7 +64,9 @@ LEFT = 1
 RIGHT = 2
 SPAWNERS = 3
 IS_FRACTIONAL = 4
-SCRATCH_ROWS = 5
+# The remaining rows are the room for `add_entries`.
+GROUPS = 5
+SCRATCH_ROWS = GROUPS + 6
 # The same rows, under the names of what they hold after `trace`.
 MASS = LOGIT
 LEFT_MASS = LEFT
@@ -196,26 +199,26 @@ def trace(
         for i in range(size):
             is_fractional[i] = (left[i] != ZERO) & (right[i] != ZERO) & (probability[i] > ZERO)
 
-        # List the paths at fractional nodes, without a branch: every path is written, and is then
-        # overwritten unless it counts. An unsigned index skips Numba's test for a negative one.
-        count = np.uintp(0)
-        for i in range(size):
-            spawners[count] = i
-            count += is_fractional[i]
-        new_size = size + int(np.intp(count))
+        count = list_nonzero(spawners, is_fractional[:size])
+        new_size = size + count
         if new_size > MAX_PATHS:
             return 0
 
-        # Each of them spawns a path to its right child.
-        for n in range(count):
+        # Each such path spawns one to its right child. An unsigned index skips Numba's test for a
+        # negative one.
+        for n in range(np.uintp(count)):
             old = spawners[n]
             new = np.uintp(size) + n
             split = node[old]
             row[new] = row[old]
             node[new] = 2 * split + 2
-            probability[new] = probability[old] * right[old]
             parent[new] = old
             fractional_node[new] = split
+        # One loop for both would run out of registers.
+        for n in range(np.uintp(count)):
+            old = spawners[n]
+            new = np.uintp(size) + n
+            probability[new] = probability[old] * right[old]
             fractional_logit[new] = logit[old]
 
         # Every old path moves on: left if it can, and otherwise right, with a factor of 1. This is
@@ -237,25 +240,37 @@ def trace(
 
 
 @kernel
+def evaluate_leaves(
+    operands: Operands, grad_y: ndarray, links: ndarray, header: int, scratch: ndarray
+) -> None:
+    """Write grad_y · leaf_weight for each path of one list to `scratch[MASS]`, as `fold` needs.
+
+    `grad_y` is from `unpack_results`, and the other arguments are as for `fold`.
+    """
+    tree = links[TREE, header]
+    paths = slice(header + 1, header + 1 + links[SIZE, header])
+    stride, offset = output_rows(grad_y, operands.x, tree)
+    value = scratch[MASS]
+    no_bias = value[:0]
+    row = links[ROW][paths]
+    leaf = links[NODE][paths]
+    dots(value, grad_y[offset::stride], row, operands.leaf_weight[tree], leaf, no_bias)
+
+
+@kernel
 def fold(
-    operands: Operands,
-    grad_y: ndarray,
-    links: ndarray,
-    values: ndarray,
-    header: int,
-    scratch: ndarray,
+    operands: Operands, links: ndarray, values: ndarray, header: int, scratch: ndarray
 ) -> None:
     """Compute the gradient of each fractional node's logit, for one list.
 
     Args:
         operands: The problem.
-        grad_y: From `unpack_results`.
         links: One part's, [LINK_FIELDS, entries].
         values: One part's, [VALUE_FIELDS, entries].
         header: The entry of the list's header.
-        scratch: One part's. `scratch[GRADIENT]` gets one gradient for each spawned path.
+        scratch: One part's, as `evaluate_leaves` leaves it. `scratch[GRADIENT]` gets one gradient
+            for each spawned path.
     """
-    tree = links[TREE, header]
     root_paths = links[ROOT_PATHS, header]
     start = header + 1
     stop = start + links[SIZE, header]
@@ -264,11 +279,6 @@ def fold(
 
     # Each path starts with the mass of its own leaf.
     mass = scratch[MASS]
-    stride, offset = output_rows(grad_y, operands.x, tree)
-    row = links[ROW][paths]
-    leaf = links[NODE][paths]
-    no_bias = mass[:0]
-    dots(mass, grad_y[offset::stride], row, operands.leaf_weight[tree], leaf, no_bias)
     probability = values[PROBABILITY][paths]
     for i in range(len(probability)):
         mass[i] *= probability[i]
@@ -289,54 +299,58 @@ def fold(
 
 @kernel
 def add_to_grad_x(
-    grad_x: ndarray,
-    rows: ndarray,
-    weight: ndarray,
-    nodes: ndarray,
-    root_paths: int,
-    scratch: ndarray,
+    grad_x: ndarray, weight: ndarray, links: ndarray, header: int, scratch: ndarray
 ) -> None:
     """After `fold`, add each fractional node's weights, times its gradient, to its row of grad_x.
 
     Args:
         grad_x: [rows, features], added to.
-        rows: The ROW of each spawned path.
         weight: The tree's split weights, [splits, features].
-        nodes: The FRACTIONAL_NODE of each spawned path.
-        root_paths: The number of rows in the list.
+        links: One part's, [LINK_FIELDS, entries].
+        header: The entry of the list's header.
         scratch: As `fold` left it.
     """
-    gradient = scratch[GRADIENT][: len(rows)]
-    is_one_row = root_paths == 1
+    root_paths = np.intp(links[ROOT_PATHS, header])
+    start = header + 1
+    spawned = slice(start + root_paths, start + links[SIZE, header])
+    span = (np.intp(links[ROW, start]), root_paths)
+
     # The sum starts from the list's end, where the addends are smallest.
-    add_to_rows(grad_x, rows[::-1], gradient[::-1], weight, nodes[::-1], is_one_row, scratch[SPARE])
+    rows = links[ROW][spawned][::-1]
+    nodes = links[FRACTIONAL_NODE][spawned][::-1]
+    gradient = scratch[GRADIENT][: len(rows)][::-1]
+    is_one_row = root_paths == 1
+    add_to_rows(grad_x, span, rows, gradient, weight, nodes, is_one_row, scratch)
 
 
 @kernel
 def add_to_rows(
     target: ndarray,
+    span: tuple[int, int],
     rows: ndarray,
     scales: ndarray,
     table: ndarray,
     nodes: ndarray,
     sum_apart: bool,
-    spare: ndarray,
+    scratch: ndarray,
 ) -> None:
     """target[rows[n]] += scales[n] * table[nodes[n]], for each n.
 
     Args:
         target: [any, width], added to.
+        span: The list's first row, and its number of rows.
         rows: [count].
         scales: [at least count].
         table: [any, width].
         nodes: [at least count].
         sum_apart: Only for a list of one row. Such a row may reach millions of leaves, so for
             accuracy the list is summed from zero, and the row's old value is added last.
-        spare: Scratch for that old value, of any length.
+        scratch: One part's.
     """
     if not sum_apart or len(rows) == 0:
-        add_scaled(target, rows, scales, table, nodes)
+        add_entries(target, span, rows, (scales, table, nodes), scratch[GROUPS:], None, None)
         return
+    spare = scratch[SPARE]
     for start in range(0, target.shape[1], len(spare)):
         columns = slice(start, start + len(spare))
         total = target[rows[0], columns]

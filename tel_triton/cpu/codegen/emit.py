@@ -13,7 +13,7 @@ BFLOAT16_SHIFT = 16
 
 
 @contextmanager
-def plain_loop(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any]:
+def plain_loop(builder: Any, start: Any, stop: Any, step: Any) -> Iterator[Any]:
     """Emit the `with` block as the body of a loop that LLVM neither unrolls nor vectorises.
 
     These loops are short, and an unrolled one would spend its time on set-up.
@@ -22,12 +22,14 @@ def plain_loop(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any]:
         builder: The IR builder.
         start: The first index, an IR integer.
         stop: The end of the range, of the same type.
-        step: The step, a Python integer.
+        step: The step, a Python integer or an IR one.
 
     Yields:
         The loop's index.
     """
-    with cgutils.for_range_slice(builder, start, stop, stop.type(step)) as (index, _):
+    if isinstance(step, int):
+        step = stop.type(step)
+    with cgutils.for_range_slice(builder, start, stop, step) as (index, _):
         yield index
         last_block = builder.block
 
@@ -46,6 +48,17 @@ def call_external(builder: Any, name: str, return_type: Any, *operands: Any) -> 
     function_type = ir.FunctionType(return_type, [operand.type for operand in operands])
     function = cgutils.get_or_insert_function(builder.module, function_type, name)
     return builder.call(function, operands)
+
+
+def type_suffix(vector: Any) -> str:
+    """How LLVM spells a vector type in the names of its functions, such as "v8f32"."""
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+def math_function(builder: Any, name: str, *operands: Any) -> Any:
+    """Call one of LLVM's elementwise functions on vectors."""
+    vector = operands[0].type
+    return call_external(builder, f"llvm.{name}.{type_suffix(vector)}", vector, *operands)
 
 
 def zeros(vector_type: Any) -> Any:

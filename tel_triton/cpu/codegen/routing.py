@@ -22,9 +22,18 @@ from numpy import ndarray
 from ...routing import Routing
 from ...routing.formula import Formula
 from ..jit import FASTMATH_FLAGS, kernel
-from .emit import INT32, INT64, broadcast, call_external, plain_loop, zeros
+from .emit import (
+    INT32,
+    INT64,
+    broadcast,
+    call_external,
+    math_function,
+    plain_loop,
+    type_suffix,
+    zeros,
+)
 
-LANES = 8
+LANES = 16
 ANY_ALIGNMENT = INT32(1)
 
 FLOAT32_EXPONENT_BIAS = 127
@@ -175,7 +184,7 @@ def _emit_loop(module: Any, name: str, formula: Formula, real: Any) -> None:
 def _load(builder: Any, vector: Any, pointer: Any, mask: Any) -> Any:
     if mask is None:
         return builder.load(pointer, align=1)
-    name = f"llvm.masked.load.{_suffix(vector)}.p0"
+    name = f"llvm.masked.load.{type_suffix(vector)}.p0"
     return call_external(builder, name, vector, pointer, ANY_ALIGNMENT, mask, zeros(vector))
 
 
@@ -183,19 +192,8 @@ def _store(builder: Any, value: Any, pointer: Any, mask: Any) -> None:
     if mask is None:
         builder.store(value, pointer, align=1)
     else:
-        name = f"llvm.masked.store.{_suffix(value.type)}.p0"
+        name = f"llvm.masked.store.{type_suffix(value.type)}.p0"
         call_external(builder, name, ir.VoidType(), value, pointer, ANY_ALIGNMENT, mask)
-
-
-def _suffix(vector: Any) -> str:
-    """How LLVM spells a vector type in the names of its functions, such as "v8f32"."""
-    return f"v{vector.count}{vector.element.intrinsic_name}"
-
-
-def _math(builder: Any, name: str, *operands: Any) -> Any:
-    """Call one of LLVM's elementwise functions on vectors."""
-    vector = operands[0].type
-    return call_external(builder, f"llvm.{name}.{_suffix(vector)}", vector, *operands)
 
 
 def _primitives(builder: Any, vector: Any) -> dict[str, Callable[..., Any]]:
@@ -206,8 +204,8 @@ def _primitives(builder: Any, vector: Any) -> dict[str, Callable[..., Any]]:
         "subtract": partial(builder.fsub, flags=FASTMATH_FLAGS),
         "multiply": partial(builder.fmul, flags=FASTMATH_FLAGS),
         "divide": builder.fdiv,
-        "sqrt": partial(_math, builder, "sqrt"),
-        "abs": partial(_math, builder, "fabs"),
+        "sqrt": partial(math_function, builder, "sqrt"),
+        "abs": partial(math_function, builder, "fabs"),
         "decay": partial(_decay, builder),
         "saturate": partial(_saturate, builder),
         "less": partial(builder.fcmp_ordered, "<"),
@@ -218,8 +216,8 @@ def _primitives(builder: Any, vector: Any) -> dict[str, Callable[..., Any]]:
 
 def _saturate(builder: Any, value: Any) -> Any:
     """Clamp to [0, 1]. NaN becomes 0."""
-    at_least_zero = _math(builder, "maxnum", value, value.type(0))
-    return _math(builder, "minnum", at_least_zero, value.type(1))
+    at_least_zero = math_function(builder, "maxnum", value, value.type(0))
+    return math_function(builder, "minnum", at_least_zero, value.type(1))
 
 
 def _decay(builder: Any, z: Any) -> Any:
@@ -230,7 +228,7 @@ def _decay(builder: Any, z: Any) -> Any:
     """
     vector = z.type
     if vector.element == ir.DoubleType():
-        return _math(builder, "exp", builder.fneg(z))
+        return math_function(builder, "exp", builder.fneg(z))
 
     add = partial(builder.fadd, flags=FASTMATH_FLAGS)
     subtract = partial(builder.fsub, flags=FASTMATH_FLAGS)
