@@ -16,7 +16,8 @@ from ..problem import Shape
 from ..routing import Routing
 from . import dense, wide
 from .arrays import ZERO, Packed, unpack_operands
-from .codegen.memory import as_float
+from .codegen.memory import CACHE_LINE_BYTES, as_float
+from .groups import MIN_LINES_WITH_EXTRAS
 from .jit import kernel, summing_kernel
 
 SPARSE = 0
@@ -25,6 +26,9 @@ WIDE = 2
 
 # The fixed cost of the wide algorithm's PyTorch operators.
 WIDE_SETUP_NANOSECONDS = 2e5
+
+# The cost of adding rows group by group, relative to one by one. This is from a Zen 5.
+GROUPED_COST = 0.6
 
 # The number of paths that the probe follows.
 PROBE_PATHS = 32
@@ -86,12 +90,21 @@ def choose(name: str, shape: Shape, item_size: int, routing: Routing, packed: Pa
         else:
             splits, leaves = probe(packed)
         time_per_split = 2.5 + 0.06 * features
-        time_per_leaf = 10 + 0.12 * features + 0.2 * outputs
+        time_per_leaf = 10 + 0.12 * _adding_cost(features, item_size)
+        time_per_leaf += 0.2 * _adding_cost(outputs, item_size)
         sparse_time = rows * trees * (splits * time_per_split + leaves * time_per_leaf)
         if sparse_time <= dense_time:
             return Choice(SPARSE, int(sparse_time), int(rows * trees * leaves))
 
     return Choice(WIDE if is_wide else DENSE, int(dense_time), 0)
+
+
+def _adding_cost(width: int, item_size: int) -> float:
+    """The cost of adding a row, in numbers. It is less for rows that `groups` can take."""
+    lines, spare_bytes = divmod(width * item_size, CACHE_LINE_BYTES)
+    if lines >= MIN_LINES_WITH_EXTRAS and spare_bytes == 0:
+        return GROUPED_COST * width
+    return width
 
 
 def _dense_nanoseconds(shape: Shape, is_wide: bool) -> float:

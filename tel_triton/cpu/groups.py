@@ -9,13 +9,15 @@ import numpy as np
 from numpy import ndarray
 
 from .arrays import ZERO
-from .codegen.memory import CACHE_LINE_BYTES, array_at, never_inline
+from .codegen.memory import CACHE_LINE_BYTES, array_at
 from .codegen.simd import add_grouped, add_scaled
 from .jit import kernel
 
 # Grouping pays from rows of this many cache lines, and from groups of this mean size.
 MIN_LINES = 3
-MIN_MEAN_SIZE = 5
+MIN_MEAN_SIZE = 3
+# It pays on shorter rows if it also spares another pass, for the products or the totals.
+MIN_LINES_WITH_EXTRAS = 2
 
 
 @kernel
@@ -47,7 +49,8 @@ def add_entries(
     first, count = span
     entries = len(target_rows)
     lines, spare_bytes = divmod(target.shape[1] * target.itemsize, CACHE_LINE_BYTES)
-    if lines >= MIN_LINES and spare_bytes == 0 and entries >= MIN_MEAN_SIZE * count:
+    min_lines = MIN_LINES if products is None and totals is None else MIN_LINES_WITH_EXTRAS
+    if lines >= min_lines and spare_bytes == 0 and entries >= MIN_MEAN_SIZE * count:
         address = np.intp(room.ctypes.data)
         ends = array_at(address, (count,), np.uint32(0))
         groups = array_at(address + ends.nbytes, ((room.nbytes - ends.nbytes) // 2,), np.uint16(0))
@@ -66,7 +69,6 @@ def add_entries(
 @kernel
 def _group(ends: ndarray, groups: ndarray, rows: ndarray, first_row: int) -> bool:
     """Fill `ends` and `groups` as `add_grouped` reads them. Return whether every group fits."""
-    never_inline()
     for group in range(len(ends)):
         ends[group] = group
     for n in range(len(rows)):

@@ -25,7 +25,7 @@ from .arrays import (
     unpack_results,
     work_of_part,
 )
-from .blocked_sums import add_back, set_aside
+from .blocked_sums import CHUNK_ROWS, add_back, set_aside
 from .codegen.memory import prefetch
 from .groups import add_entries
 from .jit import kernel
@@ -55,8 +55,8 @@ from .tape import (
 
 # The rows of a part's first tile. Each later tile is sized from the list before it.
 FIRST_TILE_ROWS = 128
-# The size of list that tiles aim at, so that it stays in the cache.
-TILE_PATHS = 2048
+# The size of list that tiles aim at. A longer one has larger groups, but leaves the cache sooner.
+TILE_PATHS = 2560
 # The largest tree that is prefetched whole: the size of a second-level cache.
 PREFETCH_BYTES = 2**19
 # `replay` traces nothing, so it can keep its places in the tape in this row of scratch.
@@ -173,7 +173,7 @@ def walk(
         subtree = WHOLE_TREE
         while row < stop_row:
             # List the tile's paths. If they are too many, try again with less.
-            root_paths = min(tile_rows, stop_row - row)
+            root_paths = _even_tile(stop_row - row, tile_rows)
             start = header + 1
             size = trace(operands, tree, row, root_paths, subtree, links, values, start, scratch)
             if size == 0:
@@ -313,7 +313,14 @@ def _add_gradients(
     has_leaf_values = False
     if len(grad_leaf):
         stride, offset = output_rows(grad_y, x, tree)
-        addends = (values[PROBABILITY][paths], grad_y[offset::stride], links[ROW][paths])
+        probability = values[PROBABILITY][paths]
+        rows = links[ROW][paths]
+        # Groups read these out of order, which the processor cannot foresee.
+        prefetch(probability)
+        prefetch(rows)
+        if stride == 1:
+            prefetch(grad_y[rows[0] : rows[0] + root_paths])
+        addends = (probability, grad_y[offset::stride], rows)
         products = (scratch[MASS], operands.leaf_weight[tree])
         span = (0, grad_leaf.shape[1])
         has_leaf_values = add_entries(grad_leaf[tree], span, leaves, addends, room, products, None)
@@ -340,6 +347,16 @@ def _add_gradients(
     if len(bias) and not has_added_bias:
         for i in range(len(fractional_nodes)):
             bias[fractional_nodes[i]] += grad_logit[i]
+
+
+@kernel
+def _even_tile(rows: int, tile_rows: int) -> int:
+    """The first of the equal tiles of about `tile_rows` that make up these rows.
+
+    A short last tile would be too small to group. None is longer than a chunk of blocked sums.
+    """
+    tiles = max(1, (rows + tile_rows // 2) // tile_rows)
+    return min((rows + tiles - 1) // tiles, CHUNK_ROWS)
 
 
 @kernel

@@ -64,7 +64,7 @@ LEFT = 1
 RIGHT = 2
 SPAWNERS = 3
 IS_FRACTIONAL = 4
-# The remaining rows are the room for `add_entries`.
+# The other rows are the room for `add_entries`, enough for a whole tile to reach one of 256 nodes.
 GROUPS = 5
 SCRATCH_ROWS = GROUPS + 6
 # The same rows, under the names of what they hold after `trace`.
@@ -204,8 +204,8 @@ def trace(
         if new_size > MAX_PATHS:
             return 0
 
-        # Each such path spawns one to its right child. An unsigned index skips Numba's test for a
-        # negative one.
+        # Each path at a fractional node spawns one to its right child. An unsigned index skips
+        # Numba's test for a negative one.
         for n in range(np.uintp(count)):
             old = spawners[n]
             new = np.uintp(size) + n
@@ -214,7 +214,7 @@ def trace(
             node[new] = 2 * split + 2
             parent[new] = old
             fractional_node[new] = split
-        # One loop for both would run out of registers.
+        # One loop for the links and the values would run out of registers.
         for n in range(np.uintp(count)):
             old = spawners[n]
             new = np.uintp(size) + n

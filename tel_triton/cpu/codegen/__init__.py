@@ -1,7 +1,7 @@
 """The parts of the CPU kernels that are written in LLVM IR, since Numba cannot express them.
 
     memory.py   an array at an address, prefetching, and reading bfloat16
-    simd.py     dot products, scaled sums and a small matrix product, in explicit vectors
+    simd.py     dot products, scaled sums, compaction and a matrix product, in explicit vectors
     routing.py  a routing's formulas as vector loops, which kernels call by address
     openmp.py   the launch of a kernel's parts on PyTorch's OpenMP threads
     emit.py     the helpers that these share

@@ -74,6 +74,12 @@ def broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
     return builder.shuffle_vector(in_first_lane, in_first_lane, all_from_first_lane)
 
 
+def first_lanes(builder: Any, count: Any, lanes: int) -> Any:
+    """A mask that is true in the first `count` lanes."""
+    numbers = ir.VectorType(INT32, lanes)(list(range(lanes)))
+    return builder.icmp_signed("<", numbers, broadcast(builder, builder.trunc(count, INT32), lanes))
+
+
 def widen_bfloat16(builder: Any, value: Any) -> Any:
     """A scalar or vector as floats. Floats stay as they are, and integers are bfloat16's bits."""
     if isinstance(value.type, ir.VectorType):

@@ -78,13 +78,3 @@ def as_float(_: Any, weight: Any) -> Any:
         return widen_bfloat16(builder, arguments[0])
 
     return result(weight), emit
-
-
-@intrinsic
-def never_inline(_: Any) -> Any:
-    """Keep the calling kernel a function of its own, so that its loops have all the registers."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        builder.function.attributes.add("noinline")
-
-    return numba.void(), emit

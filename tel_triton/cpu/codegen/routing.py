@@ -27,6 +27,7 @@ from .emit import (
     INT64,
     broadcast,
     call_external,
+    first_lanes,
     math_function,
     plain_loop,
     type_suffix,
@@ -174,9 +175,7 @@ def _emit_loop(module: Any, name: str, formula: Formula, real: Any) -> None:
 
     # The last vector is masked. Scalar code for it would mispredict, and might round differently.
     with builder.if_then(builder.icmp_signed("<", whole_vectors_end, count)):
-        remaining = builder.trunc(builder.sub(count, whole_vectors_end), INT32)
-        lane_numbers = ir.VectorType(INT32, LANES)(list(range(LANES)))
-        mask = builder.icmp_signed("<", lane_numbers, broadcast(builder, remaining, LANES))
+        mask = first_lanes(builder, builder.sub(count, whole_vectors_end), LANES)
         emit_vector(whole_vectors_end, mask)
     builder.ret_void()
 

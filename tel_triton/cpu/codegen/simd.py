@@ -1,8 +1,8 @@
 """Operations on lists of rows, and a small matrix product, in explicit vectors.
 
 LLVM's own vector loop takes 32 floats at a time and leaves the rest to scalar code, which is most
-of a short row. These operations go down through narrower vectors instead: a row of 45 floats is
-covered by vectors of 32, 8, 4 and 1.
+of a short row. Those that write a row go down through narrower vectors instead: 45 floats are
+covered by vectors of 32, 8, 4 and 1. `dots` lets its last vector overlap the one before.
 
 They check no bounds, and each row of a matrix must be contiguous. A matrix of uint16 holds the bits
 of bfloat16, and is read as float32.
@@ -19,15 +19,24 @@ from numba.extending import intrinsic
 from numpy import ndarray
 
 from ..jit import FASTMATH_FLAGS, kernel
-from .emit import INT32, INT64, broadcast, math_function, plain_loop, widen_bfloat16, zeros
+from .emit import (
+    INT32,
+    INT64,
+    broadcast,
+    first_lanes,
+    math_function,
+    plain_loop,
+    widen_bfloat16,
+    zeros,
+)
 from .memory import CACHE_LINE_BYTES
 
-# The widths of vector with which each operation covers a row. None exceeds four cache lines.
+# The widths of vector with which each operation covers a row.
 ADD_SCALED_LANES = (32, 16, 8, 4, 2, 1)
 PRODUCT_LANES = (16, 8, 4, 2, 1)
 
 DOTS_AT_ONCE = 4
-# The most cache lines of a row that `add_grouped` sums at once. They fill 8 of AVX2's 16 registers.
+# The most cache lines of a row that are taken with no loop. They fill 8 of AVX2's 16 registers.
 LINES_AT_ONCE = 4
 # `list_nonzero` takes this many flags at once, and looks their bits up in a table.
 FLAG_LANES = 8
@@ -47,9 +56,9 @@ def dots(_: Any, out: Any, a: Any, a_rows: Any, b: Any, b_rows: Any, bias: Any) 
     Args:
         out: [count, rounded up to a multiple of four], written. It must have room for the excess.
         a: [any, width].
-        a_rows: [count], unsigned.
+        a_rows: [count] in uint32, contiguous.
         b: [any, width].
-        b_rows: [at least count], unsigned.
+        b_rows: [at least count], likewise.
         bias: [len(b)], or empty for none.
     """
 
@@ -80,10 +89,9 @@ def dots(_: Any, out: Any, a: Any, a_rows: Any, b: Any, b_rows: Any, bias: Any) 
                 with plain_loop(builder, integer(0), whole_steps_end, DOTS_AT_ONCE) as first:
                     b_indices = b_rows.load_four_indices(first)
                     results = load_biases(b_indices)
+                    a_indices = a_rows.load_four_indices(first)
                     sums = []
-                    for a_row, b_row in zip(
-                        a_rows.load_four_indices(first), b_indices, strict=True
-                    ):
+                    for a_row, b_row in zip(a_indices, b_indices, strict=True):
                         last = _factors(a, a_row, b, b_row, integer(width - lanes), lanes)
                         total = _Sum(builder, builder.fmul(*last))
                         for column in range(0, width - lanes, lanes):
@@ -97,7 +105,7 @@ def dots(_: Any, out: Any, a: Any, a_rows: Any, b: Any, b_rows: Any, bias: Any) 
             # The last vector ends with the row. Lanes that the one before it covers do not count.
             last_column = builder.sub(a.width, integer(lanes))
             overlap = builder.and_(builder.neg(a.width), integer(lanes - 1))
-            is_covered = _first_lanes(builder, overlap, lanes)
+            is_covered = first_lanes(builder, overlap, lanes)
 
             with plain_loop(builder, builder.load(done), count, DOTS_AT_ONCE) as first:
                 entries = _entries_from(builder, first, count)
@@ -230,7 +238,7 @@ def list_nonzero(_: Any, out: Any, flags: Any) -> Any:
         found = cgutils.alloca_once_value(builder, integer(0))
         with plain_loop(builder, integer(0), flags.width, FLAG_LANES) as first:
             vector = builder.load(flags.as_vector(flags.item_pointer(first), FLAG_LANES), align=1)
-            exists = _first_lanes(builder, builder.sub(flags.width, first), FLAG_LANES)
+            exists = first_lanes(builder, builder.sub(flags.width, first), FLAG_LANES)
             is_set = builder.and_(builder.icmp_unsigned("!=", vector, zeros(vector.type)), exists)
             bits = builder.zext(builder.bitcast(is_set, ir.IntType(FLAG_LANES)), integer)
 
@@ -366,12 +374,12 @@ class _Array:
         row_start = self.item_pointer(row, column.type(0))
         return self.as_vector(self._builder.gep(row_start, [column]), lanes)
 
-    def load_index(self, *indices: Any) -> Any:
-        """One item of an array of unsigned indices."""
-        return self._builder.zext(self._builder.load(self.item_pointer(*indices)), self.width.type)
+    def load_index(self, n: Any) -> Any:
+        """Entry n of a list of unsigned indices."""
+        return self._builder.zext(self._builder.load(self.item_pointer(n)), n.type)
 
     def load_four_indices(self, first: Any) -> list[Any]:
-        """Four consecutive items of a contiguous list of uint32, in two loads."""
+        """Four consecutive items of a contiguous list of little-endian uint32, in two loads."""
         builder = self._builder
         pairs = builder.bitcast(self.item_pointer(first), INT64.as_pointer())
         indices = []
@@ -496,12 +504,6 @@ def _widest_vector(builder: Any, width: Any, max_lanes: int) -> Iterator[int]:
         )
         with builder.if_then(fits_once):
             yield 1 << power
-
-
-def _first_lanes(builder: Any, count: Any, lanes: int) -> Any:
-    """A mask that is true in the first `count` lanes."""
-    numbers = ir.VectorType(INT32, lanes)(list(range(lanes)))
-    return builder.icmp_signed("<", numbers, broadcast(builder, builder.trunc(count, INT32), lanes))
 
 
 def _table_of_set_bits(context: Any, builder: Any) -> Any:
