@@ -31,6 +31,8 @@ from .codegen.memory import CACHE_LINE_BYTES
 
 # PyTorch fills less than this without its other threads.
 ONE_THREAD_BYTES = 2**17
+# From this many rows, an output that is aligned to cache lines repays its slower allocation.
+MIN_ALIGNED_ROWS = 8
 # From this size on, glibc maps new pages for every allocation.
 FRESH_PAGES_BYTES = 2**25
 # Smaller bfloat16 split weights are copied to float32. That takes under a millisecond, whereas
@@ -66,8 +68,8 @@ def forward(problem: Problem, name: str, keep: bool) -> tuple[Tensor, SavedTenso
         problem = _in_dtype_of_sums(problem, allow_bfloat16=False)
         packed = pack_operands(problem, shape)
 
-    if shape.outputs * dtype.itemsize < CACHE_LINE_BYTES:
-        # This takes half the time, and rows this short gain nothing from being aligned.
+    if shape.outputs * dtype.itemsize < CACHE_LINE_BYTES or shape.rows < MIN_ALIGNED_ROWS:
+        # This takes half the time, and rows this short or few gain nothing from being aligned.
         y = torch.from_numpy(np.zeros(problem.output_shape, NUMPY_DTYPES[dtype]))
     else:
         y = _zeros(problem.output_shape, dtype)

@@ -7,6 +7,7 @@ The costs are fitted to an AMD EPYC (Zen 3). The kernel suite's map shows how we
 """
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -89,14 +90,21 @@ def choose(name: str, shape: Shape, item_size: int, routing: Routing, packed: Pa
             leaves = 1
         else:
             splits, leaves = probe(packed)
-        time_per_split = 2.5 + 0.06 * features
-        time_per_leaf = 10 + 0.12 * _adding_cost(features, item_size)
-        time_per_leaf += 0.2 * _adding_cost(outputs, item_size)
+        time_per_split, time_per_leaf = _sparse_nanoseconds(features, outputs, item_size)
         sparse_time = rows * trees * (splits * time_per_split + leaves * time_per_leaf)
         if sparse_time <= dense_time:
             return Choice(SPARSE, int(sparse_time), int(rows * trees * leaves))
 
     return Choice(WIDE if is_wide else DENSE, int(dense_time), 0)
+
+
+@lru_cache
+def _sparse_nanoseconds(features: int, outputs: int, item_size: int) -> tuple[float, float]:
+    """The sparse algorithm's time for each split that a row reaches, and for each leaf."""
+    time_per_split = 2.5 + 0.06 * features
+    time_per_leaf = 10 + 0.12 * _adding_cost(features, item_size)
+    time_per_leaf += 0.2 * _adding_cost(outputs, item_size)
+    return time_per_split, time_per_leaf
 
 
 def _adding_cost(width: int, item_size: int) -> float:
