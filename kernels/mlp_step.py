@@ -1,8 +1,9 @@
 """Time a training step of the layer against that of an MLP, as a transformer's feed-forward block.
 
 A step is forward, backward with the input's gradient, and the optimiser, which is the same for
-both. The layer is timed with its first weights, and with trained ones, under which rows crowd into
-some branches. OMP_NUM_THREADS sets the number of threads.
+both. The layer steers its gamma, and is timed with its first weights and with trained ones. In
+those, paths branch nearer the root, so a row meets more splits on the way to as many leaves.
+OMP_NUM_THREADS sets the number of threads.
 """
 
 import argparse

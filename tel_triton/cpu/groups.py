@@ -69,8 +69,8 @@ def add_entries(
 @kernel
 def _group(ends: ndarray, groups: ndarray, rows: ndarray, first_row: int) -> bool:
     """Fill `ends` and `groups` as `add_grouped` reads them. Return whether every group fits."""
-    for group in range(len(ends)):
-        ends[group] = group
+    for i in range(len(ends)):
+        ends[i] = i
     for n in range(len(rows)):
         # An unsigned index skips Numba's test for a negative one.
         group = np.uintp(rows[n] - first_row)
