@@ -25,20 +25,21 @@ from .arrays import (
     unpack_results,
     work_of_part,
 )
-from .blocked_sums import add_back, set_aside
+from .blocked_sums import CHUNK_ROWS, add_back, set_aside
 from .codegen.memory import prefetch
-from .codegen.simd import add_scaled
+from .groups import add_entries
 from .jit import kernel
 from .tape import (
     FRACTIONAL_NODE,
     GRADIENT,
+    GROUPS,
+    MASS,
     MAX_PATHS,
     NODE,
     PROBABILITY,
     ROOT_PATHS,
     ROW,
     SIZE,
-    SPARE,
     SPAWNERS,
     SUBTREE_DEPTH,
     TREE,
@@ -47,14 +48,15 @@ from .tape import (
     add_to_rows,
     allocate_scratch,
     allocate_tape,
+    evaluate_leaves,
     fold,
     trace,
 )
 
 # The rows of a part's first tile. Each later tile is sized from the list before it.
 FIRST_TILE_ROWS = 128
-# The size of list that tiles aim at, so that it stays in the cache.
-TILE_PATHS = 2048
+# The size of list that tiles aim at. A longer one has larger groups, but leaves the cache sooner.
+TILE_PATHS = 2560
 # The largest tree that is prefetched whole: the size of a second-level cache.
 PREFETCH_BYTES = 2**19
 # `replay` traces nothing, so it can keep its places in the tape in this row of scratch.
@@ -149,7 +151,7 @@ def walk(
     """
     operands = unpack_operands(packed)
     # In backward, this is grad_y.
-    y, gradients = unpack_results(results, operands, parts)
+    y, gradients = unpack_results(results, operands, part)
     is_forward, first_row, stop_row, first_tree, stop_tree = work_of_part(
         part, parts, operands, gradients
     )
@@ -171,7 +173,7 @@ def walk(
         subtree = WHOLE_TREE
         while row < stop_row:
             # List the tile's paths. If they are too many, try again with less.
-            root_paths = min(tile_rows, stop_row - row)
+            root_paths = _even_tile(stop_row - row, tile_rows)
             start = header + 1
             size = trace(operands, tree, row, root_paths, subtree, links, values, start, scratch)
             if size == 0:
@@ -190,12 +192,13 @@ def walk(
                 is_subtree = subtree >= 0
                 add_to_rows(
                     y[offset::stride],
+                    (row, root_paths),
                     links[ROW][start:][:size],
                     values[PROBABILITY][start:],
                     operands.leaf_weight[tree],
                     links[NODE][start:],
                     is_subtree,
-                    scratch[SPARE],
+                    scratch,
                 )
             else:
                 _add_gradients(operands, y, gradients, part, links, values, header, scratch, sums)
@@ -246,7 +249,7 @@ def replay(
         sums: From `blocked_sums.allocate`, or None.
     """
     operands = unpack_operands(packed)
-    grad_y, gradients = unpack_results(results, operands, parts)
+    grad_y, gradients = unpack_results(results, operands, part)
     _, _, _, first_tree, stop_tree = work_of_part(part, parts, operands, gradients)
     scratch = all_scratch[part]
 
@@ -304,26 +307,56 @@ def _add_gradients(
     fractional_nodes = links[FRACTIONAL_NODE][spawned]
     set_aside(sums, part, gradients, tree, root_paths, fractional_nodes, leaves)
 
-    # A leaf's gradient is its probability times the row of grad_y.
-    stride, offset = output_rows(grad_y, x, tree)
+    # A leaf's gradient is its probability times the row of grad_y. The same pass over grad_y may do
+    # the work of `evaluate_leaves`.
+    room = scratch[GROUPS:]
+    has_leaf_values = False
     if len(grad_leaf):
+        stride, offset = output_rows(grad_y, x, tree)
         probability = values[PROBABILITY][paths]
-        add_scaled(grad_leaf[tree], leaves, probability, grad_y[offset::stride], links[ROW][paths])
+        rows = links[ROW][paths]
+        # Groups read these out of order, which the processor cannot foresee.
+        prefetch(probability)
+        prefetch(rows)
+        if stride == 1:
+            prefetch(grad_y[rows[0] : rows[0] + root_paths])
+        addends = (probability, grad_y[offset::stride], rows)
+        products = (scratch[MASS], operands.leaf_weight[tree])
+        span = (0, grad_leaf.shape[1])
+        has_leaf_values = add_entries(grad_leaf[tree], span, leaves, addends, room, products, None)
     if not needs_logit_gradients(gradients):
         return
 
     # The other three follow from the gradients of the fractional nodes' logits.
-    fold(operands, grad_y, links, values, header, scratch)
+    if not has_leaf_values:
+        evaluate_leaves(operands, grad_y, links, header, scratch)
+    fold(operands, links, values, header, scratch)
     grad_logit = scratch[GRADIENT]
-    rows = links[ROW][spawned]
     if len(grad_x):
-        weight = operands.split_weight[tree]
-        add_to_grad_x(grad_x[part], rows, weight, fractional_nodes, root_paths, scratch)
+        add_to_grad_x(grad_x, operands.split_weight[tree], links, header, scratch)
+
+    # Likewise, the pass for the splits' weights may add their biases' gradients.
+    bias = grad_bias[tree] if len(grad_bias) else grad_logit[:0]
+    has_added_bias = False
     if len(grad_split):
-        add_scaled(grad_split[tree], fractional_nodes, grad_logit, x, rows)
-    if len(grad_bias):
-        for i in range(len(rows)):
-            grad_bias[tree][fractional_nodes[i]] += grad_logit[i]
+        terms = (grad_logit, x, links[ROW][spawned])
+        span = (0, grad_split.shape[1])
+        has_added_bias = add_entries(
+            grad_split[tree], span, fractional_nodes, terms, room, None, bias
+        )
+    if len(bias) and not has_added_bias:
+        for i in range(len(fractional_nodes)):
+            bias[fractional_nodes[i]] += grad_logit[i]
+
+
+@kernel
+def _even_tile(rows: int, tile_rows: int) -> int:
+    """The first of the equal tiles of about `tile_rows` that make up these rows.
+
+    A short last tile would be too small to group. None is longer than a chunk of blocked sums.
+    """
+    tiles = max(1, (rows + tile_rows // 2) // tile_rows)
+    return min((rows + tiles - 1) // tiles, CHUNK_ROWS)
 
 
 @kernel

@@ -13,7 +13,7 @@ BFLOAT16_SHIFT = 16
 
 
 @contextmanager
-def plain_loop(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any]:
+def plain_loop(builder: Any, start: Any, stop: Any, step: Any) -> Iterator[Any]:
     """Emit the `with` block as the body of a loop that LLVM neither unrolls nor vectorises.
 
     These loops are short, and an unrolled one would spend its time on set-up.
@@ -22,12 +22,14 @@ def plain_loop(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any]:
         builder: The IR builder.
         start: The first index, an IR integer.
         stop: The end of the range, of the same type.
-        step: The step, a Python integer.
+        step: The step, a Python integer or an IR one.
 
     Yields:
         The loop's index.
     """
-    with cgutils.for_range_slice(builder, start, stop, stop.type(step)) as (index, _):
+    if isinstance(step, int):
+        step = stop.type(step)
+    with cgutils.for_range_slice(builder, start, stop, step) as (index, _):
         yield index
         last_block = builder.block
 
@@ -48,6 +50,17 @@ def call_external(builder: Any, name: str, return_type: Any, *operands: Any) -> 
     return builder.call(function, operands)
 
 
+def type_suffix(vector: Any) -> str:
+    """How LLVM spells a vector type in the names of its functions, such as "v8f32"."""
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+def math_function(builder: Any, name: str, *operands: Any) -> Any:
+    """Call one of LLVM's elementwise functions on vectors."""
+    vector = operands[0].type
+    return call_external(builder, f"llvm.{name}.{type_suffix(vector)}", vector, *operands)
+
+
 def zeros(vector_type: Any) -> Any:
     """A constant vector of zeros."""
     return vector_type(None)
@@ -59,6 +72,12 @@ def broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
     in_first_lane = builder.insert_element(undefined, scalar, INT32(0))
     all_from_first_lane = zeros(ir.VectorType(INT32, lanes))
     return builder.shuffle_vector(in_first_lane, in_first_lane, all_from_first_lane)
+
+
+def first_lanes(builder: Any, count: Any, lanes: int) -> Any:
+    """A mask that is true in the first `count` lanes."""
+    numbers = ir.VectorType(INT32, lanes)(list(range(lanes)))
+    return builder.icmp_signed("<", numbers, broadcast(builder, builder.trunc(count, INT32), lanes))
 
 
 def widen_bfloat16(builder: Any, value: Any) -> Any:
