@@ -25,8 +25,10 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
+from tel_triton._layer.steering import rule
 from tel_triton.bench import offline
-from tel_triton.kernels.runtime import device
+from tel_triton.kernels import steering
+from tel_triton.kernels.runtime import device, replay
 
 TENSOR_MEMORY_COLUMNS = 512
 ENTMAX_PENALTY = routing.Routing(CURVES["entmax"]).squared
@@ -137,6 +139,12 @@ def test_unusual_layers_compile(architecture):
     assert in_a_fresh_process(compile_all, architecture, *names) == names
 
 
+@pytest.mark.parametrize("architecture", ["sm_90", "gfx942"])
+def test_steering_compiles(architecture):
+    names = in_a_fresh_process(compile_steering, architecture)
+    assert names == ["tally_kernel", "move_gamma_kernel"]
+
+
 def test_a_gpu_that_no_dense_kernel_fits_warns_once_and_takes_the_sparse_algorithm():
     warning, kernels = in_a_fresh_process(compile_for_a_tiny_gpu)
     assert re.match(
@@ -217,6 +225,21 @@ def shuffles_a_product(ptx):
     products = set(re.findall(r"mul\.f32\s+(%\w+)", ptx))
     shuffled = set(re.findall(r"shfl\S+\s+%\w+, (%\w+)", ptx))
     return products & shuffled
+
+
+def compile_steering(architecture):
+    triton.runtime.driver.set_active(offline.Driver(architecture))
+    x, split_weight, _, split_bias = offline.meta_problem(Shape(1024, 64, 64, 8, 8)).inputs
+    gamma = x.new_empty((), dtype=torch.float64)
+
+    def steer():
+        tallies = steering.tally(x, 33, split_weight, split_bias, gamma)
+        steering.move_gamma(gamma, tallies, rule.FORMULA, 12.0, 8)
+
+    for kernel, arguments, named, _ in replay.calls_of(steer):
+        compiled = kernel.warmup(*arguments, grid=(1,), **named)
+        assert not shuffles_a_product(compiled.asm.get("ptx", ""))
+        print(compiled.name)
 
 
 def compile_for_a_tiny_gpu():
