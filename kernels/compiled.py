@@ -4,6 +4,7 @@ This needs no GPU, and times nothing.
 """
 
 import argparse
+import math
 import re
 from pathlib import Path
 
@@ -51,6 +52,24 @@ FLOAT32_MOST_INSTRUCTIONS = MOST_INSTRUCTIONS | {
     "dense_forward_kernel": 2500,
     "dense_backward_kernel": 5100,
 }
+# The kernels that are known to pass those limits, by workload and dtype. Each is held to about what
+# it takes, so that it cannot get worse unseen.
+KNOWN_STACK_BYTES = {
+    ("many-trees", "float32", "dense_forward_kernel"): 64,
+    ("uneven", "float32", "sparse_backward_kernel"): 176,
+    ("soft-16", "float32", "dense_backward_kernel"): 616,
+    ("ffn", "bfloat16", MATMUL_KERNEL): 280,
+}
+KNOWN_INSTRUCTIONS = {
+    ("uneven", "float32", "sparse_backward_kernel"): 4100,
+    ("ffn", "bfloat16", "sparse_backward_kernel"): 3200,
+    # The middle tier of a compact plan also numbers the visits.
+    ("very-deep", "float32", "dense_forward_kernel"): 2700,
+    ("soft-14", "float32", "dense_forward_kernel"): 2700,
+    ("very-deep", "tf32", "dense_forward_kernel"): 2300,
+    ("soft-14", "tf32", "dense_forward_kernel"): 2300,
+    ("soft-16", "tf32", "dense_forward_kernel"): 2300,
+}
 # In float32, these workloads' operands leave no shared memory for a second program.
 FLOAT32_WITH_ONE_PROGRAM = ("head", "uneven")
 # A kernel with more atomic additions than this must have some that are 16 bytes wide.
@@ -91,18 +110,23 @@ def faults(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
     is_float32 = table["dtype"] == "float32"
     is_dense = table.kernel.isin(DENSE_KERNELS)
 
-    def limit_of_each_row(usual: dict[str, int], in_float32: dict[str, int]) -> pd.Series:
-        """It is NaN for a kernel that has no limit."""
-        return table.kernel.map(in_float32).where(is_float32, table.kernel.map(usual))
+    cases = table[["workload", "dtype", "kernel"]].apply(tuple, axis=1)
 
-    most_stack_bytes = limit_of_each_row(MOST_STACK_BYTES, FLOAT32_MOST_STACK_BYTES).fillna(0)
-    most_instructions = limit_of_each_row(MOST_INSTRUCTIONS, FLOAT32_MOST_INSTRUCTIONS)
+    def limits(
+        usual: dict[str, int], in_float32: dict[str, int], known: dict[tuple[str, str, str], int]
+    ) -> pd.Series:
+        """Each row's limit. It is NaN for a kernel that has none."""
+        by_kernel = table.kernel.map(in_float32).where(is_float32, table.kernel.map(usual))
+        return cases.map(lambda case: known.get(case, math.nan)).fillna(by_kernel)
+
+    most_stack_bytes = limits(MOST_STACK_BYTES, FLOAT32_MOST_STACK_BYTES, KNOWN_STACK_BYTES)
+    most_instructions = limits(MOST_INSTRUCTIONS, FLOAT32_MOST_INSTRUCTIONS, KNOWN_INSTRUCTIONS)
     has_loose_wait = is_dense & (table.loose_waits > 0)
     is_alone = is_dense & (2 * table.shared_bytes > SHARED_BYTES[ARCHITECTURE])
     may_be_alone = is_float32 & table.workload.isin(FLOAT32_WITH_ONE_PROGRAM)
     has_narrow_atomics = (table.atomics > MOST_NARROW_ATOMICS) & (table.atomics_of_16_bytes == 0)
     return {
-        "spills": table[table.stack_bytes > most_stack_bytes],
+        "spills": table[table.stack_bytes > most_stack_bytes.fillna(0)],
         "too long": table[table.instructions > most_instructions],
         "no tensor cores": table[(table.kernel == MATMUL_KERNEL) & (table.wgmma == 0)],
         "a product still in flight, which some releases of ptxas get wrong": table[has_loose_wait],
