@@ -112,9 +112,10 @@ def set_aside(
         seen = slots.seen[part, table]
         capacity = len(seen)
         # If the list is longer than the tree, it is quicker to take every node than to read it.
+        # But if the slots ran out, the first nodes would be added back before they were used.
         tree_nodes = gradient.shape[1]
-        takes_all = len(nodes) > tree_nodes
-        for i in range(min(len(nodes), tree_nodes)):
+        takes_all = len(nodes) > tree_nodes and tree_nodes <= capacity - slots.used[part, table]
+        for i in range(tree_nodes if takes_all else len(nodes)):
             node = i if takes_all else np.intp(nodes[i])
             key = tree * tree_nodes + node
             bucket = key & (capacity - 1)

@@ -32,7 +32,8 @@ def add_entries(
 ) -> bool:
     """target[target_rows[n]] += scales[n] * source[source_rows[n]], for each n.
 
-    Each row of the target gets its addends in the list's order, so grouping changes no sum.
+    Each row of the target gets its addends in the list's order, so grouping leaves the target's
+    bits as they would be. `products` and `totals` may round differently from a pass of their own.
 
     Args:
         target: [any, width], added to.
@@ -44,7 +45,8 @@ def add_entries(
         totals: As for `add_grouped`.
 
     Returns:
-        Whether the entries were grouped. If not, `products` and `totals` are left as they were.
+        Whether the entries were grouped. If not, they are still added, one by one, but `products`
+        and `totals` are left as they were.
     """
     first, count = span
     entries = len(target_rows)

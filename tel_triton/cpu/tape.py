@@ -67,7 +67,7 @@ IS_FRACTIONAL = 4
 # The other rows are the room for `add_entries`, enough for a whole tile to reach one of 256 nodes.
 GROUPS = 5
 SCRATCH_ROWS = GROUPS + 6
-# The same rows, under the names of what they hold after `trace`.
+# The first three rows, under the names of what they hold after `trace`.
 MASS = LOGIT
 LEFT_MASS = LEFT
 SPARE = LEFT

@@ -32,6 +32,18 @@ def test_many_equal_rows_in_a_tree_too_large_to_copy():
     assert_close(weight_gradients(copies), expected, 5e-5)
 
 
+def test_many_equal_rows_in_a_tree_with_more_nodes_than_slots(monkeypatch):
+    monkeypatch.setattr(blocked_sums, "MAX_SLOTS", 8)
+    rows = 2**17
+    x, split_weight, leaf_weight, split_bias = (
+        torch.zeros_like(each) for each in make(rows, 2, 1, 1, 5)
+    )
+    # Every row goes left at each split, to the first leaf.
+    tensors = [x, split_weight, leaf_weight, split_bias + 1]
+    _, _, _, grad_leaf_weight, _ = run(tensors, "cpu", gamma=1, grad_y=torch.full((rows, 1), 0.1))
+    assert grad_leaf_weight[0, 0, 0].item() == pytest.approx(0.1 * rows, rel=5e-5)
+
+
 @pytest.mark.parametrize("slots", [1, 8, blocked_sums.MAX_SLOTS])
 @pytest.mark.parametrize("has_tape", [True, False])
 def test_every_sum_that_is_set_aside_is_added_back(has_tape, slots, kernel_log, monkeypatch):

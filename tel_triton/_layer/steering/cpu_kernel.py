@@ -76,7 +76,8 @@ def tally(
     sample = np.arange(0, rows, stride, dtype=np.uint32)
     products = len(sample) * trees * depth * features
     parts = threads.count(NANOSECONDS_PER_PRODUCT * products, len(sample))
-    # The paths in a step are the deepest that there are, so no level gets over two steps' worth.
+    # A stack stays sorted by depth, and a step takes its deepest paths, so no level gets over two
+    # steps' worth. The extra level has room for the copy of a step's parents.
     stacks = np.empty((parts, PATH_FIELDS, 2 * STEP_PATHS * (depth + 1)), np.uint32)
     logits = np.empty((parts, STEP_PATHS), real)
     tallies = np.empty((parts, 3))
