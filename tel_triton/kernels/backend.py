@@ -20,7 +20,7 @@ from .runtime.device import on_device_of
 from .runtime.jit import settle_hashes
 from .runtime.job import Job
 
-# Every kernel has been imported by here.
+# Both algorithms' kernels have been imported by here.
 settle_hashes()
 
 

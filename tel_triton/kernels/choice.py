@@ -138,17 +138,25 @@ def _fitting_rule_for(job: Job, name: str) -> tuple[Rule, DenseLauncher | None]:
         rule, dense = _rule_for(job._replace(narrowing=narrowing), name)
         if dense is None:
             break
-        # Narrower kernels would not suit these rows either, so nothing need be compiled.
+        # If no kernels that are left would serve these rows, none need be compiled.
         are_rows_known = type(job.shape.rows) is int
         is_deep_probe = rule is Rule.PROBE and job.shape.depth > TWO_TIER_DEPTH
-        if is_deep_probe and are_rows_known and not _apply_rule(rule, dense).uses_dense:
-            break
+        if is_deep_probe and are_rows_known:
+            jobs_left = [job._replace(narrowing=each) for each in range(narrowing, narrowest + 1)]
+            if not any(_uses_dense(each, name) for each in jobs_left):
+                break
         fault = guard.fit_fault(dense, is_gated=rule is Rule.PROBE)
         if fault is None:
             return rule, dense
         if narrowing == narrowest:
             guard.warn_of_fallback(dense, fault)
     return Rule.SPARSE, None
+
+
+def _uses_dense(job: Job, name: str) -> bool:
+    """Return whether a job with known rows launches the dense algorithm, if its kernels fit."""
+    rule, dense = _rule_for(job, name)
+    return dense is not None and _apply_rule(rule, dense).uses_dense == 1
 
 
 def _apply_rule(rule: Rule, dense: DenseLauncher) -> Candidate:

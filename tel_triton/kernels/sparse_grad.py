@@ -6,7 +6,8 @@
 3. `write_indices` writes each row's index, and counts the rows that are all zero. The host reads
    that count, and drops them. There are usually none.
 
-So this pass makes the host wait twice, where the others never do.
+So this pass makes the host wait twice, where the others never do. It is not called for more rows
+than a tree has leaves: see `_ops/sparse_grad.py`.
 """
 
 from typing import Any

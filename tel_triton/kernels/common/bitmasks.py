@@ -33,8 +33,13 @@ def first_bits(count: tl.tensor) -> tl.tensor:
 @triton.jit
 def count_bits(word: tl.tensor) -> tl.tensor:
     """Return how many marks are set in a word, which may have been widened with its sign."""
+    return popcount((word & ALL_MARKS).to(tl.uint32))
+
+
+@triton.jit
+def popcount(bits: tl.tensor) -> tl.tensor:
+    """Return how many bits of a uint32 are set."""
     # The interpreter has no instruction for this. LLVM knows the idiom, and emits one.
-    bits = (word & ALL_MARKS).to(tl.uint32)
     pairs = bits - ((bits >> 1) & 0x55555555)
     nibbles = (pairs & 0x33333333) + ((pairs >> 2) & 0x33333333)
     octets = (nibbles + (nibbles >> 4)) & 0x0F0F0F0F

@@ -65,7 +65,7 @@ chunk       The rows and trees that fit the workspace at once. Most jobs are one
 tape        The one buffer that forward leaves for backward. `Plan.forward_buffers` lie in it.
 round       One launch of a deterministic backward, over some blocks and rows.
 gate        The probe's verdict, in device memory. A kernel exits at once if the probe has chosen
-            the sparse algorithm.
+            the sparse algorithm, or if compact lists have overflowed and given way to it.
 
 The files, in reading order
 ---------------------------

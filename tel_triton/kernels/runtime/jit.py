@@ -109,7 +109,7 @@ def wait_for_previous_kernel(OVERLAPS: tl.constexpr) -> None:
 
 @triton.jit
 def should_skip(gate_ptr: tl.tensor) -> tl.tensor:
-    """Return whether the probe has chosen the other algorithm. With no gate, this costs nothing."""
+    """Return whether the other algorithm has been chosen. With no gate, this costs nothing."""
     if gate_ptr is None:
         return tl.full([], False, tl.int1)
     else:

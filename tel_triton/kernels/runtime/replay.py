@@ -79,7 +79,8 @@ def run(key: Hashable, given: Sequence[Any], work: Callable[[], Results]) -> Res
         key: All that the work depends on, besides what is given.
         given: The work's tensors and numbers, any of which may be None. The tensors are
             contiguous, and on the current device. The first value is a tensor. The last is the
-            tape, and the work may take views of no other.
+            tape, and the work may take views of no other. A number must be a float, since a script
+            knows it by its identity, which a small integer shares with every equal constant.
         work: A pass that only allocates tensors and calls `launch`.
     """
     pick_tensors = _tensor_picker(*map(type, given))

@@ -376,7 +376,7 @@ def _gradient_row(
     if bits_ptr is None:
         return first_node, node, mask
     else:
-        # This launch's walk might round differently from the one that made the set, and fork at
-        # the band's very edge. What it finds there is negligible, but must not go to another row.
+        # A walk rounds as the one that made the set did, so every node should be a member. If a
+        # compiler ever broke that, a node outside the set must still not add to another's row.
         rank, is_member = find_rank(bits_ptr, ends_ptr, first_node + node, mask, KIND)
         return tl.zeros_like(first_node), rank.to(tl.int64), is_member

@@ -21,6 +21,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..common.bitmasks import popcount
 from ..runtime.jit import cdiv
 from .touched import TILE_RECORDS
 from .tracks import read_node_numbers
@@ -102,7 +103,7 @@ def find_rank(
     """Return how many members are before each node, and whether it is one. Masked nodes are not."""
     word, place = _locate(node, KIND)
     later_bits = tl.load(bits_ptr + word, mask, 0).to(tl.uint32, bitcast=True) >> place
-    rank = tl.load(ends_ptr + word, mask, 0) - _count_bits(later_bits)
+    rank = tl.load(ends_ptr + word, mask, 0) - popcount(later_bits)
     return rank, (later_bits & 1) != 0
 
 
@@ -127,15 +128,3 @@ def _locate(node: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
     """Return the index of a node's word in either array, and the place of its bit."""
     number = node.to(tl.uint32)
     return (number // WORD_NODES * KINDS + KIND).to(tl.int32), number % WORD_NODES
-
-
-@triton.jit
-def _count_bits(word: tl.tensor) -> tl.tensor:
-    """Return how many bits of a uint32 are set. Triton's interpreter has no `libdevice.popc`."""
-    # Each step adds neighbouring fields, of 1 bit at first and of 16 at last.
-    word = (word & 0x55555555) + ((word >> 1) & 0x55555555)
-    word = (word & 0x33333333) + ((word >> 2) & 0x33333333)
-    word = (word & 0x0F0F0F0F) + ((word >> 4) & 0x0F0F0F0F)
-    word = (word & 0x00FF00FF) + ((word >> 8) & 0x00FF00FF)
-    word = (word & 0x0000FFFF) + (word >> 16)
-    return word.to(tl.int32)

@@ -7,6 +7,8 @@ pytest.importorskip("triton")
 
 from triton.runtime.jit import mangle_type
 
+from tel_triton.kernels.dense.plan import SLOW_JOB_PATHS
+
 
 def variant_of(launch):
     """Return what Triton keys a compiled kernel by.
@@ -36,6 +38,9 @@ def variant_of(launch):
 def test_new_rows_trees_and_gammas_compile_nothing(backend, depth, dtype, dry_step, dry_launches):
     dry_step((64, 8, 2, 1, depth), backend, dtype, gamma=1.0)
     dry_step((64, 8, 2, 2, depth), backend, dtype, gamma=1.0)
+    # In full float32, a job this large also launches the probe and the sparse algorithm.
+    if (backend, depth, dtype) == ("triton", 8, torch.float32):
+        dry_step((SLOW_JOB_PATHS // 32, 8, 2, 32, depth), backend, dtype, gamma=1.0)
     first_variants = {variant_of(launch) for launch in dry_launches}
 
     for trees, rows in enumerate(range(65, 5000, 100), start=1):
