@@ -258,12 +258,15 @@ def _add_title(figure: Figure, frame: pd.DataFrame, note: str) -> None:
         f"{first.features:,} features, {first.outputs:,} outputs, {dtype}"
     )
 
-    sentences = [f"{first.device}.", f"{note}."]
+    lines = [setup, f"{first.device}. {note}."]
+    remarks = []
     # paper_figures adds this column when it combines several runs.
     processes = first.get("processes", 1)
     if processes > 1:
-        sentences.append(f"Medians of {processes} processes.")
+        remarks.append(f"Medians of {processes} processes.")
     untimed = frame[frame.status != "ok"]
     if len(untimed):
-        sentences.append(f"Missing points: {', '.join(untimed.status.unique())}.")
-    figure.suptitle(f"{setup}\n{' '.join(sentences)}", wrap=True)
+        remarks.append(f"Missing points: {', '.join(untimed.status.unique())}.")
+    if remarks:
+        lines.append(" ".join(remarks))
+    figure.suptitle("\n".join(lines), wrap=True)
