@@ -156,7 +156,8 @@ def test_each_triton_backend_runs_its_own_kernels(algorithm, launches):
 @pytest.mark.parametrize(("bias", "sum_trees"), [(True, True), (False, False)])
 @pytest.mark.parametrize(
     ("features", "outputs", "depth", "products"),
-    [(130, 7, 3, 3), (5, 70, 3, 3), (200, 70, 7, 4), (130, 130, 2, 6)],
+    # Up to 256 outputs, the backward kernel computes the leaves' values without a matmul.
+    [(130, 7, 3, 3), (5, 70, 3, 2), (200, 70, 7, 4), (130, 130, 2, 5), (130, 260, 2, 6)],
 )
 def test_a_wide_x_or_y_takes_plain_matrix_products(
     features, outputs, depth, products, bias, sum_trees, launches

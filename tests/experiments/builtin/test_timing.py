@@ -35,12 +35,14 @@ def test_the_routing_that_is_timed_is_the_one_named(called_routings):
 def test_a_timed_run_has_its_target_and_its_leaves():
     def run(**arm):
         shape = {"trees": 4, "depth": 6, "gamma": 1.0}
-        recipe = {"epochs": 15, "batch_size": 64, "learning_rate": 0.003}
+        # Steering lags while new splits grow fast, so the run has a few hundred steps.
+        recipe = {"epochs": 50, "batch_size": 64, "learning_rate": 0.003}
         cpu = torch.device("cpu")
-        row = training_time.trial(cpu, "vehicle", 0, method="smooth_step", **shape, **recipe, **arm)
+        row = training_time.trial(cpu, "heart_c", 0, method="smooth_step", **shape, **recipe, **arm)
         return row["reached_leaves"]
 
-    assert run(target_leaves=2) < 3 < 10 < run(target_leaves=16)
+    assert run(target_leaves=2) == pytest.approx(2, rel=0.2)
+    assert run(target_leaves=16) == pytest.approx(16, rel=0.2)
     assert run(is_hierarchical=True) != run()
 
 
