@@ -40,10 +40,12 @@ def count_bits(word: tl.tensor) -> tl.tensor:
 def popcount(bits: tl.tensor) -> tl.tensor:
     """Return how many bits of a uint32 are set."""
     # The interpreter has no instruction for this. LLVM knows the idiom, and emits one.
-    pairs = bits - ((bits >> 1) & 0x55555555)
+    # It uses all 32 bits and its product wraps, so Triton's check for overflow is turned off.
+    pairs = tl.sub(bits, (bits >> 1) & 0x55555555, sanitize_overflow=False)
     nibbles = (pairs & 0x33333333) + ((pairs >> 2) & 0x33333333)
     octets = (nibbles + (nibbles >> 4)) & 0x0F0F0F0F
-    return ((octets * 0x01010101) >> 24).to(tl.int32)
+    sums = tl.mul(octets, 0x01010101, sanitize_overflow=False)
+    return (sums >> 24).to(tl.int32)
 
 
 def flag_words(elements: int) -> int:
