@@ -87,7 +87,7 @@ CASES = {
         is_deterministic=True,
     ),
 }
-# By architecture, the cases that come nearest to its limits. CI compiles them under each Triton.
+# By architecture, the cases that come nearest to its limits. CI tries them under other Tritons.
 WIDEST = {
     "sm_80": ["widest held, with lists"],
     "sm_86": ["widest streamed"],
