@@ -87,7 +87,7 @@ CASES = {
         is_deterministic=True,
     ),
 }
-# By architecture, the cases that come nearest to its limits. CI tries them under other Tritons.
+# By architecture, the cases that come nearest to its limits. CI also compiles them on Triton 3.6.
 WIDEST = {
     "sm_80": ["widest held, with lists"],
     "sm_86": ["widest streamed"],
